@@ -33,6 +33,9 @@ x-process-settings: &process-settings
   TUTTI_DRAIN_SECONDS:
   TUTTI_LOG_FORMAT: ${TUTTI_LOG_FORMAT:-json}
   TUTTI_DISABLE_LOG_REQUESTS:
+  TUTTI_STAGE_SSL_CA_CERTS:
+  TUTTI_STAGE_SSL_CERTFILE:
+  TUTTI_STAGE_SSL_KEYFILE:
 
 x-stage: &stage
   <<: *tutti

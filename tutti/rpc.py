@@ -63,12 +63,22 @@ def free_port(host: str, port: int = 0, flag: str = "--port") -> int:
 class Server:
     """A gRPC server with health and reflection. Add servicers to `grpc`, then `start`."""
 
-    def __init__(self, host: str, port: int, services: Iterable[str], flag: str = "--port") -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        services: Iterable[str],
+        flag: str = "--port",
+        credentials: grpc.ServerCredentials | None = None,
+    ) -> None:
         # gRPC's own bind failure is a screenful that does not give the cause.
         self.address = address(host, free_port(host, port, flag))
         # With port reuse on, a second server would silently take half of the calls.
         self.grpc = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-        self.grpc.add_insecure_port(self.address)
+        if credentials:
+            self.grpc.add_secure_port(self.address, credentials)
+        else:
+            self.grpc.add_insecure_port(self.address)
         self._services = list(services)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)

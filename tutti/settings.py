@@ -168,7 +168,12 @@ class ComputeSettings:
         "DTYPE",
         "auto, float32, float16 or bfloat16",
     )
-    quantization: str = _setting("none", one_of("none"), "METHOD", "only 'none' is offered")
+    quantization: str = _setting(
+        "auto",
+        one_of("auto", "none", "int8"),
+        "METHOD",
+        "int8, none, or auto: int8 for the default model on a CPU, and otherwise none",
+    )
     max_model_len: int | None = _setting(
         None, count, "N", "the longest prompt plus reply, in tokens (default: the model's, if it fits)"
     )
@@ -200,6 +205,13 @@ class ProcessSettings:
         "text", one_of("text", "json"), "FORMAT", "text, or json for one object a line"
     )
     disable_log_requests: bool = _setting(False, switch, "", "log only the requests that fail")
+    stage_ssl_certfile: str | None = _setting(
+        None, str, "FILE", "this process's certificate, for mutual TLS between the gateway and the stages"
+    )
+    stage_ssl_keyfile: str | None = _setting(None, str, "FILE", "the private key of that certificate")
+    stage_ssl_ca_certs: str | None = _setting(
+        None, str, "FILE", "the authority that signed the certificates of the gateway and the stages"
+    )
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ Each is a generator. A bad request fails before the first event, and closing the
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Collection, Iterator
+from collections.abc import AsyncGenerator, Collection
 
 from tutti import pieces, sampling
-from tutti.errors import InvalidRequestError, UnavailableError
+from tutti.errors import InvalidRequestError
 from tutti.seeds import seed_of
 from tutti.settings import GatewaySettings
-from tutti.shutdown import DRAINING, Shutdown
+from tutti.shutdown import Shutdown
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.gateway_pb2 import (
     ChatResponse,
@@ -35,6 +35,7 @@ from tutti.v1.talker_pb2 import TalkResume, TalkStart
 from tutti.v1.thinker_pb2 import FrameRequest, HearRequest, ThinkStart
 from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
 from tutti_gateway import checks
+from tutti_gateway.admission import Admission
 from tutti_gateway.audio import format_name
 from tutti_gateway.call import Call
 from tutti_gateway.fetch import Fetcher
@@ -54,8 +55,6 @@ OPENAI_VOICES = {
 _OPENAI_SPEECH_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
 _OPENAI_ASR_MODEL = "whisper-1"
 
-SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
-
 _ROLES_FOR = {
     MODALITY_TEXT: ("thinker",),
     MODALITY_CODES: ("thinker", "talker"),
@@ -70,15 +69,8 @@ class Gateway:
         self.stages = Stages(settings, resolve)
         self.metrics = Metrics(self.stages)
         self.shutdown = Shutdown()
+        self.admission = Admission(settings, self.stages, self.shutdown)
         self.speaks_unasked = "audio" in settings.default_modalities
-
-    @contextlib.contextmanager
-    def admitting(self) -> Iterator[None]:
-        """Wraps each request: refuses it during a drain, and makes a later drain wait for it."""
-        if self.shutdown.begun.is_set():
-            raise UnavailableError(SHUTTING_DOWN, code=DRAINING)
-        with self.shutdown.holding():
-            yield
 
     def open_leg(self, call: Call, replica: Replica, method: Method) -> contextlib.closing[Leg]:
         return contextlib.closing(Leg(self.stages, self.metrics, call, replica, method))

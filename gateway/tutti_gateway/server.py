@@ -12,7 +12,8 @@ from tutti.errors import SetupError
 from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings
 from tutti.shutdown import DRAINING
 from tutti.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
-from tutti_gateway.gateway import SHUTTING_DOWN, Gateway
+from tutti_gateway.admission import SHUTTING_DOWN
+from tutti_gateway.gateway import Gateway
 from tutti_gateway.realtime.door import MAX_EVENT_BYTES, RealtimeDoor
 from tutti_gateway.rest.app import build_app
 from tutti_gateway.service import SERVICE_NAME, GatewayService

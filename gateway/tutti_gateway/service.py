@@ -63,7 +63,7 @@ class GatewayService(gateway_pb2_grpc.GatewayServiceServicer):
         call = Call(rpc.metadata_value(context, rpc.REQUEST_ID_KEY), context.time_remaining())
         async with rpc.reporting_errors(context, call.id):
             await context.send_initial_metadata(((rpc.REQUEST_ID_KEY, call.id),))
-            with gateway.metrics.request(call, "grpc", route), gateway.admitting():
+            with gateway.metrics.request(call, "grpc", route), gateway.admission.admitting():
                 check_key(gateway.settings.api_key, rpc.metadata_value(context, "authorization").encode())
                 yield call
 

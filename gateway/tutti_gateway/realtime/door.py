@@ -55,7 +55,7 @@ class RealtimeDoor:
         call = Call(socket.headers.get(REQUEST_ID_KEY, ""))
         with self._gateway.metrics.request(call, DOOR, "session"), contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self._gateway.admitting())
+                stack.enter_context(self._gateway.admission.admitting())
                 self._check(socket)
             except TuttiError as error:
                 call.error = error

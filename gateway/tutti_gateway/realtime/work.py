@@ -35,7 +35,7 @@ class Work:
     @contextlib.contextmanager
     def request(self, route: str) -> Iterator[Call]:
         call = Call(f"{self._request_id}-{next(self._numbers)}")
-        with self.gateway.metrics.request(call, DOOR, route), self.gateway.admitting():
+        with self.gateway.metrics.request(call, DOOR, route), self.gateway.admission.admitting():
             yield call
 
     def explained(self, error: Exception) -> TuttiError:

@@ -101,7 +101,7 @@ class _Doorkeeper:
             return await self._app(scope, receive, send_with_id)
         with gateway.metrics.request(call, "rest", _route_of(scope["path"])):
             try:
-                with gateway.admitting():
+                with gateway.admission.admitting():
                     check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
                     await self._app(scope, receive, send_with_id)
             except TuttiError as error:
