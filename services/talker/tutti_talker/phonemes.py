@@ -27,6 +27,8 @@ def check(voice: Voice) -> None:
 def phonemize(voice: Voice, phrase: str) -> list[str]:
     with _ESPEAK_LOCK:
         sentences = espeak().phonemize(voice.espeak_voice, phrase, set(voice.vowel_clusters))
+        # espeak-ng holds back the last dot of "Dr..", and would say "dot" before the next request's phrase.
+        espeak().phonemize(voice.espeak_voice, "")
     phonemes: list[str] = []
     for sentence in filter(None, sentences):
         # A phrase is at most one sentence, so a full stop inside it is an abbreviation's, and no pause.
@@ -58,5 +60,9 @@ def _pieces(phonemes: list[str]) -> Iterator[list[str]]:
 
 @functools.cache
 def espeak() -> EspeakPhonemizer:
-    """The process's only one. Each new one would start espeak-ng again, under those in use."""
+    """The process's only one.
+
+    A second start frees espeak-ng's phoneme table and goes on reading it, so later phrases come out empty or
+    wrong, at random. `piper.PiperVoice.synthesize` starts it too, and must not run in the same process.
+    """
     return EspeakPhonemizer()
