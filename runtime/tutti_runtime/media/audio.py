@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import av
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from tutti.errors import InvalidRequestError
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_runtime.media.container import MAX_HOURS, decoded, open_container, read_packets
+from tutti_runtime.media.container import MAX_HOURS, UNOPENED, decoded, open_container, read_packets
 
 Samples = NDArray[np.float32]
 
@@ -19,6 +20,11 @@ _MIN_RATE, _MAX_RATE = 1_000, 768_000
 _BLOCK = 1 << 15
 # A smaller jump in a track's times is jitter, which silence would turn into a click.
 _MIN_GAP_SECONDS = 0.1
+# Between the power of two channels' difference and of their sum. Wide stereo comes to about 1.
+_OPPOSED = 10
+# A real packet of compressed sound is a frame or a few, and under half of this.
+_MAX_PACKET_BYTES, _MAX_FLAC_FRAMES = 1 << 18, 64
+_FLAC_MARKS = (b"\xff\xf8", b"\xff\xf9")
 _REMEDY = "Send a wav, mp3, flac, ogg, m4a or webm file."
 
 
@@ -111,7 +117,7 @@ def _blocks(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
 
 
 def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
-    refusal = _invalid(f"The file is not audio in a known format, or it is damaged. {_REMEDY}")
+    refusal = _invalid(f"The file is not audio in a known format, {UNOPENED}. {_REMEDY}")
     with open_container(data, refusal) as container:
         if not container.streams.audio:
             raise _invalid(f"The file has no sound track. {_REMEDY}")
@@ -120,8 +126,22 @@ def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
             raise _invalid(f"The audio's codec is not one that can be decoded. {_REMEDY}")
         for packet in read_packets(container, stream):
             stop_if(cancelled)
+            _check_packet(packet, stream.codec_context.name)
             yield from decoded(stream, packet)
         yield from decoded(stream, None)
+
+
+def _check_packet(packet: "av.Packet[Any]", codec: str) -> None:
+    """PyAV decodes all of a packet at once, before its length can be held against a limit."""
+    too_large = packet.size > _MAX_PACKET_BYTES and not codec.startswith("pcm_")
+    # A dozen bytes of FLAC can be a megabyte of silence.
+    if too_large or (codec == "flac" and _flac_frames(bytes(packet)) > _MAX_FLAC_FRAMES):
+        raise _invalid(f"The audio has too much sound in one packet. Encode it again. {_REMEDY}")
+
+
+def _flac_frames(packet: bytes) -> int:
+    """At least as many as it holds."""
+    return sum(map(packet.count, _FLAC_MARKS))
 
 
 def _shape(frame: av.AudioFrame) -> tuple[int, str, str]:
@@ -144,6 +164,11 @@ def _mono(frame: av.AudioFrame) -> av.AudioFrame:
     # Cleaned before resampling, which would spread one bad sample over its neighbours.
     packed = np.nan_to_num(frame.to_ndarray(), posinf=0, neginf=0).clip(-1, 1).reshape(-1, channels)
     mean = np.einsum("sc->s", packed) / channels
+    if channels == 2:
+        # A miswired lead turns one channel over, and then the sound is in their difference.
+        difference = packed[:, 0] - mean
+        if np.square(difference).sum() > _OPPOSED * np.square(mean).sum():
+            mean = difference
     mono = av.AudioFrame.from_ndarray(mean[None], format="flt", layout="mono")
     mono.sample_rate = frame.sample_rate
     return mono

@@ -12,18 +12,31 @@ from av.stream import Stream
 from tutti.errors import InvalidRequestError
 
 MAX_HOURS = 4
+MAX_FRAME_PIXELS = 8192 * 8192
+_MAX_TRACKS = 64
+# FFmpeg's error does not tell these apart.
+UNOPENED = f"is damaged, or has over {_MAX_TRACKS} tracks"
 _OPTIONS = {
     # Only formats that hold their own data: a playlist or a concat script would open other files and URLs.
     "format_whitelist": "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,avi,asf,flv,mpeg,mpegts,gif",
     "protocol_whitelist": "none",
     # FFmpeg would search the start of every wav for a disguised codec, which takes ten times the decoding.
     "max_probe_packets": "1",
+    "max_streams": str(_MAX_TRACKS),
 }
+# For the decoders, which FFmpeg runs even to open a file. A frame may be larger than its header says.
+DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
 
 
 def open_container(data: bytes, refusal: InvalidRequestError) -> InputContainer:
     try:
-        return av.open(io.BytesIO(data), "r", container_options=_OPTIONS, metadata_errors="ignore")
+        return av.open(
+            io.BytesIO(data),
+            "r",
+            options=DECODER_OPTIONS,
+            container_options=_OPTIONS,
+            metadata_errors="ignore",
+        )
     except (av.FFmpegError, ValueError, OSError) as error:
         raise refusal from error
 

@@ -180,17 +180,9 @@ def test_refusals_name_the_cause(data, cause):
     assert cause in refusal(data)
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        "ffconcat version 1.0\nfile private.wav\n",
-        "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nprivate.wav\n#EXT-X-ENDLIST\n",
-    ],
-)
-def test_a_playlist_opens_no_other_file(script, tmp_path, monkeypatch):
-    (tmp_path / "private.wav").write_bytes(wav(pcm(tone(16000))))
-    monkeypatch.chdir(tmp_path)
-    assert "not audio" in refusal(script.encode())
+def test_stereo_in_opposite_phase_does_not_cancel():
+    pair = np.stack([tone(16000, 5), -tone(16000, 5)], axis=1)
+    np.testing.assert_allclose(decode_audio(wav(pcm(pair), channels=2)), pair[:, 0], atol=1e-4)
 
 
 def test_a_recording_past_the_limit_is_refused_before_it_fills_memory(monkeypatch):

@@ -15,13 +15,20 @@ from av.stream import Disposition
 from numpy.typing import NDArray
 
 from tutti.errors import InvalidRequestError
-from tutti_runtime.media.container import MAX_HOURS, decoded, open_container, read_packets
+from tutti_runtime.media.container import (
+    DECODER_OPTIONS,
+    MAX_FRAME_PIXELS,
+    MAX_HOURS,
+    UNOPENED,
+    decoded,
+    open_container,
+    read_packets,
+)
 from tutti_thinker.media.patches import check_aspect
 from tutti_thinker.media.truncation import is_truncated
 
 Integers = NDArray[np.int64]
 
-MAX_FRAME_PIXELS = 8192 * 8192
 MAX_FRAMES = MAX_HOURS * 3600 * 120
 _CODE = "invalid_video"
 _REMEDY = "Send an mp4, mov, webm, mkv, avi or GIF file."
@@ -91,7 +98,7 @@ def probe_video(data: bytes) -> VideoInfo:
 def open_video(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     if not data:
         raise invalid_video(f"The video is empty. {_REMEDY}")
-    refusal = invalid_video(f"The file is not video in a known format, or it is damaged. {_REMEDY}")
+    refusal = invalid_video(f"The file is not video in a known format, {UNOPENED}. {_REMEDY}")
     with open_container(data, refusal) as container:
         stills = Disposition.attached_pic | Disposition.timed_thumbnails
         stream = next((each for each in container.streams.video if not each.disposition & stills), None)
@@ -101,7 +108,7 @@ def open_video(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise invalid_video("The video's codec is not one that can be decoded. Convert it to H.264.")
         if stream.width * stream.height > MAX_FRAME_PIXELS:
             raise invalid_video(f"The video's frames have over {MAX_FRAME_PIXELS:,} pixels. Scale it down.")
-        stream.codec_context.options = {"max_pixels": str(MAX_FRAME_PIXELS)}  # Frames may grow later.
+        stream.codec_context.options = dict(DECODER_OPTIONS)
         yield container, stream
 
 

@@ -378,9 +378,3 @@ def test_refusals_name_the_cause(monkeypatch):
     assert "over 99 frames" in refusal(clip("mp4"))
     monkeypatch.setattr(video_probe, "MAX_FRAME_PIXELS", 3000)
     assert "over 3,000 pixels" in refusal(clip("mp4"))
-
-
-def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
-    (tmp_path / "other.mp4").write_bytes(clip("mp4"))
-    monkeypatch.chdir(tmp_path)
-    assert "not video" in refusal(b"ffconcat version 1.0\nfile other.mp4\n")

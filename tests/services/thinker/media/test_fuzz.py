@@ -1,0 +1,88 @@
+"""Small files, damaged at random. Each gives its media or a clear refusal, and never another error."""
+
+import functools
+import math
+import random
+
+import numpy as np
+import pytest
+
+from tests.support.clips import CONTAINERS, encode
+from tests.support.pictures import VIDEO_KINDS, frames, picture, pixels, video
+from tutti.errors import InvalidRequestError
+from tutti.v1.prompt_pb2 import MediaOptions
+from tutti_runtime.media.audio import decode_audio
+from tutti_runtime.media.cancel import never
+from tutti_thinker.media.patches import VisionSpec
+from tutti_thinker.media.picture import picture_patches, plan_picture
+from tutti_thinker.media.truncation import is_truncated
+from tutti_thinker.media.video import plan_video, probe_video, video_patches
+
+SPEC, OPTIONS = VisionSpec(), MediaOptions(max_pixels=4000, max_frames=4)
+SOUND = np.sin(np.arange(6000) / 5) / 2
+EXTREMES = [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff", b"\xff\xff\xff\x7f", b"\0\0\0\1", b"\x80"]
+
+
+def mutated(whole, draw):
+    data = bytearray(whole)
+    for _ in range(draw.choice([1, 1, 2, 6])):
+        # Headers and indexes lie at the two ends.
+        at = draw.randrange(min(draw.choice([64, 700, len(data)]), len(data)))
+        at, span = draw.choice([at, at, len(data) - 1 - at]), draw.randint(1, 200)
+        length, new = draw.choice(
+            [
+                (1, draw.randbytes(1)),
+                (1, bytes([data[at] ^ 1 << draw.randrange(8)])),
+                (len(extreme := draw.choice(EXTREMES)), extreme),
+                (span, b"\0"),
+                (0, data[at : at + span]),
+            ]
+        )
+        data[at : at + length] = new
+    return bytes(data[: draw.randint(1, len(data))] if draw.random() < 0.1 else data)
+
+
+def hear(data):
+    is_truncated(data)
+    assert np.isfinite(decode_audio(data, max_seconds=600)).all()
+
+
+def look(data):
+    plan = plan_picture(data, SPEC, OPTIONS)
+    assert len(picture_patches(data, SPEC, plan)) == math.prod(plan.grid)
+
+
+def watch(data):
+    info = probe_video(data)
+    plan, _ = plan_video(info, SPEC, OPTIONS, 100)
+    assert sum(map(len, video_patches(data, info, SPEC, plan, never))) == math.prod(plan.grid)
+    if info.has_sound:
+        assert np.isfinite(decode_audio(data, start=info.start, max_seconds=600)).all()
+
+
+def clip(kind):
+    return video(frames(6), kind=kind, sound=None if kind == "gif" else SOUND)
+
+
+STILLS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+CASES = {
+    **{kind: (hear, functools.partial(encode, SOUND, 16000, kind, channels=2)) for kind in CONTAINERS},
+    **{kind: (look, functools.partial(picture, pixels(20, 30), kind, orientation=6)) for kind in STILLS},
+    **{f"video-{kind}": (watch, functools.partial(clip, kind)) for kind in VIDEO_KINDS},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("count", [25, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", CASES)
+def test_damage_gives_media_or_a_refusal(case, count):
+    read, make = CASES[case]
+    read(whole := make())
+    for seed in range(count):
+        try:
+            read(mutated(whole, random.Random(seed)))
+        except InvalidRequestError as error:
+            assert error.code in ("invalid_audio", "invalid_image", "invalid_video"), seed
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
