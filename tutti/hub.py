@@ -1,13 +1,16 @@
 """A model's files, from a folder or from the hub."""
 
+import errno
 import json
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RemoteEntryNotFoundError
 
 from tutti.errors import SetupError
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 class ModelFiles:
@@ -86,21 +89,28 @@ class ModelFiles:
         return Path(config).parent.name if isinstance(config, str) else None
 
     def _download_failed(self, error: Exception) -> SetupError:
-        if is_offline_mode():
-            reason, remedy = "HF_HUB_OFFLINE is set", "Unset it for one start"
-        elif (status := _status_of(error)) and status < 500:
-            reason, remedy = (
-                f"the hub answered {status}",
-                "Check the name, set HF_TOKEN if the model is gated",
-            )
-        else:
-            cause = error.__cause__ or error
-            reason = next(iter(str(cause).strip().splitlines()), type(cause).__name__)[:200].rstrip(".")
-            remedy = "Check the network, set HF_ENDPOINT to a mirror, set HF_HUB_OFFLINE=1 to use the cache"
+        reason, remedy = _explained(error)
         return SetupError(
             f"Could not download the model {self.name} ({reason}). "
             f"{remedy}, or give {self._flag} a folder that holds the model."
         )
+
+
+def _explained(error: Exception) -> tuple[str, str]:
+    """Why a download failed, and what to do. huggingface_hub has already retried what may pass."""
+    cause, status = error.__cause__ or error, _status_of(error)
+    words = next(iter(str(cause).strip().splitlines()), type(cause).__name__)[:200].rstrip(".")
+    if isinstance(error, HFValidationError):
+        return "that cannot be a name on the hub", "Check the name"
+    if is_offline_mode():
+        return "HF_HUB_OFFLINE is set", "Unset it for one start"
+    if status == 429:
+        return "the hub answered 429, too many requests", "Wait some minutes, set HF_TOKEN for a higher limit"
+    if status and status < 500:
+        return f"the hub answered {status}", "Check the name, set HF_TOKEN if the model is gated"
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return words, "Set HF_HOME to a folder that can be written and has room"
+    return words, "Check the network, set HF_ENDPOINT to a mirror, set HF_HUB_OFFLINE=1 to use the cache"
 
 
 def _status_of(error: BaseException | None) -> int | None:

@@ -22,7 +22,8 @@ class Mirror(http.server.BaseHTTPRequestHandler):
         self.server.paths.append(self.path)
         name, known = self.path.rpartition("/")[2], self.path.startswith("/org/model/")
         data = FILES.get(name) if known else None
-        self.send_response(200 if data else 404)
+        self.send_response(self.server.status or (200 if data else 404))
+        self.send_header("RateLimit", '"resolvers";r=0;t=0')
         self.send_header("X-Repo-Commit", "a" * 40)
         if not data and self.server.names_errors:
             self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
@@ -41,7 +42,7 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def mirror(tmp_path):
     with http.server.ThreadingHTTPServer((HOST, 0), Mirror) as server:
-        server.paths, server.names_errors = [], True
+        server.paths, server.names_errors, server.status = [], True, None
         server.variables = {"HF_ENDPOINT": f"http://{HOST}:{server.server_port}", "HF_HOME": str(tmp_path)}
         threading.Thread(target=server.serve_forever).start()
         yield server
@@ -93,6 +94,24 @@ def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(mirror):
     }
     with pytest.raises(AssertionError, match=r"Could not download the model org/model.*HF_ENDPOINT"):
         read(["extra.json"], **unreachable)
+
+
+def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(mirror, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(AssertionError, match="Set HF_HOME to a folder"):
+        read(["extra.json"], **mirror.variables | {"HF_HOME": str(tmp_path / "file")})
+
+
+@pytest.mark.slow
+def test_a_rate_limit_is_not_blamed_on_the_name(mirror):
+    mirror.status = 429
+    with pytest.raises(AssertionError, match="Wait some minutes"):
+        read(["extra.json"], **mirror.variables)
+
+
+def test_an_impossible_name_is_not_blamed_on_the_network():
+    with pytest.raises(SetupError, match="cannot be a name on the hub"):
+        ModelFiles("my org/model").find("config.json")
 
 
 def test_a_mistyped_preset_lists_the_presets():
