@@ -1,8 +1,9 @@
 """A checkpoint's tensors, read one at a time, with every name accounted for."""
 
-import pickle
+import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -99,15 +100,24 @@ class Checkpoint:
 
     def _pickle(self, shard: str) -> Mapping[str, Tensor]:
         if shard not in self._pickles:
-            path = self._files.get(shard)
-            try:
-                self._pickles[shard] = torch.load(path, "cpu", weights_only=True, mmap=True)
-            except (pickle.UnpicklingError, RuntimeError) as error:
-                raise _damaged(path, error) from error
+            self._pickles[shard] = read_pickle(self._files.get(shard))
         return self._pickles[shard]
 
 
-def _damaged(path: Path, error: Exception) -> SetupError:
+def read_pickle(path: Path) -> dict[Any, Any]:
+    """A file of `torch.save`. It may hold tensors and plain values, and no code in it is run."""
+    try:
+        # Only the zip form, which torch has written since 1.6, can be mapped.
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        # Not torch's own words, which advise loading it unguarded.
+        raise _damaged(path, "it is damaged, or holds code, which Tutti never runs") from error
+    if not isinstance(content, dict):
+        raise _damaged(path, "it holds no named tensors")
+    return content
+
+
+def _damaged(path: Path, error: Exception | str) -> SetupError:
     reason = str(error).strip().splitlines()[0][:120]
     return SetupError(
         f"{path} cannot be read as weights ({reason}). Download it again; in a git clone, run `git lfs pull`."

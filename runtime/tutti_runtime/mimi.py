@@ -36,4 +36,6 @@ def open_mimi(settings: ModelSettings) -> tuple[Any, Checkpoint]:
                 f"The codec {files.name} has the {key} {quoted(value)}, where MiniMind-O needs {wanted!r}. "
                 "Give --codec-model a copy of kyutai/mimi."
             )
+    # Left to the file, this could name a kernel on the hub, which transformers would fetch and run.
+    stored["attn_implementation"] = "sdpa"
     return MimiConfig(**stored), Checkpoint(files)

@@ -1,8 +1,9 @@
 """Walks over an ONNX graph, whose nodes come in the order that they run."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
-from onnx import GraphProto, NodeProto
+from google.protobuf.message import Message
+from onnx import GraphProto, NodeProto, TensorProto
 
 
 def downstream(graph: GraphProto, sources: Iterable[str]) -> set[str]:
@@ -23,3 +24,17 @@ def nodes_for(graph: GraphProto, wanted: Iterable[str], given: Collection[str]) 
             nodes.append(node)
             needed.update(node.input)
     return nodes[::-1]
+
+
+def outside_needs(part: Message) -> Iterator[str]:
+    """What a model or a part of it would take from beyond its own file and ONNX's standard operators."""
+    if isinstance(part, TensorProto):
+        if part.data_location == TensorProto.EXTERNAL:
+            yield "weights in another file"
+        return
+    if isinstance(part, NodeProto) and part.domain not in ("", "ai.onnx"):
+        yield f"the custom operator {part.op_type!r}"
+    for field, value in part.ListFields():
+        if field.message_type:
+            for inner in [value] if isinstance(value, Message) else value:
+                yield from outside_needs(inner)

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 
 from tests.support.piper import MEDIUM, edited_voice
@@ -70,3 +71,17 @@ def test_voices_must_share_a_width():
     assert latent_spec([192, 192]).width == 192
     with pytest.raises(SetupError, match="different widths"):
         latent_spec([192, 96])
+
+
+def test_a_graph_may_need_no_other_file_and_no_custom_operator(tmp_path):
+    path = edited_voice(tmp_path, "v")
+    path.unlink()
+    elsewhere = onnx.TensorProto(data_location="EXTERNAL", external_data=[{"key": "location", "value": "x"}])
+    custom = onnx.helper.make_node("EPContext", [], ["y"], domain="com.microsoft")
+    for parts, cause in [
+        ({"initializer": [elsewhere]}, "another file"),
+        ({"node": [onnx.helper.make_node("Constant", [], ["y"], value=elsewhere)]}, "another file"),
+        ({"node": [onnx.helper.make_node("Loop", [], ["y"], body=onnx.GraphProto(node=[custom]))]}, "custom"),
+    ]:
+        path.write_bytes(onnx.ModelProto(graph=parts).SerializeToString())
+        assert cause in refusal(path)

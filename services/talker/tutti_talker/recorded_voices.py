@@ -14,6 +14,7 @@ from torch import Tensor
 from tutti.errors import InvalidRequestError, SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
+from tutti_runtime.checkpoint import read_pickle
 from tutti_runtime.media.audio import TooLongError, decode_audio
 from tutti_runtime.mimi import CODE_COUNT, CODEBOOKS, open_mimi
 from tutti_talker.campplus import RATE, CamPlusPlus, log_mel
@@ -71,7 +72,7 @@ def _file(name: str) -> Path:
 
 
 def _stored(path: Path) -> Iterator[tuple[str, RecordedVoice]]:
-    for name, entry in _unpickle(path).items():
+    for name, entry in read_pickle(path).items():
         codes, speaker = map((entry if isinstance(entry, dict) else {}).get, ("ref_codes", "spk_emb"))
         if not (name and isinstance(name, str) and isinstance(codes, Tensor) and _are_codes(codes)):
             raise SetupError(
@@ -83,8 +84,9 @@ def _stored(path: Path) -> Iterator[tuple[str, RecordedVoice]]:
                 f"In {path}, the `spk_emb` of {quoted(name)} is not {_SPEAKER_WIDTH} finite numbers. "
                 "Make the voice again."
             )
-        speaker = None if speaker is None else speaker.detach().float()
-        yield name, RecordedVoice(codes.T.long().contiguous(), speaker)
+        # Copies, since the file is mapped, and may be written over while the stage runs.
+        speaker = None if speaker is None else speaker.detach().float().clone()
+        yield name, RecordedVoice(codes.T.long().contiguous().clone(), speaker)
 
 
 def _are_codes(codes: Tensor) -> bool:
@@ -97,19 +99,6 @@ def _is_speaker(speaker: object) -> bool:
     return (
         isinstance(speaker, Tensor) and speaker.shape == (_SPEAKER_WIDTH,) and bool(speaker.isfinite().all())
     )
-
-
-def _unpickle(path: Path) -> dict[Any, Any]:
-    refusal = SetupError(
-        f"{path} cannot be read as named tensors. Download it again; in a git clone, run `git lfs pull`."
-    )
-    try:
-        content = torch.load(path, "cpu", weights_only=True)
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise refusal from error
-    if not isinstance(content, dict):
-        raise refusal
-    return content
 
 
 class _Listener:
@@ -145,7 +134,7 @@ class _Listener:
     @functools.cached_property
     def _speaker_weights(self) -> dict[str, Tensor]:
         files = ModelFiles(self._settings.speaker_model, "--speaker-model")
-        return _unpickle(
+        return read_pickle(
             next(filter(None, map(files.find, _SPEAKER_FILES)), None) or files.get(_SPEAKER_FILES[0])
         )
 

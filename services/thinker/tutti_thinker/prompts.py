@@ -103,10 +103,11 @@ class PromptReader:
 
     async def _slots(self, prompt: Prompt, reading: Reading) -> list[int]:
         """The prompt's ids, with a slot for each attachment."""
+        self.check_length(len(prompt.messages), "over ")
         self._check_messages(prompt)
         turns = [await self._turn(message, index, reading) for index, message in enumerate(prompt.messages)]
         # No token is longer than this, so a hopeless prompt is refused before it is tokenized.
-        characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+        characters = sum(map(_characters, turns)) + sum(map(len, prompt.tools))
         self.check_length(characters // self.vocabulary.longest_token, "over ")
         thinking = prompt.enable_thinking if prompt.HasField("enable_thinking") else None
         slots = await asyncio.to_thread(self.vocabulary.encode_chat, turns, list(prompt.tools), thinking)
@@ -221,6 +222,11 @@ class PromptReader:
                     Notice(code="media_reduced", message=f"{seen[number].where}: {reduced}")
                 )
         return plans
+
+
+def _characters(turn: Turn) -> int:
+    texts = [part for part in turn.parts if isinstance(part, str)]
+    return sum(map(len, texts)) + sum(len(call.name) + len(call.arguments) for call in turn.tool_calls)
 
 
 def _sound_tokens(reading: Reading) -> int:

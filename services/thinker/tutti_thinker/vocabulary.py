@@ -24,6 +24,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+# Tokenizers leave some tokens of this form unmarked, such as Qwen's <|fim_prefix|>.
+_PLACEHOLDER = re.compile(r"<[|｜].+[|｜]>")
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MAX_JSON_DEPTH = 64
 
@@ -91,7 +93,8 @@ class TextVocabulary(Vocabulary):
         self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
         self.call_form = self._template.call_form
         self._added = tokenizer.get_added_tokens_decoder()
-        specials = sorted((t.content for t in self._added.values() if t.special), key=len, reverse=True)
+        steering = (t.content for t in self._added.values() if t.special or _PLACEHOLDER.fullmatch(t.content))
+        specials = sorted(steering, key=len, reverse=True)
         self._spelled = {text: self.encode_text(text) for text in specials}
         self._special_text = re.compile("|".join(map(re.escape, specials)) or "(?!)")
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.pickles import MakesFolder
 from tests.support.pipelines import assert_same_picture, expected_pixels, reference, tiny_lcm, tiny_qwen_image
 from tutti import catalogue, plugins
 from tutti.errors import SetupError
@@ -226,3 +227,45 @@ def test_a_pipeline_that_is_refused(tmp_path, change, file, message):
     (folder / file).write_text("raise AssertionError('this was run')")
     with pytest.raises(SetupError, match=message):
         open_loop(folder)
+
+
+@pytest.mark.parametrize(
+    ("build", "file", "change"),
+    [
+        (tiny_lcm, "text_encoder/config.json", {"attn_implementation": "nobody/kernel"}),
+        (
+            tiny_qwen_image,
+            "text_encoder/config.json",
+            {"text_config": {"attn_implementation": "nobody/kernel"}},
+        ),
+        (tiny_lcm, "processor/tokenizer_config.json", {"auto_map": {"AutoTokenizer": ["mine.Mine", None]}}),
+    ],
+)
+def test_a_part_that_names_code_is_refused(tmp_path, build, file, change):
+    path = shutil.copytree(build(), tmp_path / "model") / file
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | change))
+    with pytest.raises(SetupError, match="runs no code"):
+        open_loop(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "file", ["unet/diffusion_pytorch_model.bin", "text_encoder/pytorch_model.bin"], ids=["unet", "text"]
+)
+def test_a_pickled_part_runs_no_code(tmp_path, file):
+    path = shutil.copytree(tiny_lcm(), tmp_path / "model") / file
+    next(path.parent.glob("*.safetensors")).unlink()
+    torch.save({"weight": MakesFolder(tmp_path / "ran")}, path)
+    with pytest.raises(SetupError, match="cannot be loaded"):
+        open_loop(tmp_path / "model")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_special_token_in_a_stock_pipelines_prompt_stays_text():
+    loop, seen = open_loop(tiny_lcm()), []
+    pipeline = loop.family._pipeline
+    pipeline.text_encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0][0].tolist()))
+    draw(loop, LCM | {"prompt": "a<|endoftext|>b<|ENDOFTEXT|>c<|startoftext|>d"})
+    words = pipeline.tokenizer.decode(seen[1 : seen.index(pipeline.tokenizer.eos_token_id)])
+    assert words.replace(" ", "") == "a<|endoftext|>b<|endoftext|>c<|startoftext|>d"
+    assert seen.count(pipeline.tokenizer.bos_token_id) == 1

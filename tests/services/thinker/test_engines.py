@@ -22,6 +22,7 @@ from tutti_thinker.vllm.arguments import engine_arguments
         (MiniMindThinker, {"engine": "vllm"}, "cannot run MiniMindThinker.*Leave out --engine vllm"),
         (DenseThinker, {"engine": "vllm", "engine_args": '{"max-model-len": 9}'}, "Use --max-model-len"),
         (DenseThinker, {"engine": "vllm", "engine_args": '{"speculative_config": {}}'}, "does not speculate"),
+        (DenseThinker, {"engine": "vllm", "engine_args": '{"trust-remote-code": true}'}, "runs no code"),
     ],
 )
 def test_what_an_engine_cannot_honour_is_refused_by_name(family, settings, words):

@@ -251,3 +251,18 @@ async def test_too_many_items_are_refused_before_any_is_opened():
     reader = prompt_reader(thinker_of(QWEN3), image=1)
     with pytest.raises(InvalidRequestError, match=r"content\[2\]: This is image number 2.*may have 1"):
         await reader.read(asking(media("image", b"broken"), ITEMS[3], ITEMS[0]))
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        {"messages": [{"role": "user"}] * 400},
+        {"messages": [{"role": "user", "parts": [{"text": "a" * 99_000}]}]},
+        {"messages": [{"role": "user"}], "tools": [json.dumps({"a": "a" * 99_000})]},
+        {"messages": [{"role": "assistant", "tool_calls": [{"arguments": json.dumps({"a": "a" * 99_000})}]}]},
+    ],
+    ids=["messages", "text", "tools", "calls"],
+)
+async def test_a_hopeless_prompt_is_refused_before_it_is_tokenized(prompt):
+    with pytest.raises(InvalidRequestError, match=r"has over \d+ tokens"):
+        await prompt_reader(thinker_of(QWEN3), context=400).read(Prompt(**prompt))

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from tests.support import qwen
 from tests.support.tool_templates import LLAMA_3, PLAIN, QWEN, save_vocabulary
+from tutti import catalogue
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
@@ -116,3 +117,39 @@ def test_without_a_switch_only_what_the_model_does_anyway_may_be_asked(tmp_path,
 def test_refusals(tmp_path, template, turns, tools, message):
     with pytest.raises(InvalidRequestError, match=message):
         save_vocabulary(tmp_path, template)[0].encode_chat(turns, tools)
+
+
+@pytest.mark.parametrize("kind", [*qwen.KINDS, "compact"])
+def test_every_special_token_stays_text_in_every_role(kind):
+    files = catalogue.resolve(kind if kind == "compact" else str(qwen.tiny(kind))).files()
+    vocabulary = load_vocabulary(files)
+    specials = [token for token in range(50_000) if vocabulary.is_special(token)]
+    text = b"".join(map(vocabulary.token_bytes, specials)).decode()
+
+    def steering(words):
+        turns = [Turn(role, [words[:5], words[5:]]) for role in ("system", "user", "assistant", "user")]
+        ids = vocabulary.encode_chat(turns)
+        assert b"".join(map(vocabulary.token_bytes, ids)).count(words.encode()) == len(turns)
+        return list(filter(vocabulary.is_special, ids))
+
+    assert len(specials) > 6
+    assert steering(text) == steering("Harmless words")
+
+
+def test_a_placeholder_that_is_not_marked_special_stays_text_too(tmp_path):
+    vocabulary, _ = save_vocabulary(tmp_path, PLAIN, words=["<|audio_pad|>"])
+    assert vocabulary.token_id("<|audio_pad|>") not in vocabulary.encode_chat(
+        [Turn("user", ["<|audio_pad|>"])]
+    )
+
+
+def test_a_template_cannot_reach_python(tmp_path):
+    template = f"{{{{ cycler.__init__.__globals__.os.mkdir('{tmp_path}/ran') }}}}"
+    with pytest.raises(InvalidRequestError, match="unsafe"):
+        save_vocabulary(tmp_path, template)[0].encode_chat(HELLO)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_users_text_is_not_a_template(tmp_path):
+    vocabulary, tokenizer = save_vocabulary(tmp_path, PLAIN)
+    assert "{{ 6 * 7 }}" in tokenizer.decode(vocabulary.encode_chat([Turn("user", ["{{ 6 * 7 }}"])]))

@@ -1,13 +1,16 @@
 """Any other text-to-image pipeline of diffusers, through its own call, one picture at a time."""
 
 import inspect
+import pickle
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from tutti.catalogue import Model
-from tutti.errors import InvalidRequestError, SetupError
+from tutti.errors import InvalidRequestError, SetupError, quoted
 from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
@@ -36,7 +39,13 @@ class StockPipeline(DiffusionFamily):
         self._takes = inspect.signature(kind.__call__).parameters
         if not {"num_inference_steps", "generator"} <= set(self._takes) or _OTHER_WORK & set(self._takes):
             raise _not_for_pictures(model)
-        pipeline = kind.from_pretrained(fetch(model), dtype=backend.dtype, trust_remote_code=False)
+        try:
+            pipeline = kind.from_pretrained(fetch(model), dtype=backend.dtype, trust_remote_code=False)
+        except (OSError, ValueError, pickle.UnpicklingError) as error:
+            raise SetupError(
+                f"The model {model.checkpoint} cannot be loaded: a file is missing, damaged or holds code, "
+                f"which Tutti never runs ({quoted(str(error), 120)}). Download it again, as safetensors."
+            ) from error
         pipeline.set_progress_bar_config(disable=True)
         for part in pipeline.components.values():
             if isinstance(part, torch.nn.Module):
@@ -52,6 +61,7 @@ class StockPipeline(DiffusionFamily):
         self._denoiser = parts.get("unet") or parts.get("transformer")
         if self._denoiser is None:
             raise _not_for_pictures(model)
+        self._special_text = _special_text(parts.values())
         self.abilities = self._abilities()
 
     def review(self, order: DrawStart) -> list[Notice]:
@@ -103,7 +113,7 @@ class StockPipeline(DiffusionFamily):
 
         if hasattr(vae := self._pipeline.components.get("vae"), "use_tiling"):
             vae.use_tiling = wants_tiles(picture, self._settings)
-        offered = _options(picture.order) | {
+        offered = {name: self._as_text(value) for name, value in _options(picture.order).items()} | {
             "width": picture.order.width,
             "height": picture.order.height,
             "num_inference_steps": picture.order.steps,
@@ -115,6 +125,15 @@ class StockPipeline(DiffusionFamily):
         # Older pipelines have no callback, and run their denoiser once in a step.
         with self._denoiser.register_forward_hook(check if "callback_on_step_end" in self._takes else count):
             return self._pipeline(**{name: value for name, value in offered.items() if name in self._takes})
+
+    def _as_text(self, value: Any) -> Any:
+        """Puts a space into each special token that a prompt spells.
+
+        The tokenizer cannot be told to split them: some pipelines wrap the prompt in such tokens themselves.
+        """
+        if not isinstance(value, str):
+            return value
+        return self._special_text.sub(lambda match: f"{match[0][0]} {match[0][1:]}", value)
 
     def _abilities(self) -> Abilities:
         pipeline, config, schedule = self._pipeline, self._denoiser.config, self._pipeline.scheduler.config
@@ -135,6 +154,13 @@ class StockPipeline(DiffusionFamily):
             steps=steps,
             takes_prompt="prompt" in self._takes,
         )
+
+
+def _special_text(parts: Iterable[Any]) -> re.Pattern[str]:
+    added = (token for part in parts for token in getattr(part, "added_tokens_decoder", {}).values())
+    # SDXL pads with "!", which is text as well. CLIP reads all in lower case.
+    spellings = {token.content for token in added if token.special and len(token.content) > 1}
+    return re.compile("|".join(map(re.escape, sorted(spellings))) or "(?!)", re.IGNORECASE)
 
 
 def _options(order: DrawStart) -> dict[str, Any]:

@@ -49,9 +49,8 @@ class MiniMindThinker(ThinkerFamily):
         return weight.startswith(("talker.", "audio_encoder.", "vision_encoder."))
 
     def talker_waits_through(self, prompt: Sequence[int], reply: Sequence[int]) -> bool:
-        end = minimind_o.THINK_END
         thinks = tuple(prompt[-2:]) == minimind_o.THINK_START
-        return thinks and all(tuple(reply[at : at + len(end)]) != end for at in range(len(reply)))
+        return thinks and not _holds(reply, minimind_o.THINK_END)
 
     def _projector(self, checkpoint: Checkpoint, name: str, width: int) -> Op:
         backend, hidden = self.backend, self.sizes.hidden
@@ -61,3 +60,15 @@ class MiniMindThinker(ThinkerFamily):
         first = fused_linear(checkpoint, backend, {f"{name}.1": hidden}, width, bias=True)
         second = fused_linear(checkpoint, backend, {f"{name}.3": hidden}, hidden, bias=True)
         return lambda x: second(F.gelu(first(F.layer_norm(backend.place(x), (width,), scale, shift))))
+
+
+def _holds(ids: Sequence[int], run: tuple[int, ...]) -> bool:
+    """It is asked at each token of a long thought, so `index` does the searching."""
+    at = -1
+    try:
+        while True:
+            at = ids.index(run[0], at + 1)
+            if tuple(ids[at : at + len(run)]) == run:
+                return True
+    except ValueError:
+        return False

@@ -18,6 +18,7 @@ _SHARED = (
 _FLAGS = (*_SHARED, "model", "dtype", "max_model_len", "gpu_memory_utilization", "limit_mm_per_prompt")
 _FIXED = {
     "skip_tokenizer_init": True,
+    "trust_remote_code": False,
     "generation_config": "vllm",
     # Its media cache and its profile are for encoders, which run in the stage.
     "mm_processor_cache_gb": 0,
@@ -29,7 +30,10 @@ _FIXED = {
 _OWN = "Leave it out: the thinker needs its own value."
 _REFUSALS = {
     **{name: f"Use --{name.replace('_', '-')}." for name in _FLAGS},
-    **dict.fromkeys((*_FIXED, "logits_processors", "kv_transfer_config", "hf_overrides"), _OWN),
+    **dict.fromkeys(
+        (*_FIXED, "logits_processors", "kv_transfer_config", "hf_overrides", "hf_config_path"), _OWN
+    ),
+    "trust_remote_code": "Leave it out: Tutti runs no code from a checkpoint.",
     "device_ids": "Use --device.",
     "data_parallel_size": "Run several thinkers, and give the gateway all their addresses.",
     "speculative_config": "Leave it out: vLLM does not speculate with a sampler other than its own.",

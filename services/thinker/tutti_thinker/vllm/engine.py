@@ -13,12 +13,12 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor
-from vllm import AsyncEngineArgs, RequestOutput
+from vllm import AsyncEngineArgs, RequestOutput, exceptions
 from vllm.config import KVTransferConfig
 from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from tutti.errors import SetupError, TuttiError, UnavailableError, quoted
+from tutti.errors import InvalidRequestError, SetupError, TuttiError, UnavailableError, quoted
 from tutti.hub import ModelFiles
 from tutti.v1 import tensor_pb2
 from tutti.v1.stage_pb2 import StageLoad
@@ -109,7 +109,9 @@ class VllmEngine:
                     send(output)
             await asyncio.Future()  # The last step's states can follow its tokens. `stream` cancels this.
         except Exception as error:
-            send(UnavailableError("vLLM's engine has died. Try again.") if self._llm.errored else error)
+            send(
+                UnavailableError("vLLM's engine has died. Try again.") if self._llm.errored else _ours(error)
+            )
         finally:
             del self._readers[name]
 
@@ -141,6 +143,15 @@ class _States:
     def take(self, start: int, stop: int) -> Tensor:
         rows, self._rows = self._rows[: stop - start], self._rows[stop - start :]
         return self._place(torch.stack(rows))
+
+
+def _ours(error: Exception) -> Exception:
+    """vLLM tells a bad request and a full queue from a fault by the class. Older versions lack these."""
+    if isinstance(error, getattr(exceptions, "VLLMClientError", ())):
+        return InvalidRequestError(f"vLLM refuses the request: {error}")
+    if isinstance(error, getattr(exceptions, "GracefulHTTPError", ())):
+        return UnavailableError(f"vLLM is full: {error}")
+    return error
 
 
 def _apply(event: _Event, reply: Reply, held: _States) -> None:
