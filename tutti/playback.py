@@ -9,26 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tutti.errors import SetupError, quoted
+from tutti.sound import FORMATS, SAMPLE_RATE, whole_file
 
-_RATE = 24_000
-# For each extension, FFmpeg's container and codec.
-_FORMATS = {
-    ".wav": ("wav", "pcm_s16le"),
-    ".mp3": ("mp3", "libmp3lame"),
-    ".flac": ("flac", "flac"),
-    ".opus": ("ogg", "libopus"),
-    ".ogg": ("ogg", "libopus"),
-    ".aac": ("adts", "aac"),
-    ".m4a": ("ipod", "aac"),
-    ".pcm": ("s16le", "pcm_s16le"),
-}
 # The arguments that make each play raw PCM from its standard input.
 _PLAYERS = {
-    "ffplay": f"-nodisp -autoexit -loglevel error -probesize 32 -f s16le -sample_rate {_RATE} -i -",
-    "paplay": f"--raw --format=s16le --rate={_RATE} --channels=1",
-    "pw-play": f"--raw --format s16 --rate {_RATE} --channels 1 -",
-    "aplay": f"-q -t raw -f S16_LE -r {_RATE} -c 1 -",
-    "play": f"-q -t raw -e signed -b 16 -L -r {_RATE} -c 1 -",
+    "ffplay": f"-nodisp -autoexit -loglevel error -probesize 32 -f s16le -sample_rate {SAMPLE_RATE} -i -",
+    "paplay": f"--raw --format=s16le --rate={SAMPLE_RATE} --channels=1",
+    "pw-play": f"--raw --format s16 --rate {SAMPLE_RATE} --channels 1 -",
+    "aplay": f"-q -t raw -f S16_LE -r {SAMPLE_RATE} -c 1 -",
+    "play": f"-q -t raw -e signed -b 16 -L -r {SAMPLE_RATE} -c 1 -",
 }
 # macOS's own player reads only files, so it starts when the reply has ended.
 _FILE_PLAYER = "afplay"
@@ -38,9 +27,10 @@ class SpeechFile:
     """Written at the end, so that a reply that fails leaves an older file as it was."""
 
     def __init__(self, path: Path) -> None:
-        if path.suffix.lower() not in _FORMATS:
+        self._format = path.suffix.lower().removeprefix(".")
+        if self._format not in FORMATS:
             raise SetupError(
-                f"Cannot tell a format from {quoted(path.name)}. End it in one of {', '.join(_FORMATS)}."
+                f"Cannot tell a format from {quoted(path.name)}. End it in one of .{', .'.join(FORMATS)}."
             )
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise SetupError(f"Cannot write {quoted(str(path), 200)}. Name a file in a writable folder.")
@@ -51,22 +41,8 @@ class SpeechFile:
         self._pcm += pcm
 
     def finish(self) -> None:
-        import av  # Every `tutti` command imports this module, and few need FFmpeg.
-
-        container, codec = _FORMATS[self.path.suffix.lower()]
-        # Decoders do not recognise a file that holds no packet.
-        pcm = self._pcm or bytes(_RATE // 5)
-        frame = av.AudioFrame("s16", "mono", len(pcm) // 2)
-        frame.planes[0].update(bytes(pcm))
-        frame.sample_rate, frame.pts = _RATE, 0
         try:
-            with (
-                self.path.open("wb") as file,
-                av.open(file, "w", container, {"fflags": "+bitexact"}) as output,
-            ):
-                stream = output.add_stream(codec, _RATE, layout="mono")
-                assert isinstance(stream, av.AudioStream)
-                output.mux([*stream.encode(frame), *stream.encode(None)])
+            self.path.write_bytes(whole_file(bytes(self._pcm), self._format))
         except OSError as error:
             raise SetupError(f"Cannot write {quoted(str(self.path), 200)}: {error.strerror}.") from None
 

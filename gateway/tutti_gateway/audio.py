@@ -1,42 +1,16 @@
-"""Samples to the bytes of a sound file, as a stream or as a whole. Everything leaves at 24 kHz."""
-
-import io
-from dataclasses import dataclass, field
+"""A reply's samples as a stream of a sound file's bytes. Everything leaves at 24 kHz."""
 
 import av
 import numpy as np
 
 from tutti.errors import InvalidRequestError, quoted
+from tutti.sound import FORMATS as ALL_FORMATS
+from tutti.sound import SAMPLE_RATE, Writer
+from tutti.sound import whole_file as whole_file
 from tutti.tensors import Array
 
-SAMPLE_RATE = 24_000
-SAMPLE_BYTES = 2
-# Decoders do not recognise a compressed file that holds no packet.
-_LEAST_SILENCE = bytes(SAMPLE_RATE // 10 * SAMPLE_BYTES)
-
-
-@dataclass(frozen=True)
-class Format:
-    media_type: str
-    container: str
-    codec: str
-    bit_rate: int = 0
-    options: dict[str, str] = field(default_factory=dict)
-    # Its header holds the length, which a stream has to leave open.
-    states_length: bool = False
-
-
-FORMATS = {
-    "pcm": Format("audio/pcm", "s16le", "pcm_s16le"),
-    "wav": Format("audio/wav", "wav", "pcm_s16le", states_length=True),
-    "flac": Format(
-        "audio/flac", "flac", "flac", options={"metadata_header_padding": "0"}, states_length=True
-    ),
-    "mp3": Format("audio/mpeg", "mp3", "libmp3lame", 64_000),
-    # Ogg would otherwise hold back a second of sound for each page.
-    "opus": Format("audio/ogg", "ogg", "libopus", 48_000, {"page_duration": "60000"}),
-    "aac": Format("audio/aac", "adts", "aac", 64_000),
-}
+# OpenAI's, all of which can be streamed.
+FORMATS = {name: ALL_FORMATS[name] for name in ("pcm", "wav", "flac", "mp3", "opus", "aac")}
 
 
 def format_name(asked: str, param: str) -> str:
@@ -57,11 +31,13 @@ class StreamEncoder:
         self._source_rate = source_rate
         self._resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
         self._sink = _Sink()
-        self._file = _Writer(self._sink, FORMATS[name])
+        self._file = Writer(self._sink, FORMATS[name])
 
     def encode(self, samples: Array) -> bytes:
         if len(samples):
-            self._write(_frame(samples.astype(np.float32), "flt", self._source_rate))
+            frame = av.AudioFrame.from_ndarray(samples.astype(np.float32).reshape(1, -1), "flt", "mono")
+            frame.sample_rate = self._source_rate
+            self._write(frame)
         return self._sink.take()
 
     def finish(self) -> bytes:
@@ -72,15 +48,6 @@ class StreamEncoder:
     def _write(self, frame: av.AudioFrame | None) -> None:
         for resampled in self._resampler.resample(frame):
             self._file.write(resampled.to_ndarray().tobytes())
-
-
-def whole_file(pcm: bytes, name: str) -> bytes:
-    """Raw PCM as a file whose header is complete."""
-    file = io.BytesIO()
-    writer = _Writer(file, FORMATS[name])
-    writer.write(pcm)
-    writer.close()
-    return file.getvalue()
 
 
 class _Sink:
@@ -96,37 +63,3 @@ class _Sink:
     def take(self) -> bytes:
         pieces, self._pieces = self._pieces, []
         return b"".join(pieces)
-
-
-class _Writer:
-    def __init__(self, file: _Sink | io.BytesIO, kind: Format) -> None:
-        # Without bitexact, a file holds FFmpeg's version, and an Ogg file a random serial number.
-        options = {"fflags": "+bitexact", "flush_packets": "1", **kind.options}
-        self._container = av.open(file, "w", kind.container, container_options=options)
-        stream = self._container.add_stream(kind.codec, SAMPLE_RATE, {"flags": "+bitexact"}, layout="mono")
-        assert isinstance(stream, av.AudioStream)
-        if kind.bit_rate:
-            stream.bit_rate = kind.bit_rate
-        self._stream = stream
-        self._is_compressed = not kind.codec.startswith("pcm")
-        self._position = 0
-
-    def write(self, pcm: bytes) -> None:
-        if pcm:
-            frame = _frame(np.frombuffer(pcm, "<i2"), "s16", SAMPLE_RATE)
-            frame.pts = self._position
-            self._position += frame.samples
-            self._container.mux(self._stream.encode(frame))
-
-    def close(self) -> None:
-        if self._is_compressed and not self._position:
-            self.write(_LEAST_SILENCE)
-        self._container.start_encoding()
-        self._container.mux(self._stream.encode(None))
-        self._container.close()
-
-
-def _frame(samples: Array, sample_format: str, rate: int) -> av.AudioFrame:
-    frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), sample_format, "mono")
-    frame.sample_rate = rate
-    return frame

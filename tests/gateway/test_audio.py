@@ -6,7 +6,8 @@ import av
 import numpy as np
 import pytest
 
-from tutti_gateway.audio import FORMATS, StreamEncoder, whole_file
+from tutti.sound import whole_file
+from tutti_gateway.audio import FORMATS, StreamEncoder
 from tutti_gateway.rest.base64_stream import Base64Stream
 
 FILES = [name for name in FORMATS if name != "pcm"]

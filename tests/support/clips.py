@@ -8,19 +8,10 @@ import numpy as np
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from piper import PiperVoice, SynthesisConfig
 
+from tutti.sound import FORMATS
 from tutti_talker.phonemes import espeak
 
 CONTAINERS = ("wav", "mp3", "flac", "ogg", "m4a", "webm")
-
-# The muxer, and the codec that is usual in it.
-_FORMATS = {
-    "wav": ("wav", "pcm_s16le"),
-    "mp3": ("mp3", "libmp3lame"),
-    "flac": ("flac", "flac"),
-    "ogg": ("ogg", "libopus"),
-    "m4a": ("ipod", "aac"),
-    "webm": ("webm", "libopus"),
-}
 
 
 @functools.cache
@@ -49,8 +40,7 @@ def encode(samples, rate, container="wav", *, to_rate=None, channels=1, codec=No
 
     A codec that lacks the rate asked for (Opus has five) gets its next higher one. `options` go to the muxer.
     """
-    muxer, usual_codec = _FORMATS[container]
-    codec = codec or usual_codec
+    muxer, codec = FORMATS[container].container, codec or FORMATS[container].codec
     layout = f"{channels}c"
     packed = np.repeat(np.asarray(samples, np.float32), channels)[None]
     file = io.BytesIO()

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 from tutti import sampling
 from tutti.errors import InvalidRequestError, quoted
+from tutti.sound import SAMPLE_RATE
 from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
 from tutti.v1.prompt_pb2 import Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
 from tutti_gateway import checks
-from tutti_gateway.audio import SAMPLE_RATE
 from tutti_gateway.gateway import OPENAI_VOICES
 from tutti_gateway.realtime.sound import FORMATS, PCM
 from tutti_gateway.rest.exchange import Json

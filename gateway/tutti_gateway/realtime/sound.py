@@ -3,7 +3,7 @@
 import av
 import numpy as np
 
-from tutti_gateway.audio import SAMPLE_BYTES, SAMPLE_RATE
+from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE
 
 PCM = "audio/pcm"
 _G711_CODECS = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}

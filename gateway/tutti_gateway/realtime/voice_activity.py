@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tutti_gateway.audio import SAMPLE_RATE
+from tutti.sound import SAMPLE_RATE
 from tutti_gateway.realtime.sound import Resampler
 
 WINDOW_MS = 32

@@ -8,10 +8,10 @@ import uuid
 from abc import ABC, abstractmethod
 
 from tutti.errors import quoted
+from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE, whole_file
 from tutti.v1.gateway_pb2 import ReplyDone
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, Notice
 from tutti.v1.thinker_pb2 import Accepted, TextDelta, TokenLogprob
-from tutti_gateway.audio import SAMPLE_BYTES, SAMPLE_RATE, whole_file
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.rest.base64_stream import Base64Stream
 from tutti_gateway.rest.chat_request import ChatRequest, read_chat_request

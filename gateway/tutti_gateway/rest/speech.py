@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 from starlette.responses import Response
 
 from tutti.errors import InvalidRequestError
+from tutti.sound import whole_file
 from tutti.v1.gateway_pb2 import ReplyDone, SpeakRequest, SpeakResponse, SpeechOptions
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice, Sampling
-from tutti_gateway.audio import FORMATS, format_name, whole_file
+from tutti_gateway.audio import FORMATS, format_name
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.rest.base64_stream import Base64Stream
 from tutti_gateway.rest.exchange import EVENT_STREAM, Exchange, Json, message_json, to_json
