@@ -6,8 +6,11 @@ import grpc
 
 _PARAM_KEY = "tutti-param"
 _CODE_KEY = "tutti-code"
+# In seconds, over HTTP and gRPC alike.
+RETRY_AFTER = "retry-after"
 # gRPC drops a status whose metadata passes 8 kB, and escaping can make a character 12 bytes.
 _MAX_DETAILS = 600
+_LONGEST_RETRY_SECONDS = 120
 
 
 class TuttiError(Exception):
@@ -75,6 +78,31 @@ class DeadlineError(TuttiError):
     cause = "deadline"
 
 
+class OverloadedError(UnavailableError):
+    """Nothing was done, so the request may be sent again after `retry_after` seconds."""
+
+    grpc_status = grpc.StatusCode.RESOURCE_EXHAUSTED
+    http_status = 429
+    cause = "overloaded"
+
+    def __init__(self, message: str, *, retry_after: float, code: str | None = None) -> None:
+        super().__init__(message, code=code or "overloaded")
+        self.retry_after = retry_after
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (*super().metadata(), (RETRY_AFTER, f"{self.retry_after:g}"))
+
+
+class StalledError(DeadlineError):
+    """The client kept the server waiting."""
+
+    http_status = 408
+
+    def __init__(self, problem: str, seconds: float) -> None:
+        remedy = "Keep it going, or raise --client-timeout-seconds."
+        super().__init__(f"The client {problem} for {seconds:g} s. {remedy}", code="client_timeout")
+
+
 _BY_STATUS = {
     kind.grpc_status: kind
     for kind in (
@@ -88,7 +116,7 @@ _BY_STATUS = {
 }
 _CAUSE_OF_CODE = {"context_length_exceeded": "context_length", "out_of_memory": "out_of_memory"}
 
-CAUSES = (*(kind.cause for kind in (*_BY_STATUS.values(), TuttiError)), *_CAUSE_OF_CODE.values())
+CAUSES = (*(x.cause for x in (*_BY_STATUS.values(), OverloadedError, TuttiError)), *_CAUSE_OF_CODE.values())
 OUTCOMES = ("ok", "refused", "error", "cancelled")
 
 
@@ -122,7 +150,21 @@ def from_rpc_error(error: grpc.aio.AioRpcError) -> TuttiError:
     metadata = {key: str(value) for key, value in error.trailing_metadata() or ()}
     kind = _BY_STATUS.get(error.code(), TuttiError)
     message = error.details() or error.code().name
+    if error.code() == OverloadedError.grpc_status and RETRY_AFTER in metadata:
+        return OverloadedError(message, retry_after=retry_seconds(metadata[RETRY_AFTER]))
+    if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
+        return TooLargeError(
+            "A message passes gRPC's limit of 4 MiB, which holds for all of a request but its media. "
+            "Send less text.",
+            code="request_too_large",
+        )
     return kind(message, param=metadata.get(_PARAM_KEY), code=metadata.get(_CODE_KEY))
+
+
+def retry_seconds(retry_after: str) -> int:
+    """A proxy may give a date, or nothing, or a time that nobody would wait."""
+    is_number = retry_after.isdecimal() and len(retry_after) < 10
+    return min(max(int(retry_after), 1), _LONGEST_RETRY_SECONDS) if is_number else 1
 
 
 def quoted(text: object, limit: int = 60) -> str:

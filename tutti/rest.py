@@ -4,19 +4,25 @@ import base64
 import contextlib
 import json
 import os
+import ssl
+import time
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import httpx
 
 from tutti.errors import (
+    RETRY_AFTER,
     InvalidRequestError,
     NotFoundError,
+    OverloadedError,
+    SetupError,
     TooLargeError,
     TuttiError,
     UnauthenticatedError,
     UnavailableError,
     quoted,
+    retry_seconds,
 )
 
 Json = dict[str, Any]
@@ -24,6 +30,7 @@ Json = dict[str, Any]
 CHAT = "/v1/chat/completions"
 
 _CONNECT_SECONDS = 10
+_RETRIES = 2
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _ERRORS: dict[int, type[TuttiError]] = {
     400: InvalidRequestError,
@@ -47,20 +54,33 @@ def data_url(data: bytes) -> str:
     return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
 
 
-def client_options(url: str, api_key: str | None) -> dict[str, Any]:
+def client_options(url: str, api_key: str | None, ca_certs: str | None = None) -> dict[str, Any]:
     """For httpx's Client or AsyncClient."""
     headers = {b"content-type": b"application/json"}
     if api_key:
         headers[b"authorization"] = b"Bearer " + os.fsencode(api_key.strip())
     with reaching(url):
-        host = httpx.URL(url).host
+        parsed = httpx.URL(url)
     return {
         "base_url": url,
         "headers": headers,
         "timeout": httpx.Timeout(None, connect=_CONNECT_SECONDS),
         "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        "trust_env": host not in _LOOPBACK,  # A proxy cannot reach this machine's loopback.
+        "trust_env": parsed.host not in _LOOPBACK,  # A proxy cannot reach this machine's loopback.
+        "verify": _trust(parsed.scheme, ca_certs),
     }
+
+
+def _trust(scheme: str, ca_certs: str | None) -> ssl.SSLContext:
+    if scheme != "https":
+        # It trusts nobody. Loading the usual authorities takes longer than a short reply.
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        return ssl.create_default_context(cafile=ca_certs) if ca_certs else httpx.create_ssl_context()
+    except OSError as error:
+        raise SetupError(
+            f"Cannot read certificates from {ca_certs}: {error.strerror}. Give --ssl-ca-certs a PEM file."
+        ) from None
 
 
 @contextlib.contextmanager
@@ -69,13 +89,17 @@ def reaching(url: object) -> Iterator[None]:
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
-        raise UnavailableError(
-            f"Cannot reach {quoted(str(url), 200)}: {error}. Start `tutti serve` there, or correct --url."
-        ) from None
+        remedy = "Start `tutti serve` there, or correct --url."
+        if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            remedy = "Use a name that its certificate has, and give a private authority as --ssl-ca-certs."
+        raise UnavailableError(f"Cannot reach {quoted(str(url), 200)}: {error}. {remedy}") from None
     except httpx.TimeoutException:
         raise UnavailableError(f"{url} fell silent. See the server's log, or raise --timeout.") from None
     except httpx.HTTPError as error:
-        raise UnavailableError(f"The connection to {url} broke: {error}. See the server's log.") from None
+        hint = ", and use https:// if it serves TLS" if str(url).startswith("http:") else ""
+        raise UnavailableError(
+            f"The connection to {url} broke: {error}. See the server's log{hint}."
+        ) from None
 
 
 def answer_of(response: httpx.Response) -> Json:
@@ -86,13 +110,18 @@ def answer_of(response: httpx.Response) -> Json:
     return body
 
 
-def events(url: str, route: str, body: Json, api_key: str | None) -> Iterator[Json]:
-    """The events of one streamed request."""
-    with (
-        reaching(url),
-        httpx.Client(**client_options(url, api_key)) as client,
-        client.stream("POST", route, content=json.dumps(body)) as response,
-    ):
+def events(
+    url: str, route: str, body: Json, api_key: str | None, ca_certs: str | None = None
+) -> Iterator[Json]:
+    """The events of one streamed request. A server that is past its capacity is asked again when it says."""
+    with reaching(url), httpx.Client(**client_options(url, api_key, ca_certs)) as client:
+        request = client.build_request("POST", route, content=json.dumps(body))
+        response = client.send(request, stream=True)
+        for _ in range(_RETRIES):
+            if response.status_code == 429:
+                response.close()
+                time.sleep(retry_after(response))
+                response = client.send(request, stream=True)
         if response.status_code != 200:
             raise _error(_object(response.read(), response), response)
         reader = _EventReader(response)
@@ -154,7 +183,13 @@ def _error(body: Json, response: httpx.Response) -> TuttiError:
     if not isinstance(message := fields.get("message"), str):
         return _foreign(response)
     code, param = (x if isinstance(x := fields.get(name), str) else None for name in ("code", "param"))
+    if response.status_code == 429:
+        return OverloadedError(message, retry_after=retry_after(response), code=code)
     return _ERRORS.get(response.status_code, TuttiError)(message, param=param, code=code)
+
+
+def retry_after(response: httpx.Response) -> int:
+    return retry_seconds(response.headers.get(RETRY_AFTER, ""))
 
 
 def _foreign(response: httpx.Response) -> TuttiError:

@@ -1,5 +1,6 @@
 """Every server setting, declared once. Each is a flag, and a `TUTTI_<FLAG>` variable."""
 
+import ipaddress
 import json
 import re
 from collections.abc import Callable
@@ -30,6 +31,12 @@ def port(text: str) -> int:
 def count(text: str) -> int:
     if not (text.isdecimal() and int(text) > 0):
         raise ValueError("must be a whole number above 0")
+    return int(text)
+
+
+def number(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("must be a whole number")
     return int(text)
 
 
@@ -79,11 +86,19 @@ def listed(text: str) -> tuple[str, ...]:
 
 def addresses(text: str) -> tuple[str, ...]:
     for item in listed(text):
-        host, _, number = item.rpartition(":")
-        if not host or "/" in host or not number.isdecimal():
+        host, _, digits = item.rpartition(":")
+        if not host or "/" in host or not digits.isdecimal():
             raise ValueError("must be HOST:PORT, or several with commas between")
-        port(number)
+        port(digits)
     return listed(text)
+
+
+def origins(text: str) -> tuple[str, ...]:
+    """As a browser spells them, from a list with commas, or from a JSON list, which is how vLLM takes it."""
+    items = listed(re.sub(r"^\s*\[(.*)\]\s*$", r"\1", text.lower()).replace('"', ""))
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+/?", item) for item in items):
+        raise ValueError("must be * or origins such as https://app.example:8443, with commas between")
+    return tuple(item.rstrip("/").removesuffix(":443" if item[:6] == "https:" else ":80") for item in items)
 
 
 def modalities(text: str) -> tuple[str, ...]:
@@ -99,7 +114,7 @@ def limits(text: str) -> tuple[str, ...]:
 
 
 def item_limits(pairs: tuple[str, ...]) -> dict[str, int]:
-    return {kind: int(number) for kind, number in (pair.split("=") for pair in pairs)}
+    return {kind: int(most) for kind, most in (pair.split("=") for pair in pairs)}
 
 
 @dataclass(frozen=True)
@@ -234,6 +249,23 @@ class DoorSettings(ProcessSettings):
     )
     port: int = _setting(DEFAULT_HTTP_PORT, port, "PORT", "the HTTP port")
     api_key: str | None = _setting(None, secret, "KEY", "require this key of every client")
+    ssl_certfile: str | None = _setting(None, str, "FILE", "serve HTTP and gRPC over TLS, with this PEM file")
+    ssl_keyfile: str | None = _setting(None, str, "FILE", "its private key, unless that is in the same file")
+    allowed_origins: tuple[str, ...] = _setting(
+        (), origins, "URL[,URL]", "the web pages that may use the API besides its own, or * for all"
+    )
+    max_concurrent_requests: int | None = _setting(
+        None,
+        count,
+        "N",
+        "the most replies, and the most pictures, that are made at once (default: twice the --max-num-seqs "
+        "of all thinkers, or diffusion stages, and at least 32)",
+    )
+    max_queued_requests: int = _setting(1024, number, "N", "how many more may wait; the rest get 429")
+    max_queue_seconds: int = _setting(300, count, "SECONDS", "the longest wait, after which one gets 429")
+    client_timeout_seconds: int = _setting(
+        120, count, "SECONDS", "how long a client may stop sending its request, or reading its reply"
+    )
     default_modalities: tuple[str, ...] = _setting(
         ("text",), modalities, "text[,audio]", "what a request without `modalities` gets"
     )
@@ -246,7 +278,20 @@ class DoorSettings(ProcessSettings):
     def url(self) -> str:
         """Where a client on this machine finds the gateway."""
         host = {"0.0.0.0": DEFAULT_HOST, "::": "::1"}.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return (
+            f"{self.scheme}://[{host}]:{self.port}" if ":" in host else f"{self.scheme}://{host}:{self.port}"
+        )
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ssl_certfile else "http"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
 
 
 @dataclass(frozen=True)

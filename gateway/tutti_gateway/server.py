@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import socket
+import ssl
 from collections.abc import Generator
 
 import uvicorn
@@ -11,13 +13,14 @@ from tutti import logs, rpc
 from tutti.errors import SetupError
 from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings
 from tutti.shutdown import DRAINING
-from tutti.v1.gateway_pb2_grpc import add_GatewayServiceServicer_to_server
 from tutti_gateway.admission import SHUTTING_DOWN
+from tutti_gateway.connections import HttpConnection, WebSocketConnection, drop_stalled
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.realtime.door import MAX_EVENT_BYTES, RealtimeDoor
 from tutti_gateway.rest.app import build_app
 from tutti_gateway.service import SERVICE_NAME, GatewayService
 from tutti_gateway.stages import Stages
+from tutti_gateway.tls import load_tls
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,8 @@ _STOP_SECONDS = 2
 _HEALTH_SECONDS = 0.25
 # Longer than clients and proxies keep an idle connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
+# The kernel would take megabytes, and a client that reads at the pace of speech would seem to have stalled.
+_UNSENT_IN_KERNEL_BYTES = 128 << 10
 
 
 def run_gateway(settings: GatewaySettings) -> None:
@@ -45,18 +50,23 @@ async def _run(settings: GatewaySettings) -> None:
 async def serve(gateway: Gateway) -> None:
     """Runs until `gateway.shutdown` has begun, and its drain is over."""
     settings, stages = gateway.settings, gateway.stages
+    tls = load_tls(settings)
+    gateway.metrics.registry.register(gateway.admission)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(rpc.listen(settings.host, settings.port))
-        grpc_server = rpc.Server(settings.host, _grpc_port(settings), [SERVICE_NAME], "--grpc-port")
-        add_GatewayServiceServicer_to_server(GatewayService(gateway), grpc_server.grpc)
-        http_server = _HttpServer(gateway)
+        with contextlib.suppress(AttributeError, OSError):  # Not every system has it.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL_BYTES)
+        grpc_server = rpc.Server(
+            settings.host, _grpc_port(settings), [SERVICE_NAME], "--grpc-port", tls.grpc if tls else None
+        )
+        GatewayService(gateway).attach(grpc_server.grpc)
+        http_server = _HttpServer(gateway, tls.http if tls else None)
         await stack.enter_async_context(stages.watching())
         await grpc_server.start()
         async with asyncio.TaskGroup() as group:
             reporter = group.create_task(_report_health(stages, grpc_server))
             serving = group.create_task(http_server.serve([listener]))
-            http_address = rpc.address(settings.host, settings.port)
-            logger.info("listening on http://%s, and for gRPC on %s", http_address, grpc_server.address)
+            _announce(settings, grpc_server.address)
 
             await gateway.shutdown.begun.wait()
             reporter.cancel()
@@ -67,6 +77,13 @@ async def serve(gateway: Gateway) -> None:
             await asyncio.wait([serving, stopping], timeout=_FINISH_SECONDS)
             for replica in stages.replicas:
                 replica.fail_requests(SHUTTING_DOWN, DRAINING)
+
+
+def _announce(settings: GatewaySettings, grpc_address: str) -> None:
+    http_address = rpc.address(settings.host, settings.port)
+    logger.info("listening on %s://%s, and for gRPC on %s", settings.scheme, http_address, grpc_address)
+    if not settings.is_loopback and not settings.api_key:
+        logger.warning("anyone who can reach %s may use this server. Set --api-key", http_address)
 
 
 def _grpc_port(settings: GatewaySettings) -> int:
@@ -88,10 +105,14 @@ async def _report_health(stages: Stages, server: rpc.Server) -> None:
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, tls: ssl.SSLContext | None) -> None:
+        self._patience = gateway.settings.client_timeout_seconds
         config = uvicorn.Config(
             RealtimeDoor(build_app(gateway), gateway),
-            ws="websockets-sansio",
+            http=HttpConnection,
+            ws=WebSocketConnection,
+            ssl_context_factory=(lambda *_: tls) if tls else None,
+            ws_ping_timeout=self._patience,
             ws_max_size=MAX_EVENT_BYTES,
             ws_per_message_deflate=False,  # Sound hardly shrinks, and the stages need the cores.
             lifespan="off",
@@ -104,6 +125,13 @@ class _HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=_STOP_SECONDS,
         )
         super().__init__(config)
+
+    async def main_loop(self) -> None:
+        watcher = asyncio.create_task(drop_stalled(self.server_state.connections, self._patience))
+        try:
+            await super().main_loop()
+        finally:
+            watcher.cancel()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:

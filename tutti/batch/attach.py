@@ -1,7 +1,10 @@
 """A row's body as it is sent: parts in OpenAI's form, with the files that they name inside."""
 
+import contextlib
+import hashlib
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -18,10 +21,11 @@ _MEDIA_FIELDS = {name: kind for kind in MEDIA_KINDS for name in (kind, f"{kind}_
 
 
 class Attached:
-    """Finds the files at once, so that their size is known. Only `encode` reads them."""
+    """Finds the files at once, so that their size is known. They are read only when asked for."""
 
     def __init__(self, body: Json, folder: Path) -> None:
         self._folder = folder
+        self._files: list[Path] = []
         self.file_bytes = 0
         turns = body.get("messages")
         self._body = body | {"messages": list(map(self._turn, turns))} if isinstance(turns, list) else body
@@ -32,12 +36,12 @@ class Attached:
             )
 
     def encode(self) -> bytes:
-        try:
+        with _reading():
             return json.dumps(self._body, default=lambda path: data_url(path.read_bytes())).encode()
-        except OSError as error:
-            raise InvalidRequestError(
-                f"Cannot read {quoted(error.filename, 200)}: {error.strerror}."
-            ) from None
+
+    def digests(self) -> list[str]:
+        with _reading():
+            return list(map(_digest, self._files))
 
     # What is malformed passes unchanged, for the server to name.
 
@@ -68,9 +72,23 @@ class Attached:
             try:
                 if (path := self._folder / Path(spelling).expanduser()).is_file():
                     self.file_bytes += path.stat().st_size
+                    self._files.append(path)
                     return path
             except (OSError, RuntimeError):
                 continue
         raise InvalidRequestError(
             f"There is no file {quoted(place, 200)}. A path is relative to the input file's folder."
         )
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InvalidRequestError(f"Cannot read {quoted(error.filename, 200)}: {error.strerror}.") from None

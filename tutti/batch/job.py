@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import contextlib
+import random
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +15,7 @@ from tutti.batch.attach import Attached
 from tutti.batch.results import Results, fingerprint
 from tutti.batch.rows import Row, with_defaults
 from tutti.errors import SetupError, TuttiError, UnauthenticatedError, UnavailableError
-from tutti.rest import CHAT, Json, answer_of, reaching
+from tutti.rest import CHAT, Json, answer_of, reaching, retry_after
 
 # The files of all open requests together. The gateway and the thinker each hold a copy too.
 _MOST_OPEN_BYTES = 512 << 20
@@ -41,8 +43,13 @@ class Options:
         body.pop("stream_options", None)
         return body | {"stream": False, "include_timings": True}
 
-    def fingerprint(self, row: Row, model: str) -> str:
-        return fingerprint(self.body(row) | {"model": model})
+    def fingerprint(self, row: Row, model: str, folder: Path) -> str:
+        """Reads the row's files, which are relative to `folder`."""
+        body = self.body(row)
+        try:
+            return fingerprint(body | {"model": model}, Attached(body, folder).digests())
+        except TuttiError:
+            return fingerprint(body | {"model": model}, [])
 
 
 class Job:
@@ -59,6 +66,7 @@ class Job:
         self._client, self._results, self._options = client, results, options
         self._folder, self._model, self._patience = folder, model, patience
         self._open_bytes = 0
+        self._served_at = time.monotonic()
         self._room = asyncio.Condition()
         # First come, first served, or small requests would keep a large one out for ever.
         self._queue = asyncio.Lock()
@@ -85,7 +93,10 @@ class Job:
         try:
             if row.problem:
                 raise TuttiError(row.problem, code="bad_row")
-            response = await self._send(Attached(self._options.body(row), self._folder))
+            request = Attached(self._options.body(row), self._folder)
+            # Before it is sent, so that a file that changes meanwhile is not taken for answered.
+            mark = await asyncio.to_thread(self._options.fingerprint, row, self._model, self._folder)
+            response = await self._send(request)
             completion = answer_of(response)
         except (SetupError, UnauthenticatedError):
             raise  # No other row would fare better.
@@ -93,11 +104,11 @@ class Job:
             failure = {"error": {"code": error.code, "message": error.message}}
             self._results.add(row, failure | _openai_fields(row, response, failure))
             return error
-        self._record(row, completion, response)
+        self._record(row, completion, response, mark)
         timings: Json = completion["timings"]
         return timings
 
-    def _record(self, row: Row, completion: Json, response: httpx.Response) -> None:
+    def _record(self, row: Row, completion: Json, response: httpx.Response, mark: str) -> None:
         choice = completion["choices"][0]
         message = choice["message"]
         sound = message.get("audio", {}).pop("data", None)
@@ -114,7 +125,7 @@ class Job:
             "usage": completion["usage"],
             "error": None,
             **_openai_fields(row, response, completion),
-            "fingerprint": self._options.fingerprint(row, self._model),
+            "fingerprint": mark,
         }
         self._results.add(row, fields, None if sound is None else base64.b64decode(sound))
 
@@ -123,7 +134,7 @@ class Job:
         async with self._holding(request.file_bytes + 1):
             for _ in range(_SHARED_TRIES):
                 with contextlib.suppress(UnavailableError):
-                    if (response := await self._post(request)).status_code not in (429, 502, 503):
+                    if (response := await self._post(request)).status_code not in (502, 503):
                         return response
                 await self._until_healthy()
         async with self._holding(_MOST_OPEN_BYTES):
@@ -132,8 +143,20 @@ class Job:
 
     async def _post(self, request: Attached) -> httpx.Response:
         content = await asyncio.to_thread(request.encode)
-        with reaching(self._client.base_url):
-            return await self._client.post(CHAT, content=content)
+        refused_at = None
+        while True:
+            with reaching(self._client.base_url):
+                response = await self._client.post(CHAT, content=content)
+            if response.status_code != 429:
+                self._served_at = time.monotonic()
+                return response
+            refused_at = refused_at or time.monotonic()
+            if time.monotonic() - max(refused_at, self._served_at) > self._patience:
+                raise SetupError(
+                    f"The server has had no room for {self._patience:g} s. Later, the same command goes on."
+                )
+            # Rows that were refused together should not come back together.
+            await asyncio.sleep(retry_after(response) * random.uniform(1, 1.5))
 
     async def _until_healthy(self) -> None:
         with contextlib.suppress(TimeoutError):

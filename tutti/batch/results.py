@@ -22,9 +22,10 @@ _OWN_FIELDS = frozenset(
 )
 
 
-def fingerprint(request: Json) -> str:
-    """Tells whether a result from an earlier run answers this request."""
-    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:16]
+def fingerprint(request: Json, files: list[str]) -> str:
+    """Tells whether a result from an earlier run answers this request: REQUEST, or REQUEST-FILES."""
+    parts = (request, files) if files else (request,)
+    return "-".join(hashlib.sha256(json.dumps(x, sort_keys=True).encode()).hexdigest()[:16] for x in parts)
 
 
 class Results:
@@ -55,23 +56,32 @@ class Results:
         os.close(self._lock)
 
     def resume(self, rows: Iterable[Row], fingerprint_of: Callable[[Row], str]) -> int:
-        """Keeps what earlier runs answered, forgets what failed, and gives how many rows are done."""
+        """Keeps earlier answers, unless they failed or their files changed. Gives how many rows are done."""
         for offset, record in self._earlier():
             if record.get("error"):
                 continue
             if record["row"] > len(self._offsets):
                 raise self._foreign(f"it has a row {record['row']}")
             self._offsets[record["row"] - 1] = offset
-        done = (row for row in rows if self.has(row.number))
-        self._rewrite((row.number, self._kept(row, fingerprint_of(row))) for row in done)
+        self._rewrite(self._kept((row for row in rows if self.has(row.number)), fingerprint_of))
         return sum(offset >= 0 for offset in self._offsets)
 
-    def _kept(self, row: Row, expected: str) -> bytes:
-        """The earlier answer, with the row's own fields as they are now: a label may have been corrected."""
-        record = json.loads(self._line(row.number))
-        if record.get("fingerprint") != expected:
-            raise self._foreign(f"row {row.number} was another request")
-        return _line_of(row, {name: item for name, item in record.items() if name in _OWN_FIELDS})
+    def _kept(self, rows: Iterable[Row], fingerprint_of: Callable[[Row], str]) -> Iterator[tuple[int, bytes]]:
+        """Each has its row's own fields as they are now: a label may have been corrected."""
+        for row in rows:
+            record = json.loads(self._line(row.number))
+            request, _, files = str(record.get("fingerprint")).partition("-")
+            request_now, _, files_now = fingerprint_of(row).partition("-")
+            if request != request_now:
+                raise self._foreign(f"row {row.number} was another request")
+            # Files that have been deleted since take nothing from the answer.
+            if files and files_now and files != files_now:
+                self._offsets[row.number - 1] = -1
+            else:
+                yield (
+                    row.number,
+                    _line_of(row, {name: x for name, x in record.items() if name in _OWN_FIELDS}),
+                )
 
     def has(self, number: int) -> bool:
         return self._offsets[number - 1] >= 0

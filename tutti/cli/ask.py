@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
             listeners.append(stack.enter_context(contextlib.closing(open_player())))
         try:
             with gateway(args.url, lambda url: serves(url, args.model), lambda: Supervisor(served)) as url:
-                timings = _show(events(url, CHAT, body, args.api_key), listeners)
+                timings = _show(events(url, CHAT, body, args.api_key, args.ssl_ca_certs), listeners)
         except BrokenPipeError:
             # The reader has had enough, as `head` does. Python would fail again as it flushes on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

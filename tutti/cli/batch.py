@@ -83,12 +83,14 @@ def run(args: argparse.Namespace) -> int:
 async def _run(
     args: argparse.Namespace, served: Json, voice: str | None, url: str, results: Results, total: int
 ) -> "_Tally":
-    async with httpx.AsyncClient(**client_options(url, args.api_key)) as client:
+    async with httpx.AsyncClient(**client_options(url, args.api_key, args.ssl_ca_certs)) as client:
         model, has_speech = await _served(client, served.get("model"))
         names = ("max_tokens", "temperature", "seed", "use_audio_in_video")
         defaults = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
         options = Options(defaults, has_speech and not served.get("text_only"), voice)
-        done = results.resume(read_rows(args.file), lambda row: options.fingerprint(row, model))
+        done = results.resume(
+            read_rows(args.file), lambda row: options.fingerprint(row, model, args.file.parent)
+        )
         with tqdm(
             total=total, initial=done, unit="row", mininterval=0.1 if sys.stderr.isatty() else 30
         ) as bar:

@@ -74,7 +74,7 @@ async def _run(args: argparse.Namespace) -> tuple[Json, list[Measurement], float
     url = base_url(args.url or DoorSettings().url)
     # A new seed each time, or a second run would find its prompts in the server's cache.
     seed = secrets.randbits(32) if args.seed is None else args.seed
-    options = client_options(url, args.api_key) | {"timeout": args.timeout}
+    options = client_options(url, args.api_key, args.ssl_ca_certs) | {"timeout": args.timeout}
     async with httpx.AsyncClient(**options) as client:
         model = args.model or await _first_model(client)
         bodies = _bodies(args, model, seed)

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     body = _request_body(args)
     _prepare(args.output)
     with _gateway(args) as url, contextlib.closing(_Bar()) as bar:
-        for event in events(url, "/v1/images/generations", body, args.api_key):
+        for event in events(url, "/v1/images/generations", body, args.api_key, args.ssl_ca_certs):
             for warning in event.get("warnings", ()):
                 bar.say(f"tutti image: warning: {harmless(warning['message'])}")
             if event["type"] == "image_generation.progress":

@@ -11,7 +11,7 @@ import httpx
 
 from tutti import plugins
 from tutti.flags import add_flags, read_flags
-from tutti.rest import Json, base_url
+from tutti.rest import Json, base_url, client_options
 from tutti.settings import ComputeSettings, DoorSettings
 from tutti.supervisor import Supervisor
 
@@ -26,6 +26,12 @@ def add_server_arguments(parser: argparse.ArgumentParser, default: str = "") -> 
     key = {"dest": "api_key", "default": os.environ.get("TUTTI_API_KEY")}
     parser.add_argument("--api-key", metavar="KEY", help="also TUTTI_API_KEY", **key)  # type: ignore[arg-type]
     parser.add_argument("--api_key", help=argparse.SUPPRESS, **key)  # type: ignore[arg-type]
+    parser.add_argument(
+        "--ssl-ca-certs",
+        default=os.environ.get("TUTTI_SSL_CA_CERTS"),
+        metavar="FILE",
+        help="the private authority that signed an https server's certificate; also TUTTI_SSL_CA_CERTS",
+    )
 
 
 def add_stage_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +47,11 @@ def stage_overrides(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 def health(url: str) -> Json:
     """What Tutti at `url` says of itself, ready or not. Empty if Tutti is not there."""
-    with contextlib.suppress(httpx.HTTPError, ValueError, KeyError, TypeError):
-        answer: Json = httpx.get(f"{url}/health", timeout=_HEALTH_SECONDS, trust_env=False).json()
+    with (
+        contextlib.suppress(httpx.HTTPError, ValueError, KeyError, TypeError),
+        httpx.Client(**client_options(url, None)) as client,
+    ):
+        answer: Json = client.get("/health", timeout=_HEALTH_SECONDS).json()
         if answer["server"] == "tutti":
             return answer
     return {}

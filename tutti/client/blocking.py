@@ -1,28 +1,29 @@
 """The client for plain code. Threads may share one."""
 
-from collections.abc import Generator, Iterator
-from typing import Any, Self, TypeVar, Unpack
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Self, Unpack
 
 import grpc
 
 from tutti.client import requests
-from tutti.client.connection import DEFAULT_ADDRESS, Connection
+from tutti.client.connection import Connection
 from tutti.client.requests import ChatOptions, Content, DrawOptions, File, SpeakOptions, TranscribeOptions
 from tutti.client.results import Picture, Reply, Transcript, pictures_of, reply_of, transcript_of
+from tutti.errors import OverloadedError
 from tutti.v1.gateway_pb2 import ChatResponse, GatewayServiceDescribeRequest, GatewayServiceDescribeResponse
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 
-Event = TypeVar("Event")
-
 
 class Client(Connection):
-    """Each method raises a `tutti.errors.TuttiError` that names the cause. `timeout` is for each call."""
+    """Each method raises a `tutti.errors.TuttiError` that names the cause."""
 
-    def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, timeout: float | None = None
-    ) -> None:
-        super().__init__(address, api_key, timeout)
-        self._channel = grpc.insecure_channel(address, self._channel_options)
+    def _open(self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]) -> None:
+        if credentials:
+            self._channel = grpc.secure_channel(self.address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(self.address, options)
         self._stub = GatewayServiceStub(self._channel)
 
     def describe(self) -> GatewayServiceDescribeResponse:
@@ -40,19 +41,17 @@ class Client(Connection):
     ) -> Generator[ChatResponse, None, None]:
         """The reply as it is made: `delta.text`, `audio`, and `done` last. Closing it cancels the reply."""
         messages = requests.chat_requests(requests.conversation(content, options), options)
-        yield from self._events(self._stub.Chat(iter(messages), **self._call_options))
+        yield from self._events(self._stub.Chat, messages)
 
     def speak(self, text: str, **options: Unpack[SpeakOptions]) -> Reply:
-        call = self._stub.Speak(requests.speak_request(text, options), **self._call_options)
-        return reply_of(list(self._events(call)))
+        return reply_of(list(self._events(self._stub.Speak, requests.speak_request(text, options))))
 
     def transcribe(self, file: File, **options: Unpack[TranscribeOptions]) -> Transcript:
-        call = self._stub.Transcribe(iter(requests.transcribe_requests(file, options)), **self._call_options)
-        return transcript_of(list(self._events(call)))
+        messages = requests.transcribe_requests(file, options)
+        return transcript_of(list(self._events(self._stub.Transcribe, messages)))
 
     def draw(self, prompt: str, **options: Unpack[DrawOptions]) -> list[Picture]:
-        call = self._stub.Draw(requests.draw_request(prompt, options), **self._call_options)
-        return pictures_of(self._events(call))
+        return pictures_of(self._events(self._stub.Draw, requests.draw_request(prompt, options)))
 
     def close(self) -> None:
         self._channel.close()
@@ -63,10 +62,15 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _events(self, responses: Iterator[Event]) -> Iterator[Event]:
-        call: Any = responses
-        try:
-            with self._errors():
-                yield from responses
-        finally:
-            call.cancel()
+    def _events(self, method: Callable[..., Any], sent: object) -> Iterator[Any]:
+        """`sent` is one message, or a list of them."""
+        for retries in itertools.count():
+            call = method(iter(sent) if isinstance(sent, list) else sent, **self._call_options)
+            try:
+                with self._errors():
+                    yield from call
+                return
+            except OverloadedError as error:
+                time.sleep(self._pause_after(error, retries))
+            finally:
+                call.cancel()

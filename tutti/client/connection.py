@@ -1,25 +1,54 @@
 """What the blocking and the asynchronous client have in common."""
 
 import contextlib
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import grpc
 
-from tutti.errors import UnavailableError, from_rpc_error
+from tutti.errors import OverloadedError, SetupError, UnavailableError, from_rpc_error
 from tutti.settings import DEFAULT_GRPC_PORT, DEFAULT_HOST
 
 DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
 
 
-class Connection:
-    def __init__(self, address: str, api_key: str | None, timeout: float | None) -> None:
+class Connection(ABC):
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        tls: bool = False,
+        ca_certs: str | os.PathLike[str] | None = None,
+        max_retries: int = 2,
+    ) -> None:
+        """`timeout` is for each try of a call. `ca_certs`, a private authority's PEM file, implies `tls`.
+
+        A server that is past its capacity is asked again when it says, `max_retries` times.
+        """
         self.address = address
+        self._max_retries = max_retries
         metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._call_options: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
         # A proxy cannot reach this machine's loopback.
         is_local = address.rpartition(":")[0] in (DEFAULT_HOST, "localhost", "[::1]")
-        self._channel_options = [("grpc.enable_http_proxy", int(not is_local))]
+        self._open(
+            _credentials(ca_certs) if tls or ca_certs else None,
+            [("grpc.enable_http_proxy", int(not is_local))],
+        )
+
+    @abstractmethod
+    def _open(self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]) -> None: ...
+
+    def _pause_after(self, error: OverloadedError, retries: int) -> float:
+        """A refusal comes before any event, so no try repeats one."""
+        if retries >= self._max_retries:
+            raise error
+        return error.retry_after
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -30,6 +59,14 @@ class Connection:
             if isinstance(error, UnavailableError) and not error.code:
                 raise UnavailableError(
                     f"No answer from {self.address} ({error.message}). Start `tutti serve` there, and give "
-                    f"its gRPC port ({DEFAULT_GRPC_PORT} by default) and not its HTTP one."
+                    f"its gRPC port ({DEFAULT_GRPC_PORT} by default) and not its HTTP one. If it serves TLS, "
+                    "give tls=True, or ca_certs for a private authority."
                 ) from None
             raise error from None
+
+
+def _credentials(ca_certs: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
+    try:
+        return grpc.ssl_channel_credentials(Path(ca_certs).read_bytes() if ca_certs else None)
+    except OSError as error:
+        raise SetupError(f"Cannot read {ca_certs}: {error.strerror}. Give ca_certs a PEM file.") from None

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 from tutti.errors import TuttiError
+from tutti.sound import whole_file
 from tutti.v1.prompt_pb2 import Media, Part, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
-from tutti_gateway.audio import whole_file
 from tutti_gateway.realtime.options import Transcription
 from tutti_gateway.realtime.sound import seconds_of
 from tutti_gateway.realtime.work import Work
@@ -49,7 +49,8 @@ class Clip:
         try:
             async with self._work.hearing:
                 with self._work.request("transcription") as call:
-                    async with contextlib.aclosing(self._work.gateway.transcribe(recording, call)) as events:
+                    events = self._work.gateway.transcribe(recording, call)
+                    async with self._work.gateway.admission.replies.place(call), contextlib.aclosing(events):
                         self.transcript = "".join([event.segment.text async for event in events]).strip()
         except Exception as error:
             return self._work.explained(error)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tutti.errors import TooLargeError, quoted
+from tutti_gateway.realtime.clip import Clip
 from tutti_gateway.realtime.items import Item
 from tutti_gateway.realtime.outbox import Outbox, new_id
 from tutti_gateway.rest.fields import invalid
@@ -25,6 +26,9 @@ class Conversation:
 
     def holds(self, item_id: str) -> bool:
         return any(item.id == item_id for item in self.items)
+
+    def holds_clip(self, clip: Clip) -> bool:
+        return any(part is clip for item in self.items for part in item.content)
 
     def find(self, item_id: str, param: str = "item_id") -> Item:
         return self.items[self._index(item_id, param)]

@@ -12,6 +12,7 @@ from tutti.shutdown import DRAINING
 from tutti_gateway.auth import check_key
 from tutti_gateway.call import Call
 from tutti_gateway.gateway import Gateway
+from tutti_gateway.origins import check_origin
 from tutti_gateway.realtime.options import check_model
 from tutti_gateway.realtime.outbox import Outbox
 from tutti_gateway.realtime.session import Session
@@ -28,10 +29,6 @@ _UNSENT_BYTES = 8 << 20
 _KEY_PROTOCOL = "openai-insecure-api-key."
 _PROTOCOL = "realtime"
 _SERVICE_RESTART = 1012
-
-
-class _ForbiddenError(InvalidRequestError):
-    http_status = 403
 
 
 class RealtimeDoor:
@@ -72,7 +69,7 @@ class RealtimeDoor:
                 self._sessions -= 1
 
     def _check(self, socket: WebSocket) -> None:
-        _check_origin(socket)
+        check_origin(self._gateway.settings, socket.headers)
         check_key(self._gateway.settings.api_key, _authorization(socket).encode("latin-1"))
         if (path := socket.scope["path"]) != PATH:
             raise NotFoundError(f"There is no WebSocket at {quoted(path)}. Use {PATH}.", code="unknown_url")
@@ -83,16 +80,6 @@ class RealtimeDoor:
                 f"This gateway has its limit of {MAX_SESSIONS} sessions. Try later, or add a gateway.",
                 code="too_many_sessions",
             )
-
-
-def _check_origin(socket: WebSocket) -> None:
-    """A browser keeps other sites' pages from reading REST's answers, but leaves WebSockets to the server."""
-    origin = socket.headers.get("origin")
-    if origin is not None and origin.partition("://")[2].lower() != socket.headers.get("host", "").lower():
-        raise _ForbiddenError(
-            f"A page from {quoted(origin)} may not connect. Serve it from the same address as this API.",
-            code="cross_origin",
-        )
 
 
 def _authorization(socket: WebSocket) -> str:

@@ -56,7 +56,12 @@ class Draft:
         """False if it should be tried with less history."""
         may_shorten = self.options.truncates and len(_without_oldest(self.kept)) < len(self.kept)
         start = self.options.chat_start(await messages_of(self.kept))
-        async with contextlib.aclosing(self._work.gateway.chat(start, call)) as events:
+        # Only now, since the transcripts that the messages waited for need places too.
+        gateway = self._work.gateway
+        async with (
+            gateway.admission.replies.place(call),
+            contextlib.aclosing(gateway.chat(start, call)) as events,
+        ):
             try:
                 first = await anext(events)
             except InvalidRequestError as error:

@@ -1,6 +1,5 @@
 """The items of a conversation: from a client's JSON, back to JSON, and into a prompt."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ from tutti_gateway.realtime.sound import Decoder, seconds_in
 from tutti_gateway.realtime.spoken import Spoken
 from tutti_gateway.realtime.work import Work
 from tutti_gateway.rest.exchange import Json
-from tutti_gateway.rest.fields import Fields, invalid
+from tutti_gateway.rest.fields import Fields, invalid, parse_json
 from tutti_gateway.rest.media_options import item_options
 
 NO_SPEECH = "no_speech"
@@ -133,8 +132,8 @@ def _call(fields: Fields) -> ToolCall:
     """Checked now, since a bad one in the history would fail every later reply."""
     arguments = fields.require("arguments", str)
     try:
-        is_object = isinstance(json.loads(arguments), dict)
-    except (ValueError, RecursionError):
+        is_object = isinstance(parse_json(arguments.encode()), dict)
+    except InvalidRequestError:
         is_object = False
     if not is_object:
         raise invalid(fields.param("arguments"), "must hold a JSON object.")

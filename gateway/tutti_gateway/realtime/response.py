@@ -59,6 +59,9 @@ class Response:
         outbox.send("response.created", response=self._json("in_progress"))
         self._task = work.begin(self._run())
 
+    def answers(self, item: Item) -> bool:
+        return item in self._draft.items
+
     def cancel(self, reason: str) -> None:
         self._task.cancel()
         self._end("cancelled", reason=reason)

@@ -223,7 +223,10 @@ class Session:
             "conversation.item.input_audio_transcription",
             {"item_id": item_id, "content_index": index},
         )
-        if failure := await asyncio.shield(clip.hear()):
+        failure = await asyncio.shield(clip.hear()) if self._conversation.holds_clip(clip) else None
+        if not self._conversation.holds_clip(clip):
+            return
+        if failure:
             self._outbox.send(f"{kind}.failed", **place, **error_json(failure))
             return
         self._outbox.send(f"{kind}.delta", **place, delta=clip.transcript)
@@ -266,6 +269,13 @@ class Session:
         with self._editing(item):
             self._playing.pop(item.id, None)
             self._conversation.delete(item.id)
+            if self._draft:
+                self._draft.discard()
+                self._draft = None
+            # A reply that has been asked for still needs the words.
+            if not (self.response and self.response.answers(item)):
+                for _, clip in item.clips:
+                    clip.discard()
 
     @contextlib.contextmanager
     def _editing(self, item: Item) -> Iterator[None]:

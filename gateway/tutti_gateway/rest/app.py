@@ -19,6 +19,7 @@ from tutti_gateway.auth import check_key
 from tutti_gateway.call import Call
 from tutti_gateway.checks import check_model
 from tutti_gateway.gateway import Gateway
+from tutti_gateway.origins import ForbiddenError, check_origin, with_cors
 from tutti_gateway.playground.routes import PAGE_PATHS, fixed_route, page_routes
 from tutti_gateway.rest.chat import answer_chat
 from tutti_gateway.rest.chat_pictures import answer_with_pictures, wants_pictures
@@ -52,33 +53,38 @@ _ROUTES = {
 
 def build_app(gateway: Gateway) -> ASGIApp:
     app = FastAPI(title="Tutti", version=__version__, openapi_url=None)
-    answers = {
-        "chat": functools.partial(_answer_chat, gateway, Transcripts()),
-        "images": functools.partial(answer_images, gateway),
-        "speech": functools.partial(answer_speech, gateway),
-        "transcription": functools.partial(answer_transcription, gateway),
-    }
+    answer = functools.partial(_answer, gateway, Transcripts())
     for path, route in _ROUTES.items():
-        if route in answers:
-            app.router.routes.append(Route(path, Endpoint(answers[route]), methods=["POST"]))
+        if route != "voices":
+            endpoint = Endpoint(gateway, functools.partial(answer, route))
+            app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     document = to_json(openapi_document(needs_key=bool(gateway.settings.api_key))).encode()
     app.router.routes += [fixed_route("/openapi.json", document, "application/json"), *page_routes()]
     app.include_router(_status_routes(gateway))
     app.include_router(_listing_routes(gateway))
     app.add_exception_handler(TuttiError, _on_error)
     app.add_exception_handler(HTTPException, _on_no_route)
-    return _Doorkeeper(app, gateway)
+    return with_cors(_Doorkeeper(app, gateway), gateway.settings)
 
 
-async def _answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exchange) -> None:
-    if wants_pictures(gateway, exchange.body):
-        await answer_with_pictures(gateway, exchange)
-    else:
-        await answer_chat(gateway, transcripts, exchange)
+async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchange: Exchange) -> None:
+    draws = route == "images" or (route == "chat" and wants_pictures(gateway, exchange.body))
+    async with (gateway.admission.pictures if draws else gateway.admission.replies).place(exchange.call):
+        match route:
+            case "chat" if draws:
+                await answer_with_pictures(gateway, exchange)
+            case "chat":
+                await answer_chat(gateway, transcripts, exchange)
+            case "images":
+                await answer_images(gateway, exchange)
+            case "speech":
+                await answer_speech(gateway, exchange)
+            case "transcription":
+                await answer_transcription(gateway, exchange)
 
 
 class _Doorkeeper:
-    """Gives each request its id and its log line, and checks its key before any of its body is read."""
+    """Gives each request its id and its log line, and checks its origin and key before it is read."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
@@ -98,10 +104,15 @@ class _Doorkeeper:
             await send(message)
 
         if scope["path"] in _OPEN_PATHS:
+            try:
+                check_origin(gateway.settings, headers)
+            except ForbiddenError as error:
+                return await error_response(error)(scope, receive, send_with_id)
             return await self._app(scope, receive, send_with_id)
         with gateway.metrics.request(call, "rest", _route_of(scope["path"])):
             try:
                 with gateway.admission.admitting():
+                    check_origin(gateway.settings, headers)
                     check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
                     await self._app(scope, receive, send_with_id)
             except TuttiError as error:

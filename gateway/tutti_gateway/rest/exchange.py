@@ -15,13 +15,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tutti import logs
-from tutti.errors import TooLargeError, TuttiError, explained
+from tutti.errors import RETRY_AFTER, OverloadedError, StalledError, TooLargeError, TuttiError, explained
 from tutti_gateway.call import Call
+from tutti_gateway.gateway import Gateway
 
 Json = dict[str, Any]
 
 MAX_BODY_BYTES = 256 << 20
 EVENT_STREAM = "text/event-stream"
+_PIECE_BYTES = 256 << 10
 
 # ASCII only: some clients cut a stream into lines at U+2028 and its kin too.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -38,11 +40,15 @@ def json_response(payload: Json, status: int = 200, headers: Mapping[str, str] |
 
 def error_json(error: TuttiError) -> Json:
     kind = "invalid_request_error" if error.http_status < 500 else "server_error"
+    if isinstance(error, OverloadedError):
+        kind = "rate_limit_error"
     return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_response(error: TuttiError) -> Response:
-    headers = {"www-authenticate": "Bearer"} if error.http_status == 401 else None
+    headers = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}}.get(error.http_status)
+    if isinstance(error, OverloadedError):
+        headers = {RETRY_AFTER: f"{error.retry_after:g}"}
     return json_response(error_json(error), error.http_status, headers)
 
 
@@ -53,10 +59,16 @@ class Exchange:
         self.body = b""
         # The media type of the streamed answer, once that has begun.
         self.streaming: str | None = None
-        self._scope, self._receive, self._send = scope, receive, send
+        self._receive, self._send = receive, send
 
     async def respond(self, response: Response) -> None:
-        await response(self._scope, self._receive, self._send)
+        """In pieces, so that a large answer counts as an open request until the client has taken it."""
+        status, body = response.status_code, bytes(response.body)
+        await self._send({"type": "http.response.start", "status": status, "headers": response.raw_headers})
+        last = max(len(body) - 1, 0) // _PIECE_BYTES * _PIECE_BYTES
+        for start in range(0, last, _PIECE_BYTES):
+            await self.write(body[start : start + _PIECE_BYTES])
+        await self.end(body[last:])
 
     async def begin(self, media_type: str, headers: Mapping[str, str] | None = None) -> None:
         self.streaming = media_type
@@ -83,16 +95,22 @@ class Exchange:
             await self.end()
         # Raw audio has no place for an error. Left unended, the connection breaks, which clients do report.
 
-    async def read_body(self) -> None:
+    async def read_body(self, count: Callable[[int], None], patience: float) -> None:
         declared = self.headers.get("content-length", "")
         _check_body_size(int(declared) if declared.isdecimal() else 0)
         body, more = bytearray(), True
         while more:
-            message = await self._receive()
+            try:
+                # However it trickles in, it has no longer than the whole request.
+                async with asyncio.timeout(min(patience, self.call.remaining())):
+                    message = await self._receive()
+            except TimeoutError:
+                raise StalledError("sent nothing more of its request", patience) from None
             if message["type"] == "http.disconnect":
                 raise asyncio.CancelledError
-            body += message.get("body", b"")
+            body += (piece := message.get("body", b""))
             _check_body_size(len(body))
+            count(len(piece))
             more = message.get("more_body", False)
         self.body = bytes(body)
 
@@ -113,8 +131,8 @@ def _check_body_size(size: int) -> None:
 class Endpoint:
     """The ASGI app of one route. `answer` runs in a task that is cancelled when the client leaves."""
 
-    def __init__(self, answer: Callable[[Exchange], Awaitable[None]]) -> None:
-        self._answer = answer
+    def __init__(self, gateway: Gateway, answer: Callable[[Exchange], Awaitable[None]]) -> None:
+        self._gateway, self._answer = gateway, answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
@@ -132,9 +150,10 @@ class Endpoint:
     async def _serve(self, exchange: Exchange) -> None:
         work = asyncio.current_task()
         assert work is not None
-        await exchange.read_body()
-        watcher = asyncio.create_task(exchange.cancel_on_disconnect(work))
-        try:
-            await self._answer(exchange)
-        finally:
-            watcher.cancel()
+        with self._gateway.admission.receiving() as count:
+            await exchange.read_body(count, self._gateway.settings.client_timeout_seconds)
+            watcher = asyncio.create_task(exchange.cancel_on_disconnect(work))
+            try:
+                await self._answer(exchange)
+            finally:
+                watcher.cancel()

@@ -4,11 +4,15 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn, TypeVar
 
-from tutti.errors import InvalidRequestError, quoted
+from tutti.errors import InvalidRequestError, TooLargeError, quoted
 
 T = TypeVar("T")
 
 UINT32_MAX = 2**32 - 1
+MAX_DEPTH = 128
+# Once parsed, three bytes such as `[],` take twenty times as much memory.
+MAX_VALUES = 500_000
+MAX_LIST_ITEMS = 16_384
 _MAX_NAME_LENGTH = 100
 _TYPE_NAMES = {
     str: "a string",
@@ -48,6 +52,37 @@ def whole_number(value: object, param: str, low: int, high: int) -> int:
     return number
 
 
+def parse_json(body: bytes) -> object:
+    # Counted with no regard for strings, which is far quicker than parsing. No prompt has so many.
+    containers = body.count(b"[") + body.count(b"{")
+    if containers + body.count(b",") > MAX_VALUES:
+        raise TooLargeError(
+            f"The JSON has more than {MAX_VALUES:,} commas and brackets. Send less, and files as base64.",
+            code="request_too_large",
+        )
+    try:
+        value = json.loads(body, parse_constant=_refuse_constant)
+        if containers <= MAX_DEPTH or not _is_too_deep(value):
+            return value
+    except RecursionError:
+        pass
+    except ValueError as error:
+        cause = str(error).partition(";")[0]  # What follows is advice for Python programmers.
+        raise InvalidRequestError(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
+    raise InvalidRequestError(
+        f"The body's JSON is nested too deeply. The limit is {MAX_DEPTH} levels.", code="invalid_json"
+    )
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = [
+            x for y in level if isinstance(y, dict | list) for x in (y.values() if isinstance(y, dict) else y)
+        ]
+    return any(isinstance(x, dict | list) for x in level)
+
+
 class Fields:
     """A field that is null counts as absent."""
 
@@ -58,13 +93,7 @@ class Fields:
 
     @classmethod
     def of_body(cls, body: bytes) -> "Fields":
-        try:
-            fields = cls(json.loads(body, parse_constant=_refuse_constant))
-        except RecursionError:
-            raise InvalidRequestError("The body's JSON is nested too deeply.", code="invalid_json") from None
-        except ValueError as error:
-            cause = str(error).partition(";")[0]  # What follows is advice for Python programmers.
-            raise InvalidRequestError(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
+        fields = cls(parse_json(body))
         # The SDK merges `extra_body` into the top level, and examples for curl send it as it is.
         for name, value in fields.child("extra_body")._unread.items():
             if fields._unread.setdefault(name, value) != value:
@@ -120,7 +149,11 @@ class Fields:
 
     def items(self, name: str) -> list[tuple[Any, str]]:
         """Each item of a list that may be absent, with its path."""
-        return [(item, f"{self.param(name)}[{n}]") for n, item in enumerate(self.get(name, list) or ())]
+        items, param = self.get(name, list) or (), self.param(name)
+        if len(items) > MAX_LIST_ITEMS:
+            problem = f"has {len(items):,} items, and the limit is {MAX_LIST_ITEMS:,}. Send fewer."
+            raise invalid(param, problem, "too_many_items")
+        return [(item, f"{param}[{n}]") for n, item in enumerate(items)]
 
     def skip(self, *names: str) -> None:
         """For fields that do not bear on the answer."""

@@ -57,10 +57,7 @@ def _function(fields: Fields) -> Fields:
 
 def as_it_came(tool: object, path: str) -> str:
     """The order of a tool's keys is part of the prompt."""
-    try:
-        return typed(json.dumps(tool, ensure_ascii=False), str, path)
-    except RecursionError:
-        raise invalid(path, "is nested too deeply. Flatten it.") from None
+    return typed(json.dumps(tool, ensure_ascii=False), str, path)
 
 
 def may_call(body: Fields) -> bool:

@@ -20,6 +20,7 @@ from tutti_gateway.rest.fields import Fields, invalid
 _TIMED_FORMATS = ("srt", "vtt", "verbose_json")
 FORMATS = ("json", "text", *_TIMED_FORMATS)
 NEUTRAL = {"timestamp_granularities": ("segment",), "chunking_strategy": ("auto",)}
+_MAX_FIELDS = 64
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -56,7 +57,7 @@ async def _read_form(exchange: Exchange) -> tuple[bytes, Fields]:
     if not exchange.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise invalid("file", f"is missing. {remedy}")
     try:
-        form = await MultiPartParser(exchange.headers, body(), max_files=1).parse()
+        form = await MultiPartParser(exchange.headers, body(), max_files=1, max_fields=_MAX_FIELDS).parse()
     except (MultiPartException, FormParserError, UnicodeError) as error:
         raise InvalidRequestError(f"The form cannot be read: {quoted(str(error), 120)}. {remedy}") from None
     try:

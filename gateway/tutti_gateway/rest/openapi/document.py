@@ -18,8 +18,11 @@ _DESCRIPTION = (
 _ERRORS = {
     400: "Bad input, or something that the served model cannot do.",
     401: "A missing or wrong API key.",
+    403: "The request came from a web page that is not among `--allowed-origins`.",
     404: "The model is not served here.",
-    413: f"The body or its media pass {MAX_BODY_BYTES >> 20} MiB.",
+    408: "The client stopped sending its body.",
+    413: f"The body or its media pass {MAX_BODY_BYTES >> 20} MiB, or another limit on size.",
+    429: "The server is past its capacity. `Retry-After` gives the seconds to wait.",
     500: "A stage or the gateway failed.",
     503: "A stage that is needed does not serve, or the gateway is shutting down.",
     504: "The deadline passed.",

@@ -93,7 +93,7 @@ RESPONSES = {
             "error": given(
                 {
                     "message": about(STRING, "The cause and the remedy."),
-                    "type": one_of("invalid_request_error", "server_error"),
+                    "type": one_of("invalid_request_error", "rate_limit_error", "server_error"),
                     "param": about(_TEXT_OR_NULL, "The field at fault."),
                     "code": about(_TEXT_OR_NULL, "A stable word, as `context_length_exceeded`."),
                 }
