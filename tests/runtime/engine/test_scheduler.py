@@ -51,6 +51,9 @@ class Machine:
         assert all(self.pool.holders(block) == count for block, count in held.items())
         return [span.sequence for span in spans]
 
+    def run_to_rest(self):
+        assert not all(self.step() for _ in range(5000))
+
     def compute(self, span):
         job = span.sequence
         for row in range(span.stop):
@@ -73,7 +76,8 @@ jobs = st.builds(
     Job, st.lists(st.integers(0, 1), min_size=1, max_size=14), st.integers(0, 10), st.integers(0, 2)
 )
 events = st.lists(
-    st.one_of(jobs, st.tuples(st.sampled_from(["pause", "cancel", "step"]), st.integers(0, 9))), max_size=40
+    st.one_of(jobs, st.tuples(st.sampled_from(["pause", "cancel", "rewind", "step"]), st.integers(0, 9))),
+    max_size=40,
 )
 
 
@@ -89,11 +93,37 @@ def test_no_block_is_lost_or_wrongly_shared_and_nothing_starves(events, blocks, 
             live[event[1] % len(live)].paused ^= True
         elif live and event[0] == "cancel":
             machine.scheduler.remove(live[event[1] % len(live)])
+        elif live and event[0] == "rewind":
+            # As when a stop string takes rows back, and others come in their place.
+            job = live[event[1] % len(live)]
+            job.keys[event[1] // 2 :] = [2] * min(1, len(job.keys) - event[1] // 2)
+            machine.scheduler.release(job)
         machine.step()
-    for _ in range(5000):
-        if not machine.step():
-            break
+    machine.run_to_rest()
     assert all(job.paused for job in live)
+    for job in live:
+        job.paused = False
+    machine.run_to_rest()
+    assert (live, machine.pool.free) == ([], blocks)
+
+
+@settings(max_examples=100)
+@given(jobs, st.lists(jobs, min_size=1, max_size=5), st.integers(1, 4), st.integers(1, 20), st.booleans())
+def test_an_endless_stream_of_newcomers_starves_no_one(large, kinds, max_sequences, max_rows, has_deadlines):
+    """The job comes to a busy machine, and needs all of its cache. Deadlines count from arrival."""
+    machine = Machine(10, max_sequences, max_rows)
+    live = machine.scheduler.sequences
+    large = Job([3] * (10 * SIZE - large.more), large.more, (5 + 20 * large.due) * has_deadlines)
+    for now in range(400):
+        if now == 5:
+            machine.add(large)
+        elif now > 5 and large not in live:
+            return
+        if len(live) < 8:
+            kind = kinds[now % len(kinds)]
+            machine.add(Job(kind.keys, kind.more, (now + kind.due) * has_deadlines))
+        machine.step()
+    raise AssertionError("It is still waiting.")
 
 
 def test_a_paused_sequence_gives_up_its_blocks_to_a_younger_one():

@@ -62,6 +62,8 @@ def test_a_list_of_other_files_is_refused_and_opens_none(script, watch):
 def test_without_the_guard_such_a_list_would_be_followed(watch):
     with av.open(io.BytesIO(SCRIPTS["concat"].format(watch.path.name).encode())) as container:
         assert container.streams.video
+    if not watch.touched:
+        pytest.skip("This file system keeps no times of reading, so only the refusals show the guard.")
 
 
 def test_a_movie_whose_data_lies_in_another_file_opens_none(watch):

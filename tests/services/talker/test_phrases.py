@@ -189,3 +189,23 @@ def test_phrases_do_not_depend_on_how_the_text_was_split(text, places):
     phrases, _ = whole = run(text)
     assert run(*parts) == whole == run(*text)
     assert all(phrase.text.isprintable() and "[" not in phrase.text for phrase in phrases)
+
+
+WORDS = st.sampled_from(["Dr", "the", "and", "It", "word", "because", "Paris", "é", "U", "x" * 39])
+JOINS = st.sampled_from([" ", " ", " ", ", ", ". ", "? ", "; ", "\n", "\n\n", "\n- ", "** ", " — ", "... "])
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(WORDS, JOINS), max_size=120), st.sampled_from(["en", "de"]))
+def test_every_word_is_said_once_and_in_order(pairs, language):
+    phrases, _ = run("".join(itertools.chain(*pairs)), language=language)
+    assert re.findall(r"\w+", " ".join(phrase.text for phrase in phrases)) == [word for word, _ in pairs]
+
+
+@settings(max_examples=200)
+@given(TEXTS, st.integers(1, 12))
+def test_any_text_gives_phrases_that_can_be_said(text, times):
+    for phrase in run(text * times)[0]:
+        assert len(phrase.text) <= MOST_CHARACTERS
+        assert any(map(str.isalnum, phrase.text))
+        assert phrase.text[-1] in ".!?,;:"
