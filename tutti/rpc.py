@@ -7,6 +7,7 @@ import re
 import socket
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import grpc
@@ -14,7 +15,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tutti import logs
+from tutti import lifeline, logs
 from tutti.errors import InvalidRequestError, SetupError, TuttiError, explained
 
 M = TypeVar("M", bound=Message)
@@ -23,6 +24,27 @@ Context = grpc.aio.ServicerContext[Any, Any]
 REQUEST_ID_KEY = "x-request-id"
 # The health service that serves for as long as the process answers, while it loads or drains too.
 LIVENESS = "liveness"
+
+# Pings find a peer whose host has gone without a word. Its streams would otherwise live to their deadlines.
+KEEP_ALIVE = (
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    # gRPC times a ping with this one, whatever its guide says of the last.
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    # By default a stream that only receives sends two pings, and then no more.
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_SERVER_OPTIONS = (
+    *KEEP_ALIVE,
+    # By default a server hangs up on a client that pings more than once in five minutes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # With port reuse on, a second server would silently take half of the calls.
+    ("grpc.so_reuseport", 0),
+)
+
+# The call that the running task serves.
+_context: ContextVar[Context] = ContextVar("context")
 
 _MAX_ID_LENGTH = 128
 _UNSAFE_IN_ID = re.compile(r"[^A-Za-z0-9._:/+=-]")
@@ -73,13 +95,13 @@ class Server:
     ) -> None:
         # gRPC's own bind failure is a screenful that does not give the cause.
         self.address = address(host, free_port(host, port, flag))
-        # With port reuse on, a second server would silently take half of the calls.
-        self.grpc = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+        self.grpc = grpc.aio.server(options=_SERVER_OPTIONS)
         if credentials:
             self.grpc.add_secure_port(self.address, credentials)
         else:
             self.grpc.add_insecure_port(self.address)
         self._services = list(services)
+        self._heart: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection(
@@ -92,6 +114,9 @@ class Server:
         await self.grpc.start()
 
     async def set_serving(self, serving: bool) -> None:
+        # No sooner: loading a model may hold the interpreter's lock for long.
+        if serving and not self._heart:
+            self._heart = asyncio.create_task(lifeline.beat())
         answer = health_pb2.HealthCheckResponse
         for name in ("", *self._services):
             await self._health.set(name, answer.SERVING if serving else answer.NOT_SERVING)
@@ -113,6 +138,7 @@ def metadata_value(context: Context, key: str) -> str:
 @contextlib.asynccontextmanager
 async def reporting_errors(context: Context, call_id: str = "") -> AsyncIterator[None]:
     """Ends the call with the status of any error raised inside."""
+    _context.set(context)
     try:
         yield
     except Exception as error:
@@ -138,7 +164,8 @@ async def write_all(context: Context, responses: AsyncGenerator[Any, None]) -> N
 
 async def read_start(requests: AsyncIterator[Any], kind: type[M]) -> M:
     """The `start` that opens a stream."""
-    first = await anext(requests, None)
+    if (first := await anext(requests, None)) is None:
+        await _await_any_cancel()
     if first is None or first.WhichOneof("kind") != "start":
         raise InvalidRequestError(f"The first message must set `start`, a {kind.DESCRIPTOR.name}.")
     start: M = first.start
@@ -151,3 +178,13 @@ async def read_each(requests: AsyncIterator[Any], field: str) -> AsyncIterator[A
         if (found := request.WhichOneof("kind")) != field:
             raise InvalidRequestError(f"Expected a message that sets `{field}`, but it sets `{found}`.")
         yield getattr(request, field)
+    await _await_any_cancel()
+
+
+async def _await_any_cancel() -> None:
+    """grpc.aio ends a cancelled call's input as if it were whole, and cancels the task only afterwards.
+
+    The word of the cancel is already queued, so it arrives before the answer to one more read.
+    """
+    if context := _context.get(None):
+        await context.read()

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ from typing import Any, Self
 
 import httpx
 
-from tutti import catalogue, rpc
+from tutti import catalogue, lifeline, rpc, stage_tls
 from tutti.errors import SetupError
 from tutti.flags import to_flags, variable
 from tutti.settings import (
@@ -32,25 +33,10 @@ from tutti.settings import (
 
 logger = logging.getLogger(__name__)
 
-_SUPERVISED = "TUTTI_SUPERVISED"
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 30
-
-
-def follow_supervisor() -> None:
-    """In a supervised child: exits when the supervisor's end of our standard input closes.
-
-    The kernel closes it however the supervisor dies, SIGKILL included.
-    """
-
-    def wait() -> None:
-        while os.read(sys.stdin.fileno(), 1):
-            pass
-        os._exit(0)
-
-    if os.environ.get(_SUPERVISED):
-        threading.Thread(target=wait, name="lifeline", daemon=True).start()
+_FROZEN_SECONDS = 30
 
 
 class _Child:
@@ -59,21 +45,38 @@ class _Child:
         self._command = [sys.executable, "-P", "-m", "tutti", *arguments]
         # A child gets its settings from us alone: TUTTI_PORT, say, is the gateway's and not a stage's.
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("TUTTI_")}
-        self._variables = {**inherited, **variables, _SUPERVISED: "1"}
+        self._variables = {**inherited, **variables, lifeline.SUPERVISED: "1"}
         self._pause = 1.0
         self._start()
 
     def _start(self) -> None:
+        self._line, its_end = socket.socketpair()
         # In a session of its own, the child does not see the terminal's Ctrl-C. We stop it.
-        self.process = subprocess.Popen(
-            self._command,
-            stdin=subprocess.PIPE,
-            stdout=sys.stderr,
-            env=self._variables,
-            start_new_session=True,
-        )
+        with its_end:
+            self.process = subprocess.Popen(
+                self._command,
+                stdin=its_end.fileno(),
+                stdout=sys.stderr,
+                env=self._variables,
+                start_new_session=True,
+            )
+        # Counted in polls, so that a machine that slept has no frozen children. None until its first beat.
+        self._silent_polls: int | None = None
         self._started = time.monotonic()
         self._restart_at: float | None = None
+
+    def kill_if_frozen(self) -> None:
+        if self.process.poll() is not None:
+            return
+        try:
+            self._line.recv(4096, socket.MSG_DONTWAIT)
+            self._silent_polls = 0
+        except OSError:
+            if self._silent_polls is not None:
+                self._silent_polls += 1
+        if self._silent_polls == round(_FROZEN_SECONDS / _POLL_SECONDS):
+            logger.warning("the %s has been frozen for %d s; killing it", self.name, _FROZEN_SECONDS)
+            self.process.kill()
 
     def restart_if_dead(self) -> None:
         now = time.monotonic()
@@ -91,7 +94,7 @@ class _Child:
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def reap(self) -> None:
-        with self.process:  # Closes the lifeline, and waits.
+        with self.process, self._line:  # Closes the lifeline, and waits.
             try:
                 self.process.wait(_STOP_SECONDS)
             except subprocess.TimeoutExpired:
@@ -101,7 +104,7 @@ class _Child:
 class Supervisor:
     """Entering starts every process and waits until the gateway is healthy. Leaving stops them.
 
-    In between, a process that dies is started again. Without a `door`, the ports are free ones on loopback.
+    In between, one that dies or freezes is replaced. Without a `door`, the ports are free ones on loopback.
     """
 
     def __init__(
@@ -116,6 +119,8 @@ class Supervisor:
         rpc.free_port(door.host, door.port)
         if door.grpc_port:
             rpc.free_port(door.host, door.grpc_port, "--grpc-port")
+        if identity := stage_tls.identity(door):
+            identity.check_for_both_ends(DEFAULT_HOST)
         self.url = door.url
         self.door = door
         common = {field.name: getattr(door, field.name) for field in dataclasses.fields(ProcessSettings)}
@@ -160,6 +165,7 @@ class Supervisor:
     def _keep_running(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS):
             for child in self._children:
+                child.kill_if_frozen()
                 child.restart_if_dead()
 
     def _start(self) -> None:
@@ -172,7 +178,8 @@ class Supervisor:
         self._children.append(_Child("gateway", ["gateway", *to_flags(GatewaySettings(**fields))], secrets))
 
     def _wait_until_healthy(self) -> None:
-        with httpx.Client(trust_env=False) as client:
+        # The gateway is our own child, and its certificate need not name this machine's loopback.
+        with httpx.Client(trust_env=False, verify=False) as client:
             while True:
                 time.sleep(_POLL_SECONDS)
                 for child in self._children:

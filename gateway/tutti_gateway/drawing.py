@@ -40,10 +40,9 @@ async def draw(
     start = DrawStart(seed=new_seed())
     start.MergeFrom(request.start)
     with gateway.open_leg(call, replica, lambda channel: DiffusionServiceStub(channel).Draw) as leg:
-        leg.begin([DrawRequest(start=start)])
-        leg.end_input()
+        leg.ask([DrawRequest(start=start)])
         steps = 0
-        while not (response := await _read(leg)).HasField("done"):
+        async for response in _each_once(leg):
             if response.HasField("progress"):
                 steps = response.progress.steps // (start.count or 1)
                 if response.progress.step:
@@ -51,8 +50,8 @@ async def draw(
                 yield Event(progress=response.progress)
             elif response.HasField("notice"):
                 yield Event(notice=response.notice)
-            else:
-                frame = await _whole_frame(response.frame, leg)
+            elif response.HasField("frame"):
+                frame = response.frame
                 pixels, seed = tensors.decode(frame.tensors["pixels"]), (start.seed + frame.position) % 2**64
                 facts = {
                     field.name: str(value) for field, value in start.ListFields() if field.name != "count"
@@ -94,10 +93,31 @@ async def _read(leg: Leg) -> DrawResponse:
     return response
 
 
-async def _whole_frame(first: Frame, leg: Leg) -> Frame:
-    async def pieces() -> AsyncIterator[Frame]:
-        yield first
-        while True:
-            yield (await _read(leg)).frame
+async def _each_once(leg: Leg) -> AsyncIterator[DrawResponse]:
+    """Up to `done`, with whole frames. A replica that takes over draws from the start, with the same seed."""
+    step, drawn = -1, set()
+    parts: list[Frame] = []
+    while not (response := await _read(leg)).HasField("done"):
+        if response.HasField("frame"):
+            parts.append(response.frame)
+            if not response.frame.continues:
+                frame, parts = await _joined(parts), []
+                if frame.position not in drawn:
+                    drawn.add(frame.position)
+                    yield DrawResponse(frame=frame)
+        elif response.HasField("progress"):
+            parts = []  # A picture that was cut off.
+            if response.progress.step > step:
+                step = response.progress.step
+                yield response
+        else:
+            yield response
+    yield response
 
-    return await anext(join_frames(pieces()))
+
+async def _joined(parts: list[Frame]) -> Frame:
+    async def each() -> AsyncIterator[Frame]:
+        for part in parts:
+            yield part
+
+    return await anext(join_frames(each()))

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Collection
 
 from tutti import pieces, sampling
 from tutti.errors import InvalidRequestError
-from tutti.seeds import seed_of
+from tutti.seeds import new_seed, seed_of
 from tutti.settings import GatewaySettings
 from tutti.shutdown import Shutdown
 from tutti.v1.code2wav_pb2 import VocodeStart
@@ -148,11 +148,12 @@ class Gateway:
                 code="unsupported_modality",
             )
         recording.media.modality = MODALITY_AUDIO
+        if not recording.HasField("seed"):
+            recording.seed = new_seed()
         with self.open_leg(call, thinker, lambda channel: ThinkerServiceStub(channel).Hear) as leg:
             await self._fetcher.fill([recording.media])
             media = [HearRequest(media_piece=piece) for piece in pieces.detach_media([recording.media])]
-            leg.begin([HearRequest(start=recording), *media])
-            leg.end_input()
+            leg.ask([HearRequest(start=recording), *media])
             while not (response := await leg.read()).HasField("done"):
                 yield TranscribeResponse(segment=response.segment)
             leg.finish(response.done.stage)

@@ -13,6 +13,7 @@ from tutti_gateway.call import Call
 from tutti_gateway.link import Link
 from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.replica import Replica
+from tutti_gateway.resume import Repeats
 from tutti_gateway.stages import Stages
 
 # Gives a stub's method on a channel.
@@ -23,7 +24,7 @@ _MAX_DEATHS = 2
 
 
 class Leg:
-    """Until the stage first answers, it keeps what was sent, to send it to another replica if need be.
+    """When its replica is lost, it opens a stream to another and calls `on_move`, which must `begin` again.
 
     The stream opens at once, before `begin`. A replica that starts to drain waits for it from then on.
     """
@@ -33,40 +34,50 @@ class Leg:
     ) -> None:
         self.role = replica.role
         self.hop = Hop(metrics, "gateway", self.role)
+        self.on_move: Callable[[], None] | None = None
         self._stages, self._metrics, self._call, self._method = stages, metrics, call, method
         self._facts = call.stages.setdefault(self.role, {})
-        self._unanswered: list[Message] | None = []
-        self._input_has_ended = False
-        self._tried: list[Replica] = []
+        # What the replica said of itself then. Its address may since have gone to another model.
+        self._info = replica.info
+        self._repeats = Repeats(self.role)
+        # Those that failed it since it last had an answer.
+        self._failed: list[Replica] = []
         self._deaths = 0
+        self._has_finished = False
         self._link = self._open(replica)
 
+    def ask(self, request: Sequence[Message]) -> None:
+        """For a stage that reads nothing further. Another replica is simply asked the same."""
+        self.on_move = lambda: self.ask(request)
+        self.begin(request)
+        self.end_input()
+
     def begin(self, opening: Sequence[Message]) -> None:
-        """Sends the start message and any pieces of media."""
-        self._unanswered = list(opening)
+        """Sends the start message, and whatever else the stage must have first."""
         self._link.begin(opening, self.hop)
 
     async def send(self, message: Message, hop: Hop) -> None:
-        """Drops the message if the stage has finished."""
-        if self._unanswered is not None:
-            self._unanswered.append(message)
+        """Drops the message if the stage has finished, or is lost."""
         await self._link.send(message, hop)
 
     def end_input(self) -> None:
-        self._input_has_ended = True
         self._link.end_input()
 
     async def read(self) -> Any:
         """The next message. Callers stop at `done`, so the end of the stream is an error."""
         while True:
+            link = self._link
             try:
-                response = await self._link.read()
-            except UnavailableError as error:
-                if error.code != "stage_unavailable" or not self._move():
-                    raise
-            else:
-                self._unanswered = None
-                return response
+                response = await link.read()
+            except TuttiError as error:
+                if link is self._link:
+                    self._move(error)
+                continue
+            # Otherwise `reopen` came in between, and the new stream gives this again.
+            if link is self._link:
+                self._failed.clear()
+                if self._repeats.is_new(response):
+                    return response
 
     async def accepted(self) -> Any:
         response = await self.read()
@@ -75,33 +86,40 @@ class Leg:
             raise TuttiError(message, stage=self.role)
         return response.accepted
 
+    def reopen(self) -> bool:
+        """Takes a new stream, if any replica serves. Its own comes first, since that has it cached."""
+        replica = self._stages.substitute(self._info, self._call.cache_keys, self._failed, self._link.replica)
+        if replica:
+            self._link.close()
+            self._repeats.start_over()
+            self._link = self._open(replica)
+        return bool(replica)
+
     def finish(self, done: StageDone) -> None:
-        """Counts and logs what the stage said last."""
-        self.close()
-        self._metrics.stage_times.add(self.role, done)
-        self._facts |= logs.timings(done)
+        """Counts and logs what the stage said last, unless it had finished once before."""
+        self._link.close()
+        if not self._has_finished:
+            self._has_finished = True
+            self._metrics.stage_times.add(self.role, done)
+            self._facts |= logs.timings(done)
 
     def close(self) -> None:
         """Cancels whatever the stage still does for this request."""
+        self.on_move = None  # It holds the request's media in a cycle, which only a full collection frees.
         self._link.close()
 
     def _open(self, replica: Replica) -> Link:
-        self._tried.append(replica)
         self._facts["replica"] = replica.address
         replica.note_request(self._call.cache_keys)
         return Link(replica, self._method(replica.channel), self._call)
 
-    def _move(self) -> bool:
+    def _move(self, error: TuttiError) -> None:
+        if not isinstance(error, UnavailableError) or error.code != "stage_unavailable":
+            raise error
         self._deaths += not self._link.met_drain
-        if self._unanswered is None or self._deaths > _MAX_DEATHS:
-            return False
-        if not (other := self._stages.substitute(self._link.replica, self._call.cache_keys, self._tried)):
-            return False
-        self._facts["retries"] = len(self._tried)
+        self._failed.append(self._link.replica)
+        if not self.on_move or self._deaths > _MAX_DEATHS or not self.reopen():
+            raise error
+        self._facts["retries"] = self._facts.get("retries", 0) + 1
         self._metrics.retries.labels(self.role).inc()
-        self._link.close()
-        self._link = self._open(other)
-        self._link.begin(self._unanswered, self.hop)
-        if self._input_has_ended:
-            self._link.end_input()
-        return True
+        self.on_move()

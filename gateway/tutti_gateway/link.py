@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,8 @@ _MAX_MESSAGE_BYTES = 4 << 20
 _OUTBOX_BYTES = 64 << 20
 _MADE_UP_STATUS = "Internal error from Core"
 _STATUS_SECONDS = 1
+# What gRPC makes of a broken connection. A stage's own errors have other codes, but for its refusals.
+_LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
 
 
 class Link:
@@ -49,9 +52,9 @@ class Link:
         replica.open_requests.add(self._fail)
 
     def begin(self, opening: Sequence[Message], hop: Hop) -> None:
-        """Sends the start message and any pieces of media."""
+        """Sends the start message, and whatever else the stage must have first."""
         _check_size(opening[0])
-        self._writer = asyncio.create_task(self._write(opening, hop))
+        self._writer = asyncio.create_task(self._write(deque(opening), hop))
 
     async def send(self, message: Message, hop: Hop) -> None:
         """Drops the message if the stage has finished."""
@@ -92,10 +95,10 @@ class Link:
         self._failure = error
         self.close()
 
-    async def _write(self, opening: Sequence[Message], hop: Hop) -> None:
+    async def _write(self, opening: deque[Message], hop: Hop) -> None:
         try:
-            for message in opening:
-                await self._write_one(message, hop, time.monotonic())
+            while opening:
+                await self._write_one(opening.popleft(), hop, time.monotonic())
             async for entry in self._outbox:
                 await self._write_one(*entry)
             await self._stream.done_writing()
@@ -116,7 +119,7 @@ class Link:
         code, error = status.code(), from_rpc_error(status)
         if code == grpc.StatusCode.OK:
             return self._ended_early()
-        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        if code in _LOST or status.details() == _MADE_UP_STATUS:
             self.replica.probe()
             self.met_drain = error.code == DRAINING
             fate = "is shutting down" if self.met_drain else f"went down ({quoted(status.details(), 100)})"

@@ -7,6 +7,8 @@ import socket
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
+
 from tutti import rpc
 from tutti.v1.stage_pb2 import StageInfo
 from tutti_gateway.replica import Replica
@@ -30,13 +32,15 @@ def look_up(name: str) -> list[str]:
 
 
 class Pool:
-    def __init__(self, role: str, addresses: Sequence[str], resolve: Resolver) -> None:
+    def __init__(
+        self, role: str, addresses: Sequence[str], resolve: Resolver, tls: grpc.ChannelCredentials | None
+    ) -> None:
         self.role = role
-        self._resolve = resolve
+        self._resolve, self._tls = resolve, tls
         self._names = [address for address in addresses if not _is_numeric(address)]
         # What each address that was given stands for now.
         self._found = {address: [] if address in self._names else [address] for address in addresses}
-        self._replicas = {address: Replica(role, address) for address in self._listed()}
+        self._replicas = {address: Replica(role, address, address, tls) for address in self._listed()}
         self._last_info = StageInfo()
         # Its own threads, so that a slow name server holds up neither speech nor another role.
         self._threads = ThreadPoolExecutor(len(self._names) or 1, "look-up")
@@ -62,7 +66,7 @@ class Pool:
 
         def rank(replica: Replica) -> tuple[float, ...]:
             worth = replica.warmth.worth(keys) if replica.work <= most else 0
-            return not replica.is_connected(), -worth, replica.work, replica.last_opened_at
+            return replica.is_in_doubt(), -worth, replica.work, replica.last_opened_at
 
         return sorted(listed, key=rank)
 
@@ -96,7 +100,7 @@ class Pool:
         self._found[name] = found
         for address in found:
             if address not in self._replicas:
-                self._replicas[address] = Replica(self.role, address)
+                self._replicas[address] = Replica(self.role, address, name, self._tls)
 
     async def _drop_unlisted(self) -> None:
         self._last_info = self.known()

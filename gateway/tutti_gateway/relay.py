@@ -1,6 +1,7 @@
 """One reply on its way through the stages. Each stage has a task that passes on what it gives."""
 
 import asyncio
+import functools
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tutti import pieces, tensors
+from tutti.errors import UnavailableError
 from tutti.v1.code2wav_pb2 import VocodeRequest, VocodeStart
 from tutti.v1.code2wav_pb2_grpc import Code2WavServiceStub
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
@@ -24,11 +26,14 @@ from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipe import Pipe
 from tutti_gateway.playback import Playback
 from tutti_gateway.replica import Replica
+from tutti_gateway.resume import Bookmark, Trail
 from tutti_gateway.stages import Stages
 
 # About twenty seconds of PCM. A client that falls further behind slows its own stages.
 _UNREAD_BYTES = 1 << 20
 _PLACES = ("gateway", "thinker", "talker", "code2wav")
+# Whose output each stage reads. The thinker's is credit.
+_SOURCE = {"thinker": "talker", "talker": "thinker", "code2wav": "talker"}
 _LOGGED = ("prompt_tokens", "audio_seconds", "first_text_seconds", "first_audio_seconds")
 
 
@@ -45,8 +50,12 @@ class Relay:
         self._dones: dict[str, StageDone] = {}
         self._events: Pipe[ChatResponse] = Pipe(_UNREAD_BYTES)
         self._playback = Playback()
+        self._mark = Bookmark()
         self._gives_codes = False
+        self._codes_given = 0
         self._audio_format = "pcm"
+        # The tasks that follow the stages, once all have accepted.
+        self._followers: asyncio.TaskGroup | None = None
         self._work: asyncio.Task[Exception | None] | None = None
 
     def open_thinker(self, replica: Replica) -> None:
@@ -54,21 +63,24 @@ class Relay:
         self._open(replica, lambda channel: ThinkerServiceStub(channel).Think)
 
     def think(self, start: ThinkStart) -> None:
-        media = [ThinkRequest(media_piece=p) for p in pieces.detach_media(pieces.media_of(start.prompt))]
-        self._legs["thinker"].begin([ThinkRequest(start=start), *media])
+        self._mark.set_prompt(start)
+        self._begin("thinker")
 
     def open_talker(self, replica: Replica, start: TalkStart, gives_codes: bool = False) -> None:
-        self._gives_codes = gives_codes
-        self._open(replica, lambda channel: TalkerServiceStub(channel).Talk).begin([TalkRequest(start=start)])
+        self._gives_codes, self._mark.talk = gives_codes, start
+        self._mark.trails = {"thinker": Trail(replica.info.takes), "talker": Trail(replica.info.gives)}
+        self._open(replica, lambda channel: TalkerServiceStub(channel).Talk)
+        self._legs["talker"].begin(self._mark.opening("talker"))  # `think` or `say` follows.
 
     def open_code2wav(self, replica: Replica, start: VocodeStart, audio_format: str) -> None:
-        self._audio_format = audio_format
-        leg = self._open(replica, lambda channel: Code2WavServiceStub(channel).Vocode)
-        leg.begin([VocodeRequest(start=start)])
+        self._audio_format, self._mark.vocode = audio_format, start
+        self._open(replica, lambda channel: Code2WavServiceStub(channel).Vocode)
+        self._begin("code2wav")
 
     async def say(self, text: str) -> None:
         """Gives the talker all of its input, in place of a thinker."""
-        await self._send("gateway", "talker", TalkRequest(frame=Frame(text=text, ends_segment=True)))
+        self._mark.said.append(frame := Frame(text=text, ends_segment=True))
+        await self._send("gateway", "talker", TalkRequest(frame=frame))
         self._end_input("talker")
 
     async def events(self) -> AsyncGenerator[ChatResponse, None]:
@@ -102,45 +114,82 @@ class Relay:
     async def _relay(self) -> None:
         async with asyncio.TaskGroup() as group:
             answers = {role: group.create_task(leg.accepted()) for role, leg in self._legs.items()}
-            if "talker" not in self._legs:
-                self._end_input("thinker")
         accepted = answers["thinker"].result() if "thinker" in answers else Accepted()
         self.summary.prompt_tokens = accepted.prompt_tokens
         await self._emit(ChatResponse(accepted=accepted))
-        async with asyncio.TaskGroup() as group:
+        async with asyncio.TaskGroup() as self._followers:
             if "thinker" in answers:
-                group.create_task(self._follow_thinker())
+                self._followers.create_task(self._follow_thinker())
             if "talker" in answers:
-                group.create_task(self._follow_talker())
+                self._followers.create_task(self._follow_talker())
             if "code2wav" in answers:
-                group.create_task(self._follow_code2wav(answers["code2wav"].result().sample_rate))
+                self._followers.create_task(self._follow_code2wav(answers["code2wav"].result().sample_rate))
         await self._emit(ChatResponse(done=self._summed_up()))
+
+    def _begin(self, role: str) -> None:
+        self._legs[role].begin(self._mark.opening(role))
+        if _SOURCE[role] in self._dones or _SOURCE[role] not in self._legs:
+            self._end_input(role)
+
+    def _resume(self, lost: str) -> None:
+        """Takes the reply up on the replica that `lost` has moved to. Nothing in here may wait."""
+        roles = self._to_start_over(lost)
+        for role in roles:
+            if role != lost and not self._legs[role].reopen():
+                message = f"The {lost} was lost, and no {role} serves to take the reply up again. Ask again."
+                raise UnavailableError(message, code="stage_unavailable", stage=role)
+            trail = self._mark.trails.get(role)
+            if trail and (trail.is_torn or role != roles[-1]):
+                trail.start_over()
+            if self._dones.pop(role, None) is not None and self._followers:
+                self._followers.create_task(
+                    self._follow_thinker() if role == "thinker" else self._follow_talker()
+                )
+        for role in roles:
+            self._begin(role)
+
+    def _to_start_over(self, lost: str) -> list[str]:
+        """With it, the stages that must make its input again, and those that it left with half a frame."""
+        chain, trails = [role for role in _PLACES if role in self._legs], self._mark.trails
+        first = last = chain.index(lost)
+        while first and trails[chain[first - 1]].messages and not trails[chain[first - 1]].is_kept:
+            first -= 1
+        while last + 1 < len(chain) and trails[chain[last]].is_torn and chain[last + 1] not in self._dones:
+            last += 1
+        return chain[first : last + 1]
 
     async def _follow_thinker(self) -> None:
         last_token_at = None
         while response := await self._read("thinker"):
             if response.HasField("delta"):
                 now = self._own_seconds()
-                if last_token_at is None:
+                if last_token_at is not None:
+                    self._metrics.between_tokens.observe(max(now - last_token_at, 0))
+                elif not self.summary.HasField("first_text_seconds"):
                     self.summary.first_text_seconds = self._call.elapsed()
                     self._metrics.first_token.observe(self.summary.first_text_seconds)
-                else:
-                    self._metrics.between_tokens.observe(max(now - last_token_at, 0))
                 last_token_at = now
+                self._mark.think.resume_token_ids.append(response.delta.token_id)
                 await self._deliver("thinker", ChatResponse(delta=response.delta))
             elif response.HasField("frame"):
+                self._mark.trails["thinker"].add(response.frame)
                 await self._send("thinker", "talker", TalkRequest(frame=response.frame))
             elif response.HasField("notice"):
                 await self._emit(ChatResponse(notice=response.notice))
         self._end_input("talker")
 
     async def _follow_talker(self) -> None:
+        trail = self._mark.trails["talker"]
         while response := await self._read("talker"):
             if response.HasField("frame"):
+                trail.add(response.frame)
+                is_new = trail.messages > self._codes_given
+                self._codes_given += is_new
                 await self._send("talker", "code2wav", VocodeRequest(frame=response.frame))
-                if self._gives_codes:
+                if self._gives_codes and is_new:
                     await self._deliver("talker", ChatResponse(codes=response.frame))
             elif response.HasField("credit"):
+                self._mark.credit = response.credit
                 await self._send("talker", "thinker", ThinkRequest(credit=response.credit))
             elif response.HasField("notice"):
                 await self._emit(ChatResponse(notice=response.notice))
@@ -153,6 +202,7 @@ class Relay:
             if response.HasField("audio"):
                 held_since = time.monotonic()
                 samples = tensors.decode(response.audio.samples)
+                self._mark.vocode.resume_sample += len(samples)
                 self._count_speech(len(samples) / sample_rate)
                 await self._emit_audio(await asyncio.to_thread(encoder.encode, samples))
                 self._hop("code2wav", "gateway").add(response.ByteSize(), held_since)
@@ -202,10 +252,10 @@ class Relay:
         self.summary.total_seconds = self._call.elapsed()
         return self.summary
 
-    def _open(self, replica: Replica, method: Method) -> Leg:
+    def _open(self, replica: Replica, method: Method) -> None:
         leg = self._legs[replica.role] = Leg(self._stages, self._metrics, self._call, replica, method)
         self._hops["gateway", replica.role] = leg.hop
-        return leg
+        leg.on_move = functools.partial(self._resume, replica.role)
 
     async def _send(self, source: str, target: str, message: Message) -> None:
         if target in self._legs:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import grpc
 
+from tutti import rpc, stage_tls
 from tutti.errors import TuttiError, UnavailableError
 from tutti.v1.stage_pb2 import DescribeRequest, StageInfo, StageLoad
 from tutti.v1.stage_pb2_grpc import StageServiceStub
@@ -25,6 +26,7 @@ _DESCRIBE_SECONDS = 2.5
 # One late answer may be the gateway's own fault, as after a laptop's sleep.
 _MISSES_WHEN_FROZEN = 2
 _CHANNEL_OPTIONS = [
+    *rpc.KEEP_ALIVE,
     # gRPC's own back-off grows to two minutes, for which a restarted stage would stay unused.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
@@ -35,10 +37,17 @@ _CHANNEL_OPTIONS = [
 class Replica:
     """Keeps asking its stage how it is, until it is closed."""
 
-    def __init__(self, role: str, address: str) -> None:
+    def __init__(self, role: str, address: str, name: str, tls: grpc.ChannelCredentials | None) -> None:
+        """`name` is the HOST:PORT that was given for it. Under TLS, its certificate must name that host."""
         self.role = role
         self.address = address
-        self.channel = grpc.aio.insecure_channel(address, options=_CHANNEL_OPTIONS)
+        self._has_tls = tls is not None
+        options = [*_CHANNEL_OPTIONS, ("grpc.default_authority", name)]
+        self.channel = (
+            grpc.aio.secure_channel(address, tls, options)
+            if tls
+            else grpc.aio.insecure_channel(address, options)
+        )
         # Its last answer, kept while it is down.
         self.info = StageInfo()
         self.load: StageLoad | None = None
@@ -89,8 +98,9 @@ class Replica:
         for fail in list(self.open_requests):
             fail(UnavailableError(message, code=code, stage=stage))
 
-    def is_connected(self) -> bool:
-        return self.channel.get_state() == grpc.ChannelConnectivity.READY
+    def is_in_doubt(self) -> bool:
+        """It may be down or frozen, though that is not known yet."""
+        return self._misses > 0 or self.channel.get_state() != grpc.ChannelConnectivity.READY
 
     async def _watch(self) -> None:
         while True:
@@ -105,7 +115,7 @@ class Replica:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 self._note_silence()
             else:
-                self._note(_problem_of(error))
+                self._note(_problem_of(error, self._has_tls))
             return
         if answer.info.role != self.role:
             self._note(f"is a {answer.info.role}, so --{self.role} has the wrong address")
@@ -130,7 +140,8 @@ class Replica:
         self.problem, self.load, self._misses = problem, load, 0
 
 
-def _problem_of(error: grpc.aio.AioRpcError) -> str:
+def _problem_of(error: grpc.aio.AioRpcError, has_tls: bool) -> str:
     if error.code() == grpc.StatusCode.UNIMPLEMENTED:
         return "is not a Tutti stage"
-    return _LOADING if "loading" in (error.details() or "") else "is down"
+    details = error.details() or ""
+    return _LOADING if "is still loading" in details else stage_tls.refusal(details, has_tls) or "is down"

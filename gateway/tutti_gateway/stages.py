@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection, Sequence
 
+from tutti import stage_tls
 from tutti.errors import InvalidRequestError, SetupError, UnavailableError
 from tutti.settings import GatewaySettings
 from tutti.v1.gateway_pb2 import StageStatus
@@ -29,7 +30,9 @@ class Stages:
         self.roles = [role for role in addresses if addresses[role]]
         # Beside a thinker, pictures are an extra: the server is healthy without them.
         self.required = [role for role in self.roles if role != "diffusion"] or self.roles
-        self._pools = {role: Pool(role, addresses[role], resolve) for role in self.roles}
+        identity = stage_tls.identity(settings)
+        tls = identity.for_channel() if identity else None
+        self._pools = {role: Pool(role, addresses[role], resolve, tls) for role in self.roles}
 
     @property
     def replicas(self) -> list[Replica]:
@@ -85,10 +88,13 @@ class Stages:
             problems.append(problem)
         raise UnavailableError(" ".join(dict.fromkeys(problems)), code="stage_unavailable", stage=at_fault)
 
-    def substitute(self, replica: Replica, keys: CacheKeys, tried: Collection[Replica]) -> Replica | None:
-        """Another that serves, and that can take the place of `replica` in a chain."""
-        others = (r for r in self._pools[replica.role].ranked(keys) if r not in tried and not r.problem)
-        return next((other for other in others if can_replace(replica.info, other.info)), None)
+    def substitute(
+        self, info: StageInfo, keys: CacheKeys, failed: Collection[Replica], preferred: Replica
+    ) -> Replica | None:
+        """One that serves, and that can take the place in a chain of a stage with this `info`."""
+        ranked = sorted(self._pools[info.role].ranked(keys), key=lambda replica: replica is not preferred)
+        usable = (replica for replica in ranked if replica not in failed and not replica.problem)
+        return next((replica for replica in usable if can_replace(info, replica.info)), None)
 
     def problem(self, roles: Sequence[str]) -> str:
         """Why a request that needs these roles cannot be served now, or ""."""

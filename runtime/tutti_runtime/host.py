@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import grpc
 import psutil
 
-from tutti import __version__, catalogue, logs, plugins, rpc
+from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls
 from tutti.errors import SetupError, UnavailableError
 from tutti.metrics import Reading
 from tutti.settings import StageSettings
@@ -23,6 +23,7 @@ from tutti.v1 import stage_pb2_grpc
 from tutti.v1.stage_pb2 import DescribeRequest, DescribeResponse, StageInfo, StageLoad
 from tutti_runtime.meter import meter
 from tutti_runtime.monitor import Monitor
+from tutti_runtime.watchdog import Patience, watch
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend
@@ -40,6 +41,7 @@ class Stage(ABC):
     default_port: ClassVar[int]
     # The share of the machine's cores that this role takes unless it is told a number.
     core_share: ClassVar[float]
+    patience: ClassVar[Patience] = Patience()
 
     def __init__(self, settings: StageSettings) -> None:
         self.settings = settings
@@ -163,7 +165,8 @@ def host(stage: Stage) -> NoReturn:
 async def _serve(stage: Stage) -> None:
     started = time.monotonic()
     services = [stage.service_name, "tutti.v1.StageService"]
-    server = rpc.Server(stage.settings.host, stage.settings.port or stage.default_port, services)
+    tls, port = stage_tls.identity(stage.settings), stage.settings.port or stage.default_port
+    server = rpc.Server(stage.settings.host, port, services, credentials=tls.for_server() if tls else None)
     stage.attach(server.grpc)
     stage_pb2_grpc.add_StageServiceServicer_to_server(_Describer(stage), server.grpc)
     if stage.settings.metrics_port:
@@ -171,12 +174,14 @@ async def _serve(stage: Stage) -> None:
     stage.shutdown.follow_signals()
     stopping: asyncio.Future[Any] = asyncio.ensure_future(stage.shutdown.begun.wait())
     await server.start()
+    watchdog = None
     try:
         loading = _in_daemon_thread(stage.prepare)
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not loading.done():
             return  # A download or a load cannot be interrupted, so the exit ends it.
         loading.result()
+        watchdog = asyncio.create_task(watch(stage.patience))
         await server.set_serving(True)
         seconds = time.monotonic() - started
         logger.info(
@@ -190,6 +195,8 @@ async def _serve(stage: Stage) -> None:
         await server.set_serving(False)
         await stage.shutdown.drain(stage.settings.drain_seconds)
     finally:
+        if watchdog:
+            watchdog.cancel()
         await server.stop(_GRACE_SECONDS)
 
 

@@ -1,6 +1,7 @@
 """Stages that follow a script, on real sockets, for what the real ones cannot be made to do."""
 
 import asyncio
+import collections
 import contextlib
 import dataclasses
 import json
@@ -40,7 +41,16 @@ ACCEPTED = {
     "code2wav": VocodeResponse(accepted=VocodeAccepted(sample_rate=16_000)),
 }
 QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
+_RECENT_PORTS = collections.deque(maxlen=100)
 SPOKEN = {**QUESTION, "modalities": ["text", "audio"], "audio": {"format": "pcm16"}}
+
+
+def unused_port(host=HOST):
+    """The system may offer a port twice before anything listens on it."""
+    while (port := rpc.free_port(host)) in _RECENT_PORTS:
+        pass
+    _RECENT_PORTS.append(port)
+    return port
 
 
 async def until(condition):
@@ -100,13 +110,13 @@ class Stage:
     In the state "refusing" it has begun to drain, but Describe does not say so yet.
     """
 
-    def __init__(self, role, script=None, host=HOST, port=None, **info):
-        self.role = role
+    def __init__(self, role, script=None, host=HOST, port=None, tls=None, **info):
+        self.role, self._tls = role, tls
         self.script = (
             script or {"thinker": think, "talker": talk, "code2wav": vocode, "diffusion": paint}[role]
         )
         self.info = StageInfo(**{"role": role, "model": f"toy-{role}", "inputs": [MODALITY_TEXT], **info})
-        self.port = port or rpc.free_port(host)
+        self.port = port or unused_port(host)
         self.address = f"{host}:{self.port}"
         self.load = StageLoad()
         self.state = "serving"
@@ -115,7 +125,10 @@ class Stage:
 
     async def start(self):
         self._server = grpc.aio.server()
-        self._server.add_insecure_port(self.address)
+        if self._tls:
+            self._server.add_secure_port(self.address, self._tls)
+        else:
+            self._server.add_insecure_port(self.address)
         stage_pb2_grpc.add_StageServiceServicer_to_server(self, self._server)
         thinker_pb2_grpc.add_ThinkerServiceServicer_to_server(self, self._server)
         talker_pb2_grpc.add_TalkerServiceServicer_to_server(self, self._server)
@@ -191,10 +204,9 @@ async def events(response):
 async def gateway(*stages, resolve=None, **options):
     """Runs the stages, and a gateway before them, in this event loop."""
     roles = {stage.role: tuple(s.address for s in stages if s.role == stage.role) for stage in stages}
-    with rpc.listen(HOST, 0) as first, rpc.listen(HOST, 0) as second:
-        ports = {"port": first.getsockname()[1], "grpc_port": second.getsockname()[1]}
-        for stage in stages:
-            await stage.start()
+    ports = {"port": unused_port(), "grpc_port": unused_port()}
+    for stage in stages:
+        await stage.start()
     settings = GatewaySettings(**ports, **roles | options)
     served = Gateway(settings, resolve)
     serving = asyncio.create_task(serve(served))

@@ -1,12 +1,13 @@
 """Stages without a model, on the real host: `python -m tests.support.stand_ins stage ROLE [FLAGS]`.
 
 The thinker repeats the prompt word by word, and each word becomes SAMPLES samples. It stops at a word that is
-a path until that file exists, and fails at the word "bug".
+a path until that file exists, fails at the word "bug", deadlocks at "deadlock", and never ends "spin".
 """
 
 import argparse
 import asyncio
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +24,22 @@ from tutti.v1.thinker_pb2 import ThinkResponse, ThinkStart
 from tutti_runtime.clock import Clock
 from tutti_runtime.host import Stage, host
 from tutti_runtime.meter import meter
+from tutti_runtime.watchdog import Patience
 
 SAMPLES = 2400
 PROGRAM = (sys.executable, "-m", "tests.support.stand_ins")
+
+
+def deadlock():
+    threading.Event().wait()
+
+
+def spin():
+    while True:
+        pass
+
+
+HANGS = {"deadlock": deadlock, "spin": spin}
 
 
 class StandIn(Stage):
@@ -74,6 +88,8 @@ class Thinker(StandIn):
     async def ponder(self, word, words):
         if word == "bug":
             raise ValueError(words)
+        if word in HANGS:
+            await asyncio.to_thread(HANGS[word])
         await asyncio.sleep(0.02)
         while word.startswith("/") and not Path(word).exists():
             await asyncio.sleep(0.02)
@@ -112,5 +128,8 @@ if __name__ == "__main__":
     parser.add_argument("command", choices=["stage"])
     parser.add_argument("role", choices=stages)
     add_flags(parser, StageSettings)
+    parser.add_argument("--impatient", action="store_true")
     args = parser.parse_args()
+    if args.impatient:
+        StandIn.patience = Patience(idle_seconds=1, step_seconds=2, look_seconds=0.1)
     host(stages[args.role](StageSettings(**read_flags(args, StageSettings))))

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import queue
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import httpx
 import pytest
 
@@ -19,6 +21,10 @@ from tests.support import clips, stand_ins
 from tests.support.processes import HOST, ServerProcess, StageProcess
 from tests.support.waiting import wait_while_alive
 from tutti import probe, rpc
+from tutti.v1.talker_pb2 import TalkRequest
+from tutti.v1.talker_pb2_grpc import TalkerServiceStub
+from tutti.v1.thinker_pb2 import ThinkRequest
+from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
 
 ROLES = ("thinker", "talker", "code2wav")
 JSON_LOGS = ("--log-format", "json")
@@ -161,7 +167,6 @@ def test_each_process_logs_and_counts_a_request_under_one_id(deployment):
     gateway, stages = deployment
     reply = chat(gateway, spoken("swordfish is the word"))
     wait_while_alive(stages.values(), lambda: all(map(requests_of, stages.values())))
-    # Read now: gRPC may show the failure to the later stages as the end of their input, and they count that.
     counted = {role: scrape(stage.url) for role, stage in stages.items()}
     failure = chat(gateway, spoken("swordfish bug"), headers={"x-request-id": "mine"})
     assert (reply.status_code, failure.status_code) == (200, 500)
@@ -169,6 +174,7 @@ def test_each_process_logs_and_counts_a_request_under_one_id(deployment):
         process.wait_until(lambda process=process: len(requests_of(process)) == 2)
         assert [line["id"] for line in requests_of(process)] == [reply.headers["x-request-id"], "mine"]
         assert "swordfish" not in process.log
+    assert [requests_of(stages[role])[1]["outcome"] for role in ROLES] == ["error", "cancelled", "cancelled"]
     assert "in ponder" in stages["thinker"].log
     for role, stage in stages.items():
         own, metrics = requests_of(stage)[0], counted[role]
@@ -182,6 +188,37 @@ def test_each_process_logs_and_counts_a_request_under_one_id(deployment):
     assert metrics["tutti_replica_errors_total", "internal", "thinker"] == 1
     assert metrics["tutti_replica_batch_size_count", "thinker"] == 6
     assert metrics["tutti_replica_busy_seconds_total", "thinker"] > 0.09
+
+
+def test_a_cancelled_stream_never_passes_for_the_end_of_its_input():
+    with stand_in("talker") as talker, grpc.insecure_channel(talker.ready().address) as channel:
+        for number in range(300):
+            unsent = queue.Queue()
+            call = TalkerServiceStub(channel).Talk(iter(unsent.get, None))
+            # The others are cancelled before their start message, which is no refusal either.
+            if number % 3:
+                unsent.put(TalkRequest(start={}))
+                next(call)
+            else:
+                talker.wait_until(lambda: number > 30 or talker.describe().load.streams)  # noqa: B023
+            call.cancel()
+            unsent.put(None)
+        talker.wait_until(lambda: not talker.describe().load.streams)
+        outcomes = [line["outcome"] for line in requests_of(talker)]
+    assert len(outcomes) >= 200
+    assert set(outcomes) == {"cancelled"}
+
+
+@pytest.mark.parametrize(("word", "reason"), [("deadlock", "computed nothing"), ("spin", "has run for 2 s")])
+def test_a_stage_whose_step_hangs_ends_and_says_where(word, reason):
+    with stand_in("thinker", "--impatient") as thinker, grpc.insecure_channel(thinker.address) as channel:
+        thinker.ready()
+        start = ThinkRequest(start={"prompt": {"messages": [{"parts": [{"text": f"one {word}"}]}]}})
+        with pytest.raises(grpc.RpcError) as caught:
+            list(ThinkerServiceStub(channel).Think(iter([start])))
+        assert (caught.value.code(), thinker.popen.wait(60)) == (grpc.StatusCode.UNAVAILABLE, 1)
+        assert reason in thinker.log
+        assert f"in {word}" in thinker.log
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 from tests.support.golden import MINIMIND
 from tests.support.mimi import tiny_mimi
 from tests.support.processes import HOST, ServerProcess, run_tutti, wait_for
-from tutti import rpc
+from tutti import probe, rpc, supervisor
 from tutti.settings import ComputeSettings, ModelSettings
 from tutti.supervisor import plan_stages
 
@@ -51,6 +51,21 @@ def test_a_stage_that_dies_is_started_again_and_the_key_is_on_no_command_line():
         assert server.client("sesame").models.list().data[0].id == str(MINIMIND)
         with pytest.raises(openai.AuthenticationError):
             server.client("other").models.list()
+
+
+def test_a_frozen_child_is_replaced_and_no_other(monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "_FROZEN_SECONDS", 4)
+    before = set(psutil.Process().children())
+    with supervisor.Supervisor(ModelSettings(model=str(MINIMIND), text_only=True)) as served:
+        children = set(psutil.Process().children()) - before
+        (gateway,) = (child for child in children if "gateway" in child.cmdline())
+        # It beats from the moment that its gRPC health serves.
+        wait_for(lambda: not probe.problem(f"{HOST}:{served.door.grpc_port}"))
+        gateway.suspend()
+        wait_for(lambda: is_gone(gateway), 60)
+        wait_for(lambda: not probe.problem(f"{HOST}:{served.door.grpc_port}"))
+        assert [child for child in children if is_gone(child)] == [gateway]
+    assert "the gateway has been frozen" in caplog.text
 
 
 @pytest.mark.parametrize(

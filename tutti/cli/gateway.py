@@ -5,8 +5,8 @@ import argparse
 from tutti import plugins
 from tutti.errors import SetupError
 from tutti.flags import add_flags, read_flags
+from tutti.lifeline import follow_supervisor
 from tutti.settings import GatewaySettings
-from tutti.supervisor import follow_supervisor
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

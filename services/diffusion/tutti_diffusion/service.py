@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import threading
 from collections.abc import AsyncGenerator, AsyncIterator
 from concurrent.futures import Future
@@ -27,6 +28,7 @@ from tutti_diffusion.priority import give_way
 from tutti_diffusion.scheduler import Scheduler
 from tutti_runtime.clock import Clock
 from tutti_runtime.host import Stage
+from tutti_runtime.watchdog import Patience
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend
@@ -42,6 +44,8 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
     service_name = "tutti.v1.DiffusionService"
     default_port = 50064
     core_share = 1.0
+    # A stock pipeline draws a whole picture in one turn, which may take a CPU hours.
+    patience = Patience(step_seconds=math.inf)
 
     def __init__(self, settings: StageSettings) -> None:
         super().__init__(settings)

@@ -1,0 +1,34 @@
+"""A supervised child's end of its line to the supervisor, which is a socket on its standard input."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+import threading
+
+SUPERVISED = "TUTTI_SUPERVISED"
+BEAT_SECONDS = 1.0
+
+
+def follow_supervisor() -> None:
+    """Exits when the line closes. The kernel closes it however the supervisor dies, SIGKILL included."""
+
+    def wait() -> None:
+        with contextlib.suppress(ConnectionResetError):  # It left some beats unread.
+            while os.read(sys.stdin.fileno(), 1):
+                pass
+        os._exit(0)
+
+    if os.environ.get(SUPERVISED):
+        threading.Thread(target=wait, name="lifeline", daemon=True).start()
+
+
+async def beat() -> None:
+    """Shows the supervisor that the event loop runs."""
+    if os.environ.get(SUPERVISED):
+        with socket.socket(fileno=os.dup(sys.stdin.fileno())) as line:
+            while True:
+                with contextlib.suppress(OSError):
+                    line.send(b".", socket.MSG_DONTWAIT)
+                await asyncio.sleep(BEAT_SECONDS)

@@ -1,0 +1,120 @@
+"""Mutual TLS between the gateway and the stages. It imports only gRPC, as the probe must."""
+
+import contextlib
+import ssl
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from tutti.errors import SetupError, quoted
+from tutti.settings import ProcessSettings
+
+_FLAGS = _CERTFILE, _KEYFILE, _CA_CERTS = (
+    "--stage-ssl-certfile",
+    "--stage-ssl-keyfile",
+    "--stage-ssl-ca-certs",
+)
+_HANDSHAKE_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Identity:
+    """One process's certificate and key, and the authority whose certificates it accepts."""
+
+    certfile: str
+    keyfile: str
+    ca_certs: str
+
+    def for_server(self) -> grpc.ServerCredentials:
+        certificate, key, authority = self._read()
+        return grpc.ssl_server_credentials([(key, certificate)], authority, require_client_auth=True)
+
+    def for_channel(self) -> grpc.ChannelCredentials:
+        certificate, key, authority = self._read()
+        return grpc.ssl_channel_credentials(authority, key, certificate)
+
+    def names(self) -> list[str]:
+        """Hosts that the certificate is good for."""
+        names = self._meet_itself(None).get("subjectAltName", ())
+        return [name.replace("*", "any") for kind, name in names if kind in ("DNS", "IP Address")]
+
+    def check_for_both_ends(self, host: str) -> None:
+        """For `tutti serve`, whose gateway and stages share it. They would otherwise never get ready."""
+        self._meet_itself(host)
+
+    def _read(self) -> list[bytes]:
+        return [Path(path).read_bytes() for path in (self.certfile, self.keyfile, self.ca_certs)]
+
+    def _context(self, protocol: Any = ssl.PROTOCOL_TLS_SERVER) -> ssl.SSLContext:
+        context = ssl.SSLContext(protocol)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
+        with _blaming(_CA_CERTS, self.ca_certs, "a certificate in PEM"):
+            context.load_verify_locations(self.ca_certs)
+        with _blaming(_CERTFILE, self.certfile, "a certificate in PEM"):
+            ssl.SSLContext(protocol).load_verify_locations(self.certfile)
+        with _blaming(_KEYFILE, self.keyfile, f"the key of {_CERTFILE}, in PEM and with no password"):
+            context.load_cert_chain(self.certfile, self.keyfile, password="")
+        return context
+
+    def _meet_itself(self, host: str | None) -> dict[str, Any]:
+        """The certificate, as its peer sees it after a handshake in memory."""
+        there, back, dialing = ssl.MemoryBIO(), ssl.MemoryBIO(), self._context(ssl.PROTOCOL_TLS_CLIENT)
+        dialing.check_hostname = bool(host)
+        client = dialing.wrap_bio(back, there, server_hostname=host)
+        serving = self._context()
+        serving.verify_mode = ssl.CERT_REQUIRED if host else ssl.CERT_NONE
+        server = serving.wrap_bio(there, back, server_side=True)
+        try:
+            for end in (client, server) * _HANDSHAKE_ROUNDS:
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    end.do_handshake()
+        except ssl.SSLError as error:
+            reason = str(getattr(error, "verify_message", error.reason)).rstrip(".")
+            both_ends = f", be for servers and clients alike, and name {host}" if host else ""
+            raise SetupError(
+                f"{_CERTFILE} would be refused ({reason}). It must be signed by {_CA_CERTS}{both_ends}."
+            ) from error
+        return dict(client.getpeercert() or {})
+
+
+def identity(settings: ProcessSettings) -> Identity | None:
+    """None without mutual TLS. The files are checked here, since gRPC does not say which is at fault."""
+    paths = (settings.stage_ssl_certfile, settings.stage_ssl_keyfile, settings.stage_ssl_ca_certs)
+    if not any(paths):
+        return None
+    if missing := [flag for flag, path in zip(_FLAGS, paths, strict=True) if not path]:
+        raise SetupError(f"Mutual TLS to the stages needs {' and '.join(missing)} too. Give all three.")
+    own = Identity(*map(str, paths))
+    own._context()
+    return own
+
+
+def refusal(details: str, has_tls: bool) -> str:
+    """What gRPC's account of a failed connection says of TLS, to end the sentence "The talker ..."."""
+    if "failed to connect" not in details:
+        return ""
+    if "Hostname Verification" in details or "not in peer certificate" in details:
+        return "has a certificate that does not name the host by which it was asked for"
+    if "CERTIFICATE_VERIFY_FAILED" in details:
+        return f"has a certificate that has expired, is not for a server, or is not signed by {_CA_CERTS}"
+    if "WRONG_VERSION_NUMBER" in details:
+        return "does not speak TLS, and needs the three --stage-ssl flags too"
+    # A server does not say why it hangs up.
+    if any(sign in details for sign in ("Socket closed", "handshake failed", "reset by peer", "Broken pipe")):
+        if has_tls:
+            return f"is down or hangs up, as it does on a certificate that its {_CA_CERTS} did not sign"
+        return "is down or hangs up, as it does if it asks for mutual TLS (see the --stage-ssl flags)"
+    return ""
+
+
+@contextlib.contextmanager
+def _blaming(flag: str, path: str, wanted: str) -> Iterator[None]:
+    try:
+        yield
+    except ssl.SSLError as error:
+        raise SetupError(f"{flag} must be {wanted}, and {quoted(path, 200)} is not.") from error
+    except OSError as error:
+        raise SetupError(f"{flag} {quoted(path, 200)} cannot be read: {error.strerror}.") from error
