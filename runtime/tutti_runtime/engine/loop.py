@@ -7,12 +7,14 @@ import logging
 import os
 import queue
 import threading
+import traceback
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.request import MAX_UNREAD, AnyRequest, Out, Request
+from tutti_runtime.engine.scheduler import Span
 
 logger = logging.getLogger(__name__)
 
@@ -84,16 +86,24 @@ class StepLoop:
         spans = self._engine.schedule()
         if not spans:
             return False
-        try:
-            self._engine.run(spans)
-        except Exception as error:
-            if self._engine.backend.is_lost():
-                raise
-            for span in spans:
-                self._end(span.sequence, [error])
+        self._compute(spans)
         for span in spans:
             self._apply(span.sequence)
         return True
+
+    def _compute(self, spans: list[Span[AnyRequest]]) -> None:
+        try:
+            return self._engine.run(spans)
+        except Exception as error:
+            if self._engine.backend.is_lost():
+                raise
+            if len(spans) == 1:
+                traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
+                return self._end(spans[0].sequence, [error])
+        # Run alone, only the request at fault fails, and a batch that was too large for memory gets through.
+        for span in spans:
+            self._compute([span])
+        return None
 
     def _add(self, request: AnyRequest, reader: _Reader) -> None:
         self._readers[request] = reader

@@ -61,7 +61,10 @@ class Request(Sequence, ABC, Generic[Out]):
 
     @abstractmethod
     def choose(self, choices: list[int | None], logits: Tensor) -> None:
-        """Takes the result of `draws`, and the logits [lanes, vocabulary] that it came from."""
+        """Takes the result of `draws`, and the logits [lanes, vocabulary] that it came from.
+
+        A step that fails for another request is run again, so work that may fail belongs in `settle`.
+        """
 
     @abstractmethod
     def settle(self, states: States) -> None:

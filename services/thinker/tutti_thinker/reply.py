@@ -51,6 +51,7 @@ class Reply(Request[ThinkResponse]):
             vocabulary, sampling.stop, prompt.ids, bool(start.prompt.tools), sampling.seed
         )
         self._reason: FinishReason.ValueType | None = None
+        self._chosen: tuple[int, Sequence[tuple[int, float]]] | None = None
 
         self._feed = Feed(start.frames, family, self._prompt_rows) if start.HasField("frames") else None
         # Positions before this one have been offered to the talker.
@@ -93,7 +94,7 @@ class Reply(Request[ThinkResponse]):
         (token,) = choices
         assert token is not None
         wanted = self._sampling.HasField("logprobs")
-        self.write(token, top_logprobs(logits[0], token, self._sampling.logprobs) if wanted else [])
+        self._chosen = token, top_logprobs(logits[0], token, self._sampling.logprobs) if wanted else []
 
     def write(self, token: int, logprobs: Sequence[tuple[int, float]]) -> None:
         """Takes the next token. `logprobs`, if they were asked for, are its own and then the likeliest."""
@@ -112,6 +113,9 @@ class Reply(Request[ThinkResponse]):
         self._send_text(piece.speech)
 
     def settle(self, states: States) -> None:
+        if chosen := self._chosen:
+            self._chosen = None
+            self.write(*chosen)
         if self._feed and self._feed.takes_rows:
             self._send_rows(self._feed, states)
             if self._reason is None or self._goes_on(self._feed):

@@ -55,3 +55,38 @@ async def test_a_failure_in_an_update_or_a_step_ends_that_request_alone(thinker)
     assert [type(result) for result in results[:2]] == [ZeroDivisionError, IndexError]
     assert results[2] == CASE["text_ids"]
     assert thinker.engine.load().blocks_used == 0
+
+
+@pytest.mark.parametrize("place", ["inputs", "draws", "choose", "write"])
+async def test_a_request_that_fails_in_a_batch_harms_no_other(place):
+    thinker = LocalThinker(MINIMIND)
+    loop, replies = StepLoop(thinker.engine), [thinker.reply(CASE["prompt_ids"]) for _ in range(3)]
+    faulty, sound = replies[1], getattr(replies[1], place)
+
+    def fail_in_company(*arguments):
+        if faulty.choices.count > 1 and all(reply.computed for reply in replies):
+            raise MemoryError
+        return sound(*arguments)
+
+    setattr(faulty, place, fail_in_company)
+    streams = (tokens_of(loop.stream(reply, updates())) for reply in replies)
+    first, failure, last = await asyncio.gather(*streams, return_exceptions=True)
+    assert (first, type(failure), last) == (CASE["text_ids"], MemoryError, CASE["text_ids"])
+    assert thinker.engine.load().blocks_used == 0
+
+
+async def test_a_batch_that_is_too_large_for_memory_gets_through_one_by_one(monkeypatch):
+    thinker, refused = LocalThinker(MINIMIND), []
+    run = thinker.engine.run
+
+    def run_one(spans):
+        if len(spans) > 1:
+            refused.append(spans)
+            raise RuntimeError("CUDA out of memory.")
+        run(spans)
+
+    monkeypatch.setattr(thinker.engine, "run", run_one)
+    loop = StepLoop(thinker.engine)
+    streams = (tokens_of(loop.stream(thinker.reply(CASE["prompt_ids"]), updates())) for _ in range(3))
+    assert await asyncio.gather(*streams) == [CASE["text_ids"]] * 3
+    assert refused
