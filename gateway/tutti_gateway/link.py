@@ -1,7 +1,7 @@
 """One request's stream to one replica."""
 
 import asyncio
-import contextlib
+import functools
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ _MAX_MESSAGE_BYTES = 4 << 20
 # yet lets the text run thousands of tokens ahead of the speech.
 _OUTBOX_BYTES = 64 << 20
 _MADE_UP_STATUS = "Internal error from Core"
-_STATUS_SECONDS = 1
+_STATUS_SECONDS, _STATUS_POLL_SECONDS = 1, 0.005
 # What gRPC makes of a broken connection. A stage's own errors have other codes, but for its refusals.
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
 
@@ -68,8 +68,8 @@ class Link:
         """The next message. Callers stop at `done`, so the end of the stream is an error."""
         try:
             response = await anext(self._responses, None)
-        except grpc.aio.AioRpcError as error:
-            failure = self._explained(await self._status.get() or error)
+        except grpc.aio.AioRpcError:
+            failure = self._explained(await self._status.get())
             failure.stage = self.replica.role
             raise failure from None
         except asyncio.CancelledError:
@@ -138,27 +138,35 @@ class _TrueStatus:
     """The status that the stage itself gave.
 
     When a write meets a stream that has just ended, grpc.aio makes up a status, which may come before the
-    true one or overwrite it (https://github.com/grpc/grpc/issues/36066). A done callback sees both.
+    true one or overwrite it (https://github.com/grpc/grpc/issues/36066). A done callback sees only the first.
     """
 
     def __init__(self, stream: Any) -> None:
-        self._status: asyncio.Future[grpc.aio.AioRpcError] = asyncio.Future()
-        stream.add_done_callback(self._on_status)
+        self._stream = stream
+        self._first: list[grpc.aio.AioRpcError] = []
+        stream.add_done_callback(functools.partial(_keep_at_once, self._first))
 
-    async def get(self) -> grpc.aio.AioRpcError | None:
-        await asyncio.wait([self._status], timeout=_STATUS_SECONDS)
-        return self._status.result() if self._status.done() else None
+    async def get(self) -> grpc.aio.AioRpcError:
+        status = next(iter(self._first), None) or await _status_of(self._stream)
+        for _ in range(round(_STATUS_SECONDS / _STATUS_POLL_SECONDS)):
+            if status.details() != _MADE_UP_STATUS:
+                break
+            await asyncio.sleep(_STATUS_POLL_SECONDS)
+            status = await _status_of(self._stream)
+        return status
 
-    def _on_status(self, stream: Any) -> None:
-        # A task would run too late. The getters of a finished call never suspend, so one step runs them all.
-        with contextlib.suppress(StopIteration):
-            self._keep(stream).send(None)
 
-    async def _keep(self, stream: Any) -> None:
-        details = await stream.details()
-        if details != _MADE_UP_STATUS and not self._status.done():
-            code, metadata = await stream.code(), await stream.trailing_metadata()
-            self._status.set_result(grpc.aio.AioRpcError(code, grpc.aio.Metadata(), metadata, details))
+def _keep_at_once(kept: list[grpc.aio.AioRpcError], stream: Any) -> None:
+    # A task would run too late. The getters of a finished call never suspend, so one step runs them all.
+    try:
+        _status_of(stream).send(None)
+    except StopIteration as result:
+        kept.append(result.value)
+
+
+async def _status_of(stream: Any) -> grpc.aio.AioRpcError:
+    code, metadata = await stream.code(), await stream.trailing_metadata()
+    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), metadata, await stream.details())
 
 
 def _check_size(start: Message) -> None:
