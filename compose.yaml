@@ -98,7 +98,7 @@ services:
       - ${TUTTI_HOST:-127.0.0.1}:${TUTTI_GRPC_PORT:-50051}:50051
     healthcheck:
       <<: *health
-      test: [CMD, python, -m, tutti.probe, "127.0.0.1:50051"]
+      test: [CMD, python, -m, tutti_gateway.probe, "127.0.0.1:8000"]
 
   thinker:
     <<: *stage

@@ -67,4 +67,7 @@ def decode(tensor: Tensor) -> Array:
         raise InvalidRequestError(
             f"A {dtype.name} tensor of shape {list(shape)} needs {expected} bytes, but has {len(data)}."
         )
-    return np.frombuffer(data, dtype).reshape(shape)
+    try:
+        return np.frombuffer(data, dtype).reshape(shape)
+    except ValueError:  # One side of 0 lets the others pass the check above.
+        raise InvalidRequestError(f"A tensor cannot be {list(shape)}. Correct its shape.") from None

@@ -88,6 +88,9 @@ class Fetcher:
     def permits(self, address: str) -> bool:
         return self._allows_private or is_public(address)
 
+    async def send(self, client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
+        return await client.send(request, stream=True)
+
     async def _read(self, url: str, room: int) -> bytes:
         scheme = url[:6].partition(":")[0].lower()
         try:
@@ -130,8 +133,8 @@ class Fetcher:
         *others, last = await self._checked_addresses(url)
         for address in others:
             with contextlib.suppress(httpx.ConnectError, httpx.ConnectTimeout):
-                return await client.send(_request(url, address), stream=True)
-        return await client.send(_request(url, last), stream=True)
+                return await self.send(client, _request(url, address))
+        return await self.send(client, _request(url, last))
 
     async def _checked_addresses(self, url: httpx.URL) -> list[str]:
         if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:

@@ -25,7 +25,7 @@ from tutti.v1.gateway_pb2 import (
 from tutti.v1.prompt_pb2 import Recording
 from tutti_gateway.admission import Queue
 from tutti_gateway.auth import check_key
-from tutti_gateway.call import Call
+from tutti_gateway.call import MAX_SECONDS, Call
 from tutti_gateway.drawing import draw, in_pieces
 from tutti_gateway.gateway import Gateway
 
@@ -101,7 +101,8 @@ class _Stream:
 
     async def _next(self, kind: type[M]) -> M | None:
         try:
-            async with asyncio.timeout(self._patience):
+            # However it trickles in, it has no longer than the longest request.
+            async with asyncio.timeout(min(self._patience, MAX_SECONDS - self.call.elapsed())):
                 data = await self._context.read()
             if not isinstance(data, bytes):
                 return None

@@ -3,13 +3,20 @@
 import asyncio
 import base64
 import contextlib
+import ssl
 
+import httpx
 import pytest
+import trustme
 
+from tests.support.loopback import only_loopback  # noqa: F401
 from tutti.errors import InvalidRequestError, TooLargeError
 from tutti.settings import DoorSettings
 from tutti.v1.prompt_pb2 import Media
+from tutti_gateway import fetch as fetching
 from tutti_gateway.fetch import Fetcher, decode_base64, is_public
+
+pytestmark = pytest.mark.usefixtures("only_loopback")
 
 DATA = bytes(range(250, 256)) * 20 + b"!"
 ENCODED = base64.b64encode(DATA).decode()
@@ -34,7 +41,7 @@ class TrustsOneAddress(StubbedFetcher):
 
 
 @contextlib.asynccontextmanager
-async def website(*answers):
+async def website(*answers, tls=None):
     """Gives each answer in turn, and then the last again. None never answers."""
     requests = []
 
@@ -46,8 +53,11 @@ async def website(*answers):
             else:
                 await reader.read()
 
-    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
-        yield f"http://media.test:{server.sockets[0].getsockname()[1]}/a.wav", requests
+    async with await asyncio.start_server(answer, "127.0.0.1", 0, ssl=tls) as server:
+        yield (
+            f"{'https' if tls else 'http'}://media.test:{server.sockets[0].getsockname()[1]}/a.wav",
+            requests,
+        )
 
 
 def redirect(location):
@@ -95,6 +105,35 @@ async def test_a_name_with_a_private_address_is_never_connected_to():
     assert not requests
 
 
+@pytest.mark.parametrize("addresses", [["10.1.2.3"], ["fe80::1"], ["11.2.3.4", "127.0.0.1"]])
+async def test_one_private_address_of_a_name_is_enough(addresses):
+    class Unplugged(StubbedFetcher):
+        async def resolve(self, host):
+            return addresses
+
+        async def send(self, client, request):
+            raise httpx.ConnectError("It tried to connect.")
+
+    with pytest.raises(InvalidRequestError, match="private address"):
+        await fetch(Unplugged(), "http://media.test/a.wav")
+
+
+async def test_https_holds_the_certificate_to_the_name_and_not_to_the_address(monkeypatch):
+    authority, trust = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    authority.configure_trust(trust)
+    monkeypatch.setattr(fetching, "_tls", lambda: trust)
+
+    async def download(signer, name):
+        signer.issue_cert(name).configure_cert(tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        async with website(redirect("/b.wav"), SOUND, tls=tls) as (url, _):
+            return await fetch(StubbedFetcher(allow_private_media_urls=True), url)
+
+    assert await download(authority, "media.test") == b"sound"
+    for signer, name in ((authority, "127.0.0.1"), (authority, "other.test"), (trustme.CA(), "media.test")):
+        with pytest.raises(InvalidRequestError, match="CERTIFICATE_VERIFY_FAILED"):
+            await download(signer, name)
+
+
 async def test_a_redirect_is_checked_again():
     async with website(redirect("/inner"), SOUND) as (url, requests):
         with pytest.raises(InvalidRequestError, match="private address"):
@@ -121,6 +160,12 @@ async def test_the_checked_address_is_used_with_the_name_as_host():
 async def test_downloads_that_fail(answer, words):
     async with website(answer) as (url, _):
         with pytest.raises(InvalidRequestError, match=words):
+            await fetch(StubbedFetcher(allow_private_media_urls=True), url)
+
+
+async def test_a_stated_size_is_refused_before_the_body_is_read():
+    async with website(b"HTTP/1.1 200 OK\r\nContent-Length: 999999999\r\n\r\n") as (url, _):
+        with pytest.raises(TooLargeError, match="256 MiB"):
             await fetch(StubbedFetcher(allow_private_media_urls=True), url)
 
 

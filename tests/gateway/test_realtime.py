@@ -469,6 +469,33 @@ async def test_a_turn_that_fails_or_has_no_words_does_not_spoil_the_next():
     assert client.thinker.prompt() == [("user", "Hello")]
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+async def test_a_deleted_turn_is_heard_no_further_unless_a_reply_waits_for_it(is_asked):
+    may_hear = asyncio.Event()
+
+    class Slow(Thinker):
+        async def _either(self, requests, write):
+            await may_hear.wait()
+            await super()._either(requests, write)
+
+    async with session(Slow()) as client:
+        await client.update(**MANUAL)
+        await client.append(silence(100))
+        await client.connection.input_audio_buffer.commit()
+        item = (await client.next("conversation.item.done")).item
+        await until(lambda: client.thinker.open_calls)
+        if is_asked:
+            await client.connection.response.create()
+        await client.connection.conversation.item.delete(item_id=item.id)
+        await client.next("conversation.item.deleted")
+        if is_asked:
+            may_hear.set()
+            assert (await client.next("response.done")).response.status == "completed"
+        await until(lambda: not client.thinker.open_calls)
+        await client.settled()
+    assert TRANSCRIBED not in kinds(client.seen)
+
+
 async def test_limits(monkeypatch):
     monkeypatch.setattr(microphone, "MAX_TURN_MS", 1000)
     monkeypatch.setattr(conversation, "MAX_ITEMS", 1)

@@ -17,8 +17,9 @@ import websockets
 from tests.gateway.scripted import HOST, QUESTION, Stage, chain
 from tutti import rpc
 from tutti.client import AsyncClient, Client
-from tutti.errors import SetupError, UnauthenticatedError, UnavailableError
+from tutti.errors import SetupError, TooLargeError, UnauthenticatedError, UnavailableError
 from tutti.settings import DoorSettings, GatewaySettings
+from tutti_gateway import probe
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.server import serve
 from tutti_gateway.tls import load_tls
@@ -73,6 +74,9 @@ async def test_every_door_has_tls_and_wants_the_key(tmp_path, one_file):
         for headers, status in (({}, 401), ({"authorization": "Bearer sesam"}, 401), (key, 200)):
             answer = await doors.http.post("/v1/chat/completions", json=QUESTION, headers=headers)
             assert answer.status_code == status
+        for has_tls in (True, False):
+            problem = await asyncio.to_thread(probe.problem, doors.http.base_url.netloc.decode(), has_tls)
+            assert bool(problem) != has_tls
         with pytest.raises(httpx.TransportError):
             await doors.http.get(doors.http.base_url.copy_with(scheme="http"))
 
@@ -84,6 +88,8 @@ async def test_every_door_has_tls_and_wants_the_key(tmp_path, one_file):
 
         with Client(doors.address, api_key="sesame", ca_certs=files.authority) as client:
             assert (await asyncio.to_thread(client.chat, "Hi", speak=True)).audio
+            with pytest.raises(TooLargeError, match="4 MiB"):
+                await asyncio.to_thread(client.speak, "x" * (5 << 20))
         async with AsyncClient(doors.address, api_key="sesam", ca_certs=files.authority) as client:
             calls = client.describe(), client.chat("Hi"), client.speak("Hi"), client.draw("Hi")
             for call in (*calls, client.transcribe(b"sound")):

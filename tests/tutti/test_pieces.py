@@ -1,3 +1,6 @@
+import asyncio
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -35,11 +38,59 @@ def test_bytes_are_little_endian():
         (Tensor(shape=[1], data=b"x"), "unknown dtype"),
         (Tensor(dtype=DATA_TYPE_FLOAT32, shape=[2**31, 2**31], data=b"x"), "but has 1"),
         (Tensor(dtype=DATA_TYPE_FLOAT32, shape=[1] * 99, data=b"four"), "99 axes"),
+        (Tensor(dtype=DATA_TYPE_FLOAT32, shape=[0, 2**31, 2**31, 2**31]), "Correct its shape"),
     ],
 )
 def test_a_tensor_that_contradicts_itself(tensor, cause):
     with pytest.raises(InvalidRequestError, match=cause):
         tensors.decode(tensor)
+
+
+SIDES = st.sampled_from([0, 1, 2, 3, 2**31, 2**32 - 1])
+
+
+@given(st.integers(0, 9), st.lists(SIDES, max_size=9), st.sampled_from([0, 0, 1, 2, 4, 8, 24]))
+def test_any_tensor_is_read_exactly_or_refused(dtype, shape, size):
+    tensor = Tensor(dtype=dtype, shape=shape, data=b"\1" * size)
+    try:
+        assert tensors.encode(tensors.decode(tensor)) == tensor
+    except InvalidRequestError as error:
+        assert "tensor" in error.message
+
+
+FILES = st.lists(st.binary(max_size=40), max_size=4)
+
+
+@given(st.lists(FILES, max_size=3), st.integers(1, 50))
+def test_frames_survive_being_cut_anywhere(contents, size):
+    async def joined():
+        return [frame async for frame in pieces.join_frames(stream(sent))]
+
+    frames = [
+        Frame(text="é", position=7, tensors={f"{n}": Tensor(shape=[n], data=x) for n, x in enumerate(files)})
+        for files in contents
+    ]
+    with mock.patch.object(pieces, "PIECE_BYTES", size):
+        sent = [
+            Frame.FromString(x.SerializeToString()) for frame in frames for x in pieces.split_frame(frame)
+        ]
+    assert all(len(tensor.data) <= size for piece in sent for tensor in piece.tensors.values())
+    assert asyncio.run(joined()) == frames
+
+
+@given(FILES, st.integers(0, 9), st.integers(1, 50))
+def test_media_survive_being_cut_anywhere(files, inline, size):
+    """A client may put the start of a file in its message, and cut the rest with no regard for its end."""
+    items, rest = [Media(data=x[:inline], size=len(x)) for x in files], b"".join(x[inline:] for x in files)
+    asyncio.run(pieces.attach_media(items, stream(rest[n : n + size] for n in range(0, len(rest), size))))
+    assert [media.data for media in items] == files
+
+
+async def test_a_frame_is_refused_as_soon_as_it_passes_the_limit(monkeypatch):
+    monkeypatch.setattr(pieces, "MAX_FRAME_BYTES", 1000)
+    endless = iter(lambda: Frame(tensors={"a": Tensor(data=b"x")}, continues=True), None)
+    with pytest.raises(TooLargeError):
+        await anext(pieces.join_frames(stream(endless)))
 
 
 async def test_large_frames_travel_in_pieces_under_grpcs_limit():

@@ -19,6 +19,7 @@ from tutti.batch.rows import asking, read_rows
 from tutti.cli import batch as batch_command
 from tutti.cli import server
 from tutti.errors import UnavailableError
+from tutti.v1.stage_pb2 import MODALITY_IMAGE
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse
 
 
@@ -93,6 +94,23 @@ def test_it_starts_its_own_stages(tmp_path):
     result = run_tutti("batch", tmp_path / "input", "-o", tmp_path / "out", *flags, "--temperature", 0)
     assert result.returncode == 0, result.stderr
     assert [row["usage"]["total_tokens"] for row in results_in(tmp_path)] == [40, 40]
+
+
+async def test_a_row_is_answered_again_only_if_its_files_have_changed(tmp_path):
+    thinker = Echo()
+    thinker.info.inputs.append(MODALITY_IMAGE)
+    rows = [asking([{"text": name}, {"image": name}]) for name in ("same", "changed", "deleted")]
+    (tmp_path / "input").write_text("\n".join(map(json.dumps, rows)))
+    for name in ("same", "changed", "deleted"):
+        (tmp_path / name).write_bytes(b"old")
+    async with gateway(thinker) as doors:
+        assert await batch_here(tmp_path, doors) == 0
+        (tmp_path / "same").write_bytes(b"old")
+        (tmp_path / "changed").write_bytes(b"new")
+        (tmp_path / "deleted").unlink()
+        assert await batch_here(tmp_path, doors) == 0
+    assert thinker.answered == {"same": 1, "changed": 2, "deleted": 1}
+    assert [row["text"] for row in results_in(tmp_path)] == ["SAME", "CHANGED", "DELETED"]
 
 
 async def test_after_a_kill_no_row_is_repeated_or_lost(tmp_path):
