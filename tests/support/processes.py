@@ -63,12 +63,12 @@ class Process(contextlib.AbstractContextManager):
         with open(self._log.name, errors="replace") as file:  # noqa: PTH123
             return file.read()
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, seconds=240):
         def check():
             assert self.popen.poll() is None, self.log
             return condition()
 
-        return wait_for(check)
+        return wait_for(check, seconds)
 
     def stop(self):
         self.popen.terminate()

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
+from tutti.tensors import Array
 
 # A layer whose weights were placed and packed when it was made.
 Op = Callable[[Tensor], Tensor]
@@ -69,8 +70,12 @@ class DenseBlock:
     eps: float
 
 
-# From x, its residual, the rotary cos and sin, and the layer's cache, to the next x and residual.
-BlockOp = Callable[[Tensor, Tensor, tuple[Tensor, Tensor], Kv, Plan], tuple[Tensor, Tensor]]
+# Runs a slice of some blocks. From x, its residual, the rotary cos and sin, and the cache of every one of
+# the blocks, to the next x and residual.
+BlocksOp = Callable[[slice, Tensor, Tensor, tuple[Tensor, Tensor], list[Kv], Plan], tuple[Tensor, Tensor]]
+# From one row of logits, its temperature, top-k, top-p and the race's noise (None if greedy) to an id, or
+# to None if the logits overflowed.
+Chooser = Callable[[Array, float, int, float, Array | None], int | None]
 
 
 class Backend:
@@ -78,6 +83,8 @@ class Backend:
     # Defaults for --max-num-batched-tokens, and for code2wav's --max-num-seqs.
     step_tokens = 2048
     vocoder_batch = 16
+    # Whether it has `--quantization int8`, and whether that is sure to be faster.
+    has_int8 = prefers_int8 = False
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
         self.settings = settings
@@ -85,6 +92,12 @@ class Backend:
         self.dtype: torch.dtype = (
             self.auto_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
         )
+        if settings.quantization == "int8" and not self.has_int8:
+            raise SetupError(
+                "--quantization int8 runs only on Tutti's own CPU kernels, which need --device cpu, a C "
+                "compiler and any --dtype but float16. Leave the flag out, or give it to one stage, as "
+                "--talker-quantization."
+            )
         self.threads = settings.threads or self.auto_threads(core_share)
         torch.set_num_threads(self.threads)
         # The back ends of the other devices in `--device a,b`.
@@ -124,6 +137,11 @@ class Backend:
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def precision(self) -> str:
+        """The narrowest type that it multiplies in, which may be narrower than its tensors."""
+        return self.dtype_name
 
     def summary(self) -> str:
         return f"{self.device}, {self.dtype_name}, {self.threads} thread(s)"
@@ -244,8 +262,12 @@ class Backend:
 
         return mix
 
-    def fuse(self, block: DenseBlock) -> BlockOp | None:
-        """The whole block as one call, on a device where calls are dear and no graph saves them."""
+    def fuse(self, blocks: list[DenseBlock]) -> BlocksOp | None:
+        """All the blocks as one call, on a device where calls are dear and no graph saves them."""
+        return None
+
+    def chooser(self) -> Chooser | None:
+        """What draws for the sampler, on a device where its many small operations are dear."""
         return None
 
     def adapt(self, module: nn.Module) -> None:
@@ -259,6 +281,10 @@ class Backend:
     def conv_transpose1d(self, weight: Tensor, bias: Tensor | None, *, stride: int, padding: int = 0) -> Op:
         weight, bias = self.place(weight), self._place_optional(bias)
         return lambda x: F.conv_transpose1d(x, weight, bias, stride=stride, padding=padding)
+
+    def leaky_residual(self, convolve: Op, slope: float) -> Callable[..., Tensor]:
+        """One of its convolutions, after a leaky ReLU. Further arguments are added to the result."""
+        return lambda x, *addends: sum(addends, convolve(x if slope == 1 else F.leaky_relu(x, slope)))
 
     def depthwise_conv1d(self, taps: Tensor, bias: Tensor | None = None, *, stride: int = 1) -> Op:
         """Filters each channel of [B, time, channels] with its own row of `taps`, without padding."""
@@ -352,6 +378,10 @@ class Backend:
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """Attention with no cache, as in an encoder, on [B, heads, rows, D]. True in `mask` means seen."""
         return F.scaled_dot_product_attention(q, k, v, mask)
+
+    def attend_to(self, k: Tensor, v: Tensor) -> Op:
+        """`attend_all` for keys and values that many queries will read, as a decoder reads its encoder's."""
+        return functools.partial(self.attend_all, k=k.contiguous(), v=v.contiguous())
 
 
 def _present_device(name: str) -> torch.device:

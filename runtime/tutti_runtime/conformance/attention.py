@@ -104,6 +104,14 @@ def _attend_all(probe: Probe, queries: int, keys: int, size: int) -> None:
         probe.compare(found, _attention(q, k, v, seen))
 
 
+def _attend_to(probe: Probe, keys: int, size: int) -> None:
+    k, v = probe.random(2, 2, 3, keys, size)
+    attend = probe.backend.attend_to(probe.place(k), probe.place(v))
+    for queries in (1, 4, 31):
+        q = probe.random(2, 3, queries, size)
+        probe.compare(attend(probe.place(q)), _attention(q, k, v, None))
+
+
 CHECKS = [
     *checks("attend", _short_steps, "{}/{}x{}", (9, 3, 64), (8, 4, 4), (7, 1, 24), (8, 4, 96), (7, 1, 128)),
     *checks("attend", _long_steps, "{} rows, {}/{}x{}", (2050, 2, 1, 64)),
@@ -113,4 +121,5 @@ CHECKS = [
         "{} rows over {}, size {}",
         *((1, 1, 16), (15, 15, 80), (16, 87, 64), (17, 17, 72), (24, 48, 8), (3, 2050, 64)),
     ),
+    *checks("attend_to", _attend_to, "{} rows, size {}", (1, 16), (87, 64), (33, 72), (2050, 64)),
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from tutti_runtime.backends.base import Backend
 
 # The error allowed in a value, as a share of its own size plus the size of a typical one.
-TOLERANCES = {torch.float32: 3e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+TOLERANCES = {"float32": 3e-5, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0.1}
 
 
 class Mismatch(AssertionError):
@@ -37,7 +37,9 @@ class Probe:
     def compare(self, found: Tensor, expected: Tensor) -> None:
         if found.device.type != self.backend.device.type or found.dtype != self.backend.dtype:
             raise Mismatch(f"the result is {found.dtype} on {found.device}")
-        self.worst = max(self.worst, share_of_tolerance(found.cpu(), expected, TOLERANCES[found.dtype]))
+        self.worst = max(
+            self.worst, share_of_tolerance(found.cpu(), expected, TOLERANCES[self.backend.precision])
+        )
 
 
 def share_of_tolerance(found: Tensor, expected: Tensor, tolerance: float) -> float:

@@ -27,6 +27,17 @@ def _conv1d(probe: Probe, taps: int, dilation: int, padding: int, length: int) -
         probe.compare(layer(placed), expected if offset is None else expected + bias[:, None])
 
 
+def _leaky_residual(probe: Probe, slope: float, addends: int, length: int) -> None:
+    weight, x = probe.random(19, 5, 3), probe.random(2, 5, length)
+    others = [probe.random(2, 19, length if number else 1) for number in range(addends)]
+    expected = sum(others, convolved(F.pad(torch.maximum(x, x * slope), (2, 2)), weight, 2))
+    layer = probe.backend.leaky_residual(
+        probe.backend.conv1d(weight.float(), None, padding=2, dilation=2), slope
+    )
+    for placed in _both_orders(probe, x):
+        probe.compare(layer(placed, *map(probe.place, others)), expected)
+
+
 def _conv_transpose1d(probe: Probe, taps: int, stride: int, padding: int, length: int) -> None:
     weight, bias, x = probe.random(5, 6, taps), probe.random(6), probe.random(2, 5, length)
     spread = (length - 1) * stride + 1
@@ -86,6 +97,14 @@ CHECKS = [
         _depthwise_conv1d,
         "{} taps, stride {}, {} rows",
         *((7, 1, 7), (6, 1, 16), (12, 2, 17), (12, 2, 2050)),
+    ),
+    *checks(
+        "leaky_residual",
+        _leaky_residual,
+        "slope {}, {} added, {} rows",
+        (0.1, 0, 1),
+        (1, 1, 17),
+        (0.5, 3, 301),
     ),
     *checks("snake", _snake, "{} rows of {}", (1, 1), (17, 24), (2050, 3)),
     *checks("elu", _elu, "{} rows of {}", (1, 1), (17, 23)),

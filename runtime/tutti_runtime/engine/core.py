@@ -28,7 +28,7 @@ def max_sequences(backend: Backend) -> int:
 class Engine:
     def __init__(self, model: Model, backend: Backend, predictor: Predictor | None = None) -> None:
         self.backend = backend
-        self._predictor = predictor
+        self._predictor, self._chooser = predictor, backend.chooser()
         self.max_num_seqs = max_sequences(backend)
         max_rows = backend.settings.max_num_batched_tokens or backend.step_tokens
         blocks, self.max_model_len = size_cache(model, backend, self.max_num_seqs, max_rows)
@@ -114,7 +114,9 @@ class Engine:
     ) -> dict[int, list[int | None]]:
         lanes = logits.shape[1]
         draws = {row * lanes + i: d for row, own in wanted.items() for i, d in enumerate(own[:lanes]) if d}
-        ids = sample(self._select(logits.flatten(0, 1), list(draws)), list(draws.values())) if draws else []
+        if not draws:
+            return {row: [None] * lanes for row in wanted}
+        ids = sample(self._select(logits.flatten(0, 1), list(draws)), list(draws.values()), self._chooser)
         chosen = dict(zip(draws, ids, strict=True))
         return {row: [chosen.get(row * lanes + lane) for lane in range(lanes)] for row in wanted}
 

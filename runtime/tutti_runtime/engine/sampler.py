@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tutti.tensors import Array
 from tutti.v1.stage_pb2 import Sampling
+from tutti_runtime.backends.base import Chooser
 
 NEUTRAL = Sampling(temperature=1, top_k=0, top_p=1, repetition_penalty=1)
 
@@ -44,11 +45,28 @@ class Draw:
         return self.sampling.temperature < _GREEDY_BELOW
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+def sample(logits: Tensor, draws: Sequence[Draw], chooser: Chooser | None = None) -> list[int]:
     """One id, or OVERFLOWED, for each row of `logits` [N, vocabulary], which is left as it is."""
     logits = logits.float()
+    if chooser:
+        return [_chosen_by(chooser, row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
     sound = logits.amax(dim=-1).isfinite()
     return torch.where(sound, _choices(_penalized(logits, draws), draws), OVERFLOWED).tolist()
+
+
+def _chosen_by(chooser: Chooser, logits: Array, draw: Draw) -> int:
+    factors, shifts = _factors(draw), [edit for edit in (_shifts(draw), _bans(draw)) if edit]
+    if factors or shifts:
+        logits = logits.copy()
+    if factors:
+        ids, factor = factors
+        logits[ids] = np.where(logits[ids] > 0, logits[ids] / factor, logits[ids] * factor)
+    for ids, amounts in shifts:
+        logits[ids] -= amounts
+    width, settings = len(logits), draw.sampling
+    noise = None if draw.greedy else _exponentials(draw, (2, _side(width)))
+    chosen = chooser(logits, settings.temperature, min(settings.top_k or width, width), settings.top_p, noise)
+    return OVERFLOWED if chosen is None else chosen
 
 
 def _choices(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -76,9 +94,17 @@ def sample_on_device(logits: Tensor, top_k: int, top_p: Tensor, noise: Tensor) -
 
 def race_noise(draws: Sequence[Draw], width: int, choices: int = 1) -> Tensor:
     """[draws, choices, 2, side], on the host: enough for that many choices among `width` ids."""
-    shape = (choices, 2, math.isqrt(width - 1) + 1)
-    noise = [np.ones(shape) if draw.greedy else draw.noise().standard_exponential(shape) for draw in draws]
-    return torch.from_numpy(np.array(noise, np.float32)).clamp_(min=1e-20)
+    shape = (choices, 2, _side(width))
+    noise = [np.ones(shape, np.float32) if draw.greedy else _exponentials(draw, shape) for draw in draws]
+    return torch.from_numpy(np.array(noise))
+
+
+def _side(width: int) -> int:
+    return math.isqrt(width - 1) + 1
+
+
+def _exponentials(draw: Draw, shape: tuple[int, ...]) -> Array:
+    return np.maximum(draw.noise().standard_exponential(shape), 1e-20).astype(np.float32)
 
 
 def top_logprobs(logits: Tensor, token: int, count: int) -> list[tuple[int, float]]:

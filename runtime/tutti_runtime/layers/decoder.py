@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
-from tutti_runtime.backends.base import Backend, BlockOp, DenseBlock, Kv, Layout, Plan
+from tutti_runtime.backends.base import Backend, DenseBlock, Kv, Layout, Plan
 from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.checkpoint import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
@@ -66,13 +66,13 @@ class Block:
         x, residual = self._add_norm(x, residual, self.mlp_norm, self._config.eps)
         return self.mlp(x), residual
 
-    def fused_by(self, backend: Backend) -> BlockOp:
+    def dense_parts(self) -> DenseBlock | None:
         config, attention, mlp = self._config, self.attention, self.mlp
         if not isinstance(mlp, Mlp):
-            return self
+            return None
         first = self.attention_norm, attention.qkv, attention.head_norms, attention.out
         second = self.mlp_norm, mlp.gate_up, mlp.down
-        return backend.fuse(DenseBlock(*first, *second, config.heads, config.kv_heads, config.eps)) or self
+        return DenseBlock(*first, *second, config.heads, config.kv_heads, config.eps)
 
 
 class Stretch:
@@ -84,7 +84,10 @@ class Stretch:
         self.backend, self._config = backend, config
         backend.make_current()
         self._rotary = Rotary(config.head_dim, config.rope, backend)
-        self.blocks = {i: Block(config, checkpoint, name, i, backend).fused_by(backend) for i in layers}
+        self._layers = layers
+        self.blocks = [Block(config, checkpoint, name, i, backend) for i in layers]
+        dense = [parts for block in self.blocks if (parts := block.dense_parts())]
+        self._run = (len(dense) == len(layers) and backend.fuse(dense)) or self._run_each
 
     def new_cache(self, blocks: int) -> list[Kv]:
         self.backend.make_current()
@@ -102,14 +105,31 @@ class Stretch:
         positions: Tensor,
         additions: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        angles, kept = self._rotary(positions), None
-        for (index, block), kv in zip(self.blocks.items(), cache, strict=True):
-            x, residual = block(x, residual, angles, kv, plan)
+        angles, kept, start = self._rotary(positions), None, 0
+        added = 0 if additions is None else additions.shape[1]
+        # Blocks run together, up to one whose output is wanted here.
+        for index in (i for i in self._layers if i < added or i in (keep, self._layers.stop - 1)):
+            stop = index - self._layers.start + 1
+            x, residual = self._run(slice(start, stop), x, residual, angles, cache, plan)
             if index == keep:
                 kept = x + residual
-            if additions is not None and index < additions.shape[1]:
+            if additions is not None and index < added:
                 x = x + additions[:, index]
+            start = stop
         return x, residual, kept
+
+    def _run_each(
+        self,
+        chosen: slice,
+        x: Tensor,
+        residual: Tensor,
+        angles: tuple[Tensor, Tensor],
+        cache: list[Kv],
+        plan: Plan,
+    ) -> tuple[Tensor, Tensor]:
+        for block, kv in zip(self.blocks[chosen], cache[chosen], strict=True):
+            x, residual = block(x, residual, angles, kv, plan)
+        return x, residual
 
 
 class Decoder:

@@ -1,7 +1,9 @@
 """A convolutional decoder's ONNX nodes, as steps that run on a back end."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -39,7 +41,7 @@ def read_steps(
     used = {name for node in nodes for name in node.input}
     fixed = known | {item.name: _tensor(item) for item in graph.initializer if item.name in used}
     varying = downstream(graph, [source])
-    steps = []
+    computed = []
     for node in nodes:
         if any(name and name not in varying and name not in fixed for name in node.input):
             raise UnsupportedGraphError(
@@ -48,7 +50,8 @@ def read_steps(
         if node.output[0] not in varying:
             fixed[node.output[0]] = _fold(node, [fixed[name] for name in node.input if name])
         elif node is not nodes[-1] or node.op_type not in ("Unsqueeze", "Squeeze"):  # Those only wrap it.
-            steps.append(_step(node, fixed, backend))
+            computed.append(node)
+    steps = _steps(computed, fixed, backend)
     read = {name for step in steps for name in step.inputs}
     return steps, {name: backend.place(value) for name, value in fixed.items() if name in read}
 
@@ -82,11 +85,36 @@ def _fold(node: onnx.NodeProto, inputs: list[Tensor]) -> Tensor:
     raise _unknown(node)
 
 
-def _step(node: onnx.NodeProto, fixed: dict[str, Tensor], backend: Backend) -> Step:
-    if node.op_type in ("Conv", "ConvTranspose"):
-        return _convolution(node, fixed, backend)
+def _steps(nodes: list[onnx.NodeProto], fixed: dict[str, Tensor], backend: Backend) -> list[Step]:
+    """A convolution takes in the leaky ReLU before it and the sums after it, to spare passes over memory."""
+    readers = Counter(name for node in nodes for name in node.input)
+    rectified = {node.output[0]: node for node in nodes if node.op_type == "LeakyRelu"}
+    steps: list[Step] = []
+    sum_so_far = ""
+    for node in nodes:
+        if node.op_type in ("Conv", "ConvTranspose"):
+            step, before = _convolution(node, fixed, backend), rectified.get(node.input[0])
+            run = backend.leaky_residual(step.run, _slope(before) if before else 1)
+            steps.append(replace(step, run=run, inputs=((before or node).input[0],)))
+        elif node.op_type == "Add" and sum_so_far in node.input and readers[sum_so_far] == 1:
+            others = (name for name in node.input if name != sum_so_far)
+            steps[-1] = replace(steps[-1], inputs=(*steps[-1].inputs, *others), output=node.output[0])
+        else:
+            steps.append(_step(node))
+            sum_so_far = ""
+            continue
+        sum_so_far = node.output[0]
+    read = {name for step in steps for name in step.inputs}
+    return [step for step in steps if step.output in read or step is steps[-1]]
+
+
+def _slope(node: onnx.NodeProto) -> float:
+    return float(_attributes(node).get("alpha", 0.01))
+
+
+def _step(node: onnx.NodeProto) -> Step:
     if node.op_type == "LeakyRelu":
-        run = functools.partial(F.leaky_relu, negative_slope=_attributes(node).get("alpha", 0.01))
+        run = functools.partial(F.leaky_relu, negative_slope=_slope(node))
         return Step(run, tuple(node.input), node.output[0])
     if node.op_type in _ELEMENTWISE:
         return Step(_ELEMENTWISE[node.op_type], tuple(node.input), node.output[0])

@@ -1,26 +1,21 @@
 """The package's conformance suite, on every back end that can run in this process."""
 
+import functools
 import inspect
-import shutil
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.support.graphs import ReplayingBackend
+from tests.support.kernels import BUILDS, native
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend, found_cards, select_backend
-from tutti_runtime.backends.cpu import NativeCpuBackend, StockCpuBackend, load_kernels
+from tutti_runtime.backends.cpu import StockCpuBackend
 from tutti_runtime.conformance import CHECKS, run_checks
 
 OPERATIONS = sorted({check.operation for check in CHECKS})
-
-
-def native(*flags):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    return NativeCpuBackend("cpu", ComputeSettings(threads=2), 1, load_kernels(*flags))
 
 
 def card(dtype):
@@ -34,9 +29,9 @@ BACKENDS = {
     "stock": lambda: StockCpuBackend("cpu", ComputeSettings()),
     "stock-bfloat16": lambda: StockCpuBackend("cpu", ComputeSettings(dtype="bfloat16")),
     "stock-float16": lambda: StockCpuBackend("cpu", ComputeSettings(dtype="float16")),
-    "native": native,
-    "native-128-bit": lambda: native("-DLANES=4"),
-    "native-512-bit": lambda: native("-DLANES=16"),
+    **{f"kernels-{build}": functools.partial(native, build) for build in BUILDS},
+    "kernels-bfloat16": lambda: native(dtype="bfloat16"),
+    "kernels-int8": lambda: native(quantization="int8"),
     "replaying": ReplayingBackend,
     "card": lambda: card("auto"),
     "card-float32": lambda: card("float32"),

@@ -5,8 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests.support.engines import LocalThinker
+from tests.support.kernels import BUILDS, native
 from tests.support.processes import clean_environment
 from tests.support.tiny import random_prompt, save_tiny
 from tutti.errors import SetupError
@@ -42,9 +44,10 @@ def test_the_kernels_are_built_even_with_nowhere_to_keep_them(tmp_path):
 
 
 @needs_compiler
-def test_logits_are_the_same_to_the_bit_alone_batched_chunked_and_cached(tmp_path):
+@pytest.mark.parametrize("precision", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_logits_are_the_same_to_the_bit_alone_batched_chunked_and_cached(tmp_path, precision):
     save_tiny(tmp_path, "qwen3", num_attention_heads=6, head_dim=24)
-    thinker, prompt = LocalThinker(tmp_path), random_prompt(70)
+    thinker, prompt = LocalThinker(tmp_path, **precision), random_prompt(70)
     alone = thinker.answer(prompt, max_tokens=20)
     cached = thinker.answer(prompt, max_tokens=20)
     thinker.new_engine(max_num_batched_tokens=13)
@@ -67,6 +70,39 @@ def test_a_fused_block_gives_the_bits_of_its_parts(tmp_path, monkeypatch, model_
         expected = logits()
     monkeypatch.setattr(NativeCpuBackend, "swiglu", None)  # Only the parts call it.
     assert torch.equal(logits(), expected)
+
+
+def rounded_to_int8(x, group):
+    groups = F.pad(x, (0, -x.shape[1] % group)).view(len(x), -1, group)
+    scale = groups.abs().amax(2, keepdim=True) / 127
+    return ((groups / scale).round() * scale).flatten(1)[:, : x.shape[1]].double()
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 7, 1), (3, 64, 33), (8, 100, 70), (301, 96, 40)])
+def test_int8_loses_nothing_but_its_rounding(build, rows, inputs, outputs):
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    x[:, -1] *= 1000  # An outlier costs only its own group any bits.
+    x[0], weight[0] = 3, -5  # The largest products that there are, all with one sign.
+    expected = rounded_to_int8(x, 32) @ rounded_to_int8(weight, inputs).T + bias
+    found = native(build, quantization="int8").linear(weight, bias)(x)
+    torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_in_int8_an_overflow_spoils_its_own_row_alone(build):
+    x = torch.zeros(4, 40)
+    x[0, 3], x[1, 35], x[2, 0] = torch.nan, torch.inf, 1e30
+    found = native(build, quantization="int8").linear(torch.ones(5, 40))(x)
+    assert not found[:2].isfinite().any()
+    torch.testing.assert_close(found[2:], torch.tensor([[1e30], [0]]).expand(2, 5))
+
+
+@pytest.mark.parametrize("settings", [{"device": "torch:cpu"}, {"device": "cpu", "dtype": "float16"}])
+def test_int8_is_refused_where_there_is_none(settings):
+    with pytest.raises(SetupError, match="only on Tutti's own CPU kernels"):
+        select_backend(ComputeSettings(quantization="int8", **settings))
 
 
 def test_threads_may_multiply_at_once():

@@ -1,4 +1,5 @@
 import functools
+import random
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from tutti import seeds
 from tutti.sampling import with_defaults
 from tutti.v1.stage_pb2 import Sampling
-from tutti_runtime.engine.sampler import NEUTRAL, Draw, race_noise, sample, sample_on_device
+from tutti_runtime.backends.cpu.choice import choose
+from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, Draw, race_noise, sample, sample_on_device
 
 
 def draw(position=0, repeated=None, chosen=None, banned=(), **settings):
@@ -57,6 +59,26 @@ def test_a_row_draws_the_same_whatever_its_neighbours_ask():
     draws = [draw(i, **kinds[i % len(kinds)]) for i in range(60)]
     logits = logits_of(1000)
     assert sample(logits.expand(60, -1), draws) == [sample(logits, [one])[0] for one in draws]
+
+
+@pytest.mark.parametrize(("width", "spread"), [(7, 1), (1000, 0.1), (1000, 3), (50_000, 3), (50_000, 30)])
+def test_the_cpus_own_chooser_draws_the_same(width, spread):
+    pick = random.Random(width).choice
+    options = {
+        "temperature": (0, 1e-4, 0.5, 1, 2),
+        "top_k": (0, 0, 1, 5, 900),
+        "top_p": (0, 0.5, 0.9, 1),
+        "repetition_penalty": (1, 3),
+        "frequency_penalty": (0, -2, 2),
+    }
+    logits = torch.randn(100, width, generator=torch.Generator().manual_seed(1)) * spread
+    logits[0, 3], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
+    draws = []
+    for position, best in enumerate(logits.topk(4).indices.tolist()):
+        settings = {name: pick(values) for name, values in options.items()}
+        draws.append(draw(position, {best[0]: 1}, {best[1]: 2}, pick(((), best[2:])), **settings))
+    expected = sample(logits[3:], draws[3:])
+    assert sample(logits, draws, choose) == [OVERFLOWED] * 3 + expected
 
 
 def test_rounding_in_the_logits_changes_no_draw():

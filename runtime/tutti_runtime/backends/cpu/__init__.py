@@ -8,6 +8,8 @@ from tutti_runtime.backends.cpu.stock import StockCpuBackend
 
 
 def cpu_backend(device: str, settings: ComputeSettings, core_share: float = 1.0) -> Backend:
-    if settings.dtype in ("auto", "float32") and (kernels := load_kernels()) is not None:
+    # vLLM computes in the dtype of the back end's tensors, which for our kernels is always float32.
+    dtypes = ("auto", "float32") if settings.engine == "vllm" else ("auto", "float32", "bfloat16")
+    if settings.dtype in dtypes and (kernels := load_kernels()) is not None:
         return NativeCpuBackend(device, settings, core_share, kernels)
     return StockCpuBackend(device, settings, core_share)

@@ -14,23 +14,25 @@ from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
-_SOURCES = [Path(__file__).with_name(name) for name in ("kernels.c", "pool.h", "vector.h")]
+_SOURCES = [Path(__file__).with_name("kernels.c"), *sorted(Path(__file__).parent.glob("*.h"))]
 _NATIVE = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
 _FLAGS = (_NATIVE, "-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-pthread")
 
 # Each function's arguments: p is a pointer, n a whole number, and d a double.
 _SIGNATURES = {
     "use_threads": "n",
-    "multiply": "pppn",
+    "multiply": "pppnnpn",
     "multiply_groups": "ppppn",
-    "write_kv": "ppnpnpnnn",
-    "attend": "ppnppnpnnnn",
+    "write_kv": "ppnpnpnnnn",
+    "attend": "ppnppnpnnnnnn",
     "rms_norm": "pppppnnd",
     "swiglu": "ppnn",
     "elu": "ppn",
     "rotate": "pnppnnn",
-    "run_block": "pppppppppnpnn",
+    "run_blocks": "ppnpppppppnpnn",
 }
+# These give 0, or 1 if they could not get their working memory.
+_MAY_FAIL = ("multiply", "multiply_groups", "attend", "run_blocks")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 
 
@@ -45,8 +47,14 @@ def load_kernels(*extra_flags: str) -> ctypes.CDLL | None:
         return None
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
-        function.argtypes, function.restype = [_TYPES[letter] for letter in signature], None
+        function.argtypes = [_TYPES[letter] for letter in signature]
+        function.restype = _check if name in _MAY_FAIL else None
     return library
+
+
+def _check(failed: int) -> None:
+    if failed:
+        raise MemoryError("The CPU kernels ran out of memory.")
 
 
 def _load(command: list[str]) -> ctypes.CDLL:

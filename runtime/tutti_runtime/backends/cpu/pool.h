@@ -3,23 +3,32 @@
 // Stages run side by side on the same cores, so any thread may be off its core for milliseconds. Workers
 // therefore claim tasks one by one, and the caller waits only for tasks that were claimed: there is no
 // barrier for an absent thread to hold up. An idle worker yields its core, and soon goes to sleep.
+//
+// Each thread begins on a share of neighbouring tasks, which read neighbouring memory, and then helps
+// with the others' shares.
+#pragma once
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <time.h>
 
-typedef void (*task_fn)(const void *job, long task);
+// Gives 0, or 1 if it ran out of memory. So does every function that runs tasks.
+typedef long (*task_fn)(const void *job, long task);
 
 // Longer than Python takes between two calls of one step, so that no call has to wake a worker.
 #define STAY_AWAKE_NANOSECONDS 400000
+#define MOST_THREADS 256
 
 static struct {
     pthread_mutex_t in_use, sleep_lock;
     pthread_cond_t wake;
-    task_fn run;
+    atomic_long workers;
+    _Alignas(64) task_fn run;
     const void *job;
-    long tasks, workers;
-    _Alignas(64) atomic_long unclaimed, unfinished, sleepers;
+    long tasks;
+    _Alignas(64) atomic_long unfinished, failed, sleepers;
+    struct { _Alignas(64) atomic_long unclaimed; } shares[MOST_THREADS];
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 static long nanoseconds(void) {
@@ -28,55 +37,89 @@ static long nanoseconds(void) {
     return now.tv_sec * 1000000000L + now.tv_nsec;
 }
 
-static void run_tasks(void) {
+static long share_start(long share) { return (pool.tasks * share + pool.workers) / (pool.workers + 1); }
+static int has_tasks(long share) { return pool.shares[share].unclaimed > 0; }
+
+static void run_tasks(long own) {
     // A claim that succeeds keeps the job from ending, so the job's fields are safe to read after it.
-    for (long left; (left = atomic_fetch_sub(&pool.unclaimed, 1)) > 0;) {
-        pool.run(pool.job, pool.tasks - left);
-        atomic_fetch_sub(&pool.unfinished, 1);
-    }
+    long threads = pool.workers + 1, done = 0;
+    for (long i = 0; i < threads; i++)
+        for (long share = (own + i) % threads, left; has_tasks(share) && (left = pool.shares[share].unclaimed--) > 0;) {
+            if (pool.run(pool.job, share_start(share + 1) - left)) pool.failed = 1;
+            done++;
+        }
+    if (done) pool.unfinished -= done;
 }
 
-static void *work(void *unused) {
-    for (;;) {
+static void *work(void *number) {
+    for (long own = (long)number;;) {
         long until = nanoseconds() + STAY_AWAKE_NANOSECONDS;
-        while (atomic_load(&pool.unclaimed) <= 0 && nanoseconds() < until) sched_yield();
-        if (atomic_load(&pool.unclaimed) <= 0) {
+        while (!has_tasks(own) && nanoseconds() < until) sched_yield();
+        if (!has_tasks(own)) {
             pthread_mutex_lock(&pool.sleep_lock);
-            atomic_fetch_add(&pool.sleepers, 1);
-            if (atomic_load(&pool.unclaimed) <= 0) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
-            atomic_fetch_sub(&pool.sleepers, 1);
+            pool.sleepers++;
+            if (!has_tasks(own)) pthread_cond_wait(&pool.wake, &pool.sleep_lock);
+            pool.sleepers--;
             pthread_mutex_unlock(&pool.sleep_lock);
         }
-        run_tasks();
+        run_tasks(own);
     }
-    return unused;
+    return NULL;
 }
 
 // Grows the pool to this many threads, the caller's own included.
 void use_threads(long threads) {
     pthread_mutex_lock(&pool.in_use);
-    for (pthread_t thread; pool.workers < threads - 1 && !pthread_create(&thread, NULL, work, NULL);) {
+    for (pthread_t thread; pool.workers + 1 < threads && pool.workers + 1 < MOST_THREADS; pool.workers++) {
+        if (pthread_create(&thread, NULL, work, (void *)(pool.workers + 1))) break;
         pthread_detach(thread);
-        pool.workers++;
     }
     pthread_mutex_unlock(&pool.in_use);
 }
 
-static void in_parallel(task_fn run, const void *job, long tasks) {
+static long in_parallel(task_fn run, const void *job, long tasks) {
+    long failed = 0;
     // While another thread has the pool (Whisper beside the step loop), this one works alone.
-    if (tasks == 1 || pthread_mutex_trylock(&pool.in_use)) {
-        for (long task = 0; task < tasks; task++) run(job, task);
-        return;
+    if (tasks <= 1 || pthread_mutex_trylock(&pool.in_use)) {
+        for (long task = 0; task < tasks; task++) failed |= run(job, task);
+        return failed;
     }
     pool.run = run, pool.job = job, pool.tasks = tasks;
-    atomic_store(&pool.unfinished, tasks);
-    atomic_store(&pool.unclaimed, tasks);
-    if (atomic_load(&pool.sleepers)) {
+    pool.failed = 0;
+    pool.unfinished = tasks;
+    for (long share = pool.workers; share >= 0; share--)
+        pool.shares[share].unclaimed = share_start(share + 1) - share_start(share);
+    if (pool.sleepers) {
         pthread_mutex_lock(&pool.sleep_lock);
         pthread_cond_broadcast(&pool.wake);
         pthread_mutex_unlock(&pool.sleep_lock);
     }
-    run_tasks();
-    while (atomic_load(&pool.unfinished)) sched_yield();
+    run_tasks(0);
+    while (pool.unfinished) sched_yield();
+    failed = pool.failed;
     pthread_mutex_unlock(&pool.in_use);
+    return failed;
+}
+
+// Working memory that a thread keeps from call to call: one piece for a task, and one for the caller of tasks.
+enum purpose { FOR_TASK, FOR_CALLER, PURPOSES };
+typedef struct { void *memory; long bytes; } scratch;
+static _Thread_local scratch scratches[PURPOSES];
+static pthread_key_t at_thread_exit;
+
+static void free_scratches(void *own) {
+    for (int i = 0; i < PURPOSES; i++) free(((scratch *)own)[i].memory);
+}
+
+__attribute__((constructor)) static void watch_thread_exits(void) { pthread_key_create(&at_thread_exit, free_scratches); }
+
+static void *scratch_memory(enum purpose purpose, long bytes) {
+    scratch *own = scratches + purpose;
+    if (own->bytes < bytes) {
+        free(own->memory);
+        own->bytes = (bytes + bytes / 4 + 63) / 64 * 64;
+        if (!(own->memory = aligned_alloc(64, own->bytes))) own->bytes = 0;
+        pthread_setspecific(at_thread_exit, scratches);
+    }
+    return own->memory;
 }

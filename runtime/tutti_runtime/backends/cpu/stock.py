@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.base import Backend, Op
+from tutti_runtime.backends.base import Backend, Chooser, Op
+from tutti_runtime.backends.cpu.choice import choose
 
 
 class StockCpuBackend(Backend):
@@ -40,6 +41,9 @@ class StockCpuBackend(Backend):
             packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), self._place_optional(bias))
         multiply = torch.ops.quantized.linear_dynamic_fp16
         return lambda x: multiply(x.reshape(-1, x.shape[-1]), packed).view(*x.shape[:-1], -1)
+
+    def chooser(self) -> Chooser | None:
+        return choose
 
     def _may_use_fbgemm(self) -> bool:
         """It stores weights in float16, which rounds the very smallest, so an explicit dtype rules it out."""

@@ -1,4 +1,6 @@
 // Vectors of the machine's own width, through the vector extension of GCC and Clang.
+#pragma once
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -13,11 +15,33 @@
 #define LANES NATIVE_LANES
 #endif
 
+#if LANES == NATIVE_LANES && LANES >= 8
+#include <immintrin.h>
+#define X86_LANES LANES
+#else
+#define X86_LANES 0
+#endif
+
+#if NATIVE_LANES == 16 || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+// Runs `call(n)` with n = count as a constant, so that each size's sums are kept in registers.
+#define SIZE_CASE(n, most, call) case n: if (n <= most) { call(n); } break;
+#define FOR_SIZE(count, most, call)                                                                  \
+    switch (count) {                                                                                 \
+        SIZE_CASE(1, most, call) SIZE_CASE(2, most, call) SIZE_CASE(3, most, call) SIZE_CASE(4, most, call) \
+        SIZE_CASE(5, most, call) SIZE_CASE(6, most, call) SIZE_CASE(7, most, call) SIZE_CASE(8, most, call) \
+    }
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -40,35 +64,46 @@ INLINE void store_some(float *to, vec v, long count) {
     else for (long i = 0; i < count; i++) to[i] = v[i];
 }
 
+#if X86_LANES == 16
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+#elif X86_LANES == 8
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+#else
+INLINE vec larger(vec a, vec b) { return pick(a > b, a, b); }
+#endif
+INLINE vec magnitude(vec v) { return (vec)((ivec)v & INT32_MAX); }
+// To the nearest whole number: adding the constant leaves no bits for a fraction.
+INLINE vec rounded(vec v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
+
+// A vector is summed up four lanes at a time.
+typedef float quad __attribute__((vector_size(16)));
+typedef int32_t iquad __attribute__((vector_size(16)));
+typedef union { vec whole; quad quads[LANES / 4]; } quartered;
+
 INLINE float sum_lanes(vec v) {
-    float sum = 0;
-    for (int i = 0; i < LANES; i++) sum += v[i];
-    return sum;
+    quartered parts = {v};
+    quad sum = parts.quads[0];
+    UNROLLED for (int i = 1; i < LANES / 4; i++) sum += parts.quads[i];
+    return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-// e^x as 2^n e^r with |r| <= ln(2) / 2, within two units in the last place. It is 0 below -87.
+INLINE float largest_lane(vec v) {
+    quartered parts = {v};
+    quad top = parts.quads[0];
+    UNROLLED for (int i = 1; i < LANES / 4; i++) {
+        iquad mask = top > parts.quads[i];
+        top = (quad)((mask & (iquad)top) | (~mask & (iquad)parts.quads[i]));
+    }
+    return MAX(MAX(top[0], top[1]), MAX(top[2], top[3]));
+}
+
+// e^x as 2^n e^r with |r| <= ln(2) / 2, within two units in the last place. It is 0 below -87.7.
 INLINE vec exponential(vec x) {
-    ivec vanishes = x < -87.f;
-    x = pick(vanishes, splat(0), pick(x > 88.f, splat(88.f), x));
-    const float rounder = 0x1.8p23f;  // Adding it leaves no bits for a fraction.
-    vec n = (x * 1.44269504f + rounder) - rounder;
+    x = -larger(splat(-88.f), -larger(splat(-88.f), x));  // In this order a NaN stays one.
+    vec n = rounded(x * 1.44269504f);
     vec r = (x - n * 0x1.62e4p-1f) - n * 0x1.7f7d1cp-20f;  // ln(2) in two parts, the first one exact.
     vec series = splat(1.f / 5040);
     const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
     UNROLLED for (int i = 0; i < 7; i++) series = series * r + terms[i];
-    vec power = (vec)((__builtin_convertvector(n, ivec) + 127) << 23);
-    return pick(vanishes, splat(0), series * power);
+    return series * (vec)((__builtin_convertvector(n, ivec) + 127) << 23);
 }
-
-#if LANES == NATIVE_LANES && defined(__F16C__) && LANES >= 8
-#include <immintrin.h>
-#define READS_FLOAT16 1
-#if LANES == 16
-INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-#else
-INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-#endif
-#else
-#define READS_FLOAT16 0
-INLINE vec load_float16(const void *from) { __builtin_trap(); }
-#endif

@@ -14,9 +14,9 @@ from tutti_runtime.checkpoint import Checkpoint
 
 @dataclass
 class DecoderState:
-    """One window's keys and values. Each list holds a [2, 1, heads, rows, D] for each layer."""
+    """For each layer: attention to one window, and the text's keys and values, [2, 1, heads, rows, D]."""
 
-    audio: list[Tensor]
+    audio: list[Op]
     text: list[Tensor]
     # Tokens fed so far. Lowering it forgets the later ones.
     length: int = 0
@@ -56,6 +56,11 @@ class _Loader:
         return functools.partial(F.layer_norm, normalized_shape=(self.width,), weight=weight, bias=bias)
 
 
+def _joined(heads: Tensor) -> Tensor:
+    """[1, heads, rows, D] to [rows, width]."""
+    return heads.transpose(1, 2).reshape(heads.shape[2], -1)
+
+
 class _EncoderLayer:
     def __init__(self, load: _Loader, name: str, heads: int, inner: int) -> None:
         self._backend = load.backend
@@ -76,7 +81,7 @@ class _EncoderLayer:
         return fused.view(1, len(fused), -1, *self._head_shape).permute(2, 0, 3, 1, 4)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._backend.attend_all(q, k, v, mask).transpose(1, 2).reshape(q.shape[2], -1)
+        return _joined(self._backend.attend_all(q, k, v, mask))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         return x + self._down(F.gelu(self._up(self._mlp_norm(x))))
@@ -92,20 +97,20 @@ class _DecoderLayer(_EncoderLayer):
         self._audio_kv = load.projections(f"{name}.encoder_attn", "k", "v")
         self._audio_out = load.projections(f"{name}.encoder_attn", "out")
 
-    def audio_cache(self, encoded: Tensor) -> Tensor:
-        return self._split(self._audio_kv(encoded)).contiguous()
+    def audio_cache(self, encoded: Tensor) -> Op:
+        return self._backend.attend_to(*self._split(self._audio_kv(encoded)))
 
     def text_cache(self, rows: int) -> Tensor:
         heads, head_dim = self._head_shape
         return self._backend.zeros(2, 1, heads, rows, head_dim)
 
-    def decode(self, x: Tensor, text: Tensor, audio: Tensor, mask: Tensor | None) -> Tensor:
+    def decode(self, x: Tensor, text: Tensor, audio: Op, mask: Tensor | None) -> Tensor:
         """`text` is the cache up to the end of `x`, whose rows are written here."""
         qkv = self._split(self._qkv(self._attention_norm(x)))
         text[:, :, :, -len(x) :] = qkv[1:]
         x = x + self._out(self._attend(qkv[0], text[0], text[1], mask))
         q = self._split(self._audio_q(self._audio_norm(x)))[0]
-        return self._feed_forward(x + self._audio_out(self._attend(q, audio[0], audio[1])))
+        return self._feed_forward(x + self._audio_out(_joined(audio(q))))
 
 
 class _Encoder:

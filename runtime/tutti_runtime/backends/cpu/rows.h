@@ -1,0 +1,45 @@
+// Operations that treat each row alone.
+#pragma once
+#include "vector.h"
+
+// out = norm(x + residual) * weight, and sum = x + residual. Without a residual, out = norm(x) * weight.
+void rms_norm(const float *x, const float *residual, float *sum, float *out, const float *weight, long rows,
+              long width, double eps) {
+    for (long at = 0; at < rows * width; at += width) {
+        if (residual)
+            for (long i = at; i < at + width; i++) sum[i] = x[i] + residual[i];
+        const float *row = (residual ? sum : x) + at;
+        vec squares = {0};
+        for (long i = 0; i < width; i += LANES) squares += load_some(row + i, width - i) * load_some(row + i, width - i);
+        float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)eps);
+        for (long i = 0; i < width; i++) out[at + i] = row[i] * scale * weight[i];
+    }
+}
+
+void swiglu(const float *gate_up, float *out, long rows, long width) {
+    for (long row = 0; row < rows; row++, gate_up += 2 * width, out += width)
+        for (long i = 0; i < width; i += LANES) {
+            vec gate = load_some(gate_up + i, width - i), up = load_some(gate_up + width + i, width - i);
+            store_some(out + i, gate / (1 + exponential(-gate)) * up, width - i);
+        }
+}
+
+void elu(const float *x, float *out, long count) {
+    for (long i = 0; i < count; i += LANES) {
+        vec v = load_some(x + i, count - i);
+        store_some(out + i, pick(v > 0.f, v, exponential(v) - 1), count - i);
+    }
+}
+
+// In place, on x [rows][heads][size] whose rows lie `stride` apart.
+void rotate(float *x, long stride, const float *cos, const float *sin, long rows, long heads, long size) {
+    long half = size / 2;
+    for (long row = 0; row < rows; row++, x += stride, cos += size, sin += size)
+        for (float *head = x; head < x + heads * size; head += size)
+            for (long i = 0; i < half; i += LANES) {
+                vec a = load_some(head + i, half - i), b = load_some(head + half + i, half - i);
+                vec c = load_some(cos + i, half - i), s = load_some(sin + i, half - i);
+                store_some(head + i, a * c - b * s, half - i);
+                store_some(head + half + i, b * c + a * s, half - i);
+            }
+}
