@@ -1,11 +1,11 @@
 """A reply of over ten minutes, from the default model."""
 
 import base64
+import re
 
 import jiwer
 import numpy as np
 import pytest
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from tests.support.clips import encode
 
@@ -34,7 +34,7 @@ def test_a_ten_minute_reply_is_spoken_to_its_last_word(compact):
     assert len(samples) > 600 * RATE
     end = encode(samples[-20 * RATE :] / 32768, RATE)
     heard = client.audio.transcriptions.create(model="compact", file=("end.wav", end), language="en").text
-    written, heard = (BasicTextNormalizer()(words).split() for words in (text, heard))
+    written, heard = (re.findall(r"\w+", words.lower()) for words in (text, heard))
     last = " ".join(written[-LAST_WORDS:])
     print(f"{len(samples) / RATE:.0f} s; written: {last}; heard: {' '.join(heard[-LAST_WORDS:])}")
     # Otherwise speech that stopped early could end in the same words.

@@ -196,8 +196,9 @@ JOINS = st.sampled_from([" ", " ", " ", ", ", ". ", "? ", "; ", "\n", "\n\n", "\
 
 
 @settings(max_examples=200)
-@given(st.lists(st.tuples(WORDS, JOINS), max_size=120), st.sampled_from(["en", "de"]))
-def test_every_word_is_said_once_and_in_order(pairs, language):
+@given(st.lists(st.tuples(WORDS, JOINS), max_size=12), st.integers(1, 40), st.sampled_from(["en", "de"]))
+def test_every_word_is_said_once_and_in_order(pairs, times, language):
+    pairs *= times  # Some sentences then outgrow a phrase.
     phrases, _ = run("".join(itertools.chain(*pairs)), language=language)
     assert re.findall(r"\w+", " ".join(phrase.text for phrase in phrases)) == [word for word, _ in pairs]
 
