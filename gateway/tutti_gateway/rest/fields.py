@@ -13,6 +13,7 @@ MAX_DEPTH = 128
 # Once parsed, three bytes such as `[],` take twenty times as much memory.
 MAX_VALUES = 500_000
 MAX_LIST_ITEMS = 16_384
+_COUNTED_AT_ONCE = 16 << 10
 _MAX_NAME_LENGTH = 100
 _TYPE_NAMES = {
     str: "a string",
@@ -54,8 +55,8 @@ def whole_number(value: object, param: str, low: int, high: int) -> int:
 
 def parse_json(body: bytes) -> object:
     # Counted with no regard for strings, which is far quicker than parsing. No prompt has so many.
-    containers = body.count(b"[") + body.count(b"{")
-    if containers + body.count(b",") > MAX_VALUES:
+    containers = _count(body, b"[") + _count(body, b"{")
+    if containers + _count(body, b",") > MAX_VALUES:
         raise TooLargeError(
             f"The JSON has more than {MAX_VALUES:,} commas and brackets. Send less, and files as base64.",
             code="request_too_large",
@@ -72,6 +73,15 @@ def parse_json(body: bytes) -> object:
     raise InvalidRequestError(
         f"The body's JSON is nested too deeply. The limit is {MAX_DEPTH} levels.", code="invalid_json"
     )
+
+
+def _count(body: bytes, mark: bytes) -> int:
+    """Most of a large body is base64, which `find` passes many times faster than `count`."""
+    total, at = 0, body.find(mark)
+    while at >= 0:
+        total += body.count(mark, at, at + _COUNTED_AT_ONCE)
+        at = body.find(mark, at + _COUNTED_AT_ONCE)
+    return total
 
 
 def _is_too_deep(value: object) -> bool:

@@ -11,6 +11,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.gateway.scripted import ACCEPTED, DONE, Stage, chain, for_ever, gateway, think, until
+from tests.gateway.test_tls import certified, serving
 from tutti import tensors
 from tutti.errors import InvalidRequestError
 from tutti.v1.code2wav_pb2 import VocodeResponse
@@ -336,3 +337,28 @@ async def test_a_spoken_question_gets_a_spoken_answer(launch, visit, compact, tm
     assert sum(piece["seconds"] for piece in played) > 1
     assert max(piece["peak"] for piece in played) > 0.05
     assert played[-1]["state"] == "running"
+
+
+async def test_it_works_over_tls(visit, tmp_path):
+    async with (
+        serving(certified(tmp_path), *chain()) as doors,
+        visit(doors.gateway.settings.url, ignore_https_errors=True) as page,
+    ):
+        await ask(page, "Hi")
+        await expect(page.locator(".reply")).to_contain_text("Hello there.")
+
+
+async def test_another_origins_page_needs_to_be_allowed(launch):
+    send = """([url, body, headers]) => fetch(url, { method: "POST", body, headers })
+      .then((answer) => answer.headers.has("x-request-id") && answer.status, () => "blocked")"""
+    body = '{"messages": [{"role": "user", "content": "Hi"}]}'
+    async with gateway(Stage("thinker")) as site, await launch() as browser:
+        page = await browser.new_page()
+        await page.goto(f"{(origin := site.gateway.settings.url)}/health")
+        for allowed, outcome, served in (((), "blocked", 0), ((origin,), 200, 2)):
+            async with gateway(thinker := Stage("thinker"), allowed_origins=allowed) as doors:
+                url = f"{doors.gateway.settings.url}/v1/chat/completions"
+                # The first needs no preflight.
+                for headers in ({}, {"content-type": "application/json", "authorization": "Bearer none"}):
+                    assert await page.evaluate(send, [url, body, headers]) == outcome
+            assert len(thinker.starts) == served
