@@ -1,6 +1,7 @@
 """A container's health check: `python -m tutti.probe HOST:PORT [SERVICE]`. It imports only gRPC."""
 
 import argparse
+import os
 import sys
 
 import grpc
@@ -8,20 +9,21 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tutti import stage_tls
 from tutti.errors import SetupError
-from tutti.flags import add_flags, read_flags
+from tutti.flags import variable
 from tutti.settings import ProcessSettings
 
 _SECONDS = 3
+_STAGE_FILES = ("stage_ssl_certfile", "stage_ssl_keyfile", "stage_ssl_ca_certs")
 _THIS_MACHINE = ("127.0.0.1", "localhost", "[::1]")
 
 
-def problem(address: str, service: str = "", identity: stage_tls.Identity | None = None) -> str:
+def problem(address: str, service: str = "", *identities: stage_tls.Identity) -> str:
     """Why the server is not healthy, or "".
 
-    A gateway has an identity too, but its own port does not ask for one. So each way is tried.
+    A gateway has the settings for mutual TLS too, but not for its own port. So each way is tried.
     """
     failures = []
-    for own in dict.fromkeys([identity, None]):
+    for own in (*identities, None):
         try:
             return "" if _serves(address, service, own) else f"{address} runs, but does not serve."
         except grpc.RpcError as error:
@@ -49,11 +51,16 @@ def main() -> str:
     parser = argparse.ArgumentParser(prog="python -m tutti.probe", description="Exits with 0 if healthy.")
     parser.add_argument("address", metavar="HOST:PORT", help="a stage's port, or the gateway's gRPC port")
     parser.add_argument("service", nargs="?", default="", help="'liveness' asks only whether it answers")
-    add_flags(parser.add_argument_group("a stage's settings, of which TLS counts here"), ProcessSettings)
+    for name in (*_STAGE_FILES, "ssl_certfile", "ssl_keyfile"):
+        flag, text = "--" + name.replace("_", "-"), f"as the server has it (default: {variable(name)})"
+        parser.add_argument(flag, metavar="FILE", default=os.environ.get(variable(name)), help=text)
     args = parser.parse_args()
     try:
-        identity = stage_tls.identity(ProcessSettings(**read_flags(args, ProcessSettings)))
-        return problem(args.address, args.service, identity)
+        mutual = stage_tls.identity(ProcessSettings(**{name: getattr(args, name) for name in _STAGE_FILES}))
+        identities = [mutual] if mutual else []
+        if own := args.ssl_certfile:  # The gateway's own certificate is all that need be trusted.
+            identities.insert(0, stage_tls.Identity(own, args.ssl_keyfile or own, own))
+        return problem(args.address, args.service, *identities)
     except SetupError as error:
         return error.message
 

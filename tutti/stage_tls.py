@@ -63,6 +63,7 @@ class Identity:
         """The certificate, as its peer sees it after a handshake in memory."""
         there, back, dialing = ssl.MemoryBIO(), ssl.MemoryBIO(), self._context(ssl.PROTOCOL_TLS_CLIENT)
         dialing.check_hostname = bool(host)
+        dialing.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         client = dialing.wrap_bio(back, there, server_hostname=host)
         serving = self._context()
         serving.verify_mode = ssl.CERT_REQUIRED if host else ssl.CERT_NONE

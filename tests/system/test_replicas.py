@@ -18,7 +18,7 @@ import pytest
 
 from tests.gateway.scripted import read_metrics
 from tests.support import clips, stand_ins
-from tests.support.processes import HOST, ServerProcess, StageProcess
+from tests.support.processes import HOST, ServerProcess, StageProcess, wait_for
 from tests.support.waiting import wait_while_alive
 from tutti import probe, rpc
 from tutti.v1.talker_pb2 import TalkRequest
@@ -219,6 +219,19 @@ def test_a_stage_whose_step_hangs_ends_and_says_where(word, reason):
         assert (caught.value.code(), thinker.popen.wait(60)) == (grpc.StatusCode.UNAVAILABLE, 1)
         assert reason in thinker.log
         assert f"in {word}" in thinker.log
+
+
+@pytest.mark.slow
+def test_stages_drop_the_streams_of_a_gateway_that_has_frozen(deployment, tmp_path):
+    gateway, stages = deployment
+    with ThreadPoolExecutor(1) as client:
+        client.submit(chat, gateway, spoken(str(tmp_path / "never")))
+        wait_while_alive(stages.values(), lambda: all(x.describe().load.streams for x in stages.values()))
+        gateway.popen.send_signal(signal.SIGSTOP)
+        try:
+            wait_for(lambda: not any(stage.describe().load.streams for stage in stages.values()), 55)
+        finally:
+            gateway.popen.kill()
 
 
 @pytest.mark.slow

@@ -85,12 +85,24 @@ def test_a_stage_answers_only_a_probe_that_has_a_certificate(issue):
     own = issue("talker.test")
     options = {"program": stand_ins.PROGRAM, "cwd": Path(__file__).parents[2]}
     with StageProcess("talker", *flags(own), **options) as stage:
-        stage.wait_until(lambda: not probe.problem(stage.address, identity=identity(own)))
+        stage.wait_until(lambda: not probe.problem(stage.address, "", identity(own)))
         assert stage.describe() is None
         for settings, status in ((own, 0), ({}, 1)):
             variables = clean_environment(**{variable(name): path for name, path in settings.items()})
             command = [sys.executable, "-m", "tutti.probe", stage.address]
             assert subprocess.run(command, env=variables, capture_output=True).returncode == status
+
+
+@pytest.mark.parametrize("door_has_tls", [False, True])
+def test_a_gateway_is_probed_with_its_own_settings(issue, door_has_tls):
+    door = {name.removeprefix("stage_"): path for name, path in issue("tutti.test", THEIRS).items()}
+    settings = issue() | (door if door_has_tls else {})
+    variables = {variable(name): path for name, path in settings.items()}
+    with ServerProcess("gateway", "--thinker", f"{HOST}:{rpc.free_port(HOST)}", env=variables) as server:
+        server.wait_until(lambda: "listening on" in server.log)
+        command = [sys.executable, "-m", "tutti.probe", server.grpc_address, "liveness"]
+        result = subprocess.run(command, env=clean_environment(**variables), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_each_file_at_fault_is_named(issue, tmp_path):
