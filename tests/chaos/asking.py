@@ -1,0 +1,171 @@
+"""The requests of a chaos run. Each is a generator of an answer's parts: text, and 16-bit samples."""
+
+import base64
+import contextlib
+import json
+
+import grpc
+import httpx
+
+from tests.gateway import realtime_client
+from tests.gateway.scripted import events
+from tests.support import clips
+from tutti.v1.gateway_pb2 import ChatRequest, SpeakRequest, TranscribeRequest
+from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
+from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT
+
+QUESTIONS = ("Why is the sky blue?", "Name three rivers.", "What do bees make?", "Describe the sea.")
+_SAYINGS = (
+    "Good morning. Come in.",
+    "One, two, and three.",
+    "The train is late. Sorry.",
+    "Yes. No. Perhaps.",
+)
+_TOKENS = 10
+
+
+class ClearError(Exception):
+    """The server said that a stage is away."""
+
+
+def _raise(error):
+    raise ClearError(error["message"]) if error["code"] == "stage_unavailable" else AssertionError(error)
+
+
+class Asker(contextlib.AsyncExitStack):
+    # Each kind of request, and how often it comes. Hearing costs the most.
+    MIX = (
+        ("text", 4),
+        ("text_stream", 5),
+        ("grpc_text", 3),
+        ("spoken", 2),
+        ("spoken_stream", 4),
+        ("grpc_spoken", 3),
+        ("speech", 2),
+        ("grpc_speech", 2),
+        ("heard", 2),
+        ("realtime", 1),
+        ("transcript", 0.3),
+        ("grpc_transcript", 0.3),
+    )
+
+    def __init__(self, gateway, variants):
+        super().__init__()
+        self._url = gateway.url
+        # With no connection kept, the gateway's files can be counted.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        self._http = httpx.AsyncClient(base_url=self._url, timeout=None, verify=False, limits=limits)
+        channel = grpc.aio.insecure_channel(gateway.grpc_address)
+        self._grpc = GatewayServiceStub(channel)
+        self.push_async_callback(self._http.aclose)
+        self.push_async_callback(channel.close)
+        self._sounds = [clips.encode(*clips.spoken(question)) for question in QUESTIONS[:variants]]
+
+    def text(self, n):
+        return self._whole(_chat(n))
+
+    def text_stream(self, n):
+        return self._streamed(_chat(n))
+
+    def spoken(self, n):
+        return self._whole(_chat(n, speaks=True))
+
+    def spoken_stream(self, n):
+        return self._streamed(_chat(n, speaks=True))
+
+    def heard(self, n):
+        part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(self._sounds[n]).decode()}}
+        return self._streamed(_chat(n, speaks=True) | {"messages": [{"role": "user", "content": [part]}]})
+
+    def grpc_text(self, n, modality=MODALITY_TEXT):
+        start = {
+            "prompt": {"messages": [{"role": "user", "parts": [{"text": QUESTIONS[n]}]}]},
+            "sampling": {"seed": n, "temperature": 0.7, "max_tokens": _TOKENS},
+            "modalities": [modality],
+        }
+        return _grpc_parts(self._grpc.Chat(iter([ChatRequest(start=start)])))
+
+    def grpc_spoken(self, n):
+        return self.grpc_text(n, MODALITY_AUDIO)
+
+    def grpc_speech(self, n):
+        request = SpeakRequest(text=_SAYINGS[n], speech={"talker_sampling": {"seed": n}})
+        return _grpc_parts(self._grpc.Speak(request))
+
+    def grpc_transcript(self, n):
+        request = TranscribeRequest(start={"media": {"data": self._sounds[n]}})
+        return _grpc_parts(self._grpc.Transcribe(iter([request])))
+
+    async def transcript(self, n):
+        async with self._post("audio/transcriptions", files={"file": self._sounds[n]}) as response:
+            yield json.loads(await response.aread())["text"]
+
+    async def speech(self, n):
+        body = {"input": _SAYINGS[n], "response_format": "pcm", "seed": n}
+        async with self._post("audio/speech", json=body) as response:
+            try:
+                async for data in response.aiter_bytes():
+                    yield data
+            except httpx.RemoteProtocolError as error:  # Raw sound has no other way to tell of a failure.
+                raise ClearError(str(error)) from error
+
+    async def realtime(self, n):
+        async with realtime_client.connect(self._url) as client:
+            await client.write(QUESTIONS[n])
+            options = {"max_output_tokens": _TOKENS, "seed": n, "temperature": 0.7}
+            await client.send("response.create", response=options)
+            while (event := json.loads(await client.connection.recv_bytes()))["type"] != "response.done":
+                if event["type"] == "error":
+                    _raise(event["error"])
+                elif event["type"] == "response.output_audio.delta":
+                    yield base64.b64decode(event["delta"])
+                elif event["type"] == "response.output_audio_transcript.delta":
+                    yield event["delta"]
+            if event["response"]["status"] == "failed":
+                _raise({"message": "", **event["response"]["status_details"]["error"]})
+
+    @contextlib.asynccontextmanager
+    async def _post(self, path, **options):
+        async with self._http.stream("POST", f"/v1/{path}", **options) as response:
+            if response.is_error:
+                _raise(json.loads(await response.aread())["error"])
+            yield response
+
+    async def _whole(self, body):
+        async with self._post("chat/completions", json=body) as response:
+            for part in _parts(json.loads(await response.aread())["choices"][0]["message"]):
+                yield part
+
+    async def _streamed(self, body):
+        async with self._post("chat/completions", json=body | {"stream": True}) as response:
+            async for event in events(response):
+                if event == "[DONE]":
+                    return
+                if "error" in event:
+                    _raise(event["error"])
+                for part in _parts(event["choices"][0]["delta"]):
+                    yield part
+        raise AssertionError("The stream ended with neither [DONE] nor an error.")
+
+
+def _chat(n, speaks=False):
+    body = {"messages": [{"role": "user", "content": QUESTIONS[n]}], "max_tokens": _TOKENS}
+    speech = {"modalities": ["text", "audio"], "audio": {"format": "pcm16"}} if speaks else {}
+    return body | {"seed": n, "temperature": 0.7} | speech
+
+
+def _parts(message):
+    return message.get("content") or "", base64.b64decode((message.get("audio") or {}).get("data", ""))
+
+
+async def _grpc_parts(call):
+    try:
+        async for event in call:
+            part = getattr(event, kind := event.WhichOneof("kind"))
+            if kind in ("audio", "delta", "segment"):
+                yield part if kind == "audio" else part.text
+        assert kind == "done"
+    except grpc.aio.AioRpcError as error:
+        _raise({"code": dict(tuple(error.trailing_metadata())).get("tutti-code"), "message": error.details()})
+    finally:
+        call.cancel()

@@ -1,0 +1,15 @@
+"""`make chaos` in short."""
+
+from tests.chaos.fleet import Fleet
+from tests.chaos.run import Run
+
+
+async def test_each_stage_is_lost_under_load_and_no_request_suffers(compact):
+    faults = {4: ("thinker", "kill"), 12: ("code2wav", "kill"), 20: ("talker", "freeze")}
+    with Fleet(borrowed=compact) as fleet:
+        fleet.start()
+        report = await Run(fleet, seed=0, variants=1).go(50, faults)
+    assert not report.problems, str(report)
+    assert report.outcomes["right"] >= 40
+    assert report.outcomes["dropped by the client"]
+    assert sum(report.moves.values()) >= 2, str(report)
