@@ -54,6 +54,8 @@ async def serve(gateway: Gateway) -> None:
     gateway.metrics.registry.register(gateway.admission)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(rpc.listen(settings.host, settings.port))
+        # uvloop does this by itself. Under plain asyncio, an answer's body would wait 40 ms behind its head.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(AttributeError, OSError):  # Not every system has it.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL_BYTES)
         grpc_server = rpc.Server(
