@@ -14,22 +14,17 @@ DEV_INSTALLED := $(VENV)/installed-dev
 PROTOS := $(wildcard protos/tutti/v1/*.proto)
 STUBS ?= .
 
-.PHONY: run install test test-slow test-vllm test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench protos constraints
+.PHONY: run install test test-slow test-vllm test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
 
 run: $(INSTALLED)
 	$(BIN)/tutti serve $(ARGS)
 
 install: $(INSTALLED)
 
-# Piper has given wrong sound in these when they shared a process with the rest. The cause is not known.
-APART := tests/services/code2wav/test_piper_vocoder.py tests/gateway/test_realtime_compact.py
-
 # Much of the time goes to starting processes, which uses one core and needs cached bytecode.
 # `ARGS="-n 0"` runs the tests in turn.
 test: $(DEV_INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow and not deploy' \
-		$(or $(ARGS),$(addprefix --ignore=,$(APART)))
-	$(if $(ARGS),,$(BIN)/python -m pytest -m 'not slow' $(APART))
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow and not deploy' $(ARGS)
 
 test-slow: $(DEV_INSTALLED)
 	$(BIN)/python -m pytest -m 'slow and not deploy' $(ARGS)
@@ -76,8 +71,16 @@ lint-protos:
 check-install: $(DEV_INSTALLED)
 	tests/check_install.sh
 
-bench: $(DEV_INSTALLED)
-	$(BIN)/python -m benchmarks.cascade $(ARGS)
+# Each benchmark runs even if an earlier one missed a target.
+BENCH ?= text cascade hop quality
+bench: $(DEV_INSTALLED) $(if $(filter text,$(BENCH)),.peers/llama.cpp.installed .peers/vllm.installed)
+	missed=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed
+
+.peers/%.installed:
+	PYTHON=$(PYTHON) benchmarks/peers/install.sh .peers $*
+
+chaos: $(DEV_INSTALLED)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 protos:
 	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -Iprotos --python_out=$(STUBS) \

@@ -1,143 +1,129 @@
-"""`compact` beside the stock libraries called in sequence: transformers' Whisper and `generate`, then Piper.
+"""`compact`'s speech beside the stock libraries: transformers' Whisper and `generate`, then Piper.
 
-Both use the same weights and all cores, and take turns. Tutti is asked over HTTP by the client of
-`tutti bench`; the stock libraries are called in this process.
+All use the same weights and all cores, and take turns. Tutti is asked over HTTP; the stock libraries are
+called in this process. They have 16 bits or more, so the targets are for Tutti in bfloat16.
 """
 
 import argparse
-import asyncio
-import base64
-import functools
+import contextlib
 import itertools
-import json
+import time
+from pathlib import Path
 
-import httpx
-import torch
-import transformers
-from huggingface_hub import hf_hub_download
-from piper import PiperVoice
+import numpy as np
 
-from benchmarks.report import Table, machine, peak_memory, timed
+from benchmarks.asking import SPEECH, TOKENS, Client, prompts_of, said, spoken
+from benchmarks.peers.stock import Stock
+from benchmarks.plot import plot
+from benchmarks.report import Table, machine, peak_memory, take_turns, timed
 from tests.support.clips import question
 from tests.support.processes import ServerProcess
-from tutti.batch.rows import asking
-from tutti.bench.load import at_concurrency
-from tutti.bench.prompts import THINGS, natural_prompts
-from tutti.catalogue import PRESETS
-from tutti.rest import client_options
-from tutti.settings import ModelSettings
-from tutti_runtime.media.audio import decode_audio
+from tutti.bench.prompts import THINGS
 
-TOKENS = 64
-VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+OURS = {"bfloat16": ("--dtype", "bfloat16"), "int8": (), "float32": ("--quantization", "none")}
+ASKED = ("Can you tell me something about {}?", "Why are {} important?", "How do {} work?")
+LISTENERS = 8
+LOADS = (1, 2, 4, 8, 16, 32)
 
 
-class Stock:
-    def __init__(self):
-        checkpoint, asr_model = PRESETS["compact"].checkpoint, ModelSettings().asr_model
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, padding_side="left")
-        load = transformers.AutoModelForCausalLM.from_pretrained
-        self.models = {name: load(checkpoint, dtype=getattr(torch, name)) for name in ("float32", "bfloat16")}
-        self.processor = transformers.WhisperProcessor.from_pretrained(asr_model)
-        self.whisper = transformers.WhisperForConditionalGeneration.from_pretrained(asr_model)
-        hf_hub_download("rhasspy/piper-voices", f"{VOICE}.json")
-        self.voice = PiperVoice.load(hf_hub_download("rhasspy/piper-voices", VOICE))
+class Side:
+    def __init__(self, server):
+        self.server = server
+        self.start_up = time.monotonic() - server.ready().started
+        self.gaps = 0
+        self._client = Client(server.url)
 
-    def fastest_dtype(self, prompts):
-        """Which one wins depends on the CPU and on the batch."""
-        self.write(prompts[:1], "float32", 2), self.write(prompts[:1], "bfloat16", 2)
-        return min(self.models, key=lambda dtype: timed(lambda: self.write(prompts, dtype)))
+    def ask(self, questions, clients=None):
+        contents = (spoken(x) if isinstance(x, bytes) else x for x in questions)
+        return self._client.ask([[said(content)] for content in contents], clients=clients, **SPEECH)
 
-    def encode(self, prompts):
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-        return self.tokenizer.apply_chat_template(
-            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    def first_audio(self, question):
+        return self.ask([question])[0].first_audio
+
+    def speech_seconds(self, prompts):
+        results = self.ask(prompts)
+        self.gaps += sum(result.underruns for result in results)
+        return sum(result.audio_seconds for result in results)
+
+    def at_load(self, prompts, clients):
+        start = time.perf_counter()
+        results = self.ask(itertools.islice(prompts, max(8, 3 * clients)), clients)
+        rate = sum(result.audio_seconds for result in results) / (time.perf_counter() - start)
+        return clients, rate, np.percentile([result.first_audio for result in results], 90)
+
+
+def pace(speak, *arguments):
+    """The time that one second of speech took to make."""
+    start = time.perf_counter()
+    made = speak(*arguments)
+    return (time.perf_counter() - start) / made
+
+
+def compare(table, sides, stock, inputs, ours, rows, **form):
+    """`ours` takes a side and an input. `rows` has, by name, the same for the stock libraries, and a target."""
+    works = {name: lambda n, side=side: ours(side, inputs[n]) for name, side in sides.items()}
+    works |= {name: lambda n, work=work: work(stock, inputs[n]) for name, (work, _) in rows.items()}
+    times = take_turns(works, len(inputs) - 1)
+    for (row, (_, target)), own in itertools.product(rows.items(), sides):
+        table.add(
+            f"{own}: {row}", times[own], times[row], target=target if own == "bfloat16" else None, **form
         )
 
-    @torch.inference_mode()
-    def write(self, prompts, dtype, tokens=TOKENS):
-        output = self.models[dtype].generate(
-            **self.encode(prompts), do_sample=False, min_new_tokens=tokens, max_new_tokens=tokens
-        )
-        return self.tokenizer.batch_decode(output[:, -tokens:], skip_special_tokens=True)
 
-    @torch.inference_mode()
-    def first_audio(self, sound, dtype):
-        """Ends at Piper's first sentence, as a player could start then."""
-        features = self.processor(
-            decode_audio(sound), sampling_rate=16000, return_tensors="pt"
-        ).input_features
-        # Told the language, it runs its encoder once and not twice. Tutti is not told.
-        heard = self.processor.batch_decode(
-            self.whisper.generate(features, language="en"), skip_special_tokens=True
-        )
-        next(iter(self.voice.synthesize(self.write([heard[0].strip()], dtype)[0])))
+def in_sequence(stock, asked):
+    return timed(lambda: stock.first_audio(asked))
 
 
-async def ask(client, contents, **options):
-    """One client for each content, measured as `tutti bench` does."""
-    fields = {"stream": True, "stream_options": {"include_usage": True}, "temperature": 0}
-    fields |= {"min_tokens": TOKENS, "max_tokens": TOKENS, **options}
-    bodies = [json.dumps(asking(content) | fields).encode() for content in contents]
-    results = await at_concurrency(client, bodies, len(bodies))
-    assert all((x.error, x.tokens) == (None, TOKENS) for x in results), results
-    return results
-
-
-async def first_audio(client, sound):
-    part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(sound).decode(), "format": "wav"}}
-    speech = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
-    return (await ask(client, [[part]], **speech))[0].first_audio
-
-
-async def write(client, prompts):
-    return max(result.total for result in await ask(client, prompts))
+def by_sentence(stock, asked):
+    return timed(lambda: stock.first_audio(asked, by_sentence=True))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 10), metavar="1..9")
-    rounds = parser.parse_args().rounds
-    transformers.logging.set_verbosity_error()
-    stock, prompts = Stock(), natural_prompts(0)
-    sounds = [question(f"Can you tell me something about {thing}?") for thing in THINGS[: rounds + 1]]
-    batches = {size: [list(itertools.islice(prompts, size)) for _ in range(rounds + 1)] for size in (1, 8)}
-    dtypes = {size: stock.fastest_dtype(batches[size][0]) for size in batches}
-    print(machine(), f"{stock.encode(batches[1][0])['input_ids'].shape[1]} tokens in, {TOKENS} out", sep="\n")
-    with ServerProcess("serve", "--device", "cpu") as server, asyncio.Runner() as runner:
-        client = httpx.AsyncClient(**client_options(server.ready().url, None))
+    parser.add_argument("--rounds", type=int, default=9, choices=range(1, len(THINGS)), metavar="N")
+    parser.add_argument("--plots", type=Path, help="a folder for speech-load.png")
+    args, prompts = parser.parse_args(), prompts_of(TOKENS)
+    sounds = [question(ASKED[n % 3].format(thing)) for n, thing in enumerate(THINGS[: args.rounds + 1])]
+    typed = list(itertools.islice(prompts, args.rounds + 1))
+    crowds = [list(itertools.islice(prompts, LISTENERS)) for _ in range(args.rounds // 3 + 2)]
+    stock = Stock(typed[0], sounds[0])
+    print(f"{machine()}\nStock Whisper runs in {stock.whisper.dtype}, and generate in {stock.writer.dtype}.")
+    with contextlib.ExitStack() as stack:
+        servers = ((name, ServerProcess("serve", "--device", "cpu", *flags)) for name, flags in OURS.items())
+        sides = {name: Side(stack.enter_context(server)) for name, server in servers}
         table = Table("stock libraries")
-        table.compare(
-            f"first audio for a spoken question (stock in {dtypes[1]})",
-            lambda n: runner.run(first_audio(client, sounds[n])),
-            lambda n: timed(functools.partial(stock.first_audio, sounds[n], dtypes[1])),
-            rounds,
-            target=4,
+        rows = {
+            "first audio, spoken question": (in_sequence, 12),
+            "the same, beside streaming by sentence": (by_sentence, 4),
+        }
+        compare(table, sides, stock, sounds, Side.first_audio, rows)
+        compare(
+            table, sides, stock, typed, Side.first_audio, {"first audio, typed question": (in_sequence, 20)}
         )
-        for size, work in batches.items():
-            table.compare(
-                f"text, {size} at once (stock in {dtypes[size]})",
-                lambda n, work=work: runner.run(write(client, work[n])),
-                lambda n, work=work, size=size: timed(lambda: stock.write(work[n], dtypes[size])),
-                rounds,
-                tokens=size * TOKENS,
-                target=2.5 if size == 1 else 2,
+        rows = {
+            "eight listeners": (lambda x, crowd: pace(x.speech_seconds, crowd), 4),
+            "the same, beside one batch": (lambda x, crowd: pace(x.speech_seconds, crowd, LISTENERS), None),
+        }
+        form = "{:.1f} s of speech a second".format
+        compare(table, sides, stock, crowds, rows["eight listeners"][0], rows, form=lambda x: form(1 / x))
+        print("\n| Tutti | gaps in playback | start-up | peak memory |\n|---|---|---|---|")
+        for name, side in sides.items():
+            gaps = f"{side.gaps}{table.require(f'{name}: gaps', not side.gaps)}"
+            print(
+                f"| {name} | {gaps} | {side.start_up:.1f} s | {peak_memory(side.server.popen.pid) / 1e9:.2f} GB |"
             )
-        runner.run(crowd(client))
-        peak = peak_memory(server.popen.pid) / 1e9
-        mark = table.require("memory", peak < 3)
-        print(f"\nPeak memory of all Tutti's processes: {peak:.2f} GB (target: under 3{mark})")
+        if args.plots:
+            lines = {
+                f"Tutti {name}": [side.at_load(prompts, n) for n in LOADS] for name, side in sides.items()
+            }
+            labels = "seconds of speech made a second", "seconds to first audio (90th percentile)"
+            plot(
+                args.plots / "speech-load.png",
+                f"Speech: typed questions, replies of {TOKENS} tokens",
+                *labels,
+                lines,
+            )
     table.finish()
-
-
-async def crowd(client):
-    """What takes the most memory: eight listeners at once, and prompts that fill the whole cache."""
-    await asyncio.gather(
-        *(first_audio(client, question(f"Why do people like {thing}?")) for thing in THINGS[:8])
-    )
-    await write(
-        client, [f"{thing}: " + " ".join(itertools.islice(natural_prompts(0), 42)) for thing in THINGS[:8]]
-    )
 
 
 if __name__ == "__main__":

@@ -38,25 +38,21 @@ def peak_memory(pid):
     return total
 
 
-class Table:
+def shown(seconds):
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def take_turns(sides, rounds):
+    """Each side's results, by its name. A side takes the round's number, and round 0 only warms up."""
+    turns = [{name: side(number) for name, side in sides.items()} for number in range(rounds + 1)]
+    return {name: [turn[name] for turn in turns[1:]] for name in sides}
+
+
+class Targets:
     """Call `finish` last: it exits with 1 if a target was missed."""
 
-    def __init__(self, peer):
+    def __init__(self):
         self._missed = []
-        print(
-            f"\n| measure | Tutti | {peer} | ratio | range of the ratio | target |\n{'|---' * 6}|", flush=True
-        )
-
-    def compare(self, name, ours, theirs, rounds, tokens=None, target=None):
-        """`ours` and `theirs` take a round's number and give seconds. With `tokens`, rates are shown."""
-        pairs = [(ours(number), theirs(number)) for number in range(rounds + 1)][1:]  # The first warms up.
-        ratios = [peer / own for own, peer in pairs]
-        medians = [statistics.median(side) for side in zip(*pairs, strict=True)]
-        cells = [f"{tokens / seconds:.1f} tokens/s" if tokens else f"{seconds:.2f} s" for seconds in medians]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        ratio = statistics.median(ratios)
-        aim = "" if target is None else f"{target:g}×{self.require(name, ratio >= target)}"
-        print(f"| {name} | {cells[0]} | {cells[1]} | {ratio:.2f}× | {spread} | {aim} |", flush=True)
 
     def require(self, name, is_met):
         """Records a target, and gives the mark to print after it."""
@@ -67,3 +63,26 @@ class Table:
     def finish(self):
         if self._missed:
             sys.exit(f"\nMissed: {'; '.join(self._missed)}")
+
+
+class Table(Targets):
+    def __init__(self, peer):
+        super().__init__()
+        print(
+            f"\n| measure | Tutti | {peer} | ratio | range of the ratio | target |\n{'|---' * 6}|", flush=True
+        )
+
+    def compare(self, name, ours, theirs, rounds, tokens=None, target=None):
+        """`ours` and `theirs` take a round's number and give seconds. With `tokens`, rates are shown."""
+        times = take_turns({"ours": ours, "theirs": theirs}, rounds)
+        form = (lambda seconds: f"{tokens / seconds:.1f} tokens/s") if tokens else shown
+        self.add(name, times["ours"], times["theirs"], form, target)
+
+    def add(self, name, ours, theirs, form=shown, target=None, peer=""):
+        """From each round's seconds. `form` writes them, and `peer` says which of several was the fastest."""
+        ratios = [other / own for own, other in zip(ours, theirs, strict=True)]
+        cells = [form(statistics.median(ours)), form(statistics.median(theirs)) + (peer and f" ({peer})")]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        ratio = statistics.median(ratios)
+        aim = "" if target is None else f"{target:g}×{self.require(name, ratio >= target)}"
+        print(f"| {name} | {cells[0]} | {cells[1]} | {ratio:.2f}× | {spread} | {aim} |", flush=True)

@@ -49,6 +49,7 @@ class Process(contextlib.AbstractContextManager):
 
     def __init__(self, *arguments, env=None, program=(sys.executable, "-m", "tutti"), cwd=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (closed on exit)
+        self.started = time.monotonic()
         self.popen = subprocess.Popen(
             [*program, *map(str, arguments)],
             env=clean_environment(**(env or {})),

@@ -95,11 +95,11 @@ class NativeCpuBackend(StockCpuBackend):
         self.dtype = torch.float32
         self.prefers_int8 = not kernels.emulates_int8()
         self._kernels = kernels
-        # Never int8, whose noise can be heard in a vocoder.
-        self._convolving = "bfloat16" if settings.dtype == "bfloat16" else "float32"
-        self._precision = "int8" if settings.quantization == "int8" else self._convolving
-        # Whether the cache holds bfloat16.
+        unquantized = "bfloat16" if settings.dtype == "bfloat16" else "float32"
+        self._precision = "int8" if settings.quantization == "int8" else unquantized
+        # Beside int8, whose noise a vocoder would make heard, attention and convolutions take bfloat16.
         self._in_pairs = self._precision != "float32" and bool(kernels.multiplies_bfloat16())
+        self._convolving = "bfloat16" if self._in_pairs else unquantized
         # Unlike torch's, this pool waits for no absent thread, so it may use whatever cores are idle.
         kernels.use_threads(settings.threads or self.auto_threads(1))
 

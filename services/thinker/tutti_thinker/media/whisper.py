@@ -52,7 +52,8 @@ class Heard:
 class Whisper:
     """Holds no request's state, so any number of threads may use one."""
 
-    def __init__(self, name: str, backend: Backend) -> None:
+    def __init__(self, name: str, backend: Backend, short_windows: bool = True) -> None:
+        self._short_windows = _SHORT_WINDOWS if short_windows else ()
         files = ModelFiles(name, "--asr-model")
         config = files.read_json("config.json")
         if config.get("model_type") != "whisper":
@@ -121,7 +122,7 @@ class Whisper:
         """The language and the words of up to one full window, or None if nobody speaks."""
         if not has_sound(sound):
             return None
-        if size := next((size for size in _SHORT_WINDOWS if len(sound) + _SHORT_WINDOW_MARGIN <= size), 0):
+        if size := next((x for x in self._short_windows if len(sound) + _SHORT_WINDOW_MARGIN <= x), 0):
             window = self._window(sound, size, task)
             if window.language_chance >= _SURE_LANGUAGE and window.no_speech <= _SURE_NO_SPEECH:
                 reading = window.read(temperature, draws, stop_at_repeat=True)

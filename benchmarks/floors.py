@@ -1,0 +1,73 @@
+"""What one client's token cannot be faster than: the model's own forward pass, and reading its weights."""
+
+import ctypes
+import os
+import platform
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from benchmarks.asking import TOKENS
+from benchmarks.report import timed
+from tests.support.engines import LocalThinker
+from tutti_runtime.backends.base import Layout
+from tutti_runtime.layers.decoder import CachedDecoder
+
+_BYTES = {"int8": 1, "bfloat16": 2, "float32": 2}
+
+
+class Floors:
+    """Each method gives the seconds of one token, averaged over a reply."""
+
+    def __init__(self, **settings):
+        thinker = LocalThinker("compact", **settings)
+        self._family, backend = thinker.family, thinker.backend
+        blocks = 2 * TOKENS // backend.block_size
+        self._decoder = CachedDecoder(self._family.decoder, blocks)
+        layouts = (Layout([1], [row + 1], [list(range(blocks))], [row]) for row in range(TOKENS, 2 * TOKENS))
+        self._plans = [self._decoder.plans(layout) for layout in layouts]
+        # The checkpoint is in bfloat16, and its head is its table of embeddings.
+        parameters = (
+            self._family.decoder.weight_bytes // 2 + self._family.vocabulary_size * self._family.sizes.hidden
+        )
+        self.weight_bytes = parameters * _BYTES[backend.precision]
+        self._parts = [
+            torch.ones(self.weight_bytes // backend.threads, dtype=torch.uint8)
+            for _ in range(backend.threads)
+        ]
+        self._reader = _compile_reader()
+
+    @torch.inference_mode()
+    def forward(self):
+        def reply():
+            for plans in self._plans:
+                hidden, _ = self._decoder(self._family.embedding(plans[0].slots), plans[0].slots, plans)
+                self._family.head(hidden)
+
+        return timed(reply) / TOKENS
+
+    def reading(self):
+        """A plain loop over as many bytes, on every core, at the best of several distances of prefetching."""
+
+        def read(part, ahead):
+            for _ in range(TOKENS // 4):
+                self._reader.read_all(
+                    ctypes.c_void_p(part.data_ptr()), ctypes.c_long(len(part) // 64), ctypes.c_long(ahead)
+                )
+
+        with ThreadPoolExecutor(len(self._parts)) as pool:
+            tries = ([ahead] * len(self._parts) for ahead in (0, 32, 64, 128))
+            return min(timed(lambda x=x: list(pool.map(read, self._parts, x))) for x in tries) / (TOKENS // 4)
+
+
+def _compile_reader():
+    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("bandwidth.c"), f"{folder}/bandwidth.so"
+        subprocess.run(
+            [os.environ.get("CC", "cc"), native, "-O3", "-shared", "-fPIC", source, "-o", built], check=True
+        )
+        return ctypes.CDLL(built)

@@ -1,0 +1,1 @@
+"""What Tutti is measured beside. `install.sh` puts the servers in `.peers`."""

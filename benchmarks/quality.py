@@ -1,0 +1,130 @@
+"""What each lossy setting of `compact` loses beside float32, in writing, hearing and speaking."""
+
+import argparse
+import math
+import pydoc_data.topics
+import re
+from pathlib import Path
+
+import jiwer
+import numpy as np
+import torch
+
+from benchmarks.asking import tokenizer
+from benchmarks.report import Targets, machine
+from tests.support.clips import encode, spoken
+from tests.support.engines import LocalThinker
+from tests.support.piper import HIGH, MEDIUM, Reference
+from tutti.bench.prompts import THINGS, natural_prompts
+from tutti.settings import ComputeSettings, ModelSettings, StageSettings
+from tutti_code2wav.families.piper import PiperVocoder
+from tutti_runtime.backends import select_backend
+from tutti_runtime.backends.base import Layout
+from tutti_runtime.layers.decoder import CachedDecoder
+from tutti_runtime.media.audio import decode_audio
+from tutti_thinker.media import whisper
+
+SETTINGS = {
+    "float32": {},
+    "--dtype bfloat16": {"dtype": "bfloat16"},
+    "--quantization int8": {"quantization": "int8"},
+}
+PASSAGES, PASSAGE_TOKENS = 16, 1024
+VOICES = ("en_US-john-medium", MEDIUM, HIGH)
+QUESTIONS = (
+    "What do you know about {}?",
+    "Why are {} important?",
+    "Please tell me a short story about {} and {}.",
+)
+NOISE_DECIBELS = 8
+
+
+@torch.inference_mode()
+def perplexity(backend, passages=PASSAGES, length=PASSAGE_TOKENS):
+    """On the reference manual that comes with Python, in passages spread evenly through it."""
+    ids = torch.tensor(tokenizer().encode(" ".join(pydoc_data.topics.topics.values()), verbose=False))
+    family, blocks = LocalThinker("compact", backend).family, -(-length // backend.block_size)
+    decoder, rows = CachedDecoder(family.decoder, blocks), list(range(length))
+    plans, losses = decoder.plans(Layout([length], [length], [list(range(blocks))], rows)), []
+    for start in np.linspace(0, len(ids) - length - 1, passages, dtype=int):
+        hidden, _ = decoder(family.embedding(ids[start : start + length]), torch.tensor(rows), plans)
+        logits = family.head(hidden)[:, 0]
+        losses.append(torch.nn.functional.cross_entropy(logits, ids[start + 1 : start + length + 1]).item())
+    return math.exp(np.mean(losses))
+
+
+def recording(text, voice, noise=0.0):
+    samples, rate = spoken(text, voice)
+    random = np.random.default_rng(len(text))
+    # Half of the noise is hiss, and half is the murmur of the same voice saying other parts of the text.
+    murmur = sum(np.roll(samples, shift) for shift in random.integers(len(samples), size=8))
+    hiss = random.standard_normal(len(samples))
+    mixed = samples + noise * samples.std() * (murmur / murmur.std() + hiss) / 2**0.5
+    return text, decode_audio(encode(mixed / np.abs(mixed).max(), rate))
+
+
+def recordings(folder):
+    """Each set is a list of texts and their samples."""
+    asked = [QUESTIONS[n % 3].format(thing, THINGS[n % 23]) for n, thing in enumerate(THINGS * 2)]
+    prompts, noise = natural_prompts(0), 10 ** (-NOISE_DECIBELS / 20)
+    talks = [" ".join(next(prompts) for _ in range(1 + n % 4)) for n in range(12)]
+    short = [(text, VOICES[n // 16]) for n, text in enumerate(asked)]
+    sets = {
+        "questions": [recording(*pair) for pair in short],
+        "noisy questions": [recording(*pair, noise) for pair in short],
+        "noisy talks": [recording(text, VOICES[n % 3], noise) for n, text in enumerate(talks)],
+    }
+    if folder:
+        sounds = sorted(path for path in folder.iterdir() if path.suffix != ".txt")
+        sets[folder.name] = [
+            (x.with_suffix(".txt").read_text(), decode_audio(x.read_bytes())) for x in sounds
+        ]
+    return sets
+
+
+def word_error_rate(model, clips):
+    said = [text for text, _ in clips]
+    heard = ["".join(segment.text for segment in model.transcribe(samples)) for _, samples in clips]
+    return 100 * jiwer.wer(
+        *([re.sub(r"[^\w\s]", "", text.lower()) for text in side] for side in (said, heard))
+    )
+
+
+def voice_decibels(backend):
+    """How far the vocoder's error lies below the sound of the voice's own graph."""
+    latent, expected = Reference(MEDIUM).say(next(natural_prompts(0)).partition(". ")[0])
+    vocoder = PiperVocoder(None, backend, StageSettings())
+    stream = vocoder.open(argparse.Namespace(voice=MEDIUM))
+    chunks = [*stream.push({vocoder.info.takes[0].name: torch.from_numpy(latent)}), *stream.end_segment()]
+    found = torch.cat([vocoder.decode([chunk.job])[0] for chunk in chunks]).numpy()
+    return 20 * math.log10(expected.std() / (found - expected).std())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--clips", type=Path, help="a folder of further recordings, each with its words in NAME.txt"
+    )
+    sets, targets = recordings(parser.parse_args().clips), Targets()
+    torch.set_grad_enabled(False)
+    words = [f"{name}, {sum(len(text.split()) for text, _ in clips)} words" for name, clips in sets.items()]
+    print(
+        f"{machine()}\n\n| setting | perplexity | {' | '.join(words)} | voice |\n{'|---' * (len(sets) + 3)}|"
+    )
+    exact = None
+    for name, settings in [("float32, Whisper on 30 s windows", {}), *SETTINGS.items()]:
+        backend = select_backend(ComputeSettings(device="cpu", **settings))
+        model = whisper.Whisper(ModelSettings().asr_model, backend, short_windows=exact is not None)
+        score, *rates = found = perplexity(backend), *(word_error_rate(model, x) for x in sets.values())
+        exact = exact or found
+        cells = [f"{score:.3f} ({score / exact[0] - 1:+.2%}{targets.require(name, score < 1.02 * exact[0])})"]
+        cells += [
+            f"{x:.1f}%{targets.require(name, x <= base + 1)}"
+            for x, base in zip(rates, exact[1:], strict=True)
+        ]
+        print(f"| {name} | {' | '.join(cells)} | {voice_decibels(backend):.0f} dB |", flush=True)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()

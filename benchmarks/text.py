@@ -1,0 +1,180 @@
+"""The default model's text beside llama.cpp's server and vLLM, each over HTTP and in each of its settings.
+
+All servers stay up, and take turns. A row shows the peer's setting that was fastest in that row.
+"""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import time
+from pathlib import Path
+
+from benchmarks.asking import TOKENS, Client, prompts_of, said
+from benchmarks.floors import Floors
+from benchmarks.peers.servers import llama_cpp, vllm
+from benchmarks.plot import plot
+from benchmarks.report import Table, machine, peak_memory, shown, take_turns
+from tests.support.processes import ServerProcess
+
+# The bits of each one's weights, and its settings.
+OURS = {
+    "int8": (8, {"quantization": "int8"}),
+    "bfloat16": (16, {"dtype": "bfloat16", "quantization": "none"}),
+    "float32": (16, {"quantization": "none"}),
+}
+PEERS = {
+    f"llama.cpp {kind}, -fa {flash}": (bits, functools.partial(llama_cpp, kind, "--flash-attn", flash))
+    for kind, bits in (("q8_0", 8), ("f16", 16), ("bf16", 16))
+    for flash in ("on", "off")
+} | {
+    f"vLLM {kind}": (bits, functools.partial(vllm, kind))
+    for kind, bits in (("int8", 8), ("bfloat16", 16), ("float32", 16))
+}
+LONG = 1000
+LOADS = (1, 2, 4, 8, 16)
+
+
+def tutti(settings):
+    flags = [part for name, value in settings.items() for part in (f"--{name}", value)]
+    return ServerProcess("serve", "--device", "cpu", "--text-only", "--asr-model", "none", *flags)
+
+
+class Side:
+    """One server. Each is asked the same prompts in the same order."""
+
+    def __init__(self, server):
+        self.server = server
+        self.start_up = time.monotonic() - server.ready().started
+        self._client, self._short, self._long = (
+            Client(server.url),
+            prompts_of(TOKENS),
+            prompts_of(LONG, seed=1),
+        )
+
+    def replies(self, count, clients=None):
+        return self._client.ask([[said(next(self._short))] for _ in range(count)], clients=clients)
+
+    def slowest_of(self, count):
+        return max(result.total for result in self.replies(count))
+
+    def between_tokens(self):
+        (result,) = self.replies(1)
+        return (result.total - result.first_token) / (TOKENS - 1)
+
+    def two_turns(self):
+        """The seconds to the first token of a long prompt, and to that of the turn after it."""
+        messages = [said(next(self._long))]
+        (first,) = self._client.ask([messages], tokens=4)
+        messages += [
+            said("Here is the answer.", "assistant"),
+            said("Thank you. Can you say that more briefly?"),
+        ]
+        return first.first_token, self._client.ask([messages], tokens=4)[0].first_token
+
+    def at_load(self, clients):
+        start = time.perf_counter()
+        results = self.replies(3 * clients, clients)
+        rate = len(results) * TOKENS / (time.perf_counter() - start)
+        return clients, rate, statistics.median(result.total for result in results)
+
+
+def fastest_peer(times, bits=8, kind=""):
+    """A peer may use more bits than Tutti, where that is faster for it."""
+    rivals = (name for name in times if name.startswith(kind) and name in PEERS and PEERS[name][0] >= bits)
+    return min(rivals, key=lambda name: statistics.median(times[name]))
+
+
+def compare(table, sides, rounds):
+    def measure(work):
+        return take_turns({name: lambda _, side=side: work(side) for name, side in sides.items()}, rounds)
+
+    turns = measure(Side.two_turns)
+    rows = {
+        "one client": (measure(lambda x: x.slowest_of(1)), lambda x: f"{TOKENS / x:.0f} tokens/s", 1.1),
+        "eight clients": (
+            measure(lambda x: x.slowest_of(8)),
+            lambda x: f"{8 * TOKENS / x:.0f} tokens/s",
+            1.5,
+        ),
+        f"first token of {LONG:,}": (
+            {name: [x for x, _ in pairs] for name, pairs in turns.items()},
+            shown,
+            1,
+        ),
+    }
+    for own, (bits, _) in OURS.items():
+        for work, (times, form, target) in rows.items():
+            peer = fastest_peer(times, bits)
+            # Targets are for the fastest setting of each class, as the peer's are.
+            table.add(
+                f"{own}: {work}", times[own], times[peer], form, None if own == "float32" else target, peer
+            )
+        first, second = zip(*turns[own], strict=True)
+        table.add(f"{own}: first token of the second turn", second, first, target=10, peer="our first turn")
+    return rows
+
+
+def print_floors(table, sides, rounds):
+    print(
+        "\n| one client's token | at the client | forward pass alone | outside it | reading the weights | share of that limit |"
+    )
+    print("|---" * 6 + "|")
+    for own, (_, settings) in OURS.items():
+        floors = Floors(**settings)
+        works = (sides[own].between_tokens, floors.forward, floors.reading)
+        whole, forward, reading = take_turns(
+            {n: lambda _, x=x: x() for n, x in enumerate(works)}, rounds
+        ).values()
+        outside = statistics.median(a / b - 1 for a, b in zip(whole, forward, strict=True))
+        share = statistics.median(b / a for a, b in zip(whole, reading, strict=True))
+        whole, forward, reading = map(statistics.median, (whole, forward, reading))
+        mark = table.require(f"{own}: time outside the model", outside < 0.05)
+        limit = f"{shown(reading)}, at {floors.weight_bytes / reading / 1e9:.0f} GB/s"
+        print(f"| {own} | {shown(whole)} | {shown(forward)} | {outside:.1%}{mark} | {limit} | {share:.0%} |")
+
+
+def print_servers(sides, rows):
+    print(f"\n| server | {' | '.join(rows)} | start-up | peak memory |\n{'|---' * (len(rows) + 3)}|")
+    for name, side in sides.items():
+        cells = " | ".join(form(statistics.median(times[name])) for times, form, _ in rows.values())
+        print(
+            f"| {name} | {cells} | {side.start_up:.1f} s | {peak_memory(side.server.popen.pid) / 1e9:.2f} GB |"
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--plots", type=Path, help="a folder for text-load.png")
+    parser.add_argument(
+        "--without", nargs="*", default=[], metavar="TEXT", help="leave out the peers so named"
+    )
+    args = parser.parse_args()
+    starters = {name: functools.partial(tutti, settings) for name, (_, settings) in OURS.items()}
+    starters |= {
+        name: start for name, (_, start) in PEERS.items() if not any(x in name for x in args.without)
+    }
+    with contextlib.ExitStack() as stack:
+        sides = {name: Side(stack.enter_context(start())) for name, start in starters.items()}
+        print(machine())
+        table = Table("fastest peer")
+        rows = compare(table, sides, args.rounds)
+        print_servers(sides, rows)
+        print_floors(table, sides, 2 * args.rounds)
+        if args.plots:
+            kinds = {name.split()[0] for name in sides if name in PEERS}
+            names = {f"Tutti {own}": own for own in OURS if own != "float32"}
+            names |= {
+                x: x for x in (fastest_peer(rows["eight clients"][0], kind=kind) for kind in sorted(kinds))
+            }
+            lines = {label: [sides[name].at_load(n) for n in LOADS] for label, name in names.items()}
+            title = f"Text: {TOKENS} tokens in and {TOKENS} out"
+            plot(
+                args.plots / "text-load.png", title, "tokens a second", "seconds for a reply (median)", lines
+            )
+    table.finish()
+
+
+if __name__ == "__main__":
+    main()
