@@ -5,10 +5,12 @@ import base64
 import functools
 import itertools
 import json
+import time
 
 import httpx
 import transformers
 
+from benchmarks.report import peak_memory
 from tutti.bench.load import at_concurrency
 from tutti.bench.prompts import natural_prompts
 from tutti.catalogue import PRESETS
@@ -44,14 +46,20 @@ def prompts_of(tokens, seed=0):
 class Client:
     """Asks any server that speaks OpenAI's API, greedily, for replies of a set length."""
 
-    def __init__(self, url):
-        self.runner = asyncio.Runner()
-        self.http = httpx.AsyncClient(**client_options(url, None))
+    def __init__(self, server):
+        server.ready()
+        self._start_up = time.monotonic() - server.started
+        self._server, self._runner = server, asyncio.Runner()
+        self._http = httpx.AsyncClient(**client_options(server.url, None))
+
+    def costs(self):
+        """Two cells of a table: the server's start-up, and its peak memory so far."""
+        return f"{self._start_up:.1f} s | {peak_memory(self._server.popen.pid) / 1e9:.2f} GB"
 
     def ask(self, conversations, tokens=TOKENS, clients=None, **options):
         """A measurement for each. Unless `clients` is fewer, all are sent at once."""
         bodies = [body(messages, tokens, **options) for messages in conversations]
-        results = self.runner.run(at_concurrency(self.http, bodies, clients or len(bodies)))
+        results = self._runner.run(at_concurrency(self._http, bodies, clients or len(bodies)))
         assert all((x.error, x.tokens) == (None, tokens) for x in results), results
         return results
 

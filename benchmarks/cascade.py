@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.asking import SPEECH, TOKENS, Client, prompts_of, said, spoken
 from benchmarks.peers.stock import Stock
 from benchmarks.plot import plot
-from benchmarks.report import Table, machine, peak_memory, take_turns, timed
+from benchmarks.report import Table, machine, take_turns, timed
 from tests.support.clips import question
 from tests.support.processes import ServerProcess
 from tutti.bench.prompts import THINGS
@@ -26,28 +26,24 @@ LISTENERS = 8
 LOADS = (1, 2, 4, 8, 16, 32)
 
 
-class Side:
-    def __init__(self, server):
-        self.server = server
-        self.start_up = time.monotonic() - server.ready().started
-        self.gaps = 0
-        self._client = Client(server.url)
+class Side(Client):
+    gaps = 0
 
-    def ask(self, questions, clients=None):
+    def listen(self, questions, clients=None):
         contents = (spoken(x) if isinstance(x, bytes) else x for x in questions)
-        return self._client.ask([[said(content)] for content in contents], clients=clients, **SPEECH)
+        return self.ask([[said(content)] for content in contents], clients=clients, **SPEECH)
 
     def first_audio(self, question):
-        return self.ask([question])[0].first_audio
+        return self.listen([question])[0].first_audio
 
     def speech_seconds(self, prompts):
-        results = self.ask(prompts)
+        results = self.listen(prompts)
         self.gaps += sum(result.underruns for result in results)
         return sum(result.audio_seconds for result in results)
 
     def at_load(self, prompts, clients):
         start = time.perf_counter()
-        results = self.ask(itertools.islice(prompts, max(8, 3 * clients)), clients)
+        results = self.listen(itertools.islice(prompts, max(8, 3 * clients)), clients)
         rate = sum(result.audio_seconds for result in results) / (time.perf_counter() - start)
         return clients, rate, np.percentile([result.first_audio for result in results], 90)
 
@@ -60,7 +56,7 @@ def pace(speak, *arguments):
 
 
 def compare(table, sides, stock, inputs, ours, rows, **form):
-    """`ours` takes a side and an input. `rows` has, by name, the same for the stock libraries, and a target."""
+    """`ours` takes a side and an input. Each of `rows` is the same for the stock libraries, and a target."""
     works = {name: lambda n, side=side: ours(side, inputs[n]) for name, side in sides.items()}
     works |= {name: lambda n, work=work: work(stock, inputs[n]) for name, (work, _) in rows.items()}
     times = take_turns(works, len(inputs) - 1)
@@ -109,9 +105,7 @@ def main():
         print("\n| Tutti | gaps in playback | start-up | peak memory |\n|---|---|---|---|")
         for name, side in sides.items():
             gaps = f"{side.gaps}{table.require(f'{name}: gaps', not side.gaps)}"
-            print(
-                f"| {name} | {gaps} | {side.start_up:.1f} s | {peak_memory(side.server.popen.pid) / 1e9:.2f} GB |"
-            )
+            print(f"| {name} | {gaps} | {side.costs()} |")
         if args.plots:
             lines = {
                 f"Tutti {name}": [side.at_load(prompts, n) for n in LOADS] for name, side in sides.items()

@@ -14,7 +14,7 @@ from benchmarks.asking import TOKENS, Client, prompts_of, said
 from benchmarks.floors import Floors
 from benchmarks.peers.servers import llama_cpp, vllm
 from benchmarks.plot import plot
-from benchmarks.report import Table, machine, peak_memory, shown, take_turns
+from benchmarks.report import Table, machine, shown, take_turns
 from tests.support.processes import ServerProcess
 
 # The bits of each one's weights, and its settings.
@@ -40,20 +40,15 @@ def tutti(settings):
     return ServerProcess("serve", "--device", "cpu", "--text-only", "--asr-model", "none", *flags)
 
 
-class Side:
+class Side(Client):
     """One server. Each is asked the same prompts in the same order."""
 
     def __init__(self, server):
-        self.server = server
-        self.start_up = time.monotonic() - server.ready().started
-        self._client, self._short, self._long = (
-            Client(server.url),
-            prompts_of(TOKENS),
-            prompts_of(LONG, seed=1),
-        )
+        super().__init__(server)
+        self._short, self._long = prompts_of(TOKENS), prompts_of(LONG, seed=1)
 
     def replies(self, count, clients=None):
-        return self._client.ask([[said(next(self._short))] for _ in range(count)], clients=clients)
+        return self.ask([[said(next(self._short))] for _ in range(count)], clients=clients)
 
     def slowest_of(self, count):
         return max(result.total for result in self.replies(count))
@@ -65,12 +60,12 @@ class Side:
     def two_turns(self):
         """The seconds to the first token of a long prompt, and to that of the turn after it."""
         messages = [said(next(self._long))]
-        (first,) = self._client.ask([messages], tokens=4)
+        (first,) = self.ask([messages], tokens=4)
         messages += [
             said("Here is the answer.", "assistant"),
             said("Thank you. Can you say that more briefly?"),
         ]
-        return first.first_token, self._client.ask([messages], tokens=4)[0].first_token
+        return first.first_token, self.ask([messages], tokens=4)[0].first_token
 
     def at_load(self, clients):
         start = time.perf_counter()
@@ -116,9 +111,7 @@ def compare(table, sides, rounds):
 
 
 def print_floors(table, sides, rounds):
-    print(
-        "\n| one client's token | at the client | forward pass alone | outside it | reading the weights | share of that limit |"
-    )
+    print("\n| a token | at the client | forward pass | outside it | reading the weights | share of that |")
     print("|---" * 6 + "|")
     for own, (_, settings) in OURS.items():
         floors = Floors(**settings)
@@ -138,9 +131,7 @@ def print_servers(sides, rows):
     print(f"\n| server | {' | '.join(rows)} | start-up | peak memory |\n{'|---' * (len(rows) + 3)}|")
     for name, side in sides.items():
         cells = " | ".join(form(statistics.median(times[name])) for times, form, _ in rows.values())
-        print(
-            f"| {name} | {cells} | {side.start_up:.1f} s | {peak_memory(side.server.popen.pid) / 1e9:.2f} GB |"
-        )
+        print(f"| {name} | {cells} | {side.costs()} |")
 
 
 def main():
