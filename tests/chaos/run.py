@@ -16,8 +16,8 @@ from tests.support.processes import wait_for
 _CLIENTS = 6
 _DROP_SHARE = 0.1
 _HANG_SECONDS = 180
-# gRPC adds threads on a busy machine, and ends them once they have idled.
-_SETTLE_SECONDS = 120
+# For the last connections to close.
+_SETTLE_SECONDS = 10
 # Of 32,768. Batches of other shapes round differently; a click would be thousands.
 _SAMPLE_ERROR = 8
 _FAULTS = ("kill", "kill", "kill", "drain", "pause", "freeze", "freeze", "freeze veteran")
