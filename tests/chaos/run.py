@@ -80,7 +80,7 @@ class Run:
             (
                 kind,
                 chance.randrange(self._variants),
-                chance.random() if chance.random() < _DROP_SHARE else None,
+                chance.random() ** 3 if chance.random() < _DROP_SHARE else None,
             )
             for kind in chance.choices(kinds, weights, k=requests)
         ]

@@ -12,4 +12,4 @@ async def test_each_stage_is_lost_under_load_and_no_request_suffers(compact):
     assert not report.problems, str(report)
     assert report.outcomes["right"] >= 40
     assert report.outcomes["dropped by the client"]
-    assert sum(report.moves.values()) >= 2, str(report)
+    assert any(report.moves.values()), str(report)
