@@ -35,6 +35,7 @@ QUESTIONS = (
     "What do you know about {}?",
     "Why are {} important?",
     "Please tell me a short story about {} and {}.",
+    "I read about {} last week, and now I wonder what they have to do with {}.",
 )
 NOISE_DECIBELS = 8
 
@@ -65,10 +66,10 @@ def recording(text, voice, noise=0.0):
 
 def recordings(folder):
     """Each set is a list of texts and their samples."""
-    asked = [QUESTIONS[n % 3].format(thing, THINGS[n % 23]) for n, thing in enumerate(THINGS * 2)]
+    asked = [text.format(THINGS[n], THINGS[n - 5]) for text in QUESTIONS for n in range(len(THINGS))]
     prompts, noise = natural_prompts(0), 10 ** (-NOISE_DECIBELS / 20)
     talks = [" ".join(next(prompts) for _ in range(1 + n % 4)) for n in range(12)]
-    short = [(text, VOICES[n // 16]) for n, text in enumerate(asked)]
+    short = [(text, VOICES[n % 3]) for n, text in enumerate(asked)]
     sets = {
         "questions": [recording(*pair) for pair in short],
         "noisy questions": [recording(*pair, noise) for pair in short],

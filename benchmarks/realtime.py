@@ -17,7 +17,7 @@ from benchmarks.report import Table, machine
 from tests.gateway.realtime_client import speech
 from tests.support.processes import ServerProcess
 from tutti.bench.prompts import THINGS
-from tutti_gateway.audio import whole_file
+from tutti.sound import whole_file
 
 TOKENS = 32
 PIECE_SECONDS = 0.02

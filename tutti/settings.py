@@ -128,6 +128,9 @@ class ModelSettings:
         "MODEL",
         "the Whisper that hears for a model without ears: a hub name, a folder, or 'none'",
     )
+    asr_full_window: bool = _setting(
+        False, switch, "", "hear even a short question in Whisper's full 30 s, which takes four times as long"
+    )
     voice: tuple[str, ...] = _setting(
         (),
         listed,

@@ -6,7 +6,6 @@ import numpy as np
 from tutti.errors import InvalidRequestError, quoted
 from tutti.sound import FORMATS as ALL_FORMATS
 from tutti.sound import SAMPLE_RATE, Writer
-from tutti.sound import whole_file as whole_file
 from tutti.tensors import Array
 
 # OpenAI's, all of which can be streamed.

@@ -16,8 +16,8 @@ _RATE = 16000
 
 
 class Ears:
-    def __init__(self, name: str, backend: Backend, workers: Workers) -> None:
-        self._whisper = Whisper(name, backend)
+    def __init__(self, name: str, backend: Backend, workers: Workers, full_window: bool = False) -> None:
+        self._whisper = Whisper(name, backend, short_windows=not full_window)
         self._workers = workers
 
     async def hear(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:

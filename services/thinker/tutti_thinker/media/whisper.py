@@ -20,15 +20,15 @@ from tutti_thinker.media.whisper_model import WhisperModel
 from tutti_thinker.media.whisper_tokens import Vocabulary
 
 _FULL_WINDOW = 30 * RATE
-# The encoder's time grows with its window, but under 10 s Whisper starts to repeat itself.
-_SHORT_WINDOWS = (10 * RATE, 15 * RATE, 20 * RATE)
+# The encoder's time grows with its window, but under 8 s Whisper starts to mishear and to repeat itself.
+_SHORT_WINDOWS = (8 * RATE, 10 * RATE, 15 * RATE, 20 * RATE)
 # Whisper knows that the speech is over from the silence after it.
 _SHORT_WINDOW_MARGIN = 2 * RATE
 # A long recording is cut at the best pause in this last part of each window.
 _CUT_RANGE = 8 * RATE
 
 # A short window is believed only within all three of these.
-_SURE_LOGPROB = -0.7
+_SURE_LOGPROB = -0.4
 _SURE_LANGUAGE = 0.5
 _SURE_NO_SPEECH = 0.4
 # Past this doubt, which is the chance of no speech less the mean log-probability, the words are invented.

@@ -75,7 +75,7 @@ def texts(segments):
     return [segment.text for segment in segments]
 
 
-@pytest.mark.parametrize(("seconds", "window"), [(1, 10), (8, 10), (9, 15), (18, 20), (19, 30)])
+@pytest.mark.parametrize(("seconds", "window"), [(1, 8), (6, 8), (8, 10), (9, 15), (18, 20), (19, 30)])
 def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
     whisper, model = scripted(says(" Hello."))
     assert texts(whisper.transcribe(syllables(seconds))) == ["Hello."]
@@ -90,7 +90,7 @@ def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
 def test_a_doubtful_short_window_gives_way_to_the_full_one(scripted, short):
     whisper, model = scripted(short, says(" Hello."))
     assert texts(whisper.transcribe(syllables(2))) == ["Hello."]
-    assert model.windows == [10, 30]
+    assert model.windows == [8, 30]
 
 
 def test_a_speaker_may_repeat_a_phrase(scripted):
@@ -111,7 +111,7 @@ def test_windows_meet_in_a_pause_and_are_heard_only_when_asked_for(scripted):
     first = next(segments)
     assert (first.text, model.windows) == ("One. Two.", [30])
     [second] = segments
-    assert (second.text, model.windows) == (" Three.", [30, 10])
+    assert (second.text, model.windows) == (" Three.", [30, 8])
     assert second.start == pytest.approx(26, abs=0.15)
 
 
