@@ -31,6 +31,8 @@ class Model:
     has_talker: bool = True
     # True for a pipeline of diffusers. Its `model_type` is the pipeline's class.
     draws: bool = False
+    # Whether its loss in int8 was measured and found small, so that `--quantization auto` may choose that.
+    suits_int8: bool = False
 
     def files(self) -> ModelFiles:
         if self.checkpoint.endswith(_BARE_SUFFIX):
@@ -60,7 +62,9 @@ class Model:
 
 PRESETS = {
     # The checkpoint names no sampling defaults, and at temperature 1 so small a model writes nonsense.
-    "compact": Model("HuggingFaceTB/SmolLM2-135M-Instruct", "llama", Sampling(temperature=0.5, top_p=0.9)),
+    "compact": Model(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "llama", Sampling(temperature=0.5, top_p=0.9), suits_int8=True
+    ),
 }
 
 

@@ -9,6 +9,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import grpc
@@ -41,6 +42,8 @@ class Stage(ABC):
     default_port: ClassVar[int]
     # The share of the machine's cores that this role takes unless it is told a number.
     core_share: ClassVar[float]
+    # What `--dtype auto` means here, unless it is left to the device.
+    auto_dtype: ClassVar[str] = "auto"
     patience: ClassVar[Patience] = Patience()
 
     def __init__(self, settings: StageSettings) -> None:
@@ -73,13 +76,17 @@ class Stage(ABC):
         if name is None:
             raise SetupError(f"The model {title} has no {self.role} stage. Leave it out.")
         family = plugins.load(f"families.{self.role}", name, f"{self.role} family")
-        backend = select_backend(self.settings, self.core_share, (self.role, name))
+        asked = self.settings
+        # Whoever names a dtype or an engine expects just that.
+        is_free = (asked.quantization, asked.dtype, asked.engine) == ("auto", "auto", "native")
+        compute = replace(asked, dtype=self.auto_dtype) if asked.dtype == "auto" else asked
+        backend = select_backend(compute, self.core_share, (self.role, name), is_free and model.suits_int8)
         info = StageInfo(
             role=self.role,
             model=title,
             family=name,
             device=str(backend.device),
-            dtype=backend.dtype_name,
+            dtype=backend.precision,
             version=__version__,
         )
         info.MergeFrom(self.load(family, model, backend))
@@ -131,7 +138,8 @@ def _unused_flags(settings: StageSettings, info: StageInfo, has_cache: bool) -> 
     asked_device = settings.device.removeprefix("torch:").partition(":")[0]
     unused = {
         "--device": asked_device not in ("auto", "cpu") and info.device == "cpu",
-        "--dtype": settings.dtype not in ("auto", info.dtype),
+        "--dtype": settings.dtype not in ("auto", info.dtype) and info.dtype != "int8",
+        "--quantization": settings.quantization == "int8" and info.dtype == "float32",
         "--max-num-seqs": settings.max_num_seqs not in (None, info.max_num_seqs),
         "--max-model-len": settings.max_model_len and not has_cache,
         "--max-num-batched-tokens": settings.max_num_batched_tokens and not has_cache,

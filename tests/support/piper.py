@@ -97,8 +97,9 @@ def _add_speakers(model):
         graph.node.insert(at, node)
 
 
-def loaded(kind, *voices, **settings):
-    stage = kind(StageSettings(voice=tuple(map(str, voices)), device="cpu", threads=1, **settings))
+def loaded(kind, *voices, quantization="none", **settings):
+    settings |= {"device": "cpu", "threads": 1, "quantization": quantization}
+    stage = kind(StageSettings(voice=tuple(map(str, voices)), **settings))
     stage.prepare()
     return stage
 

@@ -15,6 +15,8 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from tests.support.clips import encode, question
+from tutti.settings import ComputeSettings
+from tutti_runtime.backends import found_cards, select_backend
 from tutti_runtime.media.audio import decode_audio
 
 SPEECH = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
@@ -211,3 +213,11 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(compact, client, options, sta
     assert set(caught.value.body) == {"message", "type", "param", "code"}
     assert cause in caught.value.body["message"]
     compact.wait_until_idle()
+
+
+def test_the_default_is_int8_where_that_is_faster(compact):
+    fast = select_backend(ComputeSettings(device="cpu"), may_round=True)
+    dtypes = {role: stage.info.dtype for role, stage in compact.stages().items()}
+    if not found_cards():
+        assert (dtypes["thinker"], dtypes["code2wav"]) == (fast.precision, fast.convolution_precision)
+    assert fast.precision == ("int8" if fast.prefers_int8 else "float32")

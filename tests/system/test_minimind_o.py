@@ -31,7 +31,7 @@ GREEDY = {"temperature": 0}
 def server():
     # Two slots, short steps, and caches of 11 and 9 blocks, where the recorded case needs 7 and 4.
     flags = ["--max-num-seqs", 2, "--max-num-batched-tokens", 20, "--image-model", "none"]
-    flags += ["--thinker-kv-cache-memory-bytes", 12 * 9728, "--talker-kv-cache-memory-bytes", 10 * 4096]
+    flags += ["--thinker-kv-cache-memory-bytes", 12 * 17920, "--talker-kv-cache-memory-bytes", 10 * 16384]
     with ServerProcess("serve", MINIMIND, "--codec-model", tiny_mimi(), *flags) as server:
         yield server.ready()
 

@@ -1,6 +1,7 @@
 """Devices. No file outside this package asks which one it is on."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from tutti import plugins
@@ -16,9 +17,15 @@ _SPLIT_ROLE = "thinker"
 
 
 def select_backend(
-    settings: ComputeSettings, core_share: float = 1.0, stage: tuple[str, str] | None = None
+    settings: ComputeSettings,
+    core_share: float = 1.0,
+    stage: tuple[str, str] | None = None,
+    may_round: bool = False,
 ) -> Backend:
-    """The back end that `--device` names, or the first of several. `stage` is a role and its family."""
+    """The back end that `--device` names, or the first of several. `stage` is a role and its family.
+
+    With `may_round`, it works in int8 where that is faster.
+    """
     devices = (_auto_device(settings, stage),) if settings.device == "auto" else listed(settings.device)
     kinds = {device.partition(":")[0] for device in devices}
     if len(kinds) != 1:
@@ -42,6 +49,8 @@ def select_backend(
             f"The devices {settings.device} differ in their best dtype. Choose one with --dtype."
         )
     backend = parts[0]
+    if may_round and backend.prefers_int8:
+        backend = parts[0] = kind(devices[0], replace(settings, quantization="int8"), core_share)
     backend.further_parts = parts[1:]
     backend.make_current()
     for part in parts:

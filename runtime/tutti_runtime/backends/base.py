@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from tutti.errors import SetupError
@@ -95,8 +96,8 @@ class Backend:
         if settings.quantization == "int8" and not self.has_int8:
             raise SetupError(
                 "--quantization int8 runs only on Tutti's own CPU kernels, which need --device cpu, a C "
-                "compiler and any --dtype but float16. Leave the flag out, or give it to one stage, as "
-                "--talker-quantization."
+                "compiler, the native engine and any --dtype but float16. Leave the flag out, or give it to "
+                "one stage, as --talker-quantization."
             )
         self.threads = settings.threads or self.auto_threads(core_share)
         torch.set_num_threads(self.threads)
@@ -142,6 +143,10 @@ class Backend:
     def precision(self) -> str:
         """The narrowest type that it multiplies in, which may be narrower than its tensors."""
         return self.dtype_name
+
+    @property
+    def convolution_precision(self) -> str:
+        return self.precision
 
     def summary(self) -> str:
         return f"{self.device}, {self.dtype_name}, {self.threads} thread(s)"
@@ -221,7 +226,7 @@ class Backend:
         tables = np.zeros((len(layout.tables), self.table_width(max(map(len, layout.tables)))), np.int64)
         for row, own in zip(tables, layout.tables, strict=True):
             row[: len(own)] = own
-        slots, table, lengths = (self.place(torch.as_tensor(x)) for x in (layout.slots, tables, layout.total))
+        slots, table, lengths = (self.upload(integers(x)) for x in (layout.slots, tables, layout.total))
         chunks = tuple(pair for pair in zip(layout.new, layout.total, strict=True) if pair[0] > 1)
         return Plan(slots, table, lengths, chunks)
 
@@ -382,6 +387,11 @@ class Backend:
     def attend_to(self, k: Tensor, v: Tensor) -> Op:
         """`attend_all` for keys and values that many queries will read, as a decoder reads its encoder's."""
         return functools.partial(self.attend_all, k=k.contiguous(), v=v.contiguous())
+
+
+def integers(values: ArrayLike) -> Tensor:
+    """On the host. For the short lists of every step, this is several times faster than `torch.tensor`."""
+    return torch.from_numpy(np.asarray(values, np.int64))
 
 
 def _present_device(name: str) -> torch.device:

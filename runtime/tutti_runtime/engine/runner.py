@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.base import Backend, Layout, Plan
+from tutti_runtime.backends.base import Backend, Layout, Plan, integers
 from tutti_runtime.engine.blocks import SCRATCH_BLOCK
 from tutti_runtime.engine.request import AnyRequest, Inputs, Model
 from tutti_runtime.engine.scheduler import Span
@@ -64,8 +64,10 @@ class Runner:
 
 def _gather(spans: list[Span[AnyRequest]]) -> Inputs:
     parts = [span.sequence.inputs(span.start, span.stop) for span in spans]
-    positions = torch.tensor([row for span in spans for row in range(span.start, span.stop)])
+    positions = integers([row for span in spans for row in range(span.start, span.stop)])
     inputs = {"positions": positions}
+    if len(parts) == 1:
+        return inputs | parts[0]
     # What only some requests have, such as a picture's features, is zero for the others.
     for name, like in {name: rows for part in parts for name, rows in part.items()}.items():
         pairs = zip(parts, spans, strict=True)

@@ -27,7 +27,10 @@ class Rotary:
         """cos and sin, each [rows, 1, head_dim], for positions [rows] or [rows, 3] (time, height, width)."""
         each = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self._axes)
         angles = each[:, None] * self._frequencies
-        return (angles.cos() * self._gain).to(self._dtype), (angles.sin() * self._gain).to(self._dtype)
+        cos, sin = angles.cos(), angles.sin()
+        if self._gain != 1:
+            cos, sin = cos * self._gain, sin * self._gain
+        return cos.to(self._dtype), sin.to(self._dtype)
 
 
 def _axes(count: int, rope: dict[str, Any]) -> Tensor:

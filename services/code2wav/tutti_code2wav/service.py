@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import grpc
@@ -14,7 +13,6 @@ from tutti.catalogue import Model
 from tutti.errors import TuttiError
 from tutti.pieces import PIECE_BYTES
 from tutti.seeds import seed_of
-from tutti.settings import StageSettings
 from tutti.v1 import code2wav_pb2_grpc
 from tutti.v1.code2wav_pb2 import Samples, VocodeAccepted, VocodeRequest, VocodeResponse, VocodeStart
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, StageDone, StageInfo, StageLoad
@@ -35,10 +33,8 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
     service_name = "tutti.v1.Code2WavService"
     default_port = 50063
     core_share = 0.5
-
-    def __init__(self, settings: StageSettings) -> None:
-        # Vocoders are small, and their rounding can be heard.
-        super().__init__(replace(settings, dtype="float32") if settings.dtype == "auto" else settings)
+    # Vocoders are small, and their rounding can be heard.
+    auto_dtype = "float32"
 
     def attach(self, server: grpc.aio.Server) -> None:
         code2wav_pb2_grpc.add_Code2WavServiceServicer_to_server(self, server)

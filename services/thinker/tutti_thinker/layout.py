@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
+from tutti_runtime.backends.base import integers
 from tutti_runtime.engine.blocks import content_key
 from tutti_runtime.engine.request import Inputs
 
@@ -93,7 +94,7 @@ class PromptRows:
 
     def text_inputs(self, start: int, stop: int, sequence: Sequence[int]) -> Inputs:
         length = len(self.ids)
-        inputs = {"ids": torch.tensor([*self.ids[start:stop], *sequence[max(start, length) : stop]])}
+        inputs = {"ids": integers([*self.ids[start:stop], *sequence[max(start, length) : stop]])}
         if self.positions is not None:
             later = (
                 torch.arange(max(start, length), max(stop, length)) - length + 1 + self.positions[-1].max()

@@ -58,14 +58,14 @@ def test_an_outside_back_end_runs_a_model(outside):
 
 
 def test_auto_asks_every_back_end_and_logs_its_choice(outside, caplog):
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "tutti_runtime"):
         assert type(select("auto")).__name__ == "Abacus"
     assert "auto chose abacus" in caplog.text
     assert "aardvark is passed over" in caplog.text
 
 
 def test_only_auto_falls_back(outside, caplog):
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.INFO, "tutti_runtime"):
         assert type(select("auto", "diffusion")).__name__ != "Abacus"
     assert "passes over abacus: An abacus cannot draw." in caplog.text
     with pytest.raises(SetupError, match="cannot draw"):

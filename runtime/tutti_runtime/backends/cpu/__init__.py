@@ -9,7 +9,8 @@ from tutti_runtime.backends.cpu.stock import StockCpuBackend
 
 def cpu_backend(device: str, settings: ComputeSettings, core_share: float = 1.0) -> Backend:
     # vLLM computes in the dtype of the back end's tensors, which for our kernels is always float32.
-    dtypes = ("auto", "float32") if settings.engine == "vllm" else ("auto", "float32", "bfloat16")
-    if settings.dtype in dtypes and (kernels := load_kernels()) is not None:
+    is_narrowed = settings.dtype == "bfloat16" or settings.quantization == "int8"
+    is_ours = settings.dtype != "float16" and not (is_narrowed and settings.engine == "vllm")
+    if is_ours and (kernels := load_kernels()) is not None:
         return NativeCpuBackend(device, settings, core_share, kernels)
     return StockCpuBackend(device, settings, core_share)

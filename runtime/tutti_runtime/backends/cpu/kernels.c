@@ -70,6 +70,11 @@ static long inside_mlp(const void *job, long task) {
     return 0;
 }
 
+static long multiply_before(const layer *next, const layer *l, const float *x, float *out, long rows) {
+    if (next) expect(next->weight, CEIL_DIV(next->outputs, PANEL) * panel_bytes_of(next));
+    return multiply(l, x, out, 1, rows, NULL, 0);
+}
+
 // `result` gets the last block's x [rows][hidden], and then its residual.
 long run_blocks(const block *blocks, float *const *caches, long count, const float *x, const float *residual,
                 float *result, const float *cos, const float *sin, const int64_t *slots, const int64_t *tables,
@@ -81,15 +86,15 @@ long run_blocks(const block *blocks, float *const *caches, long count, const flo
         if (!(s.narrow = scratch_memory(FOR_CALLER, 2 * half * sizeof(float)))) return 1;
         s.block = b, s.wide = s.narrow + half, s.cache = *caches++, s.size = b->out->inputs / b->heads;
         failed = in_parallel(before_attention, &s, tasks)
-                 || multiply(b->qkv, s.narrow, s.wide, 1, rows, NULL, 0)
+                 || multiply_before(b->out, b->qkv, s.narrow, s.wide, rows)
                  || in_parallel(into_cache, &s, tasks)
                  || attend(s.cache, s.wide, b->qkv->outputs, s.narrow, tables, table_width, runs, run_count, b->heads,
                            b->kv_heads, s.size, b->in_pairs, 1)
-                 || multiply(b->out, s.narrow, s.wide, 1, rows, NULL, 0)
+                 || multiply_before(b->gate_up, b->out, s.narrow, s.wide, rows)
                  || in_parallel(before_mlp, &s, tasks)
-                 || multiply(b->gate_up, s.narrow, s.wide, 1, rows, NULL, 0)
+                 || multiply_before(b->down, b->gate_up, s.narrow, s.wide, rows)
                  || in_parallel(inside_mlp, &s, tasks)
-                 || multiply(b->down, s.narrow, result, 1, rows, NULL, 0);
+                 || multiply_before(b + 1 < blocks + count ? b[1].qkv : NULL, b->down, s.narrow, result, rows);
     }
     return failed;
 }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan
+from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
 from tutti_runtime.backends.cpu.products import (
     Convolution,
     GroupedProduct,
@@ -25,6 +25,7 @@ from tutti_runtime.backends.cpu.stock import StockCpuBackend
 
 # A long chunk's attention is cut into runs of this many rows, for the threads to share.
 _RUN_ROWS = 12
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 _MOST_KEY_VALUES = 128 * 1024
 
 
@@ -52,6 +53,8 @@ class FusedBlocks:
         self._owners = blocks  # They keep alive what the addresses point at.
         self._blocks = (_Block * len(blocks))(*(_described(block, in_pairs) for block in blocks))
         self._hidden, self._run = len(blocks[0].attention_norm), kernels.run_blocks
+        self._cache: list[Tensor] = []
+        self._addresses = addresses([])
 
     def __call__(
         self,
@@ -67,10 +70,12 @@ class FusedBlocks:
         shape = (plan.slots.shape[0], self._hidden)
         if not x.shape == residual.shape == shape:
             raise ValueError(f"A step of {list(shape)} was given {list(x.shape)}.")
-        result, caches = torch.empty(2, *shape), addresses(cache[chosen])
+        if cache is not self._cache:
+            self._cache, self._addresses = cache, addresses(cache)
+        result, caches = torch.empty(2, *shape), ctypes.byref(self._addresses, chosen.start * _POINTER_BYTES)
         tensors = (tensor.data_ptr() for tensor in (x, residual, result, cos, sin, plan.slots))
         first = ctypes.byref(self._blocks[chosen.start])
-        self._run(first, caches, len(caches), *tensors, *plan.arguments, shape[0])
+        self._run(first, caches, chosen.stop - chosen.start, *tensors, *plan.arguments, shape[0])
         x, residual = result.unbind()
         return x, residual
 
@@ -95,17 +100,21 @@ class NativeCpuBackend(StockCpuBackend):
         self.dtype = torch.float32
         self.prefers_int8 = not kernels.emulates_int8()
         self._kernels = kernels
-        unquantized = "bfloat16" if settings.dtype == "bfloat16" else "float32"
-        self._precision = "int8" if settings.quantization == "int8" else unquantized
-        # Beside int8, whose noise a vocoder would make heard, attention and convolutions take bfloat16.
-        self._in_pairs = self._precision != "float32" and bool(kernels.multiplies_bfloat16())
-        self._convolving = "bfloat16" if self._in_pairs else unquantized
+        # Whether attention multiplies in bfloat16, and so caches that.
+        self._in_pairs = self.precision != "float32" and bool(kernels.multiplies_bfloat16())
         # Unlike torch's, this pool waits for no absent thread, so it may use whatever cores are idle.
         kernels.use_threads(settings.threads or self.auto_threads(1))
 
     @property
     def precision(self) -> str:
-        return self._precision
+        if self.settings.quantization == "int8":
+            return "int8"
+        return "bfloat16" if self.settings.dtype == "bfloat16" else "float32"
+
+    @property
+    def convolution_precision(self) -> str:
+        """Never int8, whose noise a vocoder would make heard."""
+        return "bfloat16" if self._in_pairs or self.settings.dtype == "bfloat16" else "float32"
 
     def summary(self) -> str:
         bits = self._kernels.panel_width() * 16
@@ -123,7 +132,7 @@ class NativeCpuBackend(StockCpuBackend):
             for start in range(0, new, _RUN_ROWS):
                 runs.append((sequence, row + start, min(_RUN_ROWS, new - start), total - new + start + 1))
             row += new
-        return RunPlan(**vars(super().plan(layout)), runs=torch.tensor(runs))
+        return RunPlan(**vars(super().plan(layout)), runs=integers(runs))
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
         return Product(self._kernels, self.precision, weight[:, None], bias)
@@ -135,10 +144,12 @@ class NativeCpuBackend(StockCpuBackend):
         return FusedBlocks(self._kernels, blocks, self._in_pairs)
 
     def conv1d(self, weight: Tensor, bias: Tensor | None, *, padding: int = 0, dilation: int = 1) -> Op:
-        return Convolution(self._kernels, self._convolving, weight.transpose(1, 2), bias, dilation, padding)
+        return Convolution(
+            self._kernels, self.convolution_precision, weight.transpose(1, 2), bias, dilation, padding
+        )
 
     def conv_transpose1d(self, weight: Tensor, bias: Tensor | None, *, stride: int, padding: int = 0) -> Op:
-        return Upsampling(self._kernels, self._convolving, weight, bias, stride, padding)
+        return Upsampling(self._kernels, self.convolution_precision, weight, bias, stride, padding)
 
     def leaky_residual(self, convolve: Op, slope: float) -> Callable[..., Tensor]:
         return cast(Convolution, convolve).after_leaky_relu(slope)

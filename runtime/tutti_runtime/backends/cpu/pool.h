@@ -19,6 +19,7 @@ typedef long (*task_fn)(const void *job, long task);
 // Longer than Python takes between two calls of one step, so that no call has to wake a worker.
 #define STAY_AWAKE_NANOSECONDS 400000
 #define MOST_THREADS 256
+#define MOST_FETCHED (256 * 1024)  // Bytes. They must stay in the second-level cache.
 
 static struct {
     pthread_mutex_t in_use, sleep_lock;
@@ -27,6 +28,8 @@ static struct {
     _Alignas(64) task_fn run;
     const void *job;
     long tasks;
+    const char *_Atomic expected;
+    atomic_long expected_bytes;
     _Alignas(64) atomic_long unfinished, failed, sleepers;
     struct { _Alignas(64) atomic_long unclaimed; } shares[MOST_THREADS];
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
@@ -39,6 +42,22 @@ static long nanoseconds(void) {
 
 static long share_start(long share) { return (pool.tasks * share + pool.workers) / (pool.workers + 1); }
 static int has_tasks(long share) { return pool.shares[share].unclaimed > 0; }
+
+// Tells the threads what the job after the coming one will read.
+static void expect(const char *memory, long bytes) {
+    atomic_store_explicit(&pool.expected_bytes, bytes, memory_order_relaxed);
+    atomic_store_explicit(&pool.expected, memory, memory_order_relaxed);
+}
+
+// A step is bound by memory, so a thread that has to wait fetches the start of its next share meanwhile.
+static void wait_a_little(long own) {
+    static _Thread_local const char *memory;
+    static _Thread_local long fetched;
+    if (memory != pool.expected) memory = pool.expected, fetched = 0;
+    long share = pool.expected_bytes / (pool.workers + 1);
+    if (fetched >= share || fetched >= MOST_FETCHED) sched_yield();
+    else for (int line = 0; line < 32; line++, fetched += 64) __builtin_prefetch(memory + own * share + fetched, 0, 2);
+}
 
 static void run_tasks(long own) {
     // A claim that succeeds keeps the job from ending, so the job's fields are safe to read after it.
@@ -54,7 +73,7 @@ static void run_tasks(long own) {
 static void *work(void *number) {
     for (long own = (long)number;;) {
         long until = nanoseconds() + STAY_AWAKE_NANOSECONDS;
-        while (!has_tasks(own) && nanoseconds() < until) sched_yield();
+        while (!has_tasks(own) && nanoseconds() < until) wait_a_little(own);
         if (!has_tasks(own)) {
             pthread_mutex_lock(&pool.sleep_lock);
             pool.sleepers++;
@@ -95,7 +114,7 @@ static long in_parallel(task_fn run, const void *job, long tasks) {
         pthread_mutex_unlock(&pool.sleep_lock);
     }
     run_tasks(0);
-    while (pool.unfinished) sched_yield();
+    while (pool.unfinished) wait_a_little(0);
     failed = pool.failed;
     pthread_mutex_unlock(&pool.in_use);
     return failed;

@@ -11,7 +11,7 @@ enum format { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8 };
 #define TILE (REGISTERS == 32 ? 8 : 6)  // Rows computed at once. Their sums, the weights and an input fit the registers.
 #define INT8_TILE (REGISTERS == 32 ? 8 : 4)
 #define FETCH_AHEAD 8192           // Bytes. The hardware's own prefetcher stops at the end of each page.
-#define TASK_WEIGHTS 16384         // Enough to be worth a claim, and few enough to share out evenly.
+#define TASK_WEIGHTS 32768         // Enough to be worth a claim, and few enough to share out evenly.
 #define STAGED_BYTES (192 * 1024)  // A task's inputs stay in the second-level cache.
 
 typedef struct {
@@ -39,6 +39,8 @@ INLINE long reach_of(const layer *l) { return (l->taps - 1) * l->dilation; }
 INLINE long steps_of(const layer *l, enum format format) {
     return format < BFLOAT16_PAIRS ? l->inputs : ROUND_UP(l->inputs, GROUP) / (format == INT8 ? 4 : 2);
 }
+
+INLINE long panel_bytes_of(const layer *l) { return l->taps * steps_of(l, l->format) * step_bytes(l->format); }
 
 INLINE void fetch(lookahead *ahead, enum format format) {
     UNROLLED for (long line = 0; line < step_bytes(format); line += 64) __builtin_prefetch(ahead->at + line, 0, 2);
@@ -175,7 +177,7 @@ static long product_task(const void *job, long task) {
     long first_panel = task % p->tasks_across * p->panels_per_task;
     long end_panel = MIN(CEIL_DIV(l->outputs, PANEL), first_panel + p->panels_per_task);
     long tiles = CEIL_DIV(rows, l->format == INT8 ? INT8_TILE : TILE), tile_rows = CEIL_DIV(rows, tiles);
-    long panel_bytes = l->taps * steps_of(l, l->format) * step_bytes(l->format), slice = panel_bytes / tiles;
+    long panel_bytes = panel_bytes_of(l), slice = panel_bytes / tiles;
     const char *x = staged_rows(p, first_row, rows);
     if (!x) return 1;
     long places[rows];

@@ -3,9 +3,11 @@
 import copy
 import ctypes
 import enum
+import threading
 from collections.abc import Sequence
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +20,7 @@ _WIDENED = {torch.float32: _Format.FLOAT32, torch.bfloat16: _Format.BFLOAT16, to
 _GROUP = 32
 # Weights are rounded this many outputs at a time, so that a vocabulary is never in float32 all at once.
 _ROUNDED_AT_ONCE = 1024
+_PIECE_BYTES = 64 << 20
 
 
 class _Layer(ctypes.Structure):
@@ -26,6 +29,26 @@ class _Layer(ctypes.Structure):
         *((name, ctypes.c_long) for name in ("format", "inputs", "outputs", "taps", "dilation", "padding")),
         ("slope", ctypes.c_double),
     )
+
+
+class _HugePages:
+    """Weights lie end to end in large pieces of memory. On small pages they are read more slowly."""
+
+    def __init__(self) -> None:
+        self._lock, self._free = threading.Lock(), torch.empty(0, dtype=torch.uint8)
+
+    def copy_of(self, weight: Tensor) -> Tensor:
+        size = weight.nbytes + -weight.nbytes % 64
+        with self._lock:
+            if size > len(self._free):
+                # numpy asks the system for huge pages. Those that are never written cost nothing.
+                piece = np.empty(max(size, _PIECE_BYTES) + 64, np.uint8)
+                self._free = torch.from_numpy(piece[-piece.ctypes.data % 64 :])
+            own, self._free = self._free[: weight.nbytes], self._free[size:]
+        return own.view(weight.dtype).view(weight.shape).copy_(weight)
+
+
+_huge_pages = _HugePages()
 
 
 class Product:
@@ -44,7 +67,7 @@ class Product:
         spare = -self._outputs % kernels.panel_width()
         bias = F.pad(torch.zeros(self._outputs) if bias is None else bias.float(), (0, spare))
         form, packed, scale = _packed(kernels, precision, F.pad(weight, (0, 0, 0, 0, 0, spare)))
-        self._parts = packed, bias, scale
+        self._parts = _huge_pages.copy_of(packed), bias, scale
         pointers = [None if part is None else part.data_ptr() for part in self._parts]
         self.layer = _Layer(*pointers, form, self._inputs, self._outputs, taps, dilation, padding, 1.0)
         self.address = ctypes.addressof(self.layer)
@@ -144,7 +167,7 @@ def _packed(kernels: ctypes.CDLL, precision: str, weight: Tensor) -> tuple[int, 
     weight = narrowest(weight) if kernels.reads_float16() else narrowest(weight, (torch.bfloat16,))
     halves = weight.reshape(-1, 2, width // 2, weight[0].numel())
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    return _WIDENED[weight.dtype], halves.permute(order).contiguous(), None
+    return _WIDENED[weight.dtype], halves.permute(order), None
 
 
 def _rounded_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,4 +178,4 @@ def _rounded_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
 def _in_steps(weight: Tensor, width: int, step: int) -> Tensor:
     """[panels, steps, width, step]: one instruction multiplies a step's inputs."""
     whole_groups = F.pad(weight, (0, -weight.shape[2] % _GROUP))
-    return whole_groups.reshape(len(weight) // width, width, -1, step).transpose(1, 2).contiguous()
+    return whole_groups.reshape(len(weight) // width, width, -1, step).transpose(1, 2)

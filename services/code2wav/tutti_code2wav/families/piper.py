@@ -61,7 +61,10 @@ class PiperVocoder(VocoderFamily[_Job]):
             for name, number in voice.speakers.items():
                 self._speakers[name] = _Speaker(decoder, number, voice.sample_rate)
         self.info = StageInfo(
-            takes=[latent_spec(widths)], voices=self._speakers, sample_rate=self._voices[0].sample_rate
+            dtype=backend.convolution_precision,
+            takes=[latent_spec(widths)],
+            voices=self._speakers,
+            sample_rate=self._voices[0].sample_rate,
         )
 
     def open(self, start: VocodeStart) -> VocoderStream[_Job]:

@@ -37,11 +37,13 @@ def test_equals_transformers(tmp_path, model_type, changes):
     assert_same(LocalThinker(tmp_path).answer(PROMPT, max_tokens=12), reference)
 
 
+@pytest.mark.parametrize("device", ["cpu", "torch:cpu"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_sixteen_bits_come_close(tmp_path, dtype):
+def test_sixteen_bits_come_close(tmp_path, device, dtype):
     reference = reference_reply(save_tiny(tmp_path), PROMPT, 1)
-    logits = LocalThinker(tmp_path, dtype=dtype).answer(PROMPT, max_tokens=2).logits[0]
-    assert logits.dtype == getattr(torch, dtype)
+    thinker = LocalThinker(tmp_path, device=device, dtype=dtype)
+    logits = thinker.answer(PROMPT, max_tokens=2).logits[0]
+    assert (thinker.backend.precision, logits.dtype) == (dtype, thinker.backend.dtype)
     torch.testing.assert_close(logits.float(), reference[1][0], atol=0.3, rtol=0)
 
 
