@@ -1,6 +1,7 @@
 """Cuts a reply into the phrases that are spoken one at a time.
 
-The first is short, so that speech starts soon. Later ones are whole sentences, which sound better.
+The first is short, so that speech starts soon, and the next ends at a natural pause. Later ones are whole
+sentences, which sound better.
 The word lists are English; other languages are cut by punctuation and length alone.
 """
 
@@ -14,9 +15,11 @@ from tutti_talker.speakable import BREAK, Words
 
 MOST_CHARACTERS = 240
 # Phrases stay short until this many words are out: "Sure," ends before a long sentence can be written.
-_HEAD_START = 3
-# An opening phrase may end before a joint, then after an ordinary word, and at last anywhere.
-_WORDS_BEFORE_JOINT, _WORDS_BEFORE_ANY, _MOST_OPENING_WORDS = 3, 6, 10
+_OPENING_WORDS = 3
+# An opening phrase of that many may end after an ordinary word, or before a joint, and at last anywhere.
+_MOST_OPENING_WORDS = 10
+# The opening plays for a second. Until this many are out, a clause or a late joint still ends a phrase.
+_HEAD_START = 6
 _MOST_OPENING_CHARACTERS = 80
 
 _SENTENCE_MARKS, _CLAUSE_MARKS = (".", "!", "?"), (",", ";", ":")
@@ -112,6 +115,10 @@ class _Cutter:
 
     @property
     def _opening(self) -> bool:
+        return self._words_out < _OPENING_WORDS
+
+    @property
+    def _early(self) -> bool:
         return self._words_out < _HEAD_START
 
     def _length(self) -> int:
@@ -137,14 +144,14 @@ class _Cutter:
 
     def _cut_before(self, word: str) -> None:
         """Makes the cuts that could not be decided without the next word."""
-        last = self._held[-1]
+        last, least = self._held[-1], _OPENING_WORDS if self._opening else _HEAD_START
         if last.endswith("."):
             stem = last[:-1]
             if stem in _BEFORE_NUMBERS and word[0].isdigit():
                 self._held[-1] = _BEFORE_NUMBERS[stem] if self._english else last
             elif _starts_sentence(word, after=stem):
                 self._cut(ends_sentence=True)
-        elif self._opening and len(self._held) >= _WORDS_BEFORE_JOINT and _is_joint(last, word):
+        elif self._early and len(self._held) >= least and _is_joint(last, word):
             self._cut()
 
     def _cut_after_last(self) -> None:
@@ -153,15 +160,15 @@ class _Cutter:
             return
         if last.endswith(_SENTENCE_MARKS):
             self._cut(ends_sentence=True)
-        elif self._opening and (last.endswith(_CLAUSE_MARKS) or self._opening_is_long()):
+        elif (self._early and last.endswith(_CLAUSE_MARKS)) or (self._opening and self._opening_is_long()):
             self._cut()
 
     def _opening_is_long(self) -> bool:
         count, last = len(self._held), self._held[-1]
         if count >= _MOST_OPENING_WORDS or self._length() >= _MOST_OPENING_CHARACTERS:
             return True
-        # A name or a number may go on in the next word.
-        return count >= _WORDS_BEFORE_ANY and last.islower() and last not in _LEANING
+        # A name, a number or a formula may go on in the next word.
+        return count >= _OPENING_WORDS and last.islower() and len(last) > 1 and last not in _LEANING
 
     def _best_pause(self) -> int:
         """How many words of an overlong sentence to say now."""

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tutti_talker.phrases import MOST_CHARACTERS, Phraser
 
 # After this, phrases are whole sentences.
-OPENING = "Here it is. "
+OPENING = "One Two Three Four Five Six. "
 
 
 def run(*parts, language="en"):
@@ -24,11 +24,19 @@ def cut(text, language="en"):
 @pytest.mark.parametrize(
     ("text", "phrases"),
     [
-        ("Well then friends, we go, and we go now.", ["Well then friends,", "we go, and we go now."]),
+        ("Well then friends, we go, and we go now.", ["Well then friends,", "we go,", "and we go now."]),
         ("The sky is blue because air scatters light.", ["The sky is blue,", "because air scatters light."]),
         ("The capital of France is Paris. Go!", ["The capital of France is Paris.", "Go!"]),
-        ("Big old grey cats chase mice all day.", ["Big old grey cats chase mice,", "all day."]),
-        ("Sure! I can help, if you like, now.", ["Sure!", "I can help,", "if you like, now."]),
+        ("Big old grey cats chase mice all day.", ["Big old grey,", "cats chase mice all day."]),
+        ("Sure! I can help, if you like, now.", ["Sure!", "I can help,", "if you like,", "now."]),
+        (
+            "Bees are small and they live in hives by day.",
+            ["Bees are small,", "and they live in hives by day."],
+        ),
+        (
+            "Bees are small and they make all our honey in May.",
+            ["Bees are small,", "and they make all our honey,", "in May."],
+        ),
         ("The", ["The."]),
         ("The answer is 3.", ["The answer is 3."]),
         ("Ask Dr.", ["Ask Dr."]),
