@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import os
 import re
 import socket
+import sys
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable
 from contextvars import ContextVar
@@ -52,12 +54,21 @@ _UNSAFE_IN_ID = re.compile(r"[^A-Za-z0-9._:/+=-]")
 
 def run(main: Coroutine[Any, Any, None]) -> None:
     """Runs a server's main coroutine, on uvloop where there is one."""
+    _keep_freed_memory()
     try:
         import uvloop
     except ImportError:
         asyncio.run(main)
     else:
         uvloop.run(main)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would ask the system anew for each large message's memory, which doubles the time of a hop."""
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        set_option(trim_threshold, 32 << 20)
+        set_option(mmap_threshold, 16 << 20)
 
 
 def address(host: str, port: int) -> str:

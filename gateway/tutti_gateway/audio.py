@@ -28,7 +28,7 @@ class StreamEncoder:
 
     def __init__(self, name: str, source_rate: int) -> None:
         self._source_rate = source_rate
-        self._resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
+        self._resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE, threads=1)
         self._sink = _Sink()
         self._file = Writer(self._sink, FORMATS[name])
 

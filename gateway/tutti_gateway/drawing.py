@@ -9,7 +9,6 @@ from tutti.errors import InvalidRequestError, TuttiError, UnavailableError
 from tutti.pieces import PIECE_BYTES, join_frames
 from tutti.seeds import new_seed
 from tutti.v1.diffusion_pb2 import DrawRequest, DrawResponse, DrawStart
-from tutti.v1.diffusion_pb2_grpc import DiffusionServiceStub
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, GatewayServiceDrawResponse, PictureFile
 from tutti.v1.tensor_pb2 import Frame
 from tutti_gateway.call import Call
@@ -39,7 +38,7 @@ async def draw(
     check_format(kind, quality)
     start = DrawStart(seed=new_seed())
     start.MergeFrom(request.start)
-    with gateway.open_leg(call, replica, lambda channel: DiffusionServiceStub(channel).Draw) as leg:
+    with gateway.open_leg(call, replica, "Draw") as leg:
         leg.ask([DrawRequest(start=start)])
         steps = 0
         async for response in _each_once(leg):

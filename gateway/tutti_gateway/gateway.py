@@ -33,13 +33,12 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.talker_pb2 import TalkResume, TalkStart
 from tutti.v1.thinker_pb2 import FrameRequest, HearRequest, ThinkStart
-from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
 from tutti_gateway import checks
 from tutti_gateway.admission import Admission
 from tutti_gateway.audio import format_name
 from tutti_gateway.call import Call
 from tutti_gateway.fetch import Fetcher
-from tutti_gateway.leg import Leg, Method
+from tutti_gateway.leg import Leg
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pool import Resolver, look_up
 from tutti_gateway.relay import Relay
@@ -72,7 +71,7 @@ class Gateway:
         self.admission = Admission(settings, self.stages, self.shutdown)
         self.speaks_unasked = "audio" in settings.default_modalities
 
-    def open_leg(self, call: Call, replica: Replica, method: Method) -> contextlib.closing[Leg]:
+    def open_leg(self, call: Call, replica: Replica, method: str) -> contextlib.closing[Leg]:
         return contextlib.closing(Leg(self.stages, self.metrics, call, replica, method))
 
     async def describe(self) -> GatewayServiceDescribeResponse:
@@ -150,7 +149,7 @@ class Gateway:
         recording.media.modality = MODALITY_AUDIO
         if not recording.HasField("seed"):
             recording.seed = new_seed()
-        with self.open_leg(call, thinker, lambda channel: ThinkerServiceStub(channel).Hear) as leg:
+        with self.open_leg(call, thinker, "Hear") as leg:
             await self._fetcher.fill([recording.media])
             media = [HearRequest(media_piece=piece) for piece in pieces.detach_media([recording.media])]
             leg.ask([HearRequest(start=recording), *media])

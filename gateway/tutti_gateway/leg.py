@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import grpc
 from google.protobuf.message import Message
 
 from tutti import logs
 from tutti.errors import TuttiError, UnavailableError
+from tutti.v1 import code2wav_pb2, diffusion_pb2, talker_pb2, thinker_pb2
 from tutti.v1.stage_pb2 import StageDone
 from tutti_gateway.call import Call
 from tutti_gateway.link import Link
@@ -16,8 +16,12 @@ from tutti_gateway.replica import Replica
 from tutti_gateway.resume import Repeats
 from tutti_gateway.stages import Stages
 
-# Gives a stub's method on a channel.
-Method = Callable[[grpc.aio.Channel], Any]
+_SERVICES = {
+    "thinker": thinker_pb2,
+    "talker": talker_pb2,
+    "code2wav": code2wav_pb2,
+    "diffusion": diffusion_pb2,
+}
 
 # The request itself may be what kills them, so it must not be offered to all.
 _MAX_DEATHS = 2
@@ -29,13 +33,13 @@ class Leg:
     The stream opens at once, before `begin`. A replica that starts to drain waits for it from then on.
     """
 
-    def __init__(
-        self, stages: Stages, metrics: Metrics, call: Call, replica: Replica, method: Method
-    ) -> None:
+    def __init__(self, stages: Stages, metrics: Metrics, call: Call, replica: Replica, method: str) -> None:
         self.role = replica.role
         self.hop = Hop(metrics, "gateway", self.role)
         self.on_move: Callable[[], None] | None = None
-        self._stages, self._metrics, self._call, self._method = stages, metrics, call, method
+        self._stages, self._metrics, self._call = stages, metrics, call
+        (service,) = _SERVICES[self.role].DESCRIPTOR.services_by_name.values()
+        self._method = service.methods_by_name[method]
         self._facts = call.stages.setdefault(self.role, {})
         # What the replica said of itself then. Its address may since have gone to another model.
         self._info = replica.info
@@ -56,9 +60,12 @@ class Leg:
         """Sends the start message, and whatever else the stage must have first."""
         self._link.begin(opening, self.hop)
 
-    async def send(self, message: Message, hop: Hop) -> None:
+    async def send(self, message: bytes, hop: Hop) -> None:
         """Drops the message if the stage has finished, or is lost."""
         await self._link.send(message, hop)
+
+    def frame_as(self, kind: Any, response: Any) -> bytes:
+        return self._link.frame_as(kind, response)
 
     def end_input(self) -> None:
         self._link.end_input()
@@ -111,7 +118,7 @@ class Leg:
     def _open(self, replica: Replica) -> Link:
         self._facts["replica"] = replica.address
         replica.note_request(self._call.cache_keys)
-        return Link(replica, self._method(replica.channel), self._call)
+        return Link(replica, self._method, self._call)
 
     def _move(self, error: TuttiError) -> None:
         if not isinstance(error, UnavailableError) or error.code != "stage_unavailable":

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor as Method
 from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
 
 from tutti.errors import (
     DeadlineError,
@@ -38,16 +40,21 @@ _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode
 class Link:
     """Writes from its own task, so that a stage that does not read holds up nothing else."""
 
-    def __init__(self, replica: Replica, method: Any, call: Call) -> None:
-        """Calls the stub's `method`. Nothing is sent before `begin`."""
+    def __init__(self, replica: Replica, method: Method, call: Call) -> None:
+        """Calls the method. Nothing is sent before `begin`."""
         self.replica = replica
         self.met_drain = False
-        self._outbox: Pipe[tuple[Message, Hop, float]] = Pipe(_OUTBOX_BYTES)
+        self._outbox: Pipe[tuple[bytes, Hop, float]] = Pipe(_OUTBOX_BYTES)
         self._failure: TuttiError | None = None
-        self._stream = method(timeout=call.remaining(), metadata=((REQUEST_ID_KEY, call.id),))
+        # It passes bytes, not messages, so that a frame can go on as it came.
+        start: Any = replica.channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
+        self._parse = GetMessageClass(method.output_type).FromString
+        self._last = b""
+        self._stream = start(timeout=call.remaining(), metadata=((REQUEST_ID_KEY, call.id),))
         self._status = _TrueStatus(self._stream)
         # Unlike `read()`, the iterator still gives the messages that were on their way when a write failed.
         self._responses = aiter(self._stream)
+        self._further: deque[Message] = deque()
         self._writer: asyncio.Task[None] | None = None
         replica.open_requests.add(self._fail)
 
@@ -56,9 +63,16 @@ class Link:
         _check_size(opening[0])
         self._writer = asyncio.create_task(self._write(deque(opening), hop))
 
-    async def send(self, message: Message, hop: Hop) -> None:
+    async def send(self, message: bytes, hop: Hop) -> None:
         """Drops the message if the stage has finished."""
-        await self._outbox.put((message, hop, time.monotonic()), message.ByteSize())
+        await self._outbox.put((message, hop, time.monotonic()), len(message))
+
+    def frame_as(self, kind: Any, response: Any) -> bytes:
+        """The frame of the response that was read last, as a request of that kind."""
+        if self._last[:1] != _tag(response.FRAME_FIELD_NUMBER):
+            return bytes(kind(frame=response.frame).SerializeToString())
+        # The two differ only in the field's number. This is one copy, where protobuf would make three.
+        return b"".join((_tag(kind.FRAME_FIELD_NUMBER), memoryview(self._last)[1:]))
 
     def end_input(self) -> None:
         """Half-closes the stream, after all that was sent."""
@@ -66,8 +80,10 @@ class Link:
 
     async def read(self) -> Any:
         """The next message. Callers stop at `done`, so the end of the stream is an error."""
+        if self._further:
+            return self._further.popleft()
         try:
-            response = await anext(self._responses, None)
+            data = await anext(self._responses, None)
         except grpc.aio.AioRpcError:
             failure = self._explained(await self._status.get())
             failure.stage = self.replica.role
@@ -78,9 +94,12 @@ class Link:
             if task and task.cancelling():
                 raise
             raise self._failure or self._ended_early() from None
-        if response is None:
+        if data is None:
             raise self._ended_early()
         self.replica.last_message_at = time.monotonic()
+        response = self._parse(data)
+        self._further += getattr(response, "further", ())
+        self._last = b"" if self._further else data
         return response
 
     def close(self) -> None:
@@ -98,7 +117,7 @@ class Link:
     async def _write(self, opening: deque[Message], hop: Hop) -> None:
         try:
             while opening:
-                await self._write_one(opening.popleft(), hop, time.monotonic())
+                await self._write_one(opening.popleft().SerializeToString(), hop, time.monotonic())
             async for entry in self._outbox:
                 await self._write_one(*entry)
             await self._stream.done_writing()
@@ -107,9 +126,9 @@ class Link:
         finally:
             self._outbox.close()
 
-    async def _write_one(self, message: Message, hop: Hop, held_since: float) -> None:
+    async def _write_one(self, message: bytes, hop: Hop, held_since: float) -> None:
         await self._stream.write(message)
-        hop.add(message.ByteSize(), held_since)
+        hop.add(len(message), held_since)
 
     def _ended_early(self) -> TuttiError:
         message = f"The {self.replica} ended its stream before it was done. See its log."
@@ -132,6 +151,11 @@ class Link:
         if error.http_status < 500:
             return error
         return TuttiError(f"The {self.replica} failed: {error.message}", code=error.code)
+
+
+def _tag(field: int) -> bytes:
+    """What precedes a message in a field whose number is under 16."""
+    return bytes([field << 3 | 2])
 
 
 class _TrueStatus:

@@ -6,22 +6,17 @@ import time
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from google.protobuf.message import Message
-
 from tutti import pieces, tensors
 from tutti.errors import UnavailableError
 from tutti.v1.code2wav_pb2 import VocodeRequest, VocodeStart
-from tutti.v1.code2wav_pb2_grpc import Code2WavServiceStub
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, StageDone
 from tutti.v1.talker_pb2 import TalkRequest, TalkStart
-from tutti.v1.talker_pb2_grpc import TalkerServiceStub
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, ThinkRequest, ThinkStart
-from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
 from tutti_gateway.audio import StreamEncoder
 from tutti_gateway.call import Call
-from tutti_gateway.leg import Leg, Method
+from tutti_gateway.leg import Leg
 from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipe import Pipe
 from tutti_gateway.playback import Playback
@@ -60,7 +55,7 @@ class Relay:
 
     def open_thinker(self, replica: Replica) -> None:
         """`think` must follow."""
-        self._open(replica, lambda channel: ThinkerServiceStub(channel).Think)
+        self._open(replica, "Think")
 
     def think(self, start: ThinkStart) -> None:
         self._mark.set_prompt(start)
@@ -69,18 +64,18 @@ class Relay:
     def open_talker(self, replica: Replica, start: TalkStart, gives_codes: bool = False) -> None:
         self._gives_codes, self._mark.talk = gives_codes, start
         self._mark.trails = {"thinker": Trail(replica.info.takes), "talker": Trail(replica.info.gives)}
-        self._open(replica, lambda channel: TalkerServiceStub(channel).Talk)
+        self._open(replica, "Talk")
         self._legs["talker"].begin(self._mark.opening("talker"))  # `think` or `say` follows.
 
     def open_code2wav(self, replica: Replica, start: VocodeStart, audio_format: str) -> None:
         self._audio_format, self._mark.vocode = audio_format, start
-        self._open(replica, lambda channel: Code2WavServiceStub(channel).Vocode)
+        self._open(replica, "Vocode")
         self._begin("code2wav")
 
     async def say(self, text: str) -> None:
         """Gives the talker all of its input, in place of a thinker."""
         self._mark.said.append(frame := Frame(text=text, ends_segment=True))
-        await self._send("gateway", "talker", TalkRequest(frame=frame))
+        await self._send("gateway", "talker", TalkRequest(frame=frame).SerializeToString())
         self._end_input("talker")
 
     async def events(self) -> AsyncGenerator[ChatResponse, None]:
@@ -173,7 +168,7 @@ class Relay:
                 await self._deliver("thinker", ChatResponse(delta=response.delta))
             elif response.HasField("frame"):
                 self._mark.trails["thinker"].add(response.frame)
-                await self._send("thinker", "talker", TalkRequest(frame=response.frame))
+                await self._send("thinker", "talker", self._legs["thinker"].frame_as(TalkRequest, response))
             elif response.HasField("notice"):
                 await self._emit(ChatResponse(notice=response.notice))
         self._end_input("talker")
@@ -185,12 +180,14 @@ class Relay:
                 trail.add(response.frame)
                 is_new = trail.messages > self._codes_given
                 self._codes_given += is_new
-                await self._send("talker", "code2wav", VocodeRequest(frame=response.frame))
+                await self._send("talker", "code2wav", self._legs["talker"].frame_as(VocodeRequest, response))
                 if self._gives_codes and is_new:
                     await self._deliver("talker", ChatResponse(codes=response.frame))
             elif response.HasField("credit"):
                 self._mark.credit = response.credit
-                await self._send("talker", "thinker", ThinkRequest(credit=response.credit))
+                await self._send(
+                    "talker", "thinker", ThinkRequest(credit=response.credit).SerializeToString()
+                )
             elif response.HasField("notice"):
                 await self._emit(ChatResponse(notice=response.notice))
         self._end_input("thinker")
@@ -252,12 +249,12 @@ class Relay:
         self.summary.total_seconds = self._call.elapsed()
         return self.summary
 
-    def _open(self, replica: Replica, method: Method) -> None:
+    def _open(self, replica: Replica, method: str) -> None:
         leg = self._legs[replica.role] = Leg(self._stages, self._metrics, self._call, replica, method)
         self._hops["gateway", replica.role] = leg.hop
         leg.on_move = functools.partial(self._resume, replica.role)
 
-    async def _send(self, source: str, target: str, message: Message) -> None:
+    async def _send(self, source: str, target: str, message: bytes) -> None:
         if target in self._legs:
             await self._legs[target].send(message, self._hop(source, target))
 

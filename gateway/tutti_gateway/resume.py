@@ -77,6 +77,7 @@ class Bookmark:
         self._media = pieces.detach_media(pieces.media_of(start.prompt))
         # A copy, since a message keeps the memory of the fields that were cleared.
         self.think.CopyFrom(start)
+        self.think.takes_further = True
 
     def opening(self, role: str) -> Sequence[Message]:
         if role == "thinker":

@@ -23,7 +23,7 @@ from tutti.v1.code2wav_pb2 import VocodeResponse
 from tutti.v1.gateway_pb2 import ChatRequest, ChatStart
 from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, MODALITY_AUDIO, MODALITY_CODES, Credit, StageDone
-from tutti.v1.talker_pb2 import TalkResponse
+from tutti.v1.talker_pb2 import TalkRequest, TalkResponse
 from tutti.v1.tensor_pb2 import Frame, Tensor
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse
 
@@ -119,6 +119,27 @@ async def test_a_talker_that_finishes_first_loses_none_of_its_frames():
             choice = (await doors.chat(SPOKEN)).json()["choices"][0]
             assert (choice["message"]["content"], choice["finish_reason"]) == ("word ", "length")
             assert len(base64.b64decode(choice["message"]["audio"]["data"])) == 20 * 1500 * 2
+
+
+async def test_responses_that_come_as_one_are_passed_on_singly_and_in_order():
+    async def think(requests, write):
+        await write(ACCEPTED["thinker"])
+        further = [{"delta": {"text": "B"}}, {"frame": {"text": "b"}}, {"delta": {"text": "C"}}]
+        await write(ThinkResponse(frame={"text": "a"}, further=further))
+        await write(ThinkResponse(frame={"text": "c"}))
+        await write(ThinkResponse(delta={"text": "D"}, further=[{"done": DONE}]))
+
+    async def talk(requests, write):
+        await write(ACCEPTED["talker"])
+        heard.extend([request async for request in requests])
+        await write(TalkResponse(done=DONE))
+
+    heard, stages = [], chain(think, talk)
+    async with gateway(*stages) as doors:
+        answer = (await doors.chat(SPOKEN)).json()
+    assert stages[0].starts[0].takes_further
+    assert answer["choices"][0]["message"]["content"] == "BCD"
+    assert heard == [TalkRequest(frame={"text": text}) for text in "abc"]
 
 
 async def test_a_client_that_reads_nothing_stops_its_thinker_at_a_bound():

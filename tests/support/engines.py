@@ -62,9 +62,11 @@ class LocalThinker:
         self.backend.settings = ComputeSettings(**settings)
         self.engine = Engine(self.family, self.backend)
 
-    def reply(self, prompt, *, frames=None, resume=(), **sampling):
+    def reply(self, prompt, *, frames=None, resume=(), takes_further=False, **sampling):
         settings = with_defaults(Sampling(**sampling), Sampling(temperature=0), NEUTRAL)
-        start = ThinkStart(sampling=settings, frames=frames, resume_token_ids=resume)
+        start = ThinkStart(
+            sampling=settings, frames=frames, resume_token_ids=resume, takes_further=takes_further
+        )
         rows = lay_out(prompt, [], self.family.timeline) if isinstance(prompt, list) else prompt
         return WatchedReply(rows, start, self.family, self.vocabulary, self.engine.max_model_len, Clock())
 

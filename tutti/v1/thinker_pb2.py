@@ -27,7 +27,7 @@ from tutti.v1 import stage_pb2 as tutti_dot_v1_dot_stage__pb2
 from tutti.v1 import tensor_pb2 as tutti_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tutti/v1/thinker.proto\x12\x08tutti.v1\x1a\x15tutti/v1/prompt.proto\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"x\n\x0cThinkRequest\x12%\n\x05start\x18\x01 \x01(\x0b\x32\x14.tutti.v1.ThinkStartH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x12\"\n\x06\x63redit\x18\x03 \x01(\x0b\x32\x10.tutti.v1.CreditH\x00\x42\x06\n\x04kind\"\xa3\x01\n\nThinkStart\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12&\n\x06\x66rames\x18\x03 \x01(\x0b\x32\x16.tutti.v1.FrameRequest\x12\x18\n\x10resume_token_ids\x18\x04 \x03(\r\x12\x0b\n\x03say\x18\x05 \x01(\t\"7\n\x0c\x46rameRequest\x12\x0f\n\x07tensors\x18\x01 \x03(\t\x12\x16\n\x0elead_token_ids\x18\x02 \x03(\r\"\xd0\x01\n\rThinkResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.tutti.v1.AcceptedH\x00\x12$\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x13.tutti.v1.TextDeltaH\x00\x12 \n\x05\x66rame\x18\x03 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x12\"\n\x06notice\x18\x05 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x42\x06\n\x04kind\"6\n\x08\x41\x63\x63\x65pted\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x13\n\x0btranscripts\x18\x02 \x03(\t\"\xbd\x01\n\tTextDelta\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x07logprob\x18\x03 \x01(\x0b\x32\x16.tutti.v1.TokenLogprob\x12,\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x16.tutti.v1.TokenLogprob\x12\x11\n\treasoning\x18\x05 \x01(\t\x12&\n\ntool_calls\x18\x06 \x03(\x0b\x32\x12.tutti.v1.ToolCall\"@\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"R\n\x0bHearRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.RecordingH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"f\n\x0cHearResponse\x12$\n\x07segment\x18\x01 \x01(\x0b\x32\x11.tutti.v1.SegmentH\x00\x12(\n\x04\x64one\x18\x02 \x01(\x0b\x32\x18.tutti.v1.TranscriptDoneH\x00\x42\x06\n\x04kind2\x89\x01\n\x0eThinkerService\x12<\n\x05Think\x12\x16.tutti.v1.ThinkRequest\x1a\x17.tutti.v1.ThinkResponse(\x01\x30\x01\x12\x39\n\x04Hear\x12\x15.tutti.v1.HearRequest\x1a\x16.tutti.v1.HearResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tutti/v1/thinker.proto\x12\x08tutti.v1\x1a\x15tutti/v1/prompt.proto\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"x\n\x0cThinkRequest\x12%\n\x05start\x18\x01 \x01(\x0b\x32\x14.tutti.v1.ThinkStartH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x12\"\n\x06\x63redit\x18\x03 \x01(\x0b\x32\x10.tutti.v1.CreditH\x00\x42\x06\n\x04kind\"\xba\x01\n\nThinkStart\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12&\n\x06\x66rames\x18\x03 \x01(\x0b\x32\x16.tutti.v1.FrameRequest\x12\x18\n\x10resume_token_ids\x18\x04 \x03(\r\x12\x0b\n\x03say\x18\x05 \x01(\t\x12\x15\n\rtakes_further\x18\x06 \x01(\x08\"7\n\x0c\x46rameRequest\x12\x0f\n\x07tensors\x18\x01 \x03(\t\x12\x16\n\x0elead_token_ids\x18\x02 \x03(\r\"\xfa\x01\n\rThinkResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.tutti.v1.AcceptedH\x00\x12$\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x13.tutti.v1.TextDeltaH\x00\x12 \n\x05\x66rame\x18\x03 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x12\"\n\x06notice\x18\x05 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12(\n\x07\x66urther\x18\x06 \x03(\x0b\x32\x17.tutti.v1.ThinkResponseB\x06\n\x04kind\"6\n\x08\x41\x63\x63\x65pted\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x13\n\x0btranscripts\x18\x02 \x03(\t\"\xbd\x01\n\tTextDelta\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x07logprob\x18\x03 \x01(\x0b\x32\x16.tutti.v1.TokenLogprob\x12,\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x16.tutti.v1.TokenLogprob\x12\x11\n\treasoning\x18\x05 \x01(\t\x12&\n\ntool_calls\x18\x06 \x03(\x0b\x32\x12.tutti.v1.ToolCall\"@\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"R\n\x0bHearRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.RecordingH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"f\n\x0cHearResponse\x12$\n\x07segment\x18\x01 \x01(\x0b\x32\x11.tutti.v1.SegmentH\x00\x12(\n\x04\x64one\x18\x02 \x01(\x0b\x32\x18.tutti.v1.TranscriptDoneH\x00\x42\x06\n\x04kind2\x89\x01\n\x0eThinkerService\x12<\n\x05Think\x12\x16.tutti.v1.ThinkRequest\x1a\x17.tutti.v1.ThinkResponse(\x01\x30\x01\x12\x39\n\x04Hear\x12\x15.tutti.v1.HearRequest\x1a\x16.tutti.v1.HearResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,21 +37,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_THINKREQUEST']._serialized_start=104
   _globals['_THINKREQUEST']._serialized_end=224
   _globals['_THINKSTART']._serialized_start=227
-  _globals['_THINKSTART']._serialized_end=390
-  _globals['_FRAMEREQUEST']._serialized_start=392
-  _globals['_FRAMEREQUEST']._serialized_end=447
-  _globals['_THINKRESPONSE']._serialized_start=450
-  _globals['_THINKRESPONSE']._serialized_end=658
-  _globals['_ACCEPTED']._serialized_start=660
-  _globals['_ACCEPTED']._serialized_end=714
-  _globals['_TEXTDELTA']._serialized_start=717
-  _globals['_TEXTDELTA']._serialized_end=906
-  _globals['_TOKENLOGPROB']._serialized_start=908
-  _globals['_TOKENLOGPROB']._serialized_end=972
-  _globals['_HEARREQUEST']._serialized_start=974
-  _globals['_HEARREQUEST']._serialized_end=1056
-  _globals['_HEARRESPONSE']._serialized_start=1058
-  _globals['_HEARRESPONSE']._serialized_end=1160
-  _globals['_THINKERSERVICE']._serialized_start=1163
-  _globals['_THINKERSERVICE']._serialized_end=1300
+  _globals['_THINKSTART']._serialized_end=413
+  _globals['_FRAMEREQUEST']._serialized_start=415
+  _globals['_FRAMEREQUEST']._serialized_end=470
+  _globals['_THINKRESPONSE']._serialized_start=473
+  _globals['_THINKRESPONSE']._serialized_end=723
+  _globals['_ACCEPTED']._serialized_start=725
+  _globals['_ACCEPTED']._serialized_end=779
+  _globals['_TEXTDELTA']._serialized_start=782
+  _globals['_TEXTDELTA']._serialized_end=971
+  _globals['_TOKENLOGPROB']._serialized_start=973
+  _globals['_TOKENLOGPROB']._serialized_end=1037
+  _globals['_HEARREQUEST']._serialized_start=1039
+  _globals['_HEARREQUEST']._serialized_end=1121
+  _globals['_HEARRESPONSE']._serialized_start=1123
+  _globals['_HEARRESPONSE']._serialized_end=1225
+  _globals['_THINKERSERVICE']._serialized_start=1228
+  _globals['_THINKERSERVICE']._serialized_end=1365
 # @@protoc_insertion_point(module_scope)

@@ -63,10 +63,13 @@ class ThinkStart(_message.Message):
     FRAMES_FIELD_NUMBER: _builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAY_FIELD_NUMBER: _builtins.int
+    TAKES_FURTHER_FIELD_NUMBER: _builtins.int
     say: _builtins.str
     """In place of `prompt`: a text to read aloud. The thinker is forced through it as its reply, and gives
     frames but no `delta`.
     """
+    takes_further: _builtins.bool
+    """Lets the thinker send several small responses as one, in `further`. That takes far less CPU."""
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt: ...
     @_builtins.property
@@ -89,10 +92,11 @@ class ThinkStart(_message.Message):
         frames: Global___FrameRequest | None = ...,
         resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         say: _builtins.str = ...,
+        takes_further: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "prompt", b"prompt", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "say", b"say"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frames", b"frames", "prompt", b"prompt", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "say", b"say", "takes_further", b"takes_further"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -141,6 +145,7 @@ class ThinkResponse(_message.Message):
     FRAME_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
+    FURTHER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def accepted(self) -> Global___Accepted: ...
     @_builtins.property
@@ -151,6 +156,10 @@ class ThinkResponse(_message.Message):
     def done(self) -> _stage_pb2.StageDone: ...
     @_builtins.property
     def notice(self) -> _stage_pb2.Notice: ...
+    @_builtins.property
+    def further(self) -> _containers.RepeatedCompositeFieldContainer[Global___ThinkResponse]:
+        """The responses that follow this one, in order. Only for a caller that sets `takes_further`."""
+
     def __init__(
         self,
         *,
@@ -159,10 +168,11 @@ class ThinkResponse(_message.Message):
         frame: _tensor_pb2.Frame | None = ...,
         done: _stage_pb2.StageDone | None = ...,
         notice: _stage_pb2.Notice | None = ...,
+        further: _abc.Iterable[Global___ThinkResponse] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "delta", b"delta", "done", b"done", "frame", b"frame", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "delta", b"delta", "done", b"done", "frame", b"frame", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "delta", b"delta", "done", b"done", "frame", b"frame", "further", b"further", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "delta", "frame", "done", "notice"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -25,7 +25,7 @@ class Resampler:
 
     def __init__(self, source_rate: int, target_rate: int) -> None:
         self._source_rate = source_rate
-        self._resampler = av.AudioResampler("s16", "mono", target_rate)
+        self._resampler = av.AudioResampler("s16", "mono", target_rate, threads=1)
 
     def convert(self, pcm: bytes) -> bytes:
         return _joined(self._resampler.resample(_frame(pcm, self._source_rate))) if pcm else b""

@@ -24,6 +24,7 @@ Json = dict[str, Any]
 MAX_BODY_BYTES = 256 << 20
 EVENT_STREAM = "text/event-stream"
 _PIECE_BYTES = 256 << 10
+_BURST_BYTES = 16 << 10
 
 # ASCII only: some clients cut a stream into lines at U+2028 and its kin too.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -60,6 +61,8 @@ class Exchange:
         # The media type of the streamed answer, once that has begun.
         self.streaming: str | None = None
         self._receive, self._send = receive, send
+        self._unsent = bytearray()
+        self._writer: asyncio.Task[None] | None = None
 
     async def respond(self, response: Response) -> None:
         """In pieces, so that a large answer counts as an open request until the client has taken it."""
@@ -81,9 +84,21 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def event(self, payload: Json) -> None:
-        await self.write(f"data: {to_json(payload)}\n\n".encode())
+        """Events that come in one burst share a write, which is most of what each would cost."""
+        self._unsent += f"data: {to_json(payload)}\n\n".encode()
+        if not self._writer or self._writer.done():
+            self._writer = asyncio.create_task(self._write_unsent())
+        if len(self._unsent) > _BURST_BYTES:
+            await self._writer
+
+    async def _write_unsent(self) -> None:
+        while data := bytes(self._unsent):
+            self._unsent.clear()
+            await self.write(data)
 
     async def end(self, data: bytes = b"") -> None:
+        if self._writer:
+            await self._writer
         await self._send({"type": "http.response.body", "body": data})
 
     async def fail(self, error: TuttiError) -> None:

@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import os
 import queue
 import threading
+import time
 import traceback
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,17 +24,23 @@ logger = logging.getLogger(__name__)
 # A change to a request, to be made on the engine's thread.
 Update = Callable[[], None]
 
-_END = object()
+# On a small machine, passing each token on by itself takes a third of the cores from a fast model.
+_GATHER_SECONDS = 0.04
 
 
-@dataclass(frozen=True)
+@dataclass
+class _Parcel:
+    """Messages of one request that leave the engine's thread together."""
+
+    messages: list[Any] = field(default_factory=list)
+    is_last: bool = False
+    error: Exception | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class _Reader:
     loop: asyncio.AbstractEventLoop
-    messages: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
-
-    def receive(self, messages: list[Any]) -> None:
-        for message in messages:
-            self.messages.put_nowait(message)
+    parcels: asyncio.Queue[_Parcel] = field(default_factory=asyncio.Queue)
 
 
 class StepLoop:
@@ -39,6 +48,9 @@ class StepLoop:
         self._engine = engine
         self._commands: queue.SimpleQueue[Update] = queue.SimpleQueue()
         self._readers: dict[AnyRequest, _Reader] = {}
+        # What waits to leave, and by when it must.
+        self._parcels: dict[_Reader, _Parcel] = defaultdict(_Parcel)
+        self._send_by = math.inf
         threading.Thread(target=self._run, name="step", daemon=True).start()
 
     async def stream(
@@ -49,12 +61,16 @@ class StepLoop:
         self._commands.put(functools.partial(self._add, request, reader))
         feeding = asyncio.create_task(self._feed(request, updates, reader))
         try:
-            while (message := await reader.messages.get()) is not _END:
-                if isinstance(message, Exception):
-                    raise message
-                yield message
-                request.read += 1
-                if request.sent - request.read == MAX_UNREAD - 1:
+            while True:
+                parcel = await reader.parcels.get()
+                for message in request.packed(parcel.messages):
+                    yield message
+                if parcel.error:
+                    raise parcel.error
+                if parcel.is_last:
+                    return
+                request.read += len(parcel.messages)
+                if 0 < MAX_UNREAD - (request.sent - request.read) <= len(parcel.messages):
                     self._commands.put(lambda: None)  # It can run again, and the loop may be asleep.
         finally:
             feeding.cancel()
@@ -65,7 +81,7 @@ class StepLoop:
             async for update in updates:
                 self._commands.put(functools.partial(self._apply, request, update))
         except Exception as error:
-            reader.receive([error])
+            reader.parcels.put_nowait(_Parcel(error=error))
 
     # The rest runs on the engine's thread.
 
@@ -84,6 +100,9 @@ class StepLoop:
 
     def _step(self) -> bool:
         spans = self._engine.schedule()
+        # A step that reads a prompt may take long, and with no step the loop sleeps.
+        if not spans or len(spans[-1]) > 1 or time.monotonic() >= self._send_by:
+            self._send()
         if not spans:
             return False
         self._compute(spans)
@@ -99,7 +118,7 @@ class StepLoop:
                 raise
             if len(spans) == 1:
                 traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
-                return self._end(spans[0].sequence, [error])
+                return self._end(spans[0].sequence, error)
         # Run alone, only the request at fault fails, and a batch that was too large for memory gets through.
         for span in spans:
             self._compute([span])
@@ -120,21 +139,28 @@ class StepLoop:
             update()
             self._engine.settle(request)
         except Exception as error:
-            self._end(request, [error])
+            self._end(request, error)
             return
-        messages, request.outbox = request.outbox, []
-        request.sent += len(messages)
+        if request.outbox:
+            self._parcel(request, _GATHER_SECONDS if request.is_patient else 0).messages += request.outbox
+            request.sent += len(request.outbox)
+            request.outbox = []
         if request.finished:
-            self._end(request, [*messages, _END])
-        elif messages:
-            _deliver(self._readers[request], messages)
+            self._end(request)
 
-    def _end(self, request: AnyRequest, messages: list[Any]) -> None:
-        reader = self._readers[request]
+    def _end(self, request: AnyRequest, error: Exception | None = None) -> None:
+        parcel = self._parcel(request, 0)
+        parcel.is_last, parcel.error = True, error
         self._drop(request)
-        _deliver(reader, messages)
 
+    def _parcel(self, request: AnyRequest, seconds: float) -> _Parcel:
+        """The request's next parcel, which will leave within that time."""
+        self._send_by = min(self._send_by, time.monotonic() + seconds)
+        return self._parcels[self._readers[request]]
 
-def _deliver(reader: _Reader, messages: list[Any]) -> None:
-    with contextlib.suppress(RuntimeError):  # The event loop has closed: the stage is shutting down.
-        reader.loop.call_soon_threadsafe(reader.receive, messages)
+    def _send(self) -> None:
+        for reader, parcel in self._parcels.items():
+            with contextlib.suppress(RuntimeError):  # The event loop has closed: the stage is shutting down.
+                reader.loop.call_soon_threadsafe(reader.parcels.put_nowait, parcel)
+        self._parcels.clear()
+        self._send_by = math.inf

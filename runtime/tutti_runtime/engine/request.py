@@ -40,6 +40,15 @@ class Request(Sequence, ABC, Generic[Out]):
     def runnable(self) -> bool:
         return super().runnable and self.sent - self.read < MAX_UNREAD
 
+    @property
+    def is_patient(self) -> bool:
+        """Whether its messages may wait a moment, to leave together with its next ones."""
+        return False
+
+    def packed(self, messages: list[Out]) -> list[Out]:
+        """What to write for messages that leave together. It is called on the event loop."""
+        return messages
+
     def rewind(self, rows: int) -> None:
         """Takes back every row after the first `rows`."""
         if rows < len(self.keys):

@@ -113,7 +113,7 @@ def _in_time(samples: Samples, gaps: list[tuple[int, int]]) -> Samples:
 def _blocks(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
     """The sound as mono at its own rate. That and the channels may change in mid-file."""
     for _, run in itertools.groupby(frames, _shape):
-        yield from map(_mono, _converted(run, av.AudioResampler(format="flt", frame_size=_BLOCK)))
+        yield from map(_mono, _converted(run, av.AudioResampler(format="flt", frame_size=_BLOCK, threads=1)))
 
 
 def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
@@ -176,7 +176,7 @@ def _mono(frame: av.AudioFrame) -> av.AudioFrame:
 
 def _resampled(blocks: Iterable[av.AudioFrame], rate: int) -> Iterator[Samples]:
     for _, run in itertools.groupby(blocks, _shape):
-        for frame in _converted(run, av.AudioResampler(format="flt", layout="mono", rate=rate)):
+        for frame in _converted(run, av.AudioResampler(format="flt", layout="mono", rate=rate, threads=1)):
             yield np.asarray(frame.to_ndarray()[0], np.float32)
 
 

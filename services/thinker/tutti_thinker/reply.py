@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tutti.pieces import PIECE_BYTES
 from tutti.v1.stage_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -23,6 +24,7 @@ from tutti_thinker.vocabulary import Vocabulary
 
 # A cached prompt is ready all at once. It leaves in stretches, so that no step waits for all of it.
 FRAME_ROWS = 256
+_FIRST_PHRASE_TOKENS = 12
 
 
 class Reply(Request[ThinkResponse]):
@@ -56,6 +58,7 @@ class Reply(Request[ThinkResponse]):
         self._feed = Feed(start.frames, family, self._prompt_rows) if start.HasField("frames") else None
         # Positions before this one have been offered to the talker.
         self._fed = 0
+        self._packs = start.takes_further and not self.takes_rows
         self._fillers = family.fillers if start.frames.tensors else ()
         self._fillers_fed = 0
         self._credit = 0
@@ -70,6 +73,11 @@ class Reply(Request[ThinkResponse]):
         return super().runnable and (self._reason is None or self._fed < len(self.keys))
 
     @property
+    def is_patient(self) -> bool:
+        # A reader waits for the first token, a voice for its first phrase, and an omni talker for every row.
+        return not self.takes_rows and self.choices.count > (_FIRST_PHRASE_TOKENS if self._feed else 1)
+
+    @property
     def tokens_left(self) -> int:
         """The most that may still be chosen."""
         return self._limit - self.choices.count if self._reason is None else 0
@@ -77,6 +85,12 @@ class Reply(Request[ThinkResponse]):
     @property
     def takes_rows(self) -> bool:
         return self._feed is not None and self._feed.takes_rows
+
+    def packed(self, messages: list[ThinkResponse]) -> list[ThinkResponse]:
+        if not self._packs or len(messages) < 2 or sum(x.ByteSize() for x in messages) > PIECE_BYTES:
+            return messages
+        messages[0].further.extend(messages[1:])
+        return messages[:1]
 
     def grant(self, rows: int) -> None:
         self._credit = max(self._credit, rows)

@@ -33,6 +33,17 @@ async def test_a_reader_that_stops_holds_up_only_its_own_request(thinker):
     assert len(await tokens_of(slow_stream)) == 299
 
 
+async def test_later_tokens_leave_together_and_the_first_alone(thinker, monkeypatch):
+    monkeypatch.setattr("tutti_runtime.engine.loop._GATHER_SECONDS", 600)
+    loop, options = StepLoop(thinker.engine), {"max_tokens": 20, "ignore_eos": True}
+    expected = await tokens_of(loop.stream(thinker.reply([5, 6, 7], **options), updates()))
+    reply = thinker.reply([5, 6, 7], takes_further=True, **options)
+    first, rest = [message async for message in loop.stream(reply, updates())]
+    *deltas, last = rest.further
+    assert [message.delta.token_id for message in (first, rest, *deltas)] == expected
+    assert last.done.tokens == len(expected) == 20
+
+
 async def test_closing_a_stream_frees_its_blocks(thinker):
     loop = StepLoop(thinker.engine)
     left = thinker.reply([5, 6, 7], max_tokens=300, ignore_eos=True)
