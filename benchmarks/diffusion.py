@@ -22,7 +22,7 @@ import httpx
 import torch
 import transformers
 
-from benchmarks.report import Table, machine, peak_memory, timed
+from benchmarks.report import Table, add_dtype, machine, peak_memory, timed
 from tests.support.processes import ServerProcess
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
@@ -148,6 +148,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=2, choices=range(1, 6), metavar="1..5")
     parser.add_argument("--side", type=int, default=128, help="of each picture, in pixels")
     parser.add_argument("--tiny", action="store_true", help="tiny weights, to see that this script works")
+    add_dtype(parser)
     args = parser.parse_args()
     for library in (diffusers, transformers):
         library.logging.set_verbosity_error()
@@ -159,7 +160,7 @@ def main():
     tokenizer = word_tokenizer("\n".join(map(template.format, fresh_prompts())))
     with tempfile.TemporaryDirectory() as folder:
         save_qwen_image(folder, **({} if args.tiny else TRUE_WIDTH), tokenizer=tokenizer)
-        with ServerProcess("serve", folder, "--device", "cpu") as server:
+        with ServerProcess("serve", folder, "--device", "cpu", "--dtype", args.dtype) as server:
             stock = Stock(folder, args.side, ["float32"] if args.tiny else ["float32", "bfloat16"])
             rows = stock.pipeline.encode_prompt(next(fresh_prompts()))[0].shape[1]
             print(f"{machine()}, diffusers {version('diffusers')} in {stock.dtype}")

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from benchmarks import minimind_o_plain as plain
-from benchmarks.report import Table, machine, peak_memory, timed
+from benchmarks.report import Table, add_dtype, machine, peak_memory, timed
 from tests.support import mimi
 from tests.support.processes import ServerProcess
 from tutti.v1.gateway_pb2 import ChatRequest
@@ -152,6 +152,7 @@ def main(kind=Loop):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4, choices=range(1, 10), metavar="1..9")
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
+    add_dtype(parser)
     options = parser.parse_args()
     set_up(options.tiny)
     with tempfile.TemporaryDirectory() as folder:
@@ -163,7 +164,7 @@ def main(kind=Loop):
         print(f"{PROMPT} tokens in, {TOKENS} out, {STEPS} speech steps ({SECONDS:.2f} s of sound)")
         print(f"The {kind.name} runs in {dtypes[0]}, and its Mimi in {dtypes[1]}: the faster here for each")
         flags = ("--codec-model", root / "mimi", "--device", "cpu", "--image-model", "none")
-        with ServerProcess("serve", root / "model", *flags) as server:
+        with ServerProcess("serve", root / "model", "--dtype", options.dtype, *flags) as server:
             loop = kind(root, *dtypes)
             with grpc.insecure_channel(server.ready().grpc_address) as channel:
                 table = compare(GatewayServiceStub(channel), loop, options.rounds)

@@ -20,7 +20,7 @@ import transformers
 
 from benchmarks.qwen_models import NAMES, describe_cut, save_cut
 from benchmarks.qwen_sides import Transformers, Tutti
-from benchmarks.report import Table, machine
+from benchmarks.report import Table, add_dtype, machine
 from tests.support.processes import ServerProcess
 
 ROWS = ("thinker", "talker", "vocoder", "first-audio")
@@ -89,6 +89,7 @@ def measure(table, kind, folder, options):
 
     # Most rows time one stage alone, beside a transformers that has every core.
     flags = ["--device", "cpu", "--threads", torch.get_num_threads(), "--max-model-len", 4096]
+    flags += ["--dtype", options.dtype, "--code2wav-dtype", "float32"]
     with ServerProcess("serve", folder, "--image-model", "none", *flags) as server:
         peer, narrow = (Transformers(folder, dtype) for dtype in (torch.float32, torch.bfloat16))
         ours = Tutti(server.ready())
@@ -98,7 +99,8 @@ def measure(table, kind, folder, options):
         if "vocoder" in options.row:
             vocoder(compare, ours, peer, options.vocoder_seconds)
         if "first-audio" in options.row:
-            first_audio(compare, ours, peer, options.speech_tokens or (40 if options.tiny else 800))
+            faster = min((peer, narrow), key=lambda who: who.talk(questions("trial", 1), 8))
+            first_audio(compare, ours, faster, options.speech_tokens or (40 if options.tiny else 800))
 
 
 def main():
@@ -109,6 +111,7 @@ def main():
     parser.add_argument("--speech-tokens", type=int, help="the length of the first-audio reply (800)")
     parser.add_argument("--vocoder-seconds", type=float, default=4, help="the length of the vocoder's speech")
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
+    add_dtype(parser)
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

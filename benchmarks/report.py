@@ -23,6 +23,12 @@ def machine():
     return f"{cpu}, {os.cpu_count()} cores; {libraries}"
 
 
+def add_dtype(parser):
+    parser.add_argument(
+        "--dtype", default="bfloat16", help="Tutti's; the peer's is its fastest of 16 bits or more"
+    )
+
+
 def peak_memory(pid):
     """The sum of each process's own peak, in bytes. It counts shared libraries once for each process."""
     import psutil  # Not at the top: `make check-gpu` runs without it.
