@@ -9,10 +9,9 @@ from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.thinker_pb2 import HearResponse
 from tutti_runtime.backends import Backend
 from tutti_runtime.clock import Clock
+from tutti_thinker.media import RATE
 from tutti_thinker.media.whisper import Whisper
 from tutti_thinker.workers import Workers
-
-_RATE = 16000
 
 
 class Ears:
@@ -28,7 +27,7 @@ class Ears:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(left.set)
             samples = await stack.enter_async_context(
-                self._workers.decoded(recording.media.data, _RATE, left.is_set)
+                self._workers.decoded(recording.media.data, RATE, left.is_set)
             )
             clock.mark_work()
             segments = self._whisper.transcribe(
@@ -46,7 +45,7 @@ class Ears:
                 yield HearResponse(
                     segment=Segment(start_seconds=heard.start, end_seconds=heard.end, text=heard.text)
                 )
-        done = TranscriptDone(language=language, duration_seconds=len(samples) / _RATE, stage=clock.done(0))
+        done = TranscriptDone(language=language, duration_seconds=len(samples) / RATE, stage=clock.done(0))
         yield HearResponse(done=done)
 
     async def transcript(self, recording: Recording, max_words: int) -> str:

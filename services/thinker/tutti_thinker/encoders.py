@@ -17,12 +17,12 @@ from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoint import Checkpoint
 from tutti_runtime.layers.stock import PackedLinear, load_module
+from tutti_thinker.media import RATE
 from tutti_thinker.media.patches import Plan, VisionSpec, step_patches
 
 if TYPE_CHECKING:
     from tutti_runtime.media.audio import Samples
 
-RATE = 16000
 _HOP = 160
 # Anything shorter would leave no token after the encoder's strides.
 _LEAST_SAMPLES = RATE // 10

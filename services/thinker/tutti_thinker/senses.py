@@ -18,8 +18,9 @@ from tutti.v1.prompt_pb2 import Media, MediaOptions, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_runtime.media.cancel import Cancelled
 from tutti_thinker.ears import Ears
-from tutti_thinker.encoders import RATE, Eyes, OwnEars, VisionEncoder
+from tutti_thinker.encoders import Eyes, OwnEars, VisionEncoder
 from tutti_thinker.layout import Features
+from tutti_thinker.media import RATE
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.truncation import is_truncated

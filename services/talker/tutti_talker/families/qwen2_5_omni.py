@@ -3,9 +3,6 @@
 It reads the thinker's whole prompt, then the voice's token, then one row of the reply beside each code.
 """
 
-import pickle
-
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,7 +14,7 @@ from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.tensor_pb2 import DATA_TYPE_INT32, TensorSpec
 from tutti_runtime import qwen_omni
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoint import Checkpoint, read_pickle
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
@@ -83,9 +80,8 @@ class Network(TalkerNetwork):
 def _voice_tokens(files: ModelFiles) -> dict[str, int]:
     path = files.get("spk_dict.pt")
     try:
-        voices = torch.load(path, "cpu", weights_only=True)
-        tokens = {name: int(voice["bos_token"]) for name, voice in voices.items()}
-    except (pickle.UnpicklingError, EOFError, RuntimeError, AttributeError, LookupError, TypeError):
+        tokens = {name: int(voice["bos_token"]) for name, voice in read_pickle(path).items()}
+    except (SetupError, RuntimeError, LookupError, TypeError, ValueError):
         tokens = {}
     if not tokens:
         raise SetupError(

@@ -9,19 +9,17 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import (
 )
 
 from tutti.hub import ModelFiles
-from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime import qwen_omni
 from tutti_runtime.checkpoint import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
-from tutti_thinker.encoders import AudioEncoder, VisionEncoder
-from tutti_thinker.family import ThinkerFamily
+from tutti_thinker.families.qwen_omni import QwenOmniThinker
 from tutti_thinker.layout import Timeline, marker_ids
 
 
-class Qwen25OmniThinker(ThinkerFamily):
-    prefix = "thinker."
-    borrows_ears = False
-    sampling = Sampling(temperature=0)
+class Qwen25OmniThinker(QwenOmniThinker):
+    vision_type = Qwen2_5OmniVisionEncoder
+    audio_type = Qwen2_5OmniAudioEncoder
+    pads_with_silence = True
     states_name = qwen_omni.QWEN2_5_STATES
     # The talker was trained behind these very words.
     speech_system_prompt = (
@@ -34,24 +32,8 @@ class Qwen25OmniThinker(ThinkerFamily):
         return sizes, sizes.layers
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
-        self.vision = VisionEncoder(
-            Qwen2_5OmniVisionEncoder,
-            config["vision_config"],
-            files,
-            checkpoint,
-            "thinker.visual",
-            self.backend,
-        )
+        super().load_encoders(config, files, checkpoint)
         rate = config["position_id_per_seconds"]
-        self.audio = AudioEncoder(
-            Qwen2_5OmniAudioEncoder,
-            config["audio_config"],
-            checkpoint,
-            "thinker.audio_tower",
-            self.backend,
-            tokens_per_second=rate,
-            pads_with_silence=True,
-        )
         markers, turn = marker_ids(config, "image", "video", "audio"), int(rate * config["seconds_per_chunk"])
         self.timeline = Timeline(markers, rate, turn_steps=turn, markers_coincide=True)
 

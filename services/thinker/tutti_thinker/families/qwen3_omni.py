@@ -11,19 +11,16 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
 )
 
 from tutti.hub import ModelFiles
-from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime import qwen_omni
 from tutti_runtime.checkpoint import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
-from tutti_thinker.encoders import AudioEncoder, VisionEncoder
-from tutti_thinker.family import ThinkerFamily
+from tutti_thinker.families.qwen_omni import QwenOmniThinker
 from tutti_thinker.layout import Timeline, marker_ids
 
 
-class Qwen3OmniThinker(ThinkerFamily):
-    prefix = "thinker."
-    borrows_ears = False
-    sampling = Sampling(temperature=0)
+class Qwen3OmniThinker(QwenOmniThinker):
+    vision_type = Qwen3OmniMoeVisionEncoder
+    audio_type = Qwen3OmniMoeAudioEncoder
 
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
         sizes = DecoderConfig.read(config["thinker_config"]["text_config"], qk_norm=True, moe=True)
@@ -36,24 +33,8 @@ class Qwen3OmniThinker(ThinkerFamily):
         return sizes, keep
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
-        self.vision = VisionEncoder(
-            Qwen3OmniMoeVisionEncoder,
-            config["vision_config"],
-            files,
-            checkpoint,
-            "thinker.visual",
-            self.backend,
-        )
+        super().load_encoders(config, files, checkpoint)
         rate = config["position_id_per_seconds"]
-        self.audio = AudioEncoder(
-            Qwen3OmniMoeAudioEncoder,
-            config["audio_config"],
-            checkpoint,
-            "thinker.audio_tower",
-            self.backend,
-            tokens_per_second=rate,
-            pads_with_silence=False,
-        )
         self.timeline = Timeline(marker_ids(config, "image", "video", "audio"), rate, whole_steps=False)
 
     def talker_rows(self, kept: Tensor, ids: Tensor, is_media: Tensor) -> Tensor:

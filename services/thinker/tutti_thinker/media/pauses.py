@@ -3,8 +3,8 @@
 import numpy as np
 
 from tutti_runtime.media.audio import Samples
+from tutti_thinker.media import RATE
 
-RATE = 16000
 _FRAME = RATE // 50
 # -80 dB: three steps of 16-bit audio.
 _SILENT_POWER = 1e-8

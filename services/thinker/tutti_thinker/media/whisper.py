@@ -14,7 +14,8 @@ from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoint import Checkpoint
 from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import CancelledError
-from tutti_thinker.media.pauses import RATE, has_sound, loud_span, quietest
+from tutti_thinker.media import RATE
+from tutti_thinker.media.pauses import has_sound, loud_span, quietest
 from tutti_thinker.media.whisper_decode import Reading, Task, Window, repeating_tail
 from tutti_thinker.media.whisper_model import WhisperModel
 from tutti_thinker.media.whisper_tokens import Vocabulary
