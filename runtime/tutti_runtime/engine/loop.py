@@ -51,6 +51,7 @@ class StepLoop:
         # What waits to leave, and by when it must.
         self._parcels: dict[_Reader, _Parcel] = defaultdict(_Parcel)
         self._send_by = math.inf
+        self._step_seconds = 0.0
         threading.Thread(target=self._run, name="step", daemon=True).start()
 
     async def stream(
@@ -99,13 +100,14 @@ class StepLoop:
             os._exit(1)
 
     def _step(self) -> bool:
-        spans = self._engine.schedule()
-        # A step that reads a prompt may take long, and with no step the loop sleeps.
-        if not spans or len(spans[-1]) > 1 or time.monotonic() >= self._send_by:
+        spans, start = self._engine.schedule(), time.monotonic()
+        # A step that reads a prompt may take long, any other as long as the last. With none, the loop sleeps.
+        if not spans or len(spans[-1]) > 1 or start + self._step_seconds >= self._send_by:
             self._send()
         if not spans:
             return False
         self._compute(spans)
+        self._step_seconds = time.monotonic() - start
         for span in spans:
             self._apply(span.sequence)
         return True

@@ -103,7 +103,8 @@ def _steps(nodes: list[onnx.NodeProto], fixed: dict[str, Tensor], backend: Backe
             steps.append(_step(node))
             sum_so_far = ""
             continue
-        sum_so_far = node.output[0]
+        # A step's inputs must all have one rate, so an upsampling takes in no sum.
+        sum_so_far = node.output[0] if steps[-1].stride == 1 else ""
     read = {name for step in steps for name in step.inputs}
     return [step for step in steps if step.output in read or step is steps[-1]]
 

@@ -19,6 +19,8 @@ class DiffusionFamily(ABC):
     abilities: Abilities
     # The most pictures in one step.
     batch_size = 1
+    # What it multiplies in, if that is not the back end's precision.
+    precision = ""
 
     @abstractmethod
     def __init__(self, model: Model, backend: "Backend", settings: StageSettings) -> None: ...

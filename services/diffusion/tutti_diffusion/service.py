@@ -69,7 +69,7 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
         backend.enter_thread()
         self._backend, painter = backend, family(model, backend, self.settings)
         self._loop = StepLoop(painter, Scheduler(painter.batch_size, _STEP_SCALE * backend.step_tokens))
-        return StageInfo(max_num_seqs=painter.batch_size)
+        return StageInfo(max_num_seqs=painter.batch_size, dtype=painter.precision)
 
     def current_load(self) -> StageLoad:
         return self._loop.current_load() if self._loop else StageLoad()

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import time
 
 import pytest
 
@@ -42,6 +43,13 @@ async def test_later_tokens_leave_together_and_the_first_alone(thinker, monkeypa
     *deltas, last = rest.further
     assert [message.delta.token_id for message in (first, rest, *deltas)] == expected
     assert last.done.tokens == len(expected) == 20
+
+
+async def test_a_token_does_not_wait_through_a_slow_step(thinker, monkeypatch):
+    run = thinker.engine.run
+    monkeypatch.setattr(thinker.engine, "run", lambda spans: (time.sleep(0.05), run(spans)))
+    reply = thinker.reply([5, 6, 7], takes_further=True, max_tokens=6, ignore_eos=True)
+    assert len(await tokens_of(StepLoop(thinker.engine).stream(reply, updates()))) == 6
 
 
 async def test_closing_a_stream_frees_its_blocks(thinker):

@@ -269,3 +269,13 @@ def test_a_special_token_in_a_stock_pipelines_prompt_stays_text():
     words = pipeline.tokenizer.decode(seen[1 : seen.index(pipeline.tokenizer.eos_token_id)])
     assert words.replace(" ", "") == "a<|endoftext|>b<|endoftext|>c<|startoftext|>d"
     assert seen.count(pipeline.tokenizer.bos_token_id) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"), [({"dtype": "bfloat16"}, "bfloat16"), ({"quantization": "int8"}, "float32")]
+)
+def test_a_stock_pipeline_has_the_dtype_that_was_asked_for_and_says_which(settings, dtype):
+    loop = open_loop(tiny_lcm(), **settings)
+    assert loop.family._denoiser.dtype == getattr(torch, dtype)
+    assert loop.family.precision == dtype
+    assert isinstance(draw(loop, LCM)[-1], Finished)

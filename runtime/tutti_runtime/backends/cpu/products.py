@@ -92,7 +92,10 @@ class Convolution(Product):
         x, layer = self._checked(x.mT), self.layer
         items, rows, _ = x.shape
         out = torch.empty(items, rows + 2 * layer.padding - (layer.taps - 1) * layer.dilation, self._outputs)
-        added = [dense(addend.mT.expand_as(out)) for addend in addends]
+        shape = items, self._outputs, out.shape[1]
+        if any(addend.shape != shape for addend in addends):  # The kernel does not broadcast.
+            return sum(addends, self(x.mT))
+        added = [dense(addend.mT) for addend in addends]
         self._multiply(self.address, x.data_ptr(), out.data_ptr(), items, rows, addresses(added), len(added))
         return out.mT
 

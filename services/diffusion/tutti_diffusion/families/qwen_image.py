@@ -55,6 +55,8 @@ class QwenImage(DiffusionFamily):
             "",
             Offloading(backend) if offload == "all" else backend,
         )
+        if offload == "all":
+            self.precision = backend.dtype_name
         checkpoint.finish()
         make_portable(self._denoiser)
         self._decoder = Decoder(folder / "vae", backend)

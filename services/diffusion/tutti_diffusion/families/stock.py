@@ -39,8 +39,11 @@ class StockPipeline(DiffusionFamily):
         self._takes = inspect.signature(kind.__call__).parameters
         if not {"num_inference_steps", "generator"} <= set(self._takes) or _OTHER_WORK & set(self._takes):
             raise _not_for_pictures(model)
+        # It runs on torch alone, so only narrow tensors make it smaller or faster.
+        self.precision = backend.dtype_name if settings.dtype == "auto" else settings.dtype
+        dtype = getattr(torch, self.precision)
         try:
-            pipeline = kind.from_pretrained(fetch(model), dtype=backend.dtype, trust_remote_code=False)
+            pipeline = kind.from_pretrained(fetch(model), dtype=dtype, trust_remote_code=False)
         except (OSError, ValueError, pickle.UnpicklingError) as error:
             raise SetupError(
                 f"The model {model.checkpoint} cannot be loaded: a file is missing, damaged or holds code, "
