@@ -1,10 +1,10 @@
 """Stages that follow a script, on real sockets, for what the real ones cannot be made to do."""
 
 import asyncio
-import collections
 import contextlib
 import dataclasses
 import json
+import socket
 
 import grpc
 import httpx
@@ -41,16 +41,14 @@ ACCEPTED = {
     "code2wav": VocodeResponse(accepted=VocodeAccepted(sample_rate=16_000)),
 }
 QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
-_RECENT_PORTS = collections.deque(maxlen=100)
 SPOKEN = {**QUESTION, "modalities": ["text", "audio"], "audio": {"format": "pcm16"}}
 
 
 def unused_port(host=HOST):
-    """The system may offer a port twice before anything listens on it."""
-    while (port := rpc.free_port(host)) in _RECENT_PORTS:
-        pass
-    _RECENT_PORTS.append(port)
-    return port
+    """Left in TIME_WAIT: a server can ask for it, but for a minute no process is offered it."""
+    with rpc.listen(host, 0) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()  # The end that closes first is the one that waits.
+        return listener.getsockname()[1]
 
 
 async def until(condition):
