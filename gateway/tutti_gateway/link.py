@@ -97,9 +97,12 @@ class Link:
         if data is None:
             raise self._ended_early()
         self.replica.last_message_at = time.monotonic()
-        response = self._parse(data)
-        self._further += getattr(response, "further", ())
-        self._last = b"" if self._further else data
+        response, self._last = self._parse(data), data
+        if further := getattr(response, "further", None):
+            self._further += further
+            # Another replica may group them otherwise, and its repeats must still be equal.
+            response.ClearField("further")
+            self._last = b""
         return response
 
     def close(self) -> None:

@@ -246,3 +246,26 @@ async def test_pictures_go_on_from_one_that_was_cut_in_half():
     pictures = [Image.open(io.BytesIO(event.picture.data)) for event in given if event.HasField("picture")]
     assert [picture.getextrema()[0] for picture in pictures] == [(10, 10), (11, 11)]
     assert stages[0].starts == stages[1].starts
+
+
+@pytest.mark.parametrize("first", ["accepted", "notice"])
+async def test_it_does_not_matter_how_each_replica_groups_its_responses(first):
+    async def think(requests, write):
+        done = len(max((x.resume_token_ids for stage in stages for x in stage.starts), key=len))
+        words = [ThinkResponse(delta={"token_id": n, "text": str(n)}) for n in range(done, done + 2)]
+        burst = [ACCEPTED["thinker"], ThinkResponse(notice={"code": "once"}), *words]
+        if first == "notice":
+            await write(burst.pop(0))
+        packed = ThinkResponse(further=burst[1:])
+        packed.MergeFrom(burst[0])
+        await write(packed)
+        if not done:
+            raise LOST
+        await write(ThinkResponse(done=DONE))
+
+    stages = Stage("thinker", think), Stage("thinker", think)
+    async with gateway(*stages) as doors:
+        asked = ChatRequest(start={"prompt": {"token_ids": [1]}})
+        given = [event async for event in doors.grpc.Chat(iter([asked]), timeout=60)]
+    assert [event.WhichOneof("kind") for event in given] == ["accepted", "notice", *["delta"] * 4, "done"]
+    assert "".join(event.delta.text for event in given) == "0123"
