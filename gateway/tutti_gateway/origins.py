@@ -14,7 +14,7 @@ from tutti.errors import InvalidRequestError, quoted
 from tutti.settings import DoorSettings
 
 # No public DNS gives names that end so.
-_LOCAL_ENDINGS = (".localhost", ".local", ".internal", ".home.arpa")
+_LOCAL_ENDINGS = (".localhost", ".localdomain", ".local", ".lan", ".internal", ".home.arpa", ".svc")
 
 
 class ForbiddenError(InvalidRequestError):
@@ -44,7 +44,7 @@ def check_origin(settings: DoorSettings, headers: Headers) -> None:
         )
     # A page under a false name has no key, and its browser refuses our certificate.
     is_exposed = not (settings.api_key or settings.ssl_certfile)
-    # On a network, programs use any name that the machine has. Only a browser sends an origin.
+    # On a network, programs use any name that the machine has. Few of them send an origin.
     if is_exposed and (settings.is_loopback or origin) and not _is_known(_name_of(host), settings):
         raise ForbiddenError(
             f"This server has no API key, so it does not answer to the name {quoted(_name_of(host))}. "
@@ -70,4 +70,4 @@ def _is_known(name: str, settings: DoorSettings) -> bool:
 
 
 def _name_of(host: str) -> str:
-    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0].removesuffix(".")

@@ -60,6 +60,16 @@ async def test_an_allowed_page_can_read_answers_and_errors_but_still_needs_the_k
         (WIDE, {"host": "app.example"}, None),
         (WIDE, {"host": "gpu1:8000", "origin": "http://gpu1:8000"}, None),
         (WIDE, {"host": "app.example", "origin": APP}, "unknown_host"),
+        # As the package websocket-client connects inside a cluster.
+        (WIDE, {"host": "api.tutti.svc:8000", "origin": "http://api.tutti.svc:8000"}, None),
+        (
+            WIDE,
+            {"host": "api.tutti.svc.cluster.local.", "origin": "http://api.tutti.svc.cluster.local."},
+            None,
+        ),
+        (WIDE, {"host": "gpu1.lan:8000", "origin": "http://gpu1.lan:8000"}, None),
+        ({}, {"host": "localhost.localdomain:8000"}, None),
+        ({}, {"host": "app.example."}, "unknown_host"),
     ],
 )
 def test_who_is_let_in(settings, headers, code):
