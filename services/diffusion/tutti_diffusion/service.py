@@ -24,8 +24,8 @@ from tutti_diffusion import order
 from tutti_diffusion.family import DiffusionFamily
 from tutti_diffusion.loop import StepLoop
 from tutti_diffusion.picture import Event, Finished, Picture, Stepped
+from tutti_diffusion.priority import give_way
 from tutti_diffusion.scheduler import Scheduler
-from tutti_runtime import priority
 from tutti_runtime.clock import Clock
 from tutti_runtime.host import Stage
 from tutti_runtime.watchdog import Patience
@@ -112,7 +112,7 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
             # This import holds the interpreter's lock, so at a low priority the stage would seem frozen.
             import torch  # noqa: F401
 
-            priority.give_way(priority.PICTURES)
+            give_way()
         self.prepare_model(self._name, model)
 
     def _load_failure(self, error: Exception) -> SetupError:

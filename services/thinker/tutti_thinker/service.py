@@ -2,22 +2,20 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import AsyncGenerator, AsyncIterator
 
 import grpc
 
-from tutti import lifeline, rpc, sampling
+from tutti import rpc, sampling
 from tutti.catalogue import Model
 from tutti.errors import InvalidRequestError, quoted
 from tutti.pieces import attach_media, media_of
 from tutti.seeds import new_seed, seed_of
-from tutti.settings import StageSettings, item_limits
+from tutti.settings import item_limits
 from tutti.v1 import thinker_pb2_grpc
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, Sampling, StageInfo, StageLoad
 from tutti.v1.thinker_pb2 import Accepted, HearRequest, HearResponse, ThinkRequest, ThinkResponse, ThinkStart
-from tutti_runtime import priority
 from tutti_runtime.backends import Backend
 from tutti_runtime.clock import Clock
 from tutti_runtime.engine.loop import Update
@@ -42,12 +40,6 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     service_name = "tutti.v1.ThinkerService"
     default_port = 50061
     core_share = 1.0
-
-    def __init__(self, settings: StageSettings) -> None:
-        super().__init__(settings)
-        # Under `tutti serve` it shares the cores with the voice, and writes on while a phrase is said.
-        if lifeline.SUPERVISED in os.environ and not settings.text_only:
-            priority.give_way(priority.TEXT)
 
     def attach(self, server: grpc.aio.Server) -> None:
         thinker_pb2_grpc.add_ThinkerServiceServicer_to_server(self, server)
