@@ -8,6 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from benchmarks.asking import TOKENS
@@ -34,10 +35,10 @@ class Floors:
             self._family.decoder.weight_bytes // 2 + self._family.vocabulary_size * self._family.sizes.hidden
         )
         self.weight_bytes = parameters * _BYTES[backend.precision]
-        self._parts = [
-            torch.ones(self.weight_bytes // backend.threads, dtype=torch.uint8)
-            for _ in range(backend.threads)
-        ]
+        # numpy asks for huge pages, as the weights have.
+        memory = np.ones(self.weight_bytes + 64, np.uint8)
+        lines = memory[-memory.ctypes.data % 64 :][: self.weight_bytes // 64 * 64].reshape(-1, 64)
+        self._parts = np.array_split(lines, backend.threads)
         self._reader = _compile_reader()
 
     @torch.inference_mode()
@@ -55,7 +56,7 @@ class Floors:
         def read(part, ahead):
             for _ in range(TOKENS // 4):
                 self._reader.read_all(
-                    ctypes.c_void_p(part.data_ptr()), ctypes.c_long(len(part) // 64), ctypes.c_long(ahead)
+                    ctypes.c_void_p(part.ctypes.data), ctypes.c_long(len(part)), ctypes.c_long(ahead)
                 )
 
         with ThreadPoolExecutor(len(self._parts)) as pool:

@@ -32,7 +32,7 @@ PEERS = {
     for kind, bits in (("int8", 8), ("bfloat16", 16), ("float32", 16))
 }
 LONG = 1000
-LOADS = (1, 2, 4, 8, 16)
+LOADS = (1, 2, 4, 8)
 
 
 def tutti(settings):

@@ -29,7 +29,7 @@ _SHORT_WINDOW_MARGIN = 2 * RATE
 _CUT_RANGE = 8 * RATE
 
 # A short window is believed only within all three of these.
-_SURE_LOGPROB = -0.4
+_SURE_LOGPROB = -0.3
 _SURE_LANGUAGE = 0.5
 _SURE_NO_SPEECH = 0.4
 # Past this doubt, which is the chance of no speech less the mean log-probability, the words are invented.
