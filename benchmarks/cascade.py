@@ -76,12 +76,12 @@ def by_sentence(stock, asked):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, choices=range(1, len(THINGS)), metavar="N")
+    parser.add_argument("--rounds", type=int, default=9, choices=range(3, len(THINGS)), metavar="N")
     parser.add_argument("--plots", type=Path, help="a folder for speech-load.png")
     args, prompts = parser.parse_args(), prompts_of(TOKENS)
     sounds = [question(ASKED[n % 3].format(thing)) for n, thing in enumerate(THINGS[: args.rounds + 1])]
     typed = list(itertools.islice(prompts, args.rounds + 1))
-    crowds = [list(itertools.islice(prompts, LISTENERS)) for _ in range(args.rounds // 3 + 2)]
+    crowds = [list(itertools.islice(prompts, LISTENERS)) for _ in range(args.rounds // 3 + 1)]
     stock = Stock(typed[0], sounds[0])
     print(f"{machine()}\nStock Whisper runs in {stock.whisper.dtype}, and generate in {stock.writer.dtype}.")
     with contextlib.ExitStack() as stack:

@@ -8,6 +8,9 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
+# The last side's thread pools go on spinning for a moment.
+_SETTLE_SECONDS = 0.25
+
 
 def timed(work):
     start = time.perf_counter()
@@ -50,7 +53,12 @@ def shown(seconds):
 
 def take_turns(sides, rounds):
     """Each side's results, by its name. A side takes the round's number, and round 0 only warms up."""
-    turns = [{name: side(number) for name, side in sides.items()} for number in range(rounds + 1)]
+
+    def turn(side, number):
+        time.sleep(_SETTLE_SECONDS)
+        return side(number)
+
+    turns = [{name: turn(side, number) for name, side in sides.items()} for number in range(rounds + 1)]
     return {name: [turn[name] for turn in turns[1:]] for name in sides}
 
 

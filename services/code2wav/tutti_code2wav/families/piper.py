@@ -17,9 +17,9 @@ from tutti_code2wav.windows import Window, Windows
 from tutti_runtime.backends import Backend
 from tutti_runtime.piper_voice import LATENT, SPEAKER_INPUT, Voice, find_voices, latent_spec
 
-# Rows in each chunk. At 22,050 Hz the first is 0.23 s: long enough to play while the next is made.
+# Rows in each chunk. At 22,050 Hz the first is 0.37 s, which lasts until the next even under load.
 # A chunk cannot be interrupted, so the largest sets how long a new request may wait.
-_SIZES = (20, 40, 80)
+_SIZES = (32, 48, 80)
 
 
 @dataclass(frozen=True)
