@@ -287,6 +287,11 @@ class Backend:
         weight, bias = self.place(weight), self._place_optional(bias)
         return lambda x: F.conv_transpose1d(x, weight, bias, stride=stride, padding=padding)
 
+    def conv2d(self, weight: Tensor, bias: Tensor | None) -> Op:
+        """Over [B, channels, height, width], which it keeps. The weight's height and width are odd."""
+        weight, bias = self.place(weight).contiguous(), self._place_optional(bias)
+        return lambda x: F.conv2d(x, weight, bias, padding="same")
+
     def leaky_residual(self, convolve: Op, slope: float) -> Callable[..., Tensor]:
         """One of its convolutions, after a leaky ReLU. Further arguments are added to the result."""
         return lambda x, *addends: sum(addends, convolve(x if slope == 1 else F.leaky_relu(x, slope)))

@@ -1,4 +1,4 @@
-"""Checks of the operations that vocoders run along time. The references are sums over the taps."""
+"""Checks of the operations that vocoders and picture decoders run. The references are sums over the taps."""
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,17 @@ def _conv1d(probe: Probe, taps: int, dilation: int, padding: int, length: int) -
     for offset, placed in zip((bias.float(), None), _both_orders(probe, x), strict=True):
         layer = probe.backend.conv1d(weight.float(), offset, padding=padding, dilation=dilation)
         probe.compare(layer(placed), expected if offset is None else expected + bias[:, None])
+
+
+def _conv2d(probe: Probe, down: int, across: int, height: int, width: int) -> None:
+    weight, bias, x = probe.random(19, 5, down, across), probe.random(19), probe.random(2, 5, height, width)
+    padded = F.pad(x, (across // 2, across // 2, down // 2, down // 2))
+    patches = padded.unfold(2, down, 1).unfold(3, across, 1)
+    expected = torch.einsum("bihwyx,oiyx->bohw", patches, weight)
+    orders = x, x.contiguous(memory_format=torch.channels_last)
+    for offset, placed in zip((bias.float(), None), map(probe.place, orders), strict=True):
+        layer = probe.backend.conv2d(weight.float(), offset)
+        probe.compare(layer(placed), expected if offset is None else expected + bias[:, None, None])
 
 
 def _leaky_residual(probe: Probe, slope: float, addends: int, length: int) -> None:
@@ -98,6 +109,7 @@ CHECKS = [
         "{} taps, stride {}, {} rows",
         *((7, 1, 7), (6, 1, 16), (12, 2, 17), (12, 2, 2050)),
     ),
+    *checks("conv2d", _conv2d, "{} by {} taps, {} by {} pixels", (1, 1, 1, 1), (3, 3, 2, 17), (3, 1, 33, 6)),
     *checks(
         "leaky_residual",
         _leaky_residual,

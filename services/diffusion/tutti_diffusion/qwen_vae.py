@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers import AutoencoderKLQwenImage
 from diffusers.models.autoencoders.autoencoder_kl_qwenimage import QwenImageCausalConv3d
 from torch import Tensor, nn
@@ -14,19 +13,18 @@ from tutti.tensors import Array
 from tutti_diffusion.family import overflowed
 from tutti_diffusion.files import part_weights
 from tutti_runtime.backends import Backend
-from tutti_runtime.layers.stock import load_module
+from tutti_runtime.layers.stock import PackedLinear, load_module
 
 
 class _StillConvolution(QwenImageCausalConv3d):
     """The VAE was made for video. Before a lone frame lie only zeros, so one tap in time of three counts."""
 
-    def __init__(self, video: QwenImageCausalConv3d) -> None:
+    def __init__(self, video: QwenImageCausalConv3d, backend: Backend) -> None:
         nn.Module.__init__(self)
-        self.weight = nn.Parameter(video.weight[:, :, -1].contiguous(), requires_grad=False)
-        self.bias = video.bias
+        self._convolve = backend.conv2d(video.weight[:, :, -1], video.bias)
 
     def forward(self, x: Tensor, cache_x: Tensor | None = None) -> Tensor:
-        return F.conv2d(x[:, :, 0], self.weight, self.bias, padding="same")[:, :, None]
+        return self._convolve(x[:, :, 0])[:, :, None]
 
 
 class Decoder:
@@ -40,7 +38,9 @@ class Decoder:
         for parent in list(self._vae.modules()):
             for name, child in list(parent.named_children()):
                 if isinstance(child, QwenImageCausalConv3d):
-                    setattr(parent, name, _StillConvolution(child))
+                    setattr(parent, name, _StillConvolution(child, backend))
+                elif isinstance(child, nn.Conv2d):
+                    setattr(parent, name, PackedLinear(backend.conv2d(child.weight, child.bias), backend))
         self.scale: int = self._vae.spatial_compression_ratio
         self._mean, self._std = (
             backend.place(torch.tensor(values)).view(-1, 1, 1)

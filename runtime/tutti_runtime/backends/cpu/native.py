@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tutti.settings import ComputeSettings
@@ -150,6 +151,16 @@ class NativeCpuBackend(StockCpuBackend):
 
     def conv_transpose1d(self, weight: Tensor, bias: Tensor | None, *, stride: int, padding: int = 0) -> Op:
         return Upsampling(self._kernels, self.convolution_precision, weight, bias, stride, padding)
+
+    def conv2d(self, weight: Tensor, bias: Tensor | None) -> Op:
+        """torch's is faster here than ours, once the channels are last."""
+        dtype = torch.bfloat16 if self._in_pairs else self.dtype
+
+        def arranged(x: Tensor) -> Tensor:
+            return x.to(dtype).contiguous(memory_format=torch.channels_last)
+
+        weight, bias = arranged(weight), None if bias is None else bias.to(dtype)
+        return lambda x: F.conv2d(arranged(x), weight, bias, padding="same").float()
 
     def leaky_residual(self, convolve: Op, slope: float) -> Callable[..., Tensor]:
         return cast(Convolution, convolve).after_leaky_relu(slope)
