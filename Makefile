@@ -67,6 +67,7 @@ lint: $(DEV_INSTALLED)
 BUF ?= $(if $(shell command -v buf),buf,npx --yes @bufbuild/buf@1.75.0)
 lint-protos:
 	$(BUF) lint protos
+	$(BUF) breaking protos --against tests/data/released/protos.binpb
 
 check-install: $(DEV_INSTALLED)
 	tests/check_install.sh
