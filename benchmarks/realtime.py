@@ -14,7 +14,7 @@ import time
 import openai
 
 from benchmarks.report import Table, machine
-from tests.gateway.realtime_client import speech
+from tests.gateway.api.realtime.client import speech
 from tests.support.processes import ServerProcess
 from tutti.bench.prompts import THINGS
 from tutti.sound import whole_file

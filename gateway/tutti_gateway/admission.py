@@ -15,8 +15,8 @@ from prometheus_client.registry import Collector
 from tutti.errors import OverloadedError, UnavailableError
 from tutti.settings import GatewaySettings
 from tutti.shutdown import DRAINING, Shutdown
-from tutti_gateway.call import Call
-from tutti_gateway.stages import Stages
+from tutti_gateway.pipeline.call import Call
+from tutti_gateway.routing.stages import Stages
 
 SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
 

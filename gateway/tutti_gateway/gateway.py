@@ -33,18 +33,18 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.talker_pb2 import TalkResume, TalkStart
 from tutti.v1.thinker_pb2 import FrameRequest, HearRequest, ThinkStart
-from tutti_gateway import checks
 from tutti_gateway.admission import Admission
-from tutti_gateway.audio import format_name
-from tutti_gateway.call import Call
-from tutti_gateway.fetch import Fetcher
-from tutti_gateway.leg import Leg
+from tutti_gateway.media.audio_encoder import format_name
+from tutti_gateway.media.fetch import Fetcher
 from tutti_gateway.metrics import Metrics
-from tutti_gateway.pool import Resolver, look_up
-from tutti_gateway.relay import Relay
-from tutti_gateway.replica import Replica
-from tutti_gateway.stages import Stages
-from tutti_gateway.warmth import cache_keys
+from tutti_gateway.pipeline import validation
+from tutti_gateway.pipeline.call import Call
+from tutti_gateway.pipeline.relay import Relay
+from tutti_gateway.pipeline.stage_call import Leg
+from tutti_gateway.routing.cache_affinity import cache_keys
+from tutti_gateway.routing.pool import Resolver, look_up
+from tutti_gateway.routing.replica import Replica
+from tutti_gateway.routing.stages import Stages
 
 # Clients written for OpenAI have these names built in.
 OPENAI_VOICES = {
@@ -91,8 +91,8 @@ class Gateway:
         roles = self._roles_for(outputs)
         call.cache_keys = cache_keys(start.prompt)
         chain = self.stages.choose(roles, call.cache_keys)
-        checks.check_model(start.model, chain[0].info.model)
-        checks.check_prompt(start.prompt, chain[0].info)
+        validation.check_model(start.model, chain[0].info.model)
+        validation.check_prompt(start.prompt, chain[0].info)
         seed = seed_of(start.sampling)
         think = ThinkStart(
             sampling=_seeded(start.sampling, seed, "thinker"), resume_token_ids=start.resume_token_ids
@@ -112,8 +112,8 @@ class Gateway:
         chain = self.stages.choose(roles[1:])
         talker = chain[0].info
         served = self.stages.known("thinker").model or talker.model
-        checks.check_model(request.model, served, (talker.model, *_OPENAI_SPEECH_MODELS))
-        checks.check_speech_text(request.text)
+        validation.check_model(request.model, served, (talker.model, *_OPENAI_SPEECH_MODELS))
+        validation.check_speech_text(request.text)
         # A talker that reads tensors gets them from its thinker, which is forced through the text.
         if talker.takes:
             chain = self.stages.choose(roles)
@@ -139,7 +139,7 @@ class Gateway:
     ) -> AsyncGenerator[TranscribeResponse, None]:
         (thinker,) = self.stages.choose(["thinker"])
         info = thinker.info
-        checks.check_model(model, info.model, (info.asr_model, _OPENAI_ASR_MODEL))
+        validation.check_model(model, info.model, (info.asr_model, _OPENAI_ASR_MODEL))
         if MODALITY_AUDIO not in info.inputs:
             raise InvalidRequestError(
                 f"The model {info.model} cannot hear. Start it with --asr-model, or serve one that can.",

@@ -9,9 +9,9 @@ from tutti import logs
 from tutti.errors import CAUSES, OUTCOMES, TuttiError, cause_of, outcome_of
 from tutti.metrics import LoadCollector, Reading, Registry, StageTimes
 from tutti.v1.gateway_pb2 import HopReport
-from tutti_gateway.call import Call
-from tutti_gateway.replica import STATES
-from tutti_gateway.stages import Stages
+from tutti_gateway.pipeline.call import Call
+from tutti_gateway.routing.replica import STATES
+from tutti_gateway.routing.stages import Stages
 
 # Those that run on the stages. Any other is logged, but counted only if it fails.
 _ROUTES = ("chat", "speech", "transcription", "images")

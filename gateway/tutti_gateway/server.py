@@ -14,13 +14,13 @@ from tutti.errors import SetupError
 from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings
 from tutti.shutdown import DRAINING
 from tutti_gateway.admission import SHUTTING_DOWN
-from tutti_gateway.connections import HttpConnection, WebSocketConnection, drop_stalled
+from tutti_gateway.api.grpc import SERVICE_NAME, GatewayService
+from tutti_gateway.api.realtime.door import MAX_EVENT_BYTES, RealtimeDoor
+from tutti_gateway.api.rest.app import build_app
 from tutti_gateway.gateway import Gateway
-from tutti_gateway.realtime.door import MAX_EVENT_BYTES, RealtimeDoor
-from tutti_gateway.rest.app import build_app
-from tutti_gateway.service import SERVICE_NAME, GatewayService
-from tutti_gateway.stages import Stages
-from tutti_gateway.tls import load_tls
+from tutti_gateway.routing.stages import Stages
+from tutti_gateway.security.connections import HttpConnection, WebSocketConnection, drop_stalled
+from tutti_gateway.security.tls import load_tls
 
 logger = logging.getLogger(__name__)
 

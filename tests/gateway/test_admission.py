@@ -8,9 +8,9 @@ import time
 import grpc
 import pytest
 
-from tests.gateway.realtime_client import MANUAL, connect, silence
+from tests.gateway.api.realtime.client import MANUAL, connect, silence
+from tests.gateway.api.realtime.test_session import Thinker
 from tests.gateway.scripted import ACCEPTED, DONE, QUESTION, SPOKEN, Stage, chain, events, gateway, until
-from tests.gateway.test_realtime import Thinker
 from tests.tutti.cli.test_batch import Echo, batch_here, results_in
 from tutti import rest
 from tutti.client import AsyncClient, Client

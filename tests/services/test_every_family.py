@@ -15,7 +15,7 @@ from tutti import catalogue, plugins
 from tutti.settings import StageSettings
 from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE
-from tutti_gateway.fit import misfit
+from tutti_gateway.routing.compatibility import misfit
 
 THINKERS = plugins.names("families.thinker")
 MEDIA = {MODALITY_IMAGE: qwen_media.picture(), MODALITY_AUDIO: qwen_media.sound(0, 0.5)}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.gateway.test_tls import certified
+from tests.gateway.security.test_tls import certified
 from tests.support.processes import ServerProcess, run_tutti
 from tutti.client import Client
 

@@ -11,7 +11,7 @@ import pytest
 from playwright.async_api import expect
 
 from tests.gateway.scripted import ACCEPTED, DONE, Stage, chain, for_ever, gateway, think, until
-from tests.gateway.test_tls import certified, serving
+from tests.gateway.security.test_tls import certified, serving
 from tutti import tensors
 from tutti.errors import InvalidRequestError
 from tutti.v1.code2wav_pb2 import VocodeResponse

@@ -1,0 +1,1 @@
+"""The three APIs that clients call: REST, Realtime and gRPC."""

@@ -1,0 +1,131 @@
+"""The gateway's gRPC door.
+
+On the wire every method is a stream each way, and here each is served as one. So gRPC reads and parses
+nothing before the key is checked, and a client that stalls or sends nonsense is told so in our words.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from tutti import pieces, rpc
+from tutti.errors import InvalidRequestError, StalledError
+from tutti.v1.gateway_pb2 import (
+    ChatRequest,
+    ChatStart,
+    GatewayServiceDescribeRequest,
+    GatewayServiceDrawRequest,
+    SpeakRequest,
+    TranscribeRequest,
+)
+from tutti.v1.prompt_pb2 import Recording
+from tutti_gateway.admission import Queue
+from tutti_gateway.gateway import Gateway
+from tutti_gateway.pipeline.call import MAX_SECONDS, Call
+from tutti_gateway.pipeline.images import draw, in_pieces
+from tutti_gateway.security.auth import check_key
+
+M = TypeVar("M", bound=Message)
+
+SERVICE_NAME = "tutti.v1.GatewayService"
+
+
+class GatewayService:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._replies, self._pictures = gateway.admission.replies, gateway.admission.pictures
+
+    def attach(self, server: grpc.aio.Server) -> None:
+        methods = (self.Describe, self.Chat, self.Speak, self.Transcribe, self.Draw)
+        handlers: dict[str, Any] = {x.__name__: grpc.stream_stream_rpc_method_handler(x) for x in methods}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
+
+    async def Describe(self, _: object, context: rpc.Context) -> None:
+        async with self._admitted(context, "describe") as stream:
+            await stream.read_one(GatewayServiceDescribeRequest)
+            await stream.write(await self._gateway.describe())
+
+    async def Chat(self, _: object, context: rpc.Context) -> None:
+        async with self._admitted(context, "chat") as stream:
+            requests = stream.read(ChatRequest)
+            start = await rpc.read_start(requests, ChatStart)
+            await pieces.attach_media(pieces.media_of(start.prompt), rpc.read_each(requests, "media_piece"))
+            await stream.answer(self._replies, self._gateway.chat(start, stream.call))
+
+    async def Speak(self, _: object, context: rpc.Context) -> None:
+        async with self._admitted(context, "speech") as stream:
+            request = await stream.read_one(SpeakRequest)
+            await stream.answer(self._replies, self._gateway.speak(request, stream.call))
+
+    async def Transcribe(self, _: object, context: rpc.Context) -> None:
+        async with self._admitted(context, "transcription") as stream:
+            requests = stream.read(TranscribeRequest)
+            recording = await rpc.read_start(requests, Recording)
+            await pieces.attach_media([recording.media], rpc.read_each(requests, "media_piece"))
+            await stream.answer(self._replies, self._gateway.transcribe(recording, stream.call))
+
+    async def Draw(self, _: object, context: rpc.Context) -> None:
+        async with self._admitted(context, "images") as stream:
+            request = await stream.read_one(GatewayServiceDrawRequest)
+            await stream.answer(self._pictures, in_pieces(draw(self._gateway, request, stream.call)))
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self, context: rpc.Context, route: str) -> AsyncIterator["_Stream"]:
+        gateway, admission = self._gateway, self._gateway.admission
+        call = Call(rpc.metadata_value(context, rpc.REQUEST_ID_KEY), context.time_remaining())
+        async with rpc.reporting_errors(context, call.id):
+            await context.send_initial_metadata(((rpc.REQUEST_ID_KEY, call.id),))
+            with gateway.metrics.request(call, "grpc", route), admission.admitting():
+                check_key(gateway.settings.api_key, rpc.metadata_value(context, "authorization").encode())
+                with admission.receiving() as count:
+                    yield _Stream(context, call, count, gateway.settings.client_timeout_seconds)
+
+
+class _Stream:
+    def __init__(self, context: rpc.Context, call: Call, count: Callable[[int], None], patience: int) -> None:
+        self.call = call
+        self._context, self._count, self._patience = context, count, patience
+
+    async def read(self, kind: type[M]) -> AsyncIterator[M]:
+        while (message := await self._next(kind)) is not None:
+            yield message
+
+    async def read_one(self, kind: type[M]) -> M:
+        if (message := await self._next(kind)) is None:
+            raise InvalidRequestError(f"The call has no message. Send one {kind.DESCRIPTOR.name}.")
+        return message
+
+    async def _next(self, kind: type[M]) -> M | None:
+        try:
+            # However it trickles in, it has no longer than the longest request.
+            async with asyncio.timeout(min(self._patience, MAX_SECONDS - self.call.elapsed())):
+                data = await self._context.read()
+            if not isinstance(data, bytes):
+                return None
+            self._count(len(data))
+            return kind.FromString(data)
+        except TimeoutError:
+            raise StalledError("sent nothing more of its request", self._patience) from None
+        except DecodeError:
+            raise InvalidRequestError(
+                f"A message is not a valid {kind.DESCRIPTOR.full_name}. Make the stubs from Tutti's protos."
+            ) from None
+
+    async def answer(self, queue: Queue, events: AsyncGenerator[Message, None]) -> None:
+        async with queue.place(self.call), contextlib.aclosing(events):
+            async for event in events:
+                await self.write(event)
+
+    async def write(self, event: Message) -> None:
+        try:
+            async with asyncio.timeout(self._patience):
+                await self._context.write(event.SerializeToString())
+        except TimeoutError:
+            raise StalledError("read nothing of its reply", self._patience) from None
+        except grpc.aio.InternalError:
+            # The client has left, and gRPC has not cancelled this task yet.
+            raise asyncio.CancelledError from None

@@ -1,0 +1,85 @@
+"""A session's history. Each change is told to the client."""
+
+from dataclasses import replace
+
+from tutti.errors import TooLargeError, quoted
+from tutti_gateway.api.realtime.clip import Clip
+from tutti_gateway.api.realtime.items import Item
+from tutti_gateway.api.realtime.outbox import Outbox, new_id
+from tutti_gateway.api.rest.fields import invalid
+
+MAX_ITEMS = 4096
+MAX_BYTES = 256 << 20
+# As `previous_item_id`: before every other item.
+ROOT = "root"
+
+
+class Conversation:
+    def __init__(self, outbox: Outbox) -> None:
+        self.id = new_id("conv")
+        self.items: list[Item] = []
+        self._outbox = outbox
+
+    @property
+    def last_id(self) -> str | None:
+        return self.items[-1].id if self.items else None
+
+    def holds(self, item_id: str) -> bool:
+        return any(item.id == item_id for item in self.items)
+
+    def holds_clip(self, clip: Clip) -> bool:
+        return any(part is clip for item in self.items for part in item.content)
+
+    def find(self, item_id: str, param: str = "item_id") -> Item:
+        return self.items[self._index(item_id, param)]
+
+    def check(self, item: Item) -> None:
+        """Whether a client's item may be added."""
+        if item.id == ROOT or self.holds(item.id):
+            raise invalid("item.id", f"{quoted(item.id)} is taken. Give another, or none.")
+        calls = (other.call.id for other in self.items if other.call)
+        if item.role == "tool" and item.call and item.call.id not in calls:
+            raise invalid("item.call_id", f"{quoted(item.call.id)} names no call in this conversation.")
+        self.check_room(item.size())
+
+    def check_room(self, size: int = 0) -> None:
+        if len(self.items) >= MAX_ITEMS or size + sum(item.size() for item in self.items) > MAX_BYTES:
+            raise TooLargeError(
+                f"A conversation holds at most {MAX_ITEMS} items and {MAX_BYTES >> 20} MiB. Delete some.",
+                code="conversation_too_large",
+            )
+
+    def add(self, item: Item, after: str | None = None) -> None:
+        index = 0 if after == ROOT else len(self.items)
+        if after and after != ROOT:
+            index = self._index(after, "previous_item_id") + 1
+        self.items.insert(index, item)
+        self._tell("conversation.item.added", index)
+
+    def finish(self, item: Item) -> None:
+        """Puts an item's last form in its place."""
+        index = self._index(item.id)
+        self.items[index] = item
+        self._tell("conversation.item.done", index)
+
+    def delete(self, item_id: str) -> None:
+        del self.items[self._index(item_id)]
+        self._outbox.send("conversation.item.deleted", item_id=item_id)
+
+    def truncate(self, item_id: str, ms: int) -> None:
+        index = self._index(item_id)
+        item = self.items[index]
+        assert item.spoken
+        heard = item.spoken.seconds if ms >= round(item.spoken.seconds * 1000) else ms / 1000
+        self.items[index] = replace(item, content=(item.spoken.words_within(heard),))
+        self._outbox.send("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=ms)
+
+    def _index(self, item_id: str, param: str = "item_id") -> int:
+        for index, item in enumerate(self.items):
+            if item.id == item_id:
+                return index
+        raise invalid(param, f"{quoted(item_id)} names no item in this conversation.", "item_not_found")
+
+    def _tell(self, kind: str, index: int) -> None:
+        previous = self.items[index - 1].id if index else None
+        self._outbox.send(kind, previous_item_id=previous, item=self.items[index].json())

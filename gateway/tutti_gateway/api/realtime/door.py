@@ -1,0 +1,117 @@
+"""The WebSocket: who may open it, and how it ends."""
+
+import asyncio
+import contextlib
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, UnavailableError, quoted
+from tutti.rpc import REQUEST_ID_KEY
+from tutti.shutdown import DRAINING
+from tutti_gateway.api.realtime.options import check_model
+from tutti_gateway.api.realtime.outbox import Outbox
+from tutti_gateway.api.realtime.session import Session
+from tutti_gateway.api.realtime.work import DOOR, Work
+from tutti_gateway.api.rest.exchange import error_response
+from tutti_gateway.gateway import Gateway
+from tutti_gateway.pipeline.call import Call
+from tutti_gateway.security.auth import check_key
+from tutti_gateway.security.origins import check_origin
+
+PATH = "/v1/realtime"
+# The largest append, in base64, with room to spare, so that one just past its limit gets an `error` event.
+MAX_EVENT_BYTES = 32 << 20
+MAX_SESSIONS = 1000
+# A client with more than this to read is not heard until it has.
+_UNSENT_BYTES = 8 << 20
+# A browser cannot set a header on a WebSocket, so OpenAI's clients put the key among the subprotocols.
+_KEY_PROTOCOL = "openai-insecure-api-key."
+_PROTOCOL = "realtime"
+_SERVICE_RESTART = 1012
+
+
+class RealtimeDoor:
+    """Takes every WebSocket, and passes the rest to `app`."""
+
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app = app
+        self._gateway = gateway
+        self._sessions = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            await self._serve(WebSocket(scope, receive, send))
+        elif scope["path"] == PATH:
+            problem = f"{PATH} is a WebSocket. Connect with ws://, and let any proxy pass `Upgrade` on."
+            await error_response(InvalidRequestError(problem, code="bad_method"))(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _serve(self, socket: WebSocket) -> None:
+        call = Call(socket.headers.get(REQUEST_ID_KEY, ""))
+        with self._gateway.metrics.request(call, DOOR, "session"), contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self._gateway.admission.admitting())
+                self._check(socket)
+            except TuttiError as error:
+                call.error = error
+                refusal = error_response(error)
+                refusal.headers[REQUEST_ID_KEY] = call.id
+                await socket.send_denial_response(refusal)
+                return
+            self._sessions += 1
+            try:
+                await _converse(socket, Work(self._gateway, call.id), call.id)
+            except* (WebSocketDisconnect, OSError):
+                pass  # The client has left.
+            finally:
+                self._sessions -= 1
+
+    def _check(self, socket: WebSocket) -> None:
+        check_origin(self._gateway.settings, socket.headers)
+        check_key(self._gateway.settings.api_key, _authorization(socket).encode("latin-1"))
+        if (path := socket.scope["path"]) != PATH:
+            raise NotFoundError(f"There is no WebSocket at {quoted(path)}. Use {PATH}.", code="unknown_url")
+        self._gateway.stages.choose(["thinker"])
+        check_model(socket.query_params.get("model", ""), self._gateway.stages)
+        if self._sessions >= MAX_SESSIONS:
+            raise UnavailableError(
+                f"This gateway has its limit of {MAX_SESSIONS} sessions. Try later, or add a gateway.",
+                code="too_many_sessions",
+            )
+
+
+def _authorization(socket: WebSocket) -> str:
+    for protocol in socket.scope["subprotocols"]:
+        if protocol.startswith(_KEY_PROTOCOL):
+            return f"Bearer {protocol.removeprefix(_KEY_PROTOCOL)}"
+    return socket.headers.get("authorization", "")
+
+
+async def _converse(socket: WebSocket, work: Work, request_id: str) -> None:
+    protocol = _PROTOCOL if _PROTOCOL in socket.scope["subprotocols"] else None
+    await socket.accept(protocol, [(REQUEST_ID_KEY.encode(), request_id.encode())])
+    outbox = Outbox()
+    session = Session(work, outbox)
+    try:
+        async with asyncio.TaskGroup() as group:
+            writer = group.create_task(outbox.deliver(socket.send_text))
+            reader = group.create_task(_read(socket, session, outbox))
+            await work.gateway.shutdown.begun.wait()
+            if session.response:
+                await session.response.ended.wait()
+            reader.cancel()
+            outbox.send_error(UnavailableError("The gateway is shutting down. Connect again.", code=DRAINING))
+            await outbox.holds_at_most(0)
+            writer.cancel()
+        await socket.close(_SERVICE_RESTART)
+    finally:
+        await work.end()
+
+
+async def _read(socket: WebSocket, session: Session, outbox: Outbox) -> None:
+    while (message := await socket.receive())["type"] == "websocket.receive":
+        await session.handle(message.get("bytes") or (message.get("text") or "").encode())
+        await outbox.holds_at_most(_UNSENT_BYTES)
+    raise WebSocketDisconnect(message["code"])

@@ -1,0 +1,90 @@
+"""A reply that the stages are making. It may start before it is wanted, and is unseen until it is read."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+
+from tutti.errors import InvalidRequestError, TuttiError
+from tutti.v1.gateway_pb2 import ChatResponse
+from tutti_gateway.api.realtime.items import Item, messages_of
+from tutti_gateway.api.realtime.options import Options
+from tutti_gateway.api.realtime.work import Work
+from tutti_gateway.pipeline.byte_queue import Pipe
+from tutti_gateway.pipeline.call import Call
+
+# About five seconds of speech. Until more are read, the stages wait.
+_UNREAD_BYTES = 256 << 10
+_DOES_NOT_FIT = ("context_length_exceeded", "too_many_items")
+# A prompt should leave a quarter of the context for the reply, but need not leave more than this.
+_REPLY_TOKENS = 1024
+
+
+class Draft:
+    def __init__(self, work: Work, options: Options, items: Sequence[Item]) -> None:
+        self.options = options
+        self.items = tuple(items)
+        # Those that fit the model's context. Final once `accepted` has come.
+        self.kept = self.items
+        self._work = work
+        self._events: Pipe[ChatResponse] = Pipe(_UNREAD_BYTES)
+        self._task = work.begin(self._run())
+
+    def answers(self, options: Options, items: Sequence[Item]) -> bool:
+        return (self.options, self.items) == (options, tuple(items))
+
+    async def events(self) -> AsyncGenerator[ChatResponse, None]:
+        async for event in self._events:
+            yield event
+        if failure := await self._task:
+            raise failure
+
+    def discard(self) -> None:
+        """Cancels it in every stage."""
+        self._task.cancel()
+
+    async def _run(self) -> TuttiError | None:
+        try:
+            with self._work.request("chat") as call:
+                while not await self._reply(call):
+                    self.kept = _without_oldest(self.kept)
+        except Exception as error:
+            return self._work.explained(error)
+        finally:
+            self._events.close()
+        return None
+
+    async def _reply(self, call: Call) -> bool:
+        """False if it should be tried with less history."""
+        may_shorten = self.options.truncates and len(_without_oldest(self.kept)) < len(self.kept)
+        start = self.options.chat_start(await messages_of(self.kept))
+        # Only now, since the transcripts that the messages waited for need places too.
+        gateway = self._work.gateway
+        async with (
+            gateway.admission.replies.place(call),
+            contextlib.aclosing(gateway.chat(start, call)) as events,
+        ):
+            try:
+                first = await anext(events)
+            except InvalidRequestError as error:
+                if may_shorten and error.code in _DOES_NOT_FIT:
+                    return False
+                raise
+            if may_shorten and self._crowds_reply(first.accepted.prompt_tokens):
+                return False
+            await self._events.put(first, first.ByteSize())
+            async for event in events:
+                await self._events.put(event, event.ByteSize())
+        return True
+
+    def _crowds_reply(self, prompt_tokens: int) -> bool:
+        context = self._work.gateway.stages.known("thinker").max_model_len
+        wanted = min(context // 4, self.options.max_output_tokens or _REPLY_TOKENS)
+        return 0 < context < prompt_tokens + wanted
+
+
+def _without_oldest(items: tuple[Item, ...]) -> tuple[Item, ...]:
+    """Drops a third of the turns at once, since each drop costs the prefix cache. System items stay."""
+    turns = [index for index, item in enumerate(items) if item.role == "user"]
+    if len(turns) < 2:
+        return items
+    first = turns[max(len(turns) // 3, 1)]
+    return (*(item for item in items[:first] if item.role == "system"), *items[first:])

@@ -1,0 +1,223 @@
+"""One reply, told in Realtime's events, from `response.created` to `response.done`."""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+
+from tutti.errors import TuttiError
+from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
+from tutti.v1.prompt_pb2 import ToolCall
+from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice
+from tutti_gateway.api.realtime.conversation import ROOT, Conversation
+from tutti_gateway.api.realtime.draft import Draft
+from tutti_gateway.api.realtime.items import NO_SPEECH, Item
+from tutti_gateway.api.realtime.outbox import Outbox, new_id
+from tutti_gateway.api.realtime.sound import BYTES_PER_MS, Encoder, seconds_of
+from tutti_gateway.api.realtime.spoken import Spoken
+from tutti_gateway.api.realtime.work import Work
+from tutti_gateway.api.rest.exchange import Json, error_json, message_json
+
+# A client that falls further behind slows its own stages.
+_UNSENT_BYTES = 256 << 10
+# Many WebSocket clients refuse a message of more than 1 MiB.
+_DELTA_BYTES = 1000 * BYTES_PER_MS
+
+
+class Response:
+    """With no `conversation`, it is out of band: it leaves nothing in the history."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        work: Work,
+        outbox: Outbox,
+        conversation: Conversation | None,
+        on_end: Callable[[], None],
+        metadata: Json | None = None,
+        event_id: str | None = None,
+        plays_from: float = 0.0,
+    ) -> None:
+        self.id = new_id("resp")
+        # The item that holds its words, once there are any.
+        self.message: Item | None = None
+        self.conversation = conversation
+        # Set at its first sound, or its first text if it has no sound.
+        self.under_way = asyncio.Event()
+        self.ended = asyncio.Event()
+        self._draft, self._options = draft, draft.options
+        self._work, self._outbox, self._on_end = work, outbox, on_end
+        self._metadata, self._event_id = metadata, event_id
+        self._follows = (conversation and conversation.last_id) or ROOT
+        self._spoken = Spoken(self._options.speed, plays_from)
+        self._encoder = Encoder(self._options.output_format)
+        self._output: list[Item] = []
+        self._calls: list[ToolCall] = []
+        self._notices: list[Notice] = []
+        self._summary = ReplyDone()
+        outbox.send("response.created", response=self._json("in_progress"))
+        self._task = work.begin(self._run())
+
+    def answers(self, item: Item) -> bool:
+        return item in self._draft.items
+
+    def cancel(self, reason: str) -> None:
+        self._task.cancel()
+        self._end("cancelled", reason=reason)
+
+    async def _run(self) -> None:
+        try:
+            async with contextlib.aclosing(self._draft.events()) as events:
+                async for event in events:
+                    await self._outbox.holds_at_most(_UNSENT_BYTES)
+                    self._take(event)
+        except Exception as error:
+            self._fail(self._work.explained(error))
+        else:
+            self._complete()
+
+    def _take(self, event: ChatResponse) -> None:
+        match event.WhichOneof("kind"):
+            case "accepted":
+                self._summary.prompt_tokens = event.accepted.prompt_tokens
+                self._forget_what_did_not_fit()
+            case "delta":
+                self._summary.completion_tokens += 1
+                self._calls += event.delta.tool_calls
+                self._send_text(event.delta.text)
+            case "audio":
+                for start in range(0, len(event.audio), _DELTA_BYTES):
+                    pcm = event.audio[start : start + _DELTA_BYTES]
+                    self._spoken.add_sound(seconds_of(pcm))
+                    self._send_sound(self._encoder.encode(pcm))
+            case "notice":
+                self._notices.append(event.notice)
+            case "done":
+                self._summary = event.done
+
+    def _forget_what_did_not_fit(self) -> None:
+        kept = {item.id for item in self._draft.kept}
+        for item in self._draft.items:
+            if item.id not in kept and self.conversation and self.conversation.holds(item.id):
+                self.conversation.delete(item.id)
+
+    def _send_text(self, text: str) -> None:
+        if text:
+            self._spoken.text += text
+            kind = "output_audio_transcript" if self._options.speaks else "output_text"
+            self._send_of_part(f"response.{kind}.delta", delta=text)
+            if not self._options.speaks:
+                self.under_way.set()
+
+    def _send_sound(self, data: bytes) -> None:
+        if data:
+            self._send_of_part("response.output_audio.delta", delta=base64.b64encode(data).decode())
+            self.under_way.set()
+
+    def _send_of_part(self, kind: str, **fields: object) -> None:
+        if self.message is None:
+            spoken = self._spoken if self._options.speaks else None
+            self.message = Item(new_id("item"), "assistant", spoken=spoken, status="in_progress")
+            self._open(self.message)
+            self._send_of_part("response.content_part.added", part=self._part_json(""))
+        self._send(kind, item_id=self.message.id, content_index=0, **fields)
+
+    def _send(self, kind: str, **fields: object) -> None:
+        """An event about the item that is open."""
+        self._outbox.send(kind, response_id=self.id, output_index=len(self._output), **fields)
+
+    def _open(self, item: Item) -> None:
+        self._send("response.output_item.added", item=item.json())
+        if self.conversation:
+            # It goes after what it answers, though the user may have added more since.
+            is_there = self._follows == ROOT or self.conversation.holds(self._follows)
+            self.conversation.add(item, self._follows if is_there else None)
+            self._follows = item.id
+
+    def _close(self, item: Item) -> None:
+        self._send("response.output_item.done", item=item.json())
+        self._output.append(item)
+        if self.conversation:
+            self.conversation.finish(item)
+
+    def _close_message(self, message: Item, status: str) -> None:
+        text = self._spoken.text
+        if self._options.speaks:
+            self._send_of_part("response.output_audio.done")
+            self._send_of_part("response.output_audio_transcript.done", transcript=text)
+        else:
+            self._send_of_part("response.output_text.done", text=text)
+        self._send_of_part("response.content_part.done", part=self._part_json(text))
+        if self._options.speaks and not self._spoken.is_whole:
+            # The text runs ahead of the sound, and what never became sound was never said.
+            text = self._spoken.words_within(self._spoken.seconds)
+        status = "completed" if status == "completed" else "incomplete"
+        self._close(replace(message, content=(text,), status=status))
+
+    def _send_calls(self) -> None:
+        if len(self._calls) > 1 and not self._options.parallel_tool_calls:
+            del self._calls[1:]
+            dropped = "Only the first call is given, since parallel_tool_calls is false."
+            self._notices.append(Notice(code="tool_call_dropped", message=dropped))
+        for call in self._calls:
+            item = Item(new_id("item"), "assistant", call=call)
+            self._open(replace(item, call=ToolCall(id=call.id, name=call.name), status="in_progress"))
+            ids = {"item_id": item.id, "call_id": call.id}
+            self._send("response.function_call_arguments.delta", **ids, delta=call.arguments)
+            self._send(
+                "response.function_call_arguments.done", **ids, name=call.name, arguments=call.arguments
+            )
+            self._close(item)
+
+    def _complete(self) -> None:
+        self._send_sound(self._encoder.finish())
+        self._spoken.is_whole = True
+        if self._summary.finish_reason == FINISH_REASON_LENGTH:
+            self._end("incomplete", reason="max_output_tokens")
+        else:
+            self._end("completed")
+
+    def _fail(self, error: TuttiError) -> None:
+        # A cough is no fault of the client's.
+        if error.code != NO_SPEECH:
+            self._outbox.send_error(error, self._event_id)
+        self._end("failed", error=error_json(error)["error"])
+
+    def _end(self, status: str, **details: object) -> None:
+        self._draft.discard()
+        if self.message:
+            self._close_message(self.message, status)
+        if status in ("completed", "incomplete"):
+            self._send_calls()
+        read, written = self._summary.prompt_tokens, self._summary.completion_tokens
+        response = self._json(status) | {
+            "status_details": {"type": status, **details} if details else None,
+            "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+        }
+        if self._notices:
+            response["warnings"] = [message_json(notice) for notice in self._notices]
+        self._outbox.send("response.done", response=response)
+        self.under_way.set()
+        self.ended.set()
+        self._on_end()
+
+    def _part_json(self, text: str) -> Json:
+        return (
+            {"type": "audio", "transcript": text} if self._options.speaks else {"type": "text", "text": text}
+        )
+
+    def _json(self, status: str) -> Json:
+        return {
+            "id": self.id,
+            "object": "realtime.response",
+            "status": status,
+            "status_details": None,
+            "output": [item.json() for item in self._output],
+            "conversation_id": self.conversation and self.conversation.id,
+            "output_modalities": self._options.modalities,
+            "max_output_tokens": self._options.max_output_tokens or "inf",
+            "audio": {"output": self._options.output_json()},
+            "usage": None,
+            "metadata": self._metadata,
+        }

@@ -1,0 +1,49 @@
+"""A session's requests to the stages. Each is admitted, counted and logged as one from any other door."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Coroutine, Iterator
+from typing import Any, TypeVar
+
+from tutti import logs
+from tutti.errors import TuttiError, explained
+from tutti_gateway.gateway import Gateway
+from tutti_gateway.pipeline.call import Call
+
+T = TypeVar("T")
+
+DOOR = "realtime"
+_RECORDINGS_AT_ONCE = 4
+
+
+class Work:
+    def __init__(self, gateway: Gateway, request_id: str) -> None:
+        self.gateway = gateway
+        self.hearing = asyncio.Semaphore(_RECORDINGS_AT_ONCE)
+        self._request_id = request_id
+        self._numbers = itertools.count(1)
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def begin(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """A task that ends with the session at the latest."""
+        task = asyncio.create_task(job)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    @contextlib.contextmanager
+    def request(self, route: str) -> Iterator[Call]:
+        call = Call(f"{self._request_id}-{next(self._numbers)}")
+        with self.gateway.metrics.request(call, DOOR, route), self.gateway.admission.admitting():
+            yield call
+
+    def explained(self, error: Exception) -> TuttiError:
+        if not isinstance(error, TuttiError):
+            logs.bug(self._request_id, error)
+        return explained(error)
+
+    async def end(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)

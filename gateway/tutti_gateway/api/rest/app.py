@@ -1,0 +1,217 @@
+"""The REST routes, and what every request passes on its way to one."""
+
+import functools
+import time
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tutti import __version__
+from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, quoted
+from tutti.rpc import REQUEST_ID_KEY
+from tutti.v1.gateway_pb2 import StageStatus
+from tutti.v1.stage_pb2 import Modality, StageInfo
+from tutti_gateway.api.rest.chat import answer_chat
+from tutti_gateway.api.rest.chat_pictures import answer_with_pictures, wants_pictures
+from tutti_gateway.api.rest.exchange import (
+    Endpoint,
+    Exchange,
+    Json,
+    error_json,
+    error_response,
+    json_response,
+    message_json,
+    to_json,
+)
+from tutti_gateway.api.rest.images import answer_images
+from tutti_gateway.api.rest.openapi.document import openapi_document
+from tutti_gateway.api.rest.speech import answer_speech
+from tutti_gateway.api.rest.transcription import answer_transcription
+from tutti_gateway.api.rest.transcripts import Transcripts
+from tutti_gateway.gateway import Gateway
+from tutti_gateway.pipeline.call import Call
+from tutti_gateway.pipeline.validation import check_model
+from tutti_gateway.playground.routes import PAGE_PATHS, fixed_route, page_routes
+from tutti_gateway.security.auth import check_key
+from tutti_gateway.security.origins import ForbiddenError, check_origin, with_cors
+
+# Probes, scrapers and a browser that loads a page have no key, are answered during a drain, and would flood
+# the log.
+_OPEN_PATHS = {"/health", "/metrics", "/openapi.json", *PAGE_PATHS}
+_ROUTES = {
+    "/v1/chat/completions": "chat",
+    "/v1/images/generations": "images",
+    "/v1/audio/speech": "speech",
+    "/v1/audio/transcriptions": "transcription",
+    "/v1/audio/voices": "voices",
+}
+
+
+def build_app(gateway: Gateway) -> ASGIApp:
+    app = FastAPI(title="Tutti", version=__version__, openapi_url=None)
+    answer = functools.partial(_answer, gateway, Transcripts())
+    for path, route in _ROUTES.items():
+        if route != "voices":
+            endpoint = Endpoint(gateway, functools.partial(answer, route))
+            app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+    document = to_json(openapi_document(needs_key=bool(gateway.settings.api_key))).encode()
+    app.router.routes += [fixed_route("/openapi.json", document, "application/json"), *page_routes()]
+    app.include_router(_status_routes(gateway))
+    app.include_router(_listing_routes(gateway))
+    app.add_exception_handler(TuttiError, _on_error)
+    app.add_exception_handler(HTTPException, _on_no_route)
+    return with_cors(_Doorkeeper(app, gateway), gateway.settings)
+
+
+async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchange: Exchange) -> None:
+    draws = route == "images" or (route == "chat" and wants_pictures(gateway, exchange.body))
+    async with (gateway.admission.pictures if draws else gateway.admission.replies).place(exchange.call):
+        match route:
+            case "chat" if draws:
+                await answer_with_pictures(gateway, exchange)
+            case "chat":
+                await answer_chat(gateway, transcripts, exchange)
+            case "images":
+                await answer_images(gateway, exchange)
+            case "speech":
+                await answer_speech(gateway, exchange)
+            case "transcription":
+                await answer_transcription(gateway, exchange)
+
+
+class _Doorkeeper:
+    """Gives each request its id and its log line, and checks its origin and key before it is read."""
+
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app = app
+        self._gateway = gateway
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway, headers = self._gateway, Headers(scope=scope)
+        call = scope.setdefault("state", {})["call"] = Call(headers.get(REQUEST_ID_KEY, ""))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                call.facts["status"] = message["status"]
+                MutableHeaders(scope=message).append(REQUEST_ID_KEY, call.id)
+                if gateway.shutdown.begun.is_set():
+                    # The client's next connection may then reach another gateway.
+                    MutableHeaders(scope=message).append("connection", "close")
+            await send(message)
+
+        if scope["path"] in _OPEN_PATHS:
+            try:
+                check_origin(gateway.settings, headers)
+            except ForbiddenError as error:
+                return await error_response(error)(scope, receive, send_with_id)
+            return await self._app(scope, receive, send_with_id)
+        with gateway.metrics.request(call, "rest", _route_of(scope["path"])):
+            try:
+                with gateway.admission.admitting():
+                    check_origin(gateway.settings, headers)
+                    check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
+                    await self._app(scope, receive, send_with_id)
+            except TuttiError as error:
+                call.error = error
+                await error_response(error)(scope, receive, send_with_id)
+        return None
+
+
+def _route_of(path: str) -> str:
+    """A name of ours, since a path is the user's text."""
+    return "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
+
+
+def _status_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    async def health() -> Response:
+        state = await gateway.describe()
+        status = "unavailable" if gateway.stages.problem(gateway.stages.required) else "ok"
+        if gateway.shutdown.begun.is_set():
+            status = "draining"
+        answer = {
+            "status": status,
+            "server": "tutti",
+            "version": __version__,
+            "model": state.model or None,
+            "outputs": [Modality.Name(output).removeprefix("MODALITY_").lower() for output in state.outputs],
+            "stages": [_stage_json(stage) for stage in state.stages],
+        }
+        return json_response(answer, 200 if status == "ok" else 503)
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        await gateway.stages.refresh()
+        return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router
+
+
+def _stage_json(stage: StageStatus) -> Json:
+    return {"info": None, "load": None, **message_json(stage)}
+
+
+def _listing_routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+    started = int(time.time())
+
+    def described(role: str) -> StageInfo:
+        """Raises the 503 that says why, if no stage of the role has ever answered."""
+        known = gateway.stages.known(role)
+        return known if known.role else gateway.stages.choose([role])[0].info
+
+    def served_models() -> dict[str, Json]:
+        """The one that chat goes to comes first."""
+        about = {"object": "model", "created": started, "owned_by": "tutti"}
+        stages = (described(gateway.stages.roles[0]), gateway.stages.known("diffusion"))
+        return {
+            info.model: {"id": info.model, **about, "max_model_len": info.max_model_len or None}
+            for info in stages
+            if info.role
+        }
+
+    @router.get("/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(served_models().values())})
+
+    @router.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        served = served_models()
+        first = next(iter(served))
+        check_model(name, first, served)
+        return json_response(served[name or first])
+
+    @router.get("/audio/voices")
+    async def voices() -> Response:
+        names = list(described("talker").voices) if "talker" in gateway.stages.roles else []
+        return json_response({"voices": names, "default": names[0] if names else None})
+
+    return router
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, TuttiError)
+    request.state.call.error = error
+    return error_response(error)
+
+
+async def _on_no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = quoted(request.scope["path"])
+    cause: TuttiError
+    if allowed := (error.headers or {}).get("Allow"):
+        cause = InvalidRequestError(
+            f"{path} does not take {request.method}. Use {allowed}.", code="bad_method"
+        )
+    else:
+        cause = NotFoundError(
+            f"There is no route {path}. The API is under /v1, as in /v1/chat/completions.", code="unknown_url"
+        )
+    request.state.call.error = cause
+    return json_response(error_json(cause), error.status_code, error.headers)

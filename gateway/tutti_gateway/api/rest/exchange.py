@@ -1,0 +1,174 @@
+"""One HTTP request that runs on the stages: its body, its answer, its errors, and a client that leaves.
+
+This is plain ASGI, since each token passes through it on cores that the model needs.
+"""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from tutti import logs
+from tutti.errors import RETRY_AFTER, OverloadedError, StalledError, TooLargeError, TuttiError, explained
+from tutti_gateway.gateway import Gateway
+from tutti_gateway.pipeline.call import Call
+
+Json = dict[str, Any]
+
+MAX_BODY_BYTES = 256 << 20
+EVENT_STREAM = "text/event-stream"
+_PIECE_BYTES = 256 << 10
+_BURST_BYTES = 16 << 10
+
+# ASCII only: some clients cut a stream into lines at U+2028 and its kin too.
+to_json = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def message_json(message: Message) -> Json:
+    """A protobuf message with its own field names, zeros included."""
+    return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+
+
+def json_response(payload: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(payload), status, headers, "application/json")
+
+
+def error_json(error: TuttiError) -> Json:
+    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
+    if isinstance(error, OverloadedError):
+        kind = "rate_limit_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+
+def error_response(error: TuttiError) -> Response:
+    headers = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}}.get(error.http_status)
+    if isinstance(error, OverloadedError):
+        headers = {RETRY_AFTER: f"{error.retry_after:g}"}
+    return json_response(error_json(error), error.http_status, headers)
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.call: Call = scope["state"]["call"]
+        self.headers = Headers(scope=scope)
+        self.body = b""
+        # The media type of the streamed answer, once that has begun.
+        self.streaming: str | None = None
+        self._receive, self._send = receive, send
+        self._unsent = bytearray()
+        self._writer: asyncio.Task[None] | None = None
+
+    async def respond(self, response: Response) -> None:
+        """In pieces, so that a large answer counts as an open request until the client has taken it."""
+        status, body = response.status_code, bytes(response.body)
+        await self._send({"type": "http.response.start", "status": status, "headers": response.raw_headers})
+        last = max(len(body) - 1, 0) // _PIECE_BYTES * _PIECE_BYTES
+        for start in range(0, last, _PIECE_BYTES):
+            await self.write(body[start : start + _PIECE_BYTES])
+        await self.end(body[last:])
+
+    async def begin(self, media_type: str, headers: Mapping[str, str] | None = None) -> None:
+        self.streaming = media_type
+        # The last asks nginx not to hold the stream back.
+        fixed = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+        raw = Headers({**fixed, **(headers or {})}).raw
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def event(self, payload: Json) -> None:
+        """Events that come in one burst share a write, which is most of what each would cost."""
+        self._unsent += f"data: {to_json(payload)}\n\n".encode()
+        if not self._writer or self._writer.done():
+            self._writer = asyncio.create_task(self._write_unsent())
+        if len(self._unsent) > _BURST_BYTES:
+            await self._writer
+
+    async def _write_unsent(self) -> None:
+        while data := bytes(self._unsent):
+            self._unsent.clear()
+            await self.write(data)
+
+    async def end(self, data: bytes = b"") -> None:
+        if self._writer:
+            await self._writer
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def fail(self, error: TuttiError) -> None:
+        self.call.error = error
+        if self.streaming is None:
+            await self.respond(error_response(error))
+        elif self.streaming == EVENT_STREAM:
+            await self.event(error_json(error))
+            await self.end()
+        # Raw audio has no place for an error. Left unended, the connection breaks, which clients do report.
+
+    async def read_body(self, count: Callable[[int], None], patience: float) -> None:
+        declared = self.headers.get("content-length", "")
+        _check_body_size(int(declared) if declared.isdecimal() else 0)
+        body, more = bytearray(), True
+        while more:
+            try:
+                # However it trickles in, it has no longer than the whole request.
+                async with asyncio.timeout(min(patience, self.call.remaining())):
+                    message = await self._receive()
+            except TimeoutError:
+                raise StalledError("sent nothing more of its request", patience) from None
+            if message["type"] == "http.disconnect":
+                raise asyncio.CancelledError
+            body += (piece := message.get("body", b""))
+            _check_body_size(len(body))
+            count(len(piece))
+            more = message.get("more_body", False)
+        self.body = bytes(body)
+
+    async def cancel_on_disconnect(self, work: asyncio.Task[Any]) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        work.cancel()
+
+
+def _check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLargeError(
+            f"The request's body passes the limit of {MAX_BODY_BYTES >> 20} MiB. Compress or cut its media.",
+            code="request_too_large",
+        )
+
+
+class Endpoint:
+    """The ASGI app of one route. `answer` runs in a task that is cancelled when the client leaves."""
+
+    def __init__(self, gateway: Gateway, answer: Callable[[Exchange], Awaitable[None]]) -> None:
+        self._gateway, self._answer = gateway, answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, receive, send)
+        try:
+            await asyncio.create_task(self._serve(exchange))
+        except asyncio.CancelledError as error:
+            # The client has left, or the server is stopping: nobody is there to be told.
+            exchange.call.error = error
+        except TuttiError as error:
+            await exchange.fail(error)
+        except Exception as error:
+            logs.bug(exchange.call.id, error)
+            await exchange.fail(explained(error))
+
+    async def _serve(self, exchange: Exchange) -> None:
+        work = asyncio.current_task()
+        assert work is not None
+        with self._gateway.admission.receiving() as count:
+            await exchange.read_body(count, self._gateway.settings.client_timeout_seconds)
+            watcher = asyncio.create_task(exchange.cancel_on_disconnect(work))
+            try:
+                await self._answer(exchange)
+            finally:
+                watcher.cancel()

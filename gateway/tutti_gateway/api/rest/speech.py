@@ -1,0 +1,128 @@
+"""POST /v1/audio/speech."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.responses import Response
+
+from tutti.errors import InvalidRequestError
+from tutti.sound import whole_file
+from tutti.v1.gateway_pb2 import ReplyDone, SpeakRequest, SpeakResponse, SpeechOptions
+from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice, Sampling
+from tutti_gateway.api.rest.base64_stream import Base64Stream
+from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange, Json, message_json, to_json
+from tutti_gateway.api.rest.fields import Fields
+from tutti_gateway.gateway import Gateway
+from tutti_gateway.media.audio_encoder import FORMATS, format_name
+
+WARNINGS_HEADER = "x-tutti-warnings"
+NEUTRAL: dict[str, tuple[object, ...]] = {"instructions": ("",), "language": ("auto", "Auto", "")}
+# Proxies refuse a response whose headers pass 4 kB.
+_MAX_HEADER_LENGTH = 3000
+_CUT_SHORT = Notice(
+    code="speech_cut_short",
+    message="The speech is cut short, as the model's room for it ran out. Send the text in parts.",
+)
+
+
+async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
+    request, audio_format, stream_format = _read(Fields.of_body(exchange.body))
+    async with contextlib.aclosing(gateway.speak(request, exchange.call)) as events:
+        # The status and the headers wait for the first sound, since there may be nothing to say.
+        warnings = []
+        while (first := await anext(events)).HasField("notice"):
+            warnings.append(message_json(first.notice))
+        # A caller who sets a limit expects to meet it.
+        rest = _remaining(first, events, warns_of_cut=not request.speech.talker_sampling.max_tokens)
+        if stream_format == "sse":
+            await _send_events(exchange, rest, warnings)
+        elif stream_format == "audio":
+            await _send_bytes(exchange, rest, warnings, audio_format)
+        else:
+            await _send_whole(exchange, rest, warnings, audio_format)
+
+
+def _read(body: Fields) -> tuple[SpeakRequest, str, str | None]:
+    audio_format = format_name(body.text("response_format") or "mp3", "response_format")
+    implied = None if FORMATS[audio_format].states_length else "audio"
+    if body.get("stream", bool):
+        implied = "sse"
+    stream_format = body.choice("stream_format", ("audio", "sse")) or implied
+    speech = SpeechOptions(
+        voice=body.voice(),
+        format=audio_format if stream_format else "pcm",
+        speed=body.number("speed"),
+        talker_sampling=Sampling(seed=body.seed(), max_tokens=body.integer("max_new_tokens", low=1)),
+    )
+    request = SpeakRequest(model=body.text("model"), text=body.require("input", str), speech=speech)
+    body.skip("user", "metadata")
+    body.finish(NEUTRAL)
+    return request, audio_format, stream_format
+
+
+async def _remaining(
+    event: SpeakResponse, others: AsyncIterator[SpeakResponse], warns_of_cut: bool
+) -> AsyncIterator[SpeakResponse]:
+    """This route has no `finish_reason`, so a notice stands for `length`."""
+    while not event.HasField("done"):
+        yield event
+        event = await anext(others)
+    if warns_of_cut and event.done.finish_reason == FINISH_REASON_LENGTH:
+        yield SpeakResponse(notice=_CUT_SHORT)
+    yield event
+
+
+async def _send_whole(
+    exchange: Exchange, events: AsyncIterator[SpeakResponse], warnings: list[Json], audio_format: str
+) -> None:
+    pcm = []
+    async for event in events:
+        pcm.append(event.audio)
+        if event.HasField("notice"):
+            warnings.append(message_json(event.notice))
+    file = await asyncio.to_thread(whole_file, b"".join(pcm), audio_format)
+    await exchange.respond(Response(file, 200, _headers(warnings), FORMATS[audio_format].media_type))
+
+
+async def _send_bytes(
+    exchange: Exchange, events: AsyncIterator[SpeakResponse], warnings: list[Json], audio_format: str
+) -> None:
+    await exchange.begin(FORMATS[audio_format].media_type, _headers(warnings))
+    async for event in events:
+        if event.audio:
+            await exchange.write(event.audio)
+        elif event.notice == _CUT_SHORT:
+            # The headers are gone, so only a broken stream can tell the client.
+            raise InvalidRequestError(_CUT_SHORT.message, param="input", code=_CUT_SHORT.code)
+    await exchange.end()
+
+
+async def _send_events(
+    exchange: Exchange, events: AsyncIterator[SpeakResponse], warnings: list[Json]
+) -> None:
+    await exchange.begin(EVENT_STREAM, _headers(warnings))
+    encoder = Base64Stream()
+    async for event in events:
+        if text := encoder.finish() if event.HasField("done") else encoder.encode(event.audio):
+            await exchange.event({"type": "speech.audio.delta", "audio": text})
+        if event.HasField("notice"):
+            warnings.append(message_json(event.notice))
+        elif event.HasField("done"):
+            extra = {"warnings": warnings} if warnings else {}
+            await exchange.event({"type": "speech.audio.done", "usage": _usage(event.done), **extra})
+    await exchange.end()
+
+
+def _usage(done: ReplyDone) -> Json:
+    # A talker that reads text needs no thinker, and nothing else counts the text's tokens.
+    tokens = {stage.role: stage.done.tokens for stage in done.stages}
+    read, made = tokens.get("thinker", 0), tokens["talker"]
+    return {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+
+
+def _headers(warnings: list[Json]) -> dict[str, str]:
+    shown = list(warnings)
+    while len(to_json(shown)) > _MAX_HEADER_LENGTH:
+        shown.pop()
+    return {WARNINGS_HEADER: to_json(shown)} if shown else {}

@@ -1,0 +1,1 @@
+"""One request's way through the stages, and resuming it on another replica."""

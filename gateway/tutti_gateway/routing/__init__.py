@@ -1,0 +1,1 @@
+"""The stages' replicas: finding them, checking them, and choosing one for a request."""

@@ -1,0 +1,117 @@
+"""The replicas of one role: finding them, and the order in which they should be asked."""
+
+import asyncio
+import ipaddress
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from tutti import rpc
+from tutti.v1.stage_pb2 import StageInfo
+from tutti_gateway.routing.cache_affinity import CacheKeys
+from tutti_gateway.routing.replica import Replica
+
+logger = logging.getLogger(__name__)
+
+# Gives a name's IP addresses, or raises OSError. It may block.
+Resolver = Callable[[str], Sequence[str]]
+
+_LOOK_UP_SECONDS = 2.0
+# A warm replica is passed over when it has more requests than the idlest by this many, and by this share.
+_MUCH_BUSIER = 3
+_MUCH_BUSIER_SHARE = 0.5
+
+
+def look_up(name: str) -> list[str]:
+    """IPv4 records if there are any, since a host that has both kinds is still one replica."""
+    records = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+    return [str(r[4][0]) for r in [r for r in records if r[0] == socket.AF_INET] or records]
+
+
+class Pool:
+    def __init__(
+        self, role: str, addresses: Sequence[str], resolve: Resolver, tls: grpc.ChannelCredentials | None
+    ) -> None:
+        self.role = role
+        self._resolve, self._tls = resolve, tls
+        self._names = [address for address in addresses if not _is_numeric(address)]
+        # What each address that was given stands for now.
+        self._found = {address: [] if address in self._names else [address] for address in addresses}
+        self._replicas = {address: Replica(role, address, address, tls) for address in self._listed()}
+        self._last_info = StageInfo()
+        # Its own threads, so that a slow name server holds up neither speech nor another role.
+        self._threads = ThreadPoolExecutor(len(self._names) or 1, "look-up")
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """With those that have left their name, but still have requests to finish."""
+        return list(self._replicas.values())
+
+    def unresolved(self) -> list[str]:
+        return [name for name in self._names if not self._found[name]]
+
+    def known(self) -> StageInfo:
+        """What a replica last said of itself, even if all are down now."""
+        replicas = sorted(self.replicas, key=lambda replica: bool(replica.problem))
+        return next((replica.info for replica in replicas if replica.info.role), self._last_info)
+
+    def ranked(self, keys: CacheKeys) -> list[Replica]:
+        """The warmest first, unless it is much busier. Then the idlest; equals take turns."""
+        listed = [self._replicas[address] for address in self._listed()]
+        least = min((replica.work for replica in listed if not replica.problem), default=0)
+        most = least + max(_MUCH_BUSIER, least * _MUCH_BUSIER_SHARE)
+
+        def rank(replica: Replica) -> tuple[float, ...]:
+            worth = replica.warmth.worth(keys) if replica.work <= most else 0
+            return replica.is_in_doubt(), -worth, replica.work, replica.last_opened_at
+
+        return sorted(listed, key=rank)
+
+    async def watch(self, looked_up: asyncio.Event) -> None:
+        """Follows the names' records. Sets `looked_up` after the first round."""
+        while self._names:
+            await asyncio.gather(*map(self._look_up, self._names))
+            await self._drop_unlisted()
+            looked_up.set()
+            await asyncio.sleep(_LOOK_UP_SECONDS)
+        looked_up.set()
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False)
+        for replica in self.replicas:
+            await replica.close()
+
+    def _listed(self) -> list[str]:
+        return list(dict.fromkeys(address for found in self._found.values() for address in found))
+
+    async def _look_up(self, name: str) -> None:
+        host, _, port = name.rpartition(":")
+        try:
+            hosts = await asyncio.get_running_loop().run_in_executor(self._threads, self._resolve, host)
+            found = sorted({rpc.address(host, int(port)) for host in hosts})
+        except (OSError, UnicodeError):
+            # The name has no records, or its server is away. Replicas that still serve are kept.
+            found = [address for address in self._found[name] if not self._replicas[address].problem]
+        if found != self._found[name]:
+            logger.info("the %s's name %s stands for %s", self.role, name, ", ".join(found) or "nothing")
+        self._found[name] = found
+        for address in found:
+            if address not in self._replicas:
+                self._replicas[address] = Replica(self.role, address, name, self._tls)
+
+    async def _drop_unlisted(self) -> None:
+        self._last_info = self.known()
+        for replica in self.replicas:
+            if replica.address not in self._listed() and not replica.open_requests:
+                await self._replicas.pop(replica.address).close()
+
+
+def _is_numeric(address: str) -> bool:
+    try:
+        ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,147 @@
+"""One process of one role, as the gateway knows it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import grpc
+
+from tutti import rpc, stage_tls
+from tutti.errors import TuttiError, UnavailableError
+from tutti.v1.stage_pb2 import DescribeRequest, StageInfo, StageLoad
+from tutti.v1.stage_pb2_grpc import StageServiceStub
+from tutti_gateway.routing.cache_affinity import CacheKeys, Warmth
+
+logger = logging.getLogger(__name__)
+
+STATES = ("serving", "loading", "draining", "down")
+
+_LOADING = "is still loading its model"
+_DRAINING = "is shutting down"
+_STATE_OF = {"": "serving", _LOADING: "loading", _DRAINING: "draining"}
+_POLL_SECONDS = 0.25
+_IDLE_POLL_SECONDS = 1.0
+_DESCRIBE_SECONDS = 2.5
+# One late answer may be the gateway's own fault, as after a laptop's sleep.
+_MISSES_WHEN_FROZEN = 2
+_CHANNEL_OPTIONS = [
+    *rpc.KEEP_ALIVE,
+    # gRPC's own back-off grows to two minutes, for which a restarted stage would stay unused.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+class Replica:
+    """Keeps asking its stage how it is, until it is closed."""
+
+    def __init__(self, role: str, address: str, name: str, tls: grpc.ChannelCredentials | None) -> None:
+        """`name` is the HOST:PORT that was given for it. Under TLS, its certificate must name that host."""
+        self.role = role
+        self.address = address
+        self._has_tls = tls is not None
+        options = [*_CHANNEL_OPTIONS, ("grpc.default_authority", name)]
+        self.channel = (
+            grpc.aio.secure_channel(address, tls, options)
+            if tls
+            else grpc.aio.insecure_channel(address, options)
+        )
+        # Its last answer, kept while it is down.
+        self.info = StageInfo()
+        self.load: StageLoad | None = None
+        # Ends the sentence "The talker at HOST:PORT ...". Empty while it serves.
+        self.problem = "has not answered yet"
+        # For each open request, the function that fails it.
+        self.open_requests: set[Callable[[TuttiError], None]] = set()
+        self.last_message_at = 0.0
+        self.last_opened_at = 0.0
+        self.warmth = Warmth()
+        self._others_requests = 0
+        self._stub = StageServiceStub(self.channel)
+        self._misses = 0
+        self._probe: asyncio.Task[None] | None = None
+        self._watcher = asyncio.create_task(self._watch())
+
+    def __str__(self) -> str:
+        return f"{self.role} at {self.address}"
+
+    @property
+    def state(self) -> str:
+        return _STATE_OF.get(self.problem, "down")
+
+    @property
+    def work(self) -> int:
+        """Its open requests: ours as of now, and those of other gateways as of its last answer."""
+        return len(self.open_requests) + self._others_requests
+
+    def note_request(self, keys: CacheKeys) -> None:
+        self.last_opened_at = time.monotonic()
+        # A thinker has its media cache at least. Other stages keep nothing unless they have a KV cache.
+        if self.info.inputs or (self.load and self.load.blocks_total):
+            self.warmth.add(keys)
+
+    def probe(self) -> asyncio.Task[None]:
+        """Asks the stage how it is, unless that is being asked already."""
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.create_task(self._describe())
+        return self._probe
+
+    async def close(self) -> None:
+        self._watcher.cancel()
+        if self._probe:
+            self._probe.cancel()
+        await self.channel.close()
+
+    def fail_requests(self, message: str, code: str, stage: str | None = None) -> None:
+        for fail in list(self.open_requests):
+            fail(UnavailableError(message, code=code, stage=stage))
+
+    def is_in_doubt(self) -> bool:
+        """It may be down or frozen, though that is not known yet."""
+        return self._misses > 0 or self.channel.get_state() != grpc.ChannelConnectivity.READY
+
+    async def _watch(self) -> None:
+        while True:
+            await self.probe()
+            await asyncio.sleep(_POLL_SECONDS if self.problem else _IDLE_POLL_SECONDS)
+
+    async def _describe(self) -> None:
+        own_before = len(self.open_requests)
+        try:
+            answer = await self._stub.Describe(DescribeRequest(), timeout=_DESCRIBE_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._note_silence()
+            else:
+                self._note(_problem_of(error, self._has_tls))
+            return
+        if answer.info.role != self.role:
+            self._note(f"is a {answer.info.role}, so --{self.role} has the wrong address")
+            return
+        self.info = answer.info
+        self._others_requests = max(answer.load.streams - max(own_before, len(self.open_requests)), 0)
+        self._note(_DRAINING if answer.draining else "", answer.load)
+
+    def _note_silence(self) -> None:
+        only_busy = time.monotonic() - self.last_message_at < _DESCRIBE_SECONDS
+        self._misses = 0 if only_busy else self._misses + 1
+        if self._misses >= _MISSES_WHEN_FROZEN:
+            self._note("does not answer, and may be frozen")
+            self.fail_requests(f"The {self} {self.problem}. Restart it.", "stage_unavailable", self.role)
+
+    def _note(self, problem: str, load: StageLoad | None = None) -> None:
+        if problem and not self.problem:
+            logger.log(logging.INFO if problem == _DRAINING else logging.WARNING, "the %s %s", self, problem)
+            self.warmth = Warmth()  # It comes back as a new process.
+        elif self.problem and not problem:
+            logger.info("the %s serves", self)
+        self.problem, self.load, self._misses = problem, load, 0
+
+
+def _problem_of(error: grpc.aio.AioRpcError, has_tls: bool) -> str:
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return "is not a Tutti stage"
+    details = error.details() or ""
+    return _LOADING if "is still loading" in details else stage_tls.refusal(details, has_tls) or "is down"

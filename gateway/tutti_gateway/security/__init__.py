@@ -1,0 +1,1 @@
+"""Who may call the gateway: API keys, origins, TLS and connection limits."""

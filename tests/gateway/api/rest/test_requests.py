@@ -1,0 +1,219 @@
+"""Reading requests, with no server."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tutti.errors import InvalidRequestError
+from tutti.pieces import media_of
+from tutti.v1.prompt_pb2 import MediaOptions, Segment, ToolCall
+from tutti.v1.stage_pb2 import Sampling, StageInfo
+from tutti_gateway.api.rest.chat_request import read_chat_request
+from tutti_gateway.api.rest.transcription import subtitles
+from tutti_gateway.api.rest.transcripts import LIFETIME_SECONDS, Transcripts
+from tutti_gateway.pipeline.validation import check_prompt
+
+QUESTION = {"messages": [{"role": "user", "content": "Hi"}]}
+TOOL = {"function": {"parameters": {"b": 1, "a": "é"}, "name": "now"}, "type": "function"}
+
+
+def read(**fields):
+    return read_chat_request(json.dumps(QUESTION | fields).encode(), Transcripts(), False)
+
+
+def with_part(**part):
+    return {"messages": [{"role": "user", "content": [part]}]}
+
+
+def test_sampling_fields():
+    request = read(
+        temperature=1, top_k=-1, seed=-1, stop="x", max_completion_tokens=5.0, logprobs=True, ignore_eos=True,
+        extra_body={"stop_token_ids": [3], "min_tokens": 2},
+    )  # fmt: skip
+    assert request.start.sampling == Sampling(
+        temperature=1, top_k=0, seed=2**64 - 1, stop=["x"], max_tokens=5, logprobs=0, ignore_eos=True,
+        stop_token_ids=[3], min_tokens=2,
+    )  # fmt: skip
+
+
+def test_top_level_fields_join_the_thinkers_entry():
+    entries = [{"top_p": 0.5, "stop": ["x"], "detokenize": True}, {"top_k": 4, "detokenize": False}]
+    start = read(sampling_params_list=entries, stop="x", seed=3).start
+    assert start.sampling == Sampling(top_p=0.5, stop=["x"], seed=3)
+    assert (start.speech.talker_sampling, start.speech.code2wav_sampling) == (Sampling(top_k=4), Sampling())
+
+
+def test_nulls_neutral_values_and_bookkeeping_change_nothing():
+    neutral = {
+        "n": 1,
+        "tools": [],
+        "logit_bias": {},
+        "response_format": {"type": "text"},
+        "tool_choice": "none",
+    }
+    assert read(**neutral, audio=None, anything=None, user="me", metadata={"a": "b"}, store=True) == read()
+
+
+def test_tools_pass_as_they_came_unless_none_may_be_called():
+    assert read(tools=[TOOL]).start.prompt.tools == [json.dumps(TOOL, ensure_ascii=False)]
+    assert read(tools=[TOOL], tool_choice="none") == read()
+    strict = read(tools=[{"function": {"name": "a", "strict": True}}])
+    assert [notice.code for notice in strict.notices] == ["strict_not_enforced"]
+
+
+def test_calls_their_results_and_the_thinking_switch():
+    call = {"id": "c", "type": "function", "function": {"name": "now", "arguments": "{}"}}
+    messages = [
+        {"role": "assistant", "content": None, "tool_calls": [call], "reasoning_content": "Hm."},
+        {"role": "tool", "content": "Noon", "tool_call_id": "c"},
+    ]
+    prompt = read(messages=messages, chat_template_kwargs={"enable_thinking": False}).start.prompt
+    assert prompt.messages[0].tool_calls == [ToolCall(id="c", name="now", arguments="{}")]
+    assert (prompt.messages[1].role, prompt.messages[1].tool_call_id) == ("tool", "c")
+    assert prompt.HasField("enable_thinking")
+    assert not read().start.prompt.HasField("enable_thinking")
+
+
+def test_no_reasoning_effort_turns_thinking_off():
+    assert read(reasoning_effort="none") == read(chat_template_kwargs={"enable_thinking": False}) != read()
+
+
+def test_blank_content_is_empty():
+    with pytest.raises(InvalidRequestError, match="messages is empty"):
+        check_prompt(read(messages=[{"role": "user", "content": " \n\u3000"}]).start.prompt, StageInfo())
+
+
+def test_each_item_gets_the_options_that_apply_to_it_and_its_own_come_first():
+    parts = [
+        {"type": "audio_url", "audio_url": "a"},
+        {"type": "image_url", "image_url": {"url": "a", "detail": "high"}},
+        {"type": "image_url", "image_url": {"url": "a", "detail": "low"}},
+        {"type": "video_url", "video_url": "a"},
+        {"type": "video_url", "video_url": {"url": "a", "use_audio_in_video": False}, "nframes": 4},
+    ]
+    shared = {"mm_processor_kwargs": {"fps": 0.5, "max_pixels": 900}, "use_audio_in_video": True}
+    prompt = read(messages=[{"role": "user", "content": parts}], **shared).start.prompt
+    assert [media.options for media in media_of(prompt)] == [
+        MediaOptions(),
+        MediaOptions(max_pixels=900),
+        MediaOptions(max_pixels=512 * 512),
+        MediaOptions(max_pixels=900, fps=0.5, use_audio_in_video=True),
+        MediaOptions(max_pixels=900, num_frames=4),
+    ]
+
+
+def test_a_voice_without_speech_is_not_dropped_in_silence():
+    assert [notice.code for notice in read(audio={"voice": {"id": "ann"}}).notices] == ["audio_not_requested"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools[0].function.name"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
+        ({"tools": [{"function": {"name": "a", "parameters": {"\ud800": 1}}}]}, "tools[0]"),
+        ({"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": TOOL}, "tool_choice"),
+        ({"chat_template_kwargs": {"persona": "x"}}, "chat_template_kwargs.persona"),
+        ({"n": 2}, "n"),
+        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"temprature": 1}, "temprature"),
+        ({"extra_body": {"min_p": 0.1}}, "min_p"),
+        ({"seed": 1, "extra_body": {"seed": 2}}, "seed"),
+        ({"mm_processor_kwargs": {"do_resize": False}}, "mm_processor_kwargs.do_resize"),
+        ({"mm_processor_kwargs": {"fps": 0}}, "mm_processor_kwargs.fps"),
+        ({"mm_processor_kwargs": {"fps": 1, "nframes": 4}}, "mm_processor_kwargs.nframes"),
+        ({"mm_processor_kwargs": {"min_frames": 8, "max_frames": 4}}, "mm_processor_kwargs.min_frames"),
+        (
+            {"mm_processor_kwargs": {"use_audio_in_video": True}, "use_audio_in_video": False},
+            "use_audio_in_video",
+        ),
+        ({"top_p": 0.5, "sampling_params_list": [{"top_p": 0.6}]}, "top_p"),
+        ({"sampling_params_list": [{}, {"beams": 2}]}, "sampling_params_list[1].beams"),
+        ({"sampling_params_list": [{"stop": [""]}]}, "sampling_params_list[0].stop"),
+        ({"sampling_params_list": [{}, {"temperature": 3}]}, "sampling_params_list[1].temperature"),
+        ({"sampling_params_list": [{}, {}, {"top_p": 2}]}, "sampling_params_list[2].top_p"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, "reasoning_effort"),
+        ({"sampling_params_list": [{}] * 4}, "sampling_params_list"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"temperature": 10**400}, "temperature"),
+        ({"seed": 2**64}, "seed"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"stop": ["\ud800"]}, "stop[0]"),
+        ({"stream": "yes"}, "stream"),
+        ({"modalities": ["image"]}, "modalities"),
+        ({"audio": {"format": "midi"}}, "audio.format"),
+        ({"audio": {"voice": "ann"}, "speaker": "bob"}, "voice"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].tool_call_id"),
+        ({"messages": [{"role": "function", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": "4", "tool_calls": [TOOL]}]}, "messages[0].tool_calls"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "gone"}}]}, "messages[0].audio.id"),
+        (with_part(type="file", file={}), "messages[0].content[0].type"),
+        (with_part(type="input_audio", input_audio={"data": "?"}), "messages[0].content[0].input_audio.data"),
+        (with_part(type="image_url", image_url="a", num_frames=2), "messages[0].content[0].num_frames"),
+        (with_part(type="audio_url", audio_url="a", max_pixels=2), "messages[0].content[0].max_pixels"),
+        (with_part(type="video_url", video_url={"url": "a", "fps": 1}, fps=2), "messages[0].content[0].fps"),
+    ],
+)
+def test_refused_by_name(fields, param):
+    with pytest.raises(InvalidRequestError) as caught:
+        read(**fields)
+    assert caught.value.param == param
+    assert param in caught.value.message
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"", b"[]", b"\xff", b'{"top_p": NaN}', b"[" * 100_000, b'{"seed": %s}' % (b"9" * 5000)],
+    ids=range(6),
+)
+def test_malformed_json(raw):
+    with pytest.raises(InvalidRequestError, match="body"):
+        read_chat_request(raw, Transcripts(), False)
+
+
+def test_a_byte_order_mark_is_accepted():
+    assert read_chat_request(json.dumps(QUESTION).encode("utf-8-sig"), Transcripts(), False) == read()
+
+
+NAMES = st.sampled_from(
+    "messages role content type text audio voice id url image_url input_audio data user assistant stop seed "  # noqa: SIM905
+    "top_k top_p modalities extra_body sampling_params_list stream_options stop_token_ids n \ud800 "
+    "tools function name tool_calls tool_choice mm_processor_kwargs fps nframes video_url detail".split()
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | NAMES,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(NAMES, inner, max_size=3),
+)
+
+
+@given(st.dictionaries(NAMES, VALUES, max_size=2))
+def test_any_json_is_read_or_refused_in_words_that_can_be_sent(fields):
+    try:
+        read(**fields)
+    except InvalidRequestError as error:
+        error.message.encode()
+
+
+def test_transcripts_expire_and_the_oldest_make_room():
+    now = 0
+    store = Transcripts(capacity=3000, clock=lambda: now)
+    for name in "abc":
+        assert store.keep(name, name * 1000) == LIFETIME_SECONDS
+    assert [store.find(name) for name in "abc"] == [None, "b" * 1000, "c" * 1000]
+    now = LIFETIME_SECONDS
+    assert store.find("c") is None
+
+
+def test_subtitles():
+    segments = [Segment(text=" "), Segment(start_seconds=59.9996, end_seconds=3661.5, text=" a <\n\nb.")]
+    assert subtitles(segments, "srt") == "1\n00:01:00,000 --> 01:01:01,500\na < b.\n\n"
+    assert subtitles(segments, "vtt") == "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\na &lt; b.\n\n"

@@ -1,0 +1,73 @@
+import base64
+import io
+import wave
+
+import av
+import numpy as np
+import pytest
+
+from tutti.sound import whole_file
+from tutti_gateway.api.rest.base64_stream import Base64Stream
+from tutti_gateway.media.audio_encoder import FORMATS, StreamEncoder
+
+FILES = [name for name in FORMATS if name != "pcm"]
+
+
+def tone(rate):
+    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)).astype(np.float32)
+
+
+def streamed(name, samples, rate, cuts=()):
+    encoder = StreamEncoder(name, rate)
+    return [*map(encoder.encode, np.split(samples, cuts)), encoder.finish()]
+
+
+def seconds(file):
+    with av.open(io.BytesIO(file)) as container:
+        return sum(frame.samples / frame.sample_rate for frame in container.decode(audio=0))
+
+
+@pytest.mark.parametrize("rate", [16_000, 22_050, 24_000, 44_100])
+def test_pcm_is_the_same_sound_at_24_khz(rate):
+    pcm = np.frombuffer(b"".join(streamed("pcm", tone(rate), rate, [7, 1000, 1001, 9000])), "<i2")
+    assert len(pcm) == 24_000
+    assert np.abs(pcm / 32768 - tone(24_000))[50:-50].max() < 1e-3
+
+
+def test_loud_samples_clip_and_do_not_wrap():
+    pcm = b"".join(streamed("pcm", np.array([1.5, -1.5], np.float32), 24_000))
+    assert list(np.frombuffer(pcm, "<i2")) == [32767, -32768]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_bytes_do_not_depend_on_the_cuts_and_come_before_the_end(name):
+    pieces = streamed(name, tone(22_050), 22_050, [0, 1, 3, 500, 500, 11_000])
+    assert b"".join(pieces) == b"".join(streamed(name, tone(22_050), 22_050))
+    assert len(pieces[-1]) < sum(map(len, pieces)) / 3
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_streams_and_whole_files_decode_to_their_length(name):
+    pcm = b"".join(streamed("pcm", tone(22_050), 22_050))
+    assert seconds(b"".join(streamed(name, tone(22_050), 22_050, [5000]))) == pytest.approx(1, abs=0.1)
+    assert seconds(whole_file(pcm, name)) == pytest.approx(1, abs=0.1)
+
+
+def test_whole_files_state_their_length():
+    with wave.open(io.BytesIO(whole_file(bytes(4800), "wav"))) as file:
+        assert (file.getnframes(), file.getframerate(), file.getnchannels()) == (2400, 24_000, 1)
+    with av.open(io.BytesIO(whole_file(bytes(48_000), "flac"))) as container:
+        assert container.duration == av.time_base
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_no_sound_is_still_a_file(name):
+    assert seconds(whole_file(b"", name)) < 0.3
+    assert seconds(StreamEncoder(name, 22_050).finish()) < 0.3
+
+
+def test_base64_pieces_join_as_text_and_hold_whole_samples():
+    data, encoder = bytes(range(100)), Base64Stream()
+    pieces = [encoder.encode(data[start : start + 7]) for start in range(0, 100, 7)]
+    assert all(len(base64.b64decode(piece)) % 6 == 0 for piece in pieces)
+    assert base64.b64decode("".join(pieces) + encoder.finish()) == data
