@@ -20,7 +20,7 @@ from tutti.v1.talker_pb2_grpc import TalkerServiceStub
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import ThinkRequest
 from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
-from tutti_runtime.frames import to_wire
+from tutti_runtime.stage.frames import to_wire
 
 # The test tokenizer spends a token on each letter. This stands in for a system prompt of real length.
 _SYSTEM = "Hi."

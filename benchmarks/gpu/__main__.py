@@ -30,8 +30,8 @@ from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.backends.cuda import CudaBackend
-from tutti_runtime.conformance import CHECKS, Mismatch, attempt, run_checks
-from tutti_runtime.conformance.probe import share_of_tolerance
+from tutti_runtime.doctor.conformance import CHECKS, Mismatch, attempt, run_checks
+from tutti_runtime.doctor.conformance.probe import share_of_tolerance
 from tutti_runtime.tiny.qwen import save_checkpoint
 from tutti_runtime.tiny.qwen_configs import merged
 

@@ -14,10 +14,10 @@ from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.thinker_pb2 import ThinkStart
 from tutti_code2wav.families.qwen2_5_omni import Qwen25OmniVocoder
 from tutti_code2wav.families.qwen3_omni import Qwen3OmniVocoder
-from tutti_runtime.clock import Clock
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.sampler import NEUTRAL
-from tutti_runtime.frames import RowReader
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.frames import RowReader
 from tutti_talker.families.qwen2_5_omni import Qwen25OmniTalker
 from tutti_talker.families.qwen3_omni import Qwen3OmniTalker
 from tutti_thinker.families.qwen2_5_omni import Qwen25OmniThinker

@@ -8,9 +8,9 @@ from tutti.settings import ComputeSettings, ModelSettings
 from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.thinker_pb2 import ThinkStart
 from tutti_runtime.backends import select_backend
-from tutti_runtime.clock import Clock
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.sampler import NEUTRAL
+from tutti_runtime.stage.clock import Clock
 from tutti_thinker.layout import lay_out
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.prompts import PromptReader

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
-from tutti_runtime.frames import Rows
-from tutti_runtime.minimind_o import BRIDGE
-from tutti_runtime.qwen_omni import TOKEN_IDS
+from tutti_runtime.families.minimind_o.config import BRIDGE
+from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
+from tutti_runtime.stage.frames import Rows
 
 DATA = Path(__file__).parents[1] / "data" / "minimind_o"
 VARIANTS = ("dense", "moe")

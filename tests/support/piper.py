@@ -10,7 +10,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from tutti.settings import StageSettings
-from tutti_runtime.piper_voice import find_voices
+from tutti_runtime.families.piper.voice import find_voices
 
 MEDIUM, HIGH = "en_US-ljspeech-medium", "en_GB-cori-high"
 SPEAKERS = {"ann": 0, "bob": 1, "cy": 2}

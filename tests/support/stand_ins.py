@@ -21,10 +21,10 @@ from tutti.v1.code2wav_pb2 import VocodeResponse, VocodeStart
 from tutti.v1.stage_pb2 import MODALITY_IMAGE, MODALITY_TEXT, StageInfo, StageLoad
 from tutti.v1.talker_pb2 import TalkResponse, TalkStart
 from tutti.v1.thinker_pb2 import ThinkResponse, ThinkStart
-from tutti_runtime.clock import Clock
-from tutti_runtime.host import Stage, host
-from tutti_runtime.meter import meter
-from tutti_runtime.watchdog import Patience
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.host import Stage, host
+from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.watchdog import Patience
 
 SAMPLES = 2400
 PROGRAM = (sys.executable, "-m", "tests.support.stand_ins")

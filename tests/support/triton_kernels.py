@@ -12,7 +12,7 @@ from triton.runtime import driver
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Layout
 from tutti_runtime.backends.cuda.fused import FusedBackend
-from tutti_runtime.conformance import CHECKS, run_checks
+from tutti_runtime.doctor.conformance import CHECKS, run_checks
 
 OPERATIONS = {*vars(FusedBackend), "experts", "capture"}
 

@@ -19,9 +19,9 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, MODALIT
 from tutti.v1.talker_pb2 import TalkRequest
 from tutti.v1.talker_pb2_grpc import TalkerServiceStub
 from tutti.v1.tensor_pb2 import Frame
-from tutti_runtime.frames import to_wire
-from tutti_runtime.minimind_o import BRIDGE
-from tutti_runtime.qwen_omni import TOKEN_IDS
+from tutti_runtime.families.minimind_o.config import BRIDGE
+from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
+from tutti_runtime.stage.frames import to_wire
 
 PROMPT = CASE["prompt_ids"]
 GREEDY = {"temperature": 0}

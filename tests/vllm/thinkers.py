@@ -12,7 +12,7 @@ import torch
 from tests.support.processes import ServerProcess, StageProcess, wait_for
 from tutti.v1.thinker_pb2 import ThinkRequest
 from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
-from tutti_runtime.frames import from_wire
+from tutti_runtime.stage.frames import from_wire
 
 # `plain_cpu` has no kernels but those of PyTorch.
 PLAIN = {"compilation_config": {"custom_ops": ["none"]}, "use_fp64_gumbel": True, "block_size": 16}

@@ -19,7 +19,7 @@ from tutti.v1.stage_pb2 import StageInfo
 from tutti.v1.talker_pb2_grpc import TalkerServiceStub
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
-from tutti_runtime.frames import from_wire
+from tutti_runtime.stage.frames import from_wire
 
 _METHODS: dict[str, Any] = {
     "thinker": lambda channel: ThinkerServiceStub(channel).Think,
@@ -46,7 +46,7 @@ class Caller:
 @contextlib.asynccontextmanager
 async def serving(role: str, settings: StageSettings) -> AsyncIterator[Caller]:
     # A stage warns of each flag that it has no use for, and all of them are given the same.
-    logging.getLogger("tutti_runtime.host").setLevel(logging.ERROR)
+    logging.getLogger("tutti_runtime.stage.host").setLevel(logging.ERROR)
     stage = plugins.load("stages", role, "stage")(settings)
     await asyncio.to_thread(stage.prepare)
     server = grpc.aio.server()

@@ -10,8 +10,8 @@ from tutti.cli.terminal import harmless
 from tutti.errors import SetupError, quoted
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
-from tutti_runtime.conformance import Outcome
 from tutti_runtime.doctor import machine, models
+from tutti_runtime.doctor.conformance import Outcome
 from tutti_runtime.doctor.examination import examine
 
 _WIDTH = 100

@@ -15,7 +15,7 @@ from tutti_runtime.engine.runner import Runner
 from tutti_runtime.engine.sampler import OVERFLOWED, Draw, sample
 from tutti_runtime.engine.scheduler import Scheduler, Span
 from tutti_runtime.engine.sizing import size_cache
-from tutti_runtime.meter import meter
+from tutti_runtime.stage.meter import meter
 
 _DEFAULT_MAX_SEQUENCES = 64
 

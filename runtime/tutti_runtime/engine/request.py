@@ -6,10 +6,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from tutti_runtime.clock import Clock
 from tutti_runtime.engine.sampler import Draw
 from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
+from tutti_runtime.stage.clock import Clock
 
 # A request with this many messages unread sits out, so a slow reader slows no one else.
 MAX_UNREAD = 64

@@ -10,7 +10,7 @@ from torch import Tensor
 from tutti.errors import SetupError
 from tutti_runtime.backends.base import Backend, DenseBlock, Kv, Layout, Plan
 from tutti_runtime.backends.graphs import map_tensors
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.linear import fused_linear
 from tutti_runtime.layers.mlp import Mlp, feed_forward

@@ -3,7 +3,7 @@
 import torch
 
 from tutti_runtime.backends.base import Backend, Op
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 
 
 def fused_linear(

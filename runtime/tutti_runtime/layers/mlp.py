@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Op
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig, ExpertsConfig
 from tutti_runtime.layers.linear import fused_linear
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tutti_code2wav.conv_decoder import Step
 from tutti_runtime.backends import Backend
-from tutti_runtime.onnx_graph import downstream, nodes_for
+from tutti_runtime.checkpoints.onnx_graph import downstream, nodes_for
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Add": torch.add,

@@ -17,13 +17,13 @@ from tutti.v1 import code2wav_pb2_grpc
 from tutti.v1.code2wav_pb2 import Samples, VocodeAccepted, VocodeRequest, VocodeResponse, VocodeStart
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, StageDone, StageInfo, StageLoad
 from tutti_code2wav.family import Chunk, VocoderFamily, VocoderStream
-from tutti_runtime import tokenless
 from tutti_runtime.backends import Backend
-from tutti_runtime.clock import Clock
-from tutti_runtime.deadline import DeadlineWorker
-from tutti_runtime.frames import Rows, read_rows
-from tutti_runtime.host import Stage
-from tutti_runtime.voices import choose_voice
+from tutti_runtime.stage import unused_sampling
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.deadline_worker import DeadlineWorker
+from tutti_runtime.stage.frames import Rows, read_rows
+from tutti_runtime.stage.host import Stage
+from tutti_runtime.stage.voices import choose_voice
 
 _PIECE_SAMPLES = PIECE_BYTES // 4
 
@@ -57,7 +57,7 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
     async def Vocode(self, requests: AsyncIterator[VocodeRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
             start = self._checked(await rpc.read_start(requests, VocodeStart))
-            notices = tokenless.review(start.sampling, "The vocoder")
+            notices = unused_sampling.review(start.sampling, "The vocoder")
             stream = self._family.open(start)
             await context.write(VocodeResponse(accepted=VocodeAccepted(sample_rate=stream.sample_rate)))
             for notice in notices:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Op
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.linear import fused_linear
 
 

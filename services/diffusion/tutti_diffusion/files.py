@@ -11,7 +11,7 @@ import transformers
 from tutti.catalogue import PIPELINE_INDEX, Model
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles, read_json
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 
 _LIBRARIES = ("diffusers", "transformers")
 _BUILT_IN_KERNELS = (None, "eager", "sdpa", "grouped_mm", "batched_mm")

@@ -8,7 +8,7 @@ from tutti.v1.stage_pb2 import StageLoad
 from tutti_diffusion.family import DiffusionFamily
 from tutti_diffusion.picture import Picture
 from tutti_diffusion.scheduler import Scheduler
-from tutti_runtime.meter import meter
+from tutti_runtime.stage.meter import meter
 
 
 class StepLoop:

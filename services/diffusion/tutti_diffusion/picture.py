@@ -8,7 +8,7 @@ from typing import Any
 from tutti.tensors import Array
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
-from tutti_runtime.clock import Clock
+from tutti_runtime.stage.clock import Clock
 
 
 @dataclass(frozen=True)

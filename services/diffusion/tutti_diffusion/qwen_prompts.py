@@ -10,8 +10,8 @@ from transformers import Qwen2_5_VLConfig, Qwen2_5_VLTextModel, Qwen2Tokenizer
 from tutti.errors import SetupError
 from tutti.hub import ModelFiles
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoint import Checkpoint
-from tutti_runtime.layers.stock import load_module
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.layers.hf_modules import load_module
 
 MAX_ROWS = 512
 # The model was trained on this very text, and on the rows that follow its first 34 tokens.

@@ -13,7 +13,7 @@ from tutti.tensors import Array
 from tutti_diffusion.family import overflowed
 from tutti_diffusion.files import part_weights
 from tutti_runtime.backends import Backend
-from tutti_runtime.layers.stock import PackedLinear, load_module
+from tutti_runtime.layers.hf_modules import PackedLinear, load_module
 
 
 class _StillConvolution(QwenImageCausalConv3d):

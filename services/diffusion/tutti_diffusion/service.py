@@ -26,9 +26,9 @@ from tutti_diffusion.loop import StepLoop
 from tutti_diffusion.picture import Event, Finished, Picture, Stepped
 from tutti_diffusion.priority import give_way
 from tutti_diffusion.scheduler import Scheduler
-from tutti_runtime.clock import Clock
-from tutti_runtime.host import Stage
-from tutti_runtime.watchdog import Patience
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.host import Stage
+from tutti_runtime.stage.watchdog import Patience
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend

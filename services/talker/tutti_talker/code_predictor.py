@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Layout, Plan
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import max_sequences
 from tutti_runtime.engine.runner import pad_rows
 from tutti_runtime.engine.sampler import Draw, race_noise, sample_on_device

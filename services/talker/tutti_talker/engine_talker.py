@@ -15,7 +15,7 @@ from tutti.v1.talker_pb2 import TalkAccepted, TalkResponse, TalkStart
 from tutti_runtime.backends import Backend
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.loop import StepLoop
-from tutti_runtime.frames import Rows
+from tutti_runtime.stage.frames import Rows
 from tutti_talker.family import TalkerFamily
 from tutti_talker.network import TOKEN_IDS, Net
 from tutti_talker.speech import Speech

@@ -8,7 +8,7 @@ from tutti.settings import StageSettings
 from tutti.v1.stage_pb2 import StageInfo, StageLoad
 from tutti.v1.talker_pb2 import TalkResponse, TalkStart
 from tutti_runtime.backends import Backend
-from tutti_runtime.frames import Rows
+from tutti_runtime.stage.frames import Rows
 
 
 class TalkerFamily(ABC):

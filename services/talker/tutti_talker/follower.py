@@ -13,11 +13,11 @@ from torch import Tensor
 from tutti.errors import InvalidRequestError
 from tutti.v1.stage_pb2 import Credit
 from tutti.v1.talker_pb2 import TalkResponse
-from tutti_runtime.clock import Clock
 from tutti_runtime.engine.blocks import content_key
 from tutti_runtime.engine.loop import Update
 from tutti_runtime.engine.request import Inputs, Request
-from tutti_runtime.frames import Rows
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.frames import Rows
 from tutti_talker.network import POSITIONS, TOKEN_IDS, Profile
 
 # The talker asks for this many rows ahead, so that the thinker makes them in chunks and before they are due.

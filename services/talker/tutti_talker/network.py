@@ -13,13 +13,13 @@ from tutti import tensors
 from tutti.catalogue import Model
 from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_INT32, TensorSpec
-from tutti_runtime import qwen_omni
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.engine.request import Inputs, Predictor
+from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.decoder import Decoder
 
-POSITIONS = TensorSpec(name=qwen_omni.POSITIONS, dtype=DATA_TYPE_FLOAT32, width=3)
-TOKEN_IDS = TensorSpec(name=qwen_omni.TOKEN_IDS, dtype=DATA_TYPE_INT32, width=1)
+POSITIONS = TensorSpec(name=tensor_names.POSITIONS, dtype=DATA_TYPE_FLOAT32, width=3)
+TOKEN_IDS = TensorSpec(name=tensor_names.TOKEN_IDS, dtype=DATA_TYPE_INT32, width=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from piper.phonemize_espeak import EspeakPhonemizer
 
-from tutti_runtime.piper_voice import Voice
+from tutti_runtime.families.piper.voice import Voice
 
 _START, _END, _BLANK = "^", "$", "_"
 # The encoder's memory grows with the square of this, and a phrase of digits has ten phonemes a character.

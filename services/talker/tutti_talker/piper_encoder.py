@@ -12,8 +12,8 @@ import onnx
 import onnxruntime
 
 from tutti.tensors import Array
-from tutti_runtime.onnx_graph import downstream, nodes_for
-from tutti_runtime.piper_voice import SPEAKER_INPUT, Voice
+from tutti_runtime.checkpoints.onnx_graph import downstream, nodes_for
+from tutti_runtime.families.piper.voice import SPEAKER_INPUT, Voice
 
 # Gives float32 noise of a shape, where the voice expects a standard normal.
 Noise = Callable[[tuple[int, ...]], Array]

@@ -14,9 +14,9 @@ from torch import Tensor
 from tutti.errors import InvalidRequestError, SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
-from tutti_runtime.checkpoint import read_pickle
+from tutti_runtime.checkpoints.reader import read_pickle
+from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, open_mimi
 from tutti_runtime.media.audio import TooLongError, decode_audio
-from tutti_runtime.mimi import CODE_COUNT, CODEBOOKS, open_mimi
 from tutti_talker.campplus import RATE, CamPlusPlus, log_mel
 
 logger = logging.getLogger(__name__)

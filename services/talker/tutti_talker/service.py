@@ -14,9 +14,9 @@ from tutti.v1 import talker_pb2_grpc
 from tutti.v1.stage_pb2 import StageInfo, StageLoad
 from tutti.v1.talker_pb2 import TalkRequest, TalkResponse, TalkStart
 from tutti_runtime.backends import Backend
-from tutti_runtime.frames import read_rows
-from tutti_runtime.host import Stage
-from tutti_runtime.voices import choose_voice
+from tutti_runtime.stage.frames import read_rows
+from tutti_runtime.stage.host import Stage
+from tutti_runtime.stage.voices import choose_voice
 from tutti_talker.family import TalkerFamily
 
 _SLOWEST, _FASTEST = 0.25, 4.0

@@ -16,8 +16,8 @@ from tutti.v1.talker_pb2 import TalkResponse, TalkResume, TalkStart
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.engine.request import States
 from tutti_runtime.engine.sampler import NEUTRAL, Draw
-from tutti_runtime.frames import RowReader
-from tutti_runtime.voices import choose_voice
+from tutti_runtime.stage.frames import RowReader
+from tutti_runtime.stage.voices import choose_voice
 from tutti_talker.follower import Follower, Ids
 from tutti_talker.network import Net, Profile
 

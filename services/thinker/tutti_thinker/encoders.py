@@ -15,8 +15,8 @@ from transformers import WhisperFeatureExtractor
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoint import Checkpoint
-from tutti_runtime.layers.stock import PackedLinear, load_module
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.layers.hf_modules import PackedLinear, load_module
 from tutti_thinker.media import RATE
 from tutti_thinker.media.patches import Plan, VisionSpec, step_patches
 

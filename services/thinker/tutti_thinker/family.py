@@ -12,7 +12,7 @@ from tutti.sampling import with_defaults
 from tutti.settings import ModelSettings
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder

@@ -10,8 +10,8 @@ from tutti.tensors import wire_type
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_INT32, Frame, TensorSpec
 from tutti.v1.thinker_pb2 import FrameRequest, ThinkResponse
 from tutti_runtime.engine.request import Inputs
-from tutti_runtime.frames import to_wire
-from tutti_runtime.qwen_omni import POSITIONS, TOKEN_IDS
+from tutti_runtime.families.qwen_omni.tensor_names import POSITIONS, TOKEN_IDS
+from tutti_runtime.stage.frames import to_wire
 from tutti_thinker.family import ThinkerFamily
 
 

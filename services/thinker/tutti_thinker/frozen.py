@@ -15,7 +15,7 @@ from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.backends.base import Backend, Op
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
 from tutti_thinker.encoders import load_encoder
 from tutti_thinker.media import RATE

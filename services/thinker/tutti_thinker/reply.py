@@ -12,9 +12,9 @@ from tutti.v1.stage_pb2 import (
     FinishReason,
 )
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse, ThinkStart, TokenLogprob
-from tutti_runtime.clock import Clock
 from tutti_runtime.engine.request import Inputs, Request, States
 from tutti_runtime.engine.sampler import Draw, top_logprobs
+from tutti_runtime.stage.clock import Clock
 from tutti_thinker.choices import Choices
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.feed import Feed

@@ -17,10 +17,10 @@ from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, Sampling, StageInfo, StageLoad
 from tutti.v1.thinker_pb2 import Accepted, HearRequest, HearResponse, ThinkRequest, ThinkResponse, ThinkStart
 from tutti_runtime.backends import Backend
-from tutti_runtime.clock import Clock
 from tutti_runtime.engine.loop import Update
 from tutti_runtime.engine.sampler import NEUTRAL
-from tutti_runtime.host import Stage
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.host import Stage
 from tutti_thinker import errands
 from tutti_thinker.ears import Ears
 from tutti_thinker.engines import choose_engine

@@ -13,7 +13,7 @@ from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend, found_cards, select_backend
 from tutti_runtime.backends.cpu import StockCpuBackend
-from tutti_runtime.conformance import CHECKS, run_checks
+from tutti_runtime.doctor.conformance import CHECKS, run_checks
 
 OPERATIONS = sorted({check.operation for check in CHECKS})
 

@@ -25,8 +25,8 @@ async def main():
         pass
 """
 DEADLINE_WORKER = """
-from tutti_runtime.clock import Clock
-from tutti_runtime.deadline import DeadlineWorker
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.deadline_worker import DeadlineWorker
 
 async def main():
     await DeadlineWorker(Lost("cpu", ComputeSettings()), lambda jobs: jobs[1]).run("job", Clock())

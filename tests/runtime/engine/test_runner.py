@@ -18,7 +18,7 @@ from tutti_runtime.backends.base import Backend
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.runner import Runner
 from tutti_runtime.engine.scheduler import Span
-from tutti_runtime.frames import from_wire
+from tutti_runtime.stage.frames import from_wire
 from tutti_talker.families.minimind_o import MiniMindSpeech, Network
 
 

@@ -27,7 +27,7 @@ from tutti_code2wav.families.qwen3_omni import Qwen3OmniVocoder
 from tutti_code2wav.service import Code2Wav
 from tutti_code2wav.windows import Window
 from tutti_runtime.backends import Backend, select_backend
-from tutti_runtime.qwen_omni import QWEN2_5_CODES, QWEN3_CODES
+from tutti_runtime.families.qwen_omni.tensor_names import QWEN2_5_CODES, QWEN3_CODES
 
 QWEN2_5, QWEN3 = "qwen2_5_omni", "qwen3_omni_moe"
 FAMILY = {QWEN2_5: Qwen25OmniVocoder, QWEN3: Qwen3OmniVocoder}

@@ -3,7 +3,7 @@
 import random
 
 from tests.support.piper import MEDIUM
-from tutti_runtime.piper_voice import find_voices
+from tutti_runtime.families.piper.voice import find_voices
 from tutti_talker.phonemes import phonemize
 from tutti_talker.phrases import Phraser
 

@@ -5,8 +5,8 @@ from tests.support.engines import LocalThinker, run_to_rest
 from tests.support.golden import CASE, MINIMIND, RECORDED
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tutti.v1.thinker_pb2 import FrameRequest
-from tutti_runtime.frames import from_wire
-from tutti_runtime.minimind_o import BRIDGE
+from tutti_runtime.families.minimind_o.config import BRIDGE
+from tutti_runtime.stage.frames import from_wire
 from tutti_thinker.vocabulary import Vocabulary
 
 PROMPT, TEXT = CASE["prompt_ids"], CASE["text_ids"]

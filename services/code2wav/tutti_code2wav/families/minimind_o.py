@@ -16,7 +16,7 @@ from tutti_code2wav.causal import CausalVocoder, Layer, convolution, residual_un
 from tutti_code2wav.weights import Weights
 from tutti_code2wav.window_transformer import WindowTransformer
 from tutti_runtime.backends.base import Backend, Op
-from tutti_runtime.mimi import CODE_COUNT, CODEBOOKS, CODES, open_mimi
+from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, CODES, open_mimi
 
 
 class MimiVocoder(CausalVocoder):

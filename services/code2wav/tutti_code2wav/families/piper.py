@@ -15,7 +15,7 @@ from tutti_code2wav.family import Chunk, VocoderFamily, VocoderStream
 from tutti_code2wav.onnx_steps import UnsupportedGraphError, read_steps
 from tutti_code2wav.windows import Window, Windows
 from tutti_runtime.backends import Backend
-from tutti_runtime.piper_voice import LATENT, SPEAKER_INPUT, Voice, find_voices, latent_spec
+from tutti_runtime.families.piper.voice import LATENT, SPEAKER_INPUT, Voice, find_voices, latent_spec
 
 # Rows in each chunk. At 22,050 Hz the first is 0.37 s, which lasts until the next even under load.
 # A chunk cannot be interrupted, so the largest sets how long a new request may wait.

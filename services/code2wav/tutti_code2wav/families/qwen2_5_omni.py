@@ -34,8 +34,8 @@ from tutti_code2wav.family import VocoderFamily
 from tutti_code2wav.weights import Weights
 from tutti_code2wav.windows import Window
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoint import Checkpoint
-from tutti_runtime.qwen_omni import QWEN2_5_CODES
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.families.qwen_omni.tensor_names import QWEN2_5_CODES
 
 _SAMPLE_RATE = 24_000
 _DEFAULT_VOICE = "Chelsie"

@@ -18,8 +18,8 @@ from tutti_code2wav.causal import CausalVocoder, Layer, convolution, residual_un
 from tutti_code2wav.weights import Weights
 from tutti_code2wav.window_transformer import WindowTransformer
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoint import Checkpoint
-from tutti_runtime.qwen_omni import QWEN3_CODES
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.families.qwen_omni.tensor_names import QWEN3_CODES
 
 _SAMPLE_RATE = 24_000
 _TAPS = 7

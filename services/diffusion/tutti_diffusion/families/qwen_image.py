@@ -24,7 +24,7 @@ from tutti_diffusion.portable import make_portable
 from tutti_diffusion.qwen_prompts import MAX_ROWS, PromptEncoder
 from tutti_diffusion.qwen_vae import Decoder
 from tutti_runtime.backends import Backend
-from tutti_runtime.layers.stock import load_module
+from tutti_runtime.layers.hf_modules import load_module
 
 _PATCH = 2
 # The authors' own.

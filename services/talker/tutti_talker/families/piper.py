@@ -14,12 +14,12 @@ from tutti.tensors import Array
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Notice, StageInfo, StageLoad
 from tutti.v1.talker_pb2 import TalkAccepted, TalkResponse, TalkStart
 from tutti.v1.tensor_pb2 import Frame
-from tutti_runtime import tokenless
 from tutti_runtime.backends import Backend
-from tutti_runtime.clock import Clock
-from tutti_runtime.deadline import DeadlineWorker
-from tutti_runtime.frames import Rows
-from tutti_runtime.piper_voice import LATENT, Voice, find_voices, latent_spec
+from tutti_runtime.families.piper.voice import LATENT, Voice, find_voices, latent_spec
+from tutti_runtime.stage import unused_sampling
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.deadline_worker import DeadlineWorker
+from tutti_runtime.stage.frames import Rows
 from tutti_talker import phonemes, prosody
 from tutti_talker.family import TalkerFamily
 from tutti_talker.phrases import Phrase, Phraser
@@ -61,7 +61,7 @@ class PiperTalker(TalkerFamily):
         return self._worker.current_load()
 
     async def talk(self, start: TalkStart, rows: AsyncIterator[Rows]) -> AsyncGenerator[TalkResponse, None]:
-        notices = tokenless.review(start.sampling, "Piper's talker", applied=("temperature", "top_p"))
+        notices = unused_sampling.review(start.sampling, "Piper's talker", applied=("temperature", "top_p"))
         yield TalkResponse(accepted=TalkAccepted())
         for notice in notices:
             yield TalkResponse(notice=notice)

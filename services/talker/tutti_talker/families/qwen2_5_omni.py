@@ -12,10 +12,10 @@ from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.tensor_pb2 import DATA_TYPE_INT32, TensorSpec
-from tutti_runtime import qwen_omni
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoint import Checkpoint, read_pickle
+from tutti_runtime.checkpoints.reader import Checkpoint, read_pickle
 from tutti_runtime.engine.request import Inputs
+from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
@@ -46,8 +46,8 @@ class Network(TalkerNetwork):
         ending = talker["tts_text_end_token_id"], talker["tts_text_pad_token_id"]
         self.profile = Profile(
             name="Qwen2.5-Omni",
-            takes=[states_spec(qwen_omni.QWEN2_5_STATES, width, backend), POSITIONS],
-            gives=TensorSpec(name=qwen_omni.QWEN2_5_CODES, dtype=DATA_TYPE_INT32, width=1),
+            takes=[states_spec(tensor_names.QWEN2_5_STATES, width, backend), POSITIONS],
+            gives=TensorSpec(name=tensor_names.QWEN2_5_CODES, dtype=DATA_TYPE_INT32, width=1),
             frame_seconds=0.02,
             sampling=Sampling(temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=4096),
             vocabulary_size=vocabulary,

@@ -16,10 +16,10 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.tensor_pb2 import DATA_TYPE_INT32, TensorSpec
-from tutti_runtime import qwen_omni
 from tutti_runtime.backends.base import Backend, Op
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
+from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
@@ -76,11 +76,11 @@ class Network(TalkerNetwork):
 
     def _profile(self, config: dict[str, Any], backend: Backend) -> Profile:
         talker, tts_eos = config["talker_config"], config["tts_eos_token_id"]
-        states = states_spec(qwen_omni.QWEN3_STATES, talker["thinker_hidden_size"], backend)
+        states = states_spec(tensor_names.QWEN3_STATES, talker["thinker_hidden_size"], backend)
         return Profile(
             name="Qwen3-Omni",
             takes=[states, POSITIONS, TOKEN_IDS],
-            gives=TensorSpec(name=qwen_omni.QWEN3_CODES, dtype=DATA_TYPE_INT32, width=self._groups),
+            gives=TensorSpec(name=tensor_names.QWEN3_CODES, dtype=DATA_TYPE_INT32, width=self._groups),
             frame_seconds=0.08,
             sampling=Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=4096),
             vocabulary_size=talker["text_config"]["vocab_size"],

@@ -9,8 +9,8 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import (
 )
 
 from tutti.hub import ModelFiles
-from tutti_runtime import qwen_omni
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_thinker.families.qwen_omni import QwenOmniThinker
 from tutti_thinker.layout import Timeline, marker_ids
@@ -20,7 +20,7 @@ class Qwen25OmniThinker(QwenOmniThinker):
     vision_type = Qwen2_5OmniVisionEncoder
     audio_type = Qwen2_5OmniAudioEncoder
     pads_with_silence = True
-    states_name = qwen_omni.QWEN2_5_STATES
+    states_name = tensor_names.QWEN2_5_STATES
     # The talker was trained behind these very words.
     speech_system_prompt = (
         "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving "

@@ -5,7 +5,7 @@ from typing import Any
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTransformerPretrainedModel
 
 from tutti.hub import ModelFiles
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_thinker.encoders import VisionEncoder
 from tutti_thinker.family import ThinkerFamily

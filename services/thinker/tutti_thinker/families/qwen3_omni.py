@@ -11,8 +11,8 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import (
 )
 
 from tutti.hub import ModelFiles
-from tutti_runtime import qwen_omni
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_thinker.families.qwen_omni import QwenOmniThinker
 from tutti_thinker.layout import Timeline, marker_ids
@@ -28,7 +28,7 @@ class Qwen3OmniThinker(QwenOmniThinker):
         sizes = dataclasses.replace(sizes, rope=sizes.rope | {"mrope_interleaved": True})
         keep = None
         if config.get("enable_audio_output", True):
-            self.states_name = qwen_omni.QWEN3_STATES
+            self.states_name = tensor_names.QWEN3_STATES
             keep = config["talker_config"]["accept_hidden_layer"] - 1
         return sizes, keep
 

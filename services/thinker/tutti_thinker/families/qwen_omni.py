@@ -4,7 +4,7 @@ from typing import Any
 
 from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_thinker.encoders import AudioEncoder, VisionEncoder
 from tutti_thinker.family import ThinkerFamily
 

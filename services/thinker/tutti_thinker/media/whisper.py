@@ -11,7 +11,7 @@ from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.seeds import generator
 from tutti_runtime.backends.base import Backend
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import CancelledError
 from tutti_thinker.media import RATE

@@ -19,7 +19,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorStat
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from tutti_runtime.frames import to_wire
+from tutti_runtime.stage.frames import to_wire
 
 # vllm-ascend knows such a layer by this name.
 STATES_LAYER = "cache_only_layers"

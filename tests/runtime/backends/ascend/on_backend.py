@@ -8,7 +8,7 @@ from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import found_cards, select_backend
 from tutti_runtime.backends.base import Layout
-from tutti_runtime.conformance import CHECKS
+from tutti_runtime.doctor.conformance import CHECKS
 
 DEVICE = f"ascend{chip.NAME}"
 OTHER = "ascend910" if chip.IS_310P else "ascend310p"

@@ -28,10 +28,10 @@ from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.thinker_pb2 import FrameRequest
 from tutti_runtime.backends import select_backend
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import Engine
-from tutti_runtime.frames import Rows, from_wire
-from tutti_runtime.qwen_omni import TOKEN_IDS
+from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
+from tutti_runtime.stage.frames import Rows, from_wire
 from tutti_talker.families import minimind_o
 from tutti_thinker.media.whisper_model import WhisperModel
 

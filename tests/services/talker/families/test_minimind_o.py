@@ -12,7 +12,7 @@ from tutti.v1.stage_pb2 import FINISH_REASON_STOP
 from tutti.v1.talker_pb2 import TalkStart
 from tutti_runtime.backends import select_backend
 from tutti_runtime.engine.core import Engine
-from tutti_runtime.qwen_omni import TOKEN_IDS
+from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
 from tutti_talker.families.minimind_o import MiniMindSpeech, Network
 
 

@@ -24,7 +24,7 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.backends import select_backend
-from tutti_runtime.frames import to_wire
+from tutti_runtime.stage.frames import to_wire
 
 both = pytest.mark.parametrize("kind", [QWEN2_5, QWEN3])
 

@@ -11,8 +11,8 @@ from tutti.errors import SetupError
 from tutti.settings import ModelSettings
 from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.thinker_pb2 import FrameRequest
-from tutti_runtime.frames import from_wire
-from tutti_runtime.minimind_o import BRIDGE
+from tutti_runtime.families.minimind_o.config import BRIDGE
+from tutti_runtime.stage.frames import from_wire
 from tutti_thinker.layout import Features, Item, lay_out
 from tutti_thinker.media.picture import read_picture
 

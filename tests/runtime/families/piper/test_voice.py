@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.piper import MEDIUM, edited_voice
 from tutti.errors import SetupError
-from tutti_runtime.piper_voice import find_voices, latent_spec
+from tutti_runtime.families.piper.voice import find_voices, latent_spec
 
 
 def refusal(*asked):

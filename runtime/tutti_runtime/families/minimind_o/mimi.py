@@ -7,7 +7,7 @@ from transformers.models.mimi.configuration_mimi import MimiConfig
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 
 CODES = "mimi.codes"
 # MiniMind-O uses the first 8 of Mimi's 32 codebooks.

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles, read_json
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
-from tutti_runtime.onnx_graph import outside_needs
+from tutti_runtime.checkpoints.onnx_graph import outside_needs
 
 LATENT = "piper.latent"
 SPEAKER_INPUT = "sid"

@@ -11,7 +11,7 @@ from tutti import logs, rpc
 from tutti.errors import CAUSES, OUTCOMES, cause_of, outcome_of
 from tutti.metrics import LoadCollector, Reading, Registry, StageTimes
 from tutti.v1.stage_pb2 import StageDone
-from tutti_runtime.clock import Clock, call_clocks
+from tutti_runtime.stage.clock import Clock, call_clocks
 
 
 class Monitor:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from tutti_runtime.backends.base import Backend, Op
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -11,8 +11,8 @@ from tests.support.pickles import MakesFolder
 from tutti.errors import SetupError
 from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
-from tutti_runtime.checkpoint import Checkpoint
-from tutti_runtime.mimi import open_mimi
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.families.minimind_o.mimi import open_mimi
 from tutti_talker.recorded_voices import load_voices
 
 BOTH_FORMS = pytest.mark.parametrize("zipped", [True, False])

@@ -14,8 +14,8 @@ from typing import Literal
 from tutti.errors import SetupError
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.backends.graphs import RecordingError
-from tutti_runtime.conformance import attention, replay, rows, signals
-from tutti_runtime.conformance.probe import Check, Mismatch
+from tutti_runtime.doctor.conformance import attention, replay, rows, signals
+from tutti_runtime.doctor.conformance.probe import Check, Mismatch
 
 __all__ = ["CHECKS", "Check", "Mismatch", "Outcome", "attempt", "run_checks"]
 

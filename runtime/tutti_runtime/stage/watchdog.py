@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tutti_runtime.meter import meter
+from tutti_runtime.stage.meter import meter
 
 logger = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from tutti_runtime.clock import Clock
-from tutti_runtime.deadline import DeadlineWorker
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.deadline_worker import DeadlineWorker
 
 
 class Bench:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tutti.hub import ModelFiles
-from tutti_runtime.checkpoint import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
 
 BRIDGE = "minimind_o.bridge"

@@ -1,0 +1,1 @@
+"""What two or more stages of one model family share."""

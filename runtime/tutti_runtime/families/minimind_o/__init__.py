@@ -1,0 +1,1 @@
+"""What MiniMind-O's stages share."""

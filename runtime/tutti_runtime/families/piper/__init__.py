@@ -1,0 +1,1 @@
+"""What Piper's talker and vocoder share."""

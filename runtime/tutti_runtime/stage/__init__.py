@@ -1,0 +1,1 @@
+"""The process around a model: the gRPC host, health, metrics, deadlines and failures."""
