@@ -22,7 +22,7 @@ from tutti_runtime.backends import select_backend
 from tutti_runtime.backends.base import Layout
 from tutti_runtime.layers.decoder import CachedDecoder
 from tutti_runtime.media.audio import decode_audio
-from tutti_thinker.media import whisper
+from tutti_thinker.asr import whisper
 
 SETTINGS = {
     "float32": {},

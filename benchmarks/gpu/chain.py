@@ -22,9 +22,9 @@ from tutti_talker.families.qwen2_5_omni import Qwen25OmniTalker
 from tutti_talker.families.qwen3_omni import Qwen3OmniTalker
 from tutti_thinker.families.qwen2_5_omni import Qwen25OmniThinker
 from tutti_thinker.families.qwen3_omni import Qwen3OmniThinker
-from tutti_thinker.layout import lay_out
-from tutti_thinker.reply import Reply
-from tutti_thinker.vocabulary import load_vocabulary
+from tutti_thinker.output.reply import Reply
+from tutti_thinker.prompt.layout import lay_out
+from tutti_thinker.prompt.tokenizer import load_vocabulary
 
 _FAMILIES = {
     "qwen2_5_omni": (Qwen25OmniThinker, Qwen25OmniTalker, Qwen25OmniVocoder),

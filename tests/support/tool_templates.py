@@ -6,7 +6,7 @@ from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer
 
 from tutti.hub import ModelFiles
-from tutti_thinker.vocabulary import load_vocabulary
+from tutti_thinker.prompt.tokenizer import load_vocabulary
 
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")

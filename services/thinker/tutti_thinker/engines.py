@@ -11,7 +11,7 @@ from tutti.v1.thinker_pb2 import ThinkResponse
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.loop import StepLoop, Update
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.reply import Reply
+from tutti_thinker.output.reply import Reply
 from tutti_thinker.vllm import load_vllm_engine
 
 

@@ -21,18 +21,18 @@ from tutti_runtime.engine.loop import Update
 from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
-from tutti_thinker import errands
-from tutti_thinker.ears import Ears
+from tutti_thinker.asr.transcriber import Ears
 from tutti_thinker.engines import choose_engine
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.feed import offered_tensors
-from tutti_thinker.layout import PromptRows, lay_out
 from tutti_thinker.media.cache import MediaCache
-from tutti_thinker.prompts import PromptReader
-from tutti_thinker.reply import Reply
-from tutti_thinker.senses import Senses
-from tutti_thinker.vocabulary import load_vocabulary
-from tutti_thinker.workers import Workers
+from tutti_thinker.media.media_encoder import Senses
+from tutti_thinker.media.workers import Workers
+from tutti_thinker.output.reply import Reply
+from tutti_thinker.output.talker_feed import offered_tensors
+from tutti_thinker.prompt import task_prompts
+from tutti_thinker.prompt.layout import PromptRows, lay_out
+from tutti_thinker.prompt.reader import PromptReader
+from tutti_thinker.prompt.tokenizer import load_vocabulary
 
 
 class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
@@ -97,9 +97,9 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         clock = Clock()
         clock.mark_input()
         if start.say:
-            errands.read_aloud(start, self._vocabulary, self._family)
+            task_prompts.read_aloud(start, self._vocabulary, self._family)
         if start.frames.tensors:
-            errands.prepare_for_speech(start.prompt, self._family)
+            task_prompts.prepare_for_speech(start.prompt, self._family)
         reading = await self._prompts.read(start.prompt)
         clock.mark_prepared()
         start.prompt.ClearField("messages")
@@ -117,14 +117,14 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
 
     async def _hear(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """A model with ears of its own is simply asked what it heard."""
-        start, senses = self._checked(errands.transcribe(recording)), self._prompts.senses
+        start, senses = self._checked(task_prompts.transcribe(recording)), self._prompts.senses
         seconds = (await senses.sound(await senses.open(recording.media, is_video=False))).seconds
-        start.sampling.max_tokens = errands.most_transcript_tokens(seconds)
+        start.sampling.max_tokens = task_prompts.most_transcript_tokens(seconds)
         async with contextlib.aclosing(self._think(start)) as responses:
             async for response in responses:
                 if response.delta.text:
                     yield HearResponse(segment=Segment(end_seconds=seconds, text=response.delta.text))
-        errands.check_transcript(response.done, seconds)
+        task_prompts.check_transcript(response.done, seconds)
         done = TranscriptDone(language=recording.language, duration_seconds=seconds, stage=response.done)
         yield HearResponse(done=done)
 

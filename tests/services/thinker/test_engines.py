@@ -10,7 +10,7 @@ from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_thinker.engines import choose_engine
 from tutti_thinker.families.dense import DenseThinker
-from tutti_thinker.families.minimind_o import MiniMindThinker
+from tutti_thinker.families.minimind_o.thinker import MiniMindThinker
 from tutti_thinker.vllm.arguments import engine_arguments
 
 

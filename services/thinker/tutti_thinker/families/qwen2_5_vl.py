@@ -7,9 +7,9 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTra
 from tutti.hub import ModelFiles
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
-from tutti_thinker.encoders import VisionEncoder
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.layout import Timeline, marker_ids
+from tutti_thinker.media.encoders import VisionEncoder
+from tutti_thinker.prompt.layout import Timeline, marker_ids
 
 
 class QwenVlThinker(ThinkerFamily):

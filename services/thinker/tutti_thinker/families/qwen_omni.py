@@ -5,8 +5,8 @@ from typing import Any
 from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.checkpoints.reader import Checkpoint
-from tutti_thinker.encoders import AudioEncoder, VisionEncoder
 from tutti_thinker.family import ThinkerFamily
+from tutti_thinker.media.encoders import AudioEncoder, VisionEncoder
 
 
 class QwenOmniThinker(ThinkerFamily):

@@ -27,7 +27,7 @@ from tutti_runtime.engine.loop import Update
 from tutti_runtime.stage.frames import from_wire
 from tutti_runtime.stage.meter import meter
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.reply import FRAME_ROWS, Reply
+from tutti_thinker.output.reply import FRAME_ROWS, Reply
 from tutti_thinker.vllm import states
 from tutti_thinker.vllm.arguments import engine_arguments
 from tutti_thinker.vllm.folder import model_folder, spare_rows

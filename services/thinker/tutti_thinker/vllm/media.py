@@ -18,7 +18,7 @@ from vllm.multimodal.inputs import (
 )
 from vllm.multimodal.processing import BaseDummyInputsBuilder, BaseMultiModalProcessor, BaseProcessingInfo
 
-from tutti_thinker.layout import PromptRows
+from tutti_thinker.prompt.layout import PromptRows
 
 # To vLLM, sounds and videos are pictures too.
 _MODALITY = "image"

@@ -16,8 +16,8 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.engine.sampler import Draw, sample
-from tutti_thinker.choices import Choices
-from tutti_thinker.reply import Reply
+from tutti_thinker.output.reply import Reply
+from tutti_thinker.output.sampling_state import Choices
 from tutti_thinker.vllm.folder import ARCHITECTURE
 from tutti_thinker.vllm.lifeline import follow_stage
 

@@ -33,7 +33,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
 from tutti_runtime.stage.frames import Rows, from_wire
 from tutti_talker.families import minimind_o
-from tutti_thinker.media.whisper_model import WhisperModel
+from tutti_thinker.asr.whisper_model import WhisperModel
 
 DEVICE = f"ascend{chip.NAME}"
 OMNI = [] if chip.IS_310P else ["qwen2_5_omni", "qwen3_omni_moe"]

@@ -13,8 +13,8 @@ from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.thinker_pb2 import FrameRequest
 from tutti_runtime.families.minimind_o.config import BRIDGE
 from tutti_runtime.stage.frames import from_wire
-from tutti_thinker.layout import Features, Item, lay_out
 from tutti_thinker.media.picture import read_picture
+from tutti_thinker.prompt.layout import Features, Item, lay_out
 
 SOUND, PICTURE = qwen_media.sound(0, 0.83), qwen_media.picture()
 QUESTION = Prompt(

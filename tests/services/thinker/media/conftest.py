@@ -2,7 +2,7 @@ import pytest
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
-from tutti_thinker.media.whisper import Whisper
+from tutti_thinker.asr.whisper import Whisper
 
 
 @pytest.fixture(scope="package")

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from tests.support.engines import SMOL
 from tutti.errors import InvalidRequestError
 from tutti.hub import ModelFiles
-from tutti_thinker.text import TextStream
-from tutti_thinker.vocabulary import Turn, load_vocabulary
+from tutti_thinker.output.detokenizer import TextStream
+from tutti_thinker.prompt.tokenizer import Turn, load_vocabulary
 
 
 @pytest.fixture(scope="module")

@@ -15,12 +15,12 @@ from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse, ThinkStart, TokenLogp
 from tutti_runtime.engine.request import Inputs, Request, States
 from tutti_runtime.engine.sampler import Draw, top_logprobs
 from tutti_runtime.stage.clock import Clock
-from tutti_thinker.choices import Choices
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.feed import Feed
-from tutti_thinker.layout import PromptRows
-from tutti_thinker.text import Piece, TextStream
-from tutti_thinker.vocabulary import Vocabulary
+from tutti_thinker.output.detokenizer import Piece, TextStream
+from tutti_thinker.output.sampling_state import Choices
+from tutti_thinker.output.talker_feed import Feed
+from tutti_thinker.prompt.layout import PromptRows
+from tutti_thinker.prompt.tokenizer import Vocabulary
 
 # A cached prompt is ready all at once. It leaves in stretches, so that no step waits for all of it.
 FRAME_ROWS = 256

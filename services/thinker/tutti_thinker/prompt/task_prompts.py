@@ -5,7 +5,7 @@ from tutti.v1.prompt_pb2 import Message, Part, Prompt, Recording
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Sampling, StageDone
 from tutti.v1.thinker_pb2 import ThinkStart
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.vocabulary import Vocabulary
+from tutti_thinker.prompt.tokenizer import Vocabulary
 
 # Far above the fastest speech. It only ends a transcript that has fallen into a loop.
 _TRANSCRIPT_TOKENS_PER_SECOND = 20

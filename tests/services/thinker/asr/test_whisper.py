@@ -11,7 +11,7 @@ import pytest
 from tests.support.clips import encode, question, spoken
 from tutti.errors import InvalidRequestError
 from tutti_runtime.media.audio import decode_audio
-from tutti_thinker.media.whisper import Heard
+from tutti_thinker.asr.whisper import Heard
 
 QUESTION = "What is the capital of France?"
 STORY = """

@@ -9,9 +9,9 @@ from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.thinker_pb2 import HearResponse
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
+from tutti_thinker.asr.whisper import Whisper
 from tutti_thinker.media import RATE
-from tutti_thinker.media.whisper import Whisper
-from tutti_thinker.workers import Workers
+from tutti_thinker.media.workers import Workers
 
 
 class Ears:

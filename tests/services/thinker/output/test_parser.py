@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.tool_templates import LLAMA_3, QWEN, save_vocabulary
-from tutti_thinker.text import Piece, TextStream
+from tutti_thinker.output.detokenizer import Piece, TextStream
 
 WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
 CALL = f"<tool_call>\n{WEATHER}\n</tool_call>"

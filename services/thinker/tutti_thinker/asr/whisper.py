@@ -14,11 +14,11 @@ from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import CancelledError
+from tutti_thinker.asr.pauses import has_sound, loud_span, quietest
+from tutti_thinker.asr.whisper_decode import Reading, Task, Window, repeating_tail
+from tutti_thinker.asr.whisper_model import WhisperModel
+from tutti_thinker.asr.whisper_tokens import Vocabulary
 from tutti_thinker.media import RATE
-from tutti_thinker.media.pauses import has_sound, loud_span, quietest
-from tutti_thinker.media.whisper_decode import Reading, Task, Window, repeating_tail
-from tutti_thinker.media.whisper_model import WhisperModel
-from tutti_thinker.media.whisper_tokens import Vocabulary
 
 _FULL_WINDOW = 30 * RATE
 # The encoder's time grows with its window, but under 8 s Whisper starts to mishear and to repeat itself.

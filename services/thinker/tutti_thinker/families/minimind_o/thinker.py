@@ -12,9 +12,9 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.minimind_o import config
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.linear import fused_linear
+from tutti_thinker.families.minimind_o.encoders import SenseVoiceEars, SiglipEyes
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.frozen import SenseVoiceEars, SiglipEyes
-from tutti_thinker.layout import Markers, Timeline
+from tutti_thinker.prompt.layout import Markers, Timeline
 
 
 class MiniMindThinker(ThinkerFamily):

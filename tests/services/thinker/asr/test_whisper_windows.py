@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from tutti_thinker.media.pauses import quietest
-from tutti_thinker.media.whisper import Heard
-from tutti_thinker.media.whisper_decode import repeating_tail
+from tutti_thinker.asr.pauses import quietest
+from tutti_thinker.asr.whisper import Heard
+from tutti_thinker.asr.whisper_decode import repeating_tail
 
 
 class Scripted:

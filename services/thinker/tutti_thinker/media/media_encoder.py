@@ -17,15 +17,15 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, MediaOptions, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_runtime.media.cancel import Cancelled
-from tutti_thinker.ears import Ears
-from tutti_thinker.encoders import Eyes, OwnEars, VisionEncoder
-from tutti_thinker.layout import Features
+from tutti_thinker.asr.transcriber import Ears
 from tutti_thinker.media import RATE
 from tutti_thinker.media.cache import MediaCache
+from tutti_thinker.media.encoders import Eyes, OwnEars, VisionEncoder
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.truncation import is_truncated
 from tutti_thinker.media.video import VideoInfo, plan_video, probe_video, video_patches
-from tutti_thinker.workers import Workers
+from tutti_thinker.media.workers import Workers
+from tutti_thinker.prompt.layout import Features
 
 
 @dataclass(frozen=True)

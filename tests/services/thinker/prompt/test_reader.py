@@ -19,7 +19,7 @@ from tests.support.qwen import KINDS, OMNI_KINDS, tiny
 from tests.support.qwen_reference import File
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Prompt
-from tutti_thinker.workers import Workers
+from tutti_thinker.media.workers import Workers
 
 QWEN3 = "qwen3_omni_moe"
 

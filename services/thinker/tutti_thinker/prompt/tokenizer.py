@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.template import CallForm, ChatTemplate, Json, json_object, template_source
+from tutti_thinker.prompt.chat_template import CallForm, ChatTemplate, Json, json_object, template_source
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from tests.support.clips import encode, question, spoken
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti_runtime.media.audio import decode_audio
-from tutti_thinker.media.whisper import Whisper
-from tutti_thinker.media.whisper_decode import Task
+from tutti_thinker.asr.whisper import Whisper
+from tutti_thinker.asr.whisper_decode import Task
 
 NAME = "openai/whisper-base"
 FULL = 30 * 16000

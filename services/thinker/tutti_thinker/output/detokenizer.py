@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from tutti import seeds
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.channels import Channel, Channels, Sorted
-from tutti_thinker.vocabulary import Vocabulary
+from tutti_thinker.output.parser import Channel, Channels, Sorted
+from tutti_thinker.prompt.tokenizer import Vocabulary
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import stop_if
+from tutti_thinker.asr.pauses import loud_span
+from tutti_thinker.asr.whisper_model import WhisperModel
+from tutti_thinker.asr.whisper_tokens import SECONDS_PER_TIMESTAMP, Vocabulary
 from tutti_thinker.media import RATE
-from tutti_thinker.media.pauses import loud_span
-from tutti_thinker.media.whisper_model import WhisperModel
-from tutti_thinker.media.whisper_tokens import SECONDS_PER_TIMESTAMP, Vocabulary
 
 Logits = NDArray[np.float32]
 

@@ -8,7 +8,7 @@ from tests.support.qwen_media import RATE, sound
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
 from tutti_runtime.media.cancel import never
-from tutti_thinker.workers import Workers
+from tutti_thinker.media.workers import Workers
 
 
 class InOrder(Workers):

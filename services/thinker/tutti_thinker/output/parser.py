@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.template import CallForm
-from tutti_thinker.vocabulary import Vocabulary
+from tutti_thinker.prompt.chat_template import CallForm
+from tutti_thinker.prompt.tokenizer import Vocabulary
 
 
 class Channel(enum.Enum):

@@ -7,7 +7,7 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tutti.v1.thinker_pb2 import FrameRequest
 from tutti_runtime.families.minimind_o.config import BRIDGE
 from tutti_runtime.stage.frames import from_wire
-from tutti_thinker.vocabulary import Vocabulary
+from tutti_thinker.prompt.tokenizer import Vocabulary
 
 PROMPT, TEXT = CASE["prompt_ids"], CASE["text_ids"]
 STATES = FrameRequest(tensors=[BRIDGE])

@@ -11,7 +11,7 @@ from tutti import catalogue
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.vocabulary import Turn, load_vocabulary
+from tutti_thinker.prompt.tokenizer import Turn, load_vocabulary
 
 HELLO = [Turn("user", ["Hello"])]
 TOOL = '{"type": "function", "function": {"name": "now"}}'

@@ -1,0 +1,1 @@
+"""Speech recognition (ASR) with Whisper, for a model that has no audio encoder."""

@@ -1,0 +1,1 @@
+"""From a request's messages to the token ids and embeddings that the engine reads."""
