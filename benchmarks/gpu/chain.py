@@ -19,7 +19,7 @@ from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.frames import RowReader
 from tutti_talker.families.qwen2_5_omni import Qwen25OmniTalker
-from tutti_talker.families.qwen3_omni import Qwen3OmniTalker
+from tutti_talker.families.qwen3_omni.talker import Qwen3OmniTalker
 from tutti_thinker.families.qwen2_5_omni import Qwen25OmniThinker
 from tutti_thinker.families.qwen3_omni import Qwen3OmniThinker
 from tutti_thinker.output.reply import Reply

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from piper import PiperVoice, SynthesisConfig
 
 from tutti.sound import FORMATS
-from tutti_talker.phonemes import espeak
+from tutti_talker.families.piper.phonemes import espeak
 
 CONTAINERS = ("wav", "mp3", "flac", "ogg", "m4a", "webm")
 

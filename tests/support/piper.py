@@ -32,7 +32,7 @@ class Reference:
         """The latent [rows, width] and the samples."""
         from piper.phoneme_ids import phonemes_to_ids
 
-        from tutti_talker.phonemes import espeak
+        from tutti_talker.families.piper.phonemes import espeak
 
         (phonemes,) = espeak().phonemize(self.voice.espeak_voice, text)
         ids = phonemes_to_ids(list("".join(phonemes).strip()), self.voice.phoneme_ids)

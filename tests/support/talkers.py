@@ -18,7 +18,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.stage.frames import Rows
 from tutti_talker.families.qwen2_5_omni import Qwen25OmniTalker
-from tutti_talker.families.qwen3_omni import Qwen3OmniTalker
+from tutti_talker.families.qwen3_omni.talker import Qwen3OmniTalker
 
 QWEN2_5, QWEN3 = "qwen2_5_omni", "qwen3_omni_moe"
 FAMILIES = {QWEN2_5: Qwen25OmniTalker, QWEN3: Qwen3OmniTalker}

@@ -19,7 +19,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.runner import Runner
 from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.stage.frames import from_wire
-from tutti_talker.families.minimind_o import MiniMindSpeech, Network
+from tutti_talker.families.minimind_o.talker import MiniMindSpeech, Network
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])

@@ -19,10 +19,17 @@ from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
-from tutti_talker.engine_talker import EngineTalker
-from tutti_talker.follower import Ids, Row
-from tutti_talker.network import POSITIONS, Profile, TalkerNetwork, default_first, guarded_head, states_spec
-from tutti_talker.speech import Speech
+from tutti_talker.autoregressive.engine_talker import EngineTalker
+from tutti_talker.autoregressive.follower import Ids, Row
+from tutti_talker.autoregressive.network import (
+    POSITIONS,
+    Profile,
+    TalkerNetwork,
+    default_first,
+    guarded_head,
+    states_spec,
+)
+from tutti_talker.autoregressive.speech import Speech
 
 # The id beside a row of the prompt. It embeds as zeros.
 _NO_CODE = -1

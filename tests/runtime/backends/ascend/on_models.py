@@ -32,7 +32,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
 from tutti_runtime.stage.frames import Rows, from_wire
-from tutti_talker.families import minimind_o
+from tutti_talker.families.minimind_o import talker
 from tutti_thinker.asr.whisper_model import WhisperModel
 
 DEVICE = f"ascend{chip.NAME}"
@@ -249,9 +249,9 @@ def test_whisper(tmp_path):
 @pytest.mark.parametrize("variant", golden.VARIANTS)
 def test_minimind_talkers(variant, dtype):
     def talk(backend, leader=None):
-        network = minimind_o.Network(catalogue.resolve(str(golden.DATA / variant)), backend)
+        network = talker.Network(catalogue.resolve(str(golden.DATA / variant)), backend)
         start = TalkStart(voice="plain", sampling={"temperature": 0, "max_tokens": 12})
-        speech = watch(minimind_o.MiniMindSpeech(start, network, 512), leader)
+        speech = watch(talker.MiniMindSpeech(start, network, 512), leader)
         speech.receive(golden.thinker_rows(variant))
         run_to_rest(Engine(network, backend), speech)
         return speech

@@ -23,10 +23,9 @@ from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
-from tutti_talker.code_predictor import CodeEmbedding, CodePredictor
-from tutti_talker.engine_talker import EngineTalker
-from tutti_talker.follower import Ids, Row
-from tutti_talker.network import (
+from tutti_talker.autoregressive.engine_talker import EngineTalker
+from tutti_talker.autoregressive.follower import Ids, Row
+from tutti_talker.autoregressive.network import (
     POSITIONS,
     TOKEN_IDS,
     Profile,
@@ -35,7 +34,8 @@ from tutti_talker.network import (
     guarded_head,
     states_spec,
 )
-from tutti_talker.speech import Speech
+from tutti_talker.autoregressive.speech import Speech
+from tutti_talker.families.qwen3_omni.code_predictor import CodeEmbedding, CodePredictor
 
 # Both embed as zeros. In the first group, the second also says which projection the row takes.
 _NO_CODE, _MEDIA = -1, -2

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tutti_talker.prosody import draw_noise
+from tutti_talker.families.piper.prosody import draw_noise
 
 
 # The limits and deviations of a standard normal cut to its central mass.

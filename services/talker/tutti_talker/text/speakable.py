@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from tutti_talker.maths import FRACTIONS, RAISED, split_at_signs
+from tutti_talker.text.maths import FRACTIONS, RAISED, split_at_signs
 
 # Stands among the words where a line, a heading or a list item ends.
 BREAK = "\n"

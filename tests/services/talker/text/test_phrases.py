@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tutti_talker.phrases import MOST_CHARACTERS, Phraser
+from tutti_talker.text.phrases import MOST_CHARACTERS, Phraser
 
 # After this, phrases are whole sentences.
 OPENING = "One Two Three Four Five Six. "

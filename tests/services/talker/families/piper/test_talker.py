@@ -13,7 +13,7 @@ from tutti.v1.talker_pb2 import TalkRequest, TalkResume, TalkStart
 from tutti.v1.talker_pb2_grpc import TalkerServiceStub
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.families.piper.voice import find_voices
-from tutti_talker import phonemes
+from tutti_talker.families.piper import phonemes
 from tutti_talker.service import Talker
 
 TEXT = "Yes, it is. Go on"

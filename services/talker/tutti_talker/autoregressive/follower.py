@@ -18,7 +18,7 @@ from tutti_runtime.engine.loop import Update
 from tutti_runtime.engine.request import Inputs, Request
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.frames import Rows
-from tutti_talker.network import POSITIONS, TOKEN_IDS, Profile
+from tutti_talker.autoregressive.network import POSITIONS, TOKEN_IDS, Profile
 
 # The talker asks for this many rows ahead, so that the thinker makes them in chunks and before they are due.
 _CREDIT_ROWS = 32

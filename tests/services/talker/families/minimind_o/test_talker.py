@@ -13,7 +13,7 @@ from tutti.v1.talker_pb2 import TalkStart
 from tutti_runtime.backends import select_backend
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
-from tutti_talker.families.minimind_o import MiniMindSpeech, Network
+from tutti_talker.families.minimind_o.talker import MiniMindSpeech, Network
 
 
 class Watched(MiniMindSpeech):

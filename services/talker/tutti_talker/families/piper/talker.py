@@ -20,10 +20,10 @@ from tutti_runtime.stage import unused_sampling
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import Rows
-from tutti_talker import phonemes, prosody
+from tutti_talker.families.piper import phonemes, prosody
+from tutti_talker.families.piper.encoder import Noise, PiperEncoder
 from tutti_talker.family import TalkerFamily
-from tutti_talker.phrases import Phrase, Phraser
-from tutti_talker.piper_encoder import Noise, PiperEncoder
+from tutti_talker.text.phrases import Phrase, Phraser
 
 _SENTENCE_PAUSE_SECONDS = 0.3
 # Text is cut on the event loop, so a long frame is taken in slices, with other requests in between.

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from tutti_talker.maths import CLOSE, FRACTIONS, OPEN
+from tutti_talker.text.maths import CLOSE, FRACTIONS, OPEN
 
 _ABBREVIATIONS = {
     "e.g.": "for example",

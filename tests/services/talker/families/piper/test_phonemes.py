@@ -4,8 +4,8 @@ import random
 
 from tests.support.piper import MEDIUM
 from tutti_runtime.families.piper.voice import find_voices
-from tutti_talker.phonemes import phonemize
-from tutti_talker.phrases import Phraser
+from tutti_talker.families.piper.phonemes import phonemize
+from tutti_talker.text.phrases import Phraser
 
 BITS = [*"ab Z.,!?;:-'\"()[]<>&1\n\x01Bé…。¿ж—%$/", "[[", "]]", "..", "Dr.", "a.m.", "9" * 30]
 

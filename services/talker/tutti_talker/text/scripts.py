@@ -5,8 +5,8 @@ import unicodedata
 
 import regex
 
-from tutti_talker.maths import FRACTIONS, LOWERED, RAISED
-from tutti_talker.speakable import GAP
+from tutti_talker.text.maths import FRACTIONS, LOWERED, RAISED
+from tutti_talker.text.speakable import GAP
 
 # Every language also reads Latin letters: espeak-ng falls back on English for them.
 _LANGUAGES = {

@@ -1,0 +1,1 @@
+"""What the talkers that run on the shared engine have in common."""

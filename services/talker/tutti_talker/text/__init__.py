@@ -1,0 +1,1 @@
+"""Text normalization for TTS: from a reply's markdown to phrases that can be spoken."""
