@@ -17,7 +17,7 @@ from tests.support.engines import LocalThinker
 from tests.support.piper import HIGH, MEDIUM, Reference
 from tutti.bench.prompts import THINGS, natural_prompts
 from tutti.settings import ComputeSettings, ModelSettings, StageSettings
-from tutti_code2wav.families.piper import PiperVocoder
+from tutti_code2wav.families.piper.vocoder import PiperVocoder
 from tutti_runtime.backends import select_backend
 from tutti_runtime.backends.base import Layout
 from tutti_runtime.layers.decoder import CachedDecoder

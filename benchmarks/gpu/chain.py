@@ -12,7 +12,7 @@ from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.thinker_pb2 import ThinkStart
-from tutti_code2wav.families.qwen2_5_omni import Qwen25OmniVocoder
+from tutti_code2wav.families.qwen2_5_omni.vocoder import Qwen25OmniVocoder
 from tutti_code2wav.families.qwen3_omni import Qwen3OmniVocoder
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.sampler import NEUTRAL

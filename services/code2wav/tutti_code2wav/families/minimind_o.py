@@ -11,10 +11,17 @@ from tutti.catalogue import Model
 from tutti.settings import StageSettings
 from tutti.v1.stage_pb2 import StageInfo
 from tutti.v1.tensor_pb2 import DATA_TYPE_INT32, TensorSpec
-from tutti_code2wav.carry import Carry
-from tutti_code2wav.causal import CausalVocoder, Layer, convolution, residual_unit, stateless, stretch
-from tutti_code2wav.weights import Weights
-from tutti_code2wav.window_transformer import WindowTransformer
+from tutti_code2wav.layers.causal_vocoder import (
+    CausalVocoder,
+    Layer,
+    convolution,
+    residual_unit,
+    stateless,
+    stretch,
+)
+from tutti_code2wav.layers.weights import Weights
+from tutti_code2wav.layers.window_transformer import WindowTransformer
+from tutti_code2wav.streaming.state import Carry
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, CODES, open_mimi
 

@@ -21,11 +21,11 @@ from tutti.settings import StageSettings
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.code2wav_pb2_grpc import Code2WavServiceStub
 from tutti.v1.stage_pb2 import FINISH_REASON_STOP, Sampling
-from tutti_code2wav.code_stream import CodeJob
-from tutti_code2wav.families.qwen2_5_omni import Qwen25OmniVocoder
+from tutti_code2wav.families.qwen2_5_omni.vocoder import Qwen25OmniVocoder
 from tutti_code2wav.families.qwen3_omni import Qwen3OmniVocoder
 from tutti_code2wav.service import Code2Wav
-from tutti_code2wav.windows import Window
+from tutti_code2wav.streaming.code_stream import CodeJob
+from tutti_code2wav.streaming.windows import Window
 from tutti_runtime.backends import Backend, select_backend
 from tutti_runtime.families.qwen_omni.tensor_names import QWEN2_5_CODES, QWEN3_CODES
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import kaiser_sinc_filter1d
 
-from tutti_code2wav.conv_decoder import ConvDecoder, Step
-from tutti_code2wav.weights import Weights
+from tutti_code2wav.layers.conv_decoder import ConvDecoder, Step
+from tutti_code2wav.layers.weights import Weights
 
 _MEL = "mel"
 _OUTER_TAPS = 7

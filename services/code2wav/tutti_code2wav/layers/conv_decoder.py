@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_code2wav.windows import Window
+from tutti_code2wav.streaming.windows import Window
 from tutti_runtime.backends import Backend
 
 

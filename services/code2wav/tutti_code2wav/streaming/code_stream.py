@@ -10,7 +10,7 @@ from torch import Tensor
 from tutti.errors import InvalidRequestError
 from tutti.v1.stage_pb2 import StageInfo
 from tutti_code2wav.family import Chunk, VocoderStream
-from tutti_code2wav.windows import Window, Windows
+from tutti_code2wav.streaming.windows import Window, Windows
 
 State = TypeVar("State")
 

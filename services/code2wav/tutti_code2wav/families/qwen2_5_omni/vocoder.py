@@ -26,13 +26,13 @@ from tutti.settings import StageSettings
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.stage_pb2 import StageInfo
 from tutti.v1.tensor_pb2 import DATA_TYPE_INT32, TensorSpec
-from tutti_code2wav.bigvgan import load_bigvgan
-from tutti_code2wav.carry import join, part
-from tutti_code2wav.code_stream import CodeJob, CodeStream
-from tutti_code2wav.dit import LOOK_AHEAD, Dit
+from tutti_code2wav.families.qwen2_5_omni.bigvgan import load_bigvgan
+from tutti_code2wav.families.qwen2_5_omni.dit import LOOK_AHEAD, Dit
 from tutti_code2wav.family import VocoderFamily
-from tutti_code2wav.weights import Weights
-from tutti_code2wav.windows import Window
+from tutti_code2wav.layers.weights import Weights
+from tutti_code2wav.streaming.code_stream import CodeJob, CodeStream
+from tutti_code2wav.streaming.state import join, part
+from tutti_code2wav.streaming.windows import Window
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.qwen_omni.tensor_names import QWEN2_5_CODES

@@ -19,7 +19,7 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Samplin
 from tutti.v1.talker_pb2 import TalkRequest, TalkStart
 from tutti.v1.talker_pb2_grpc import TalkerServiceStub
 from tutti.v1.tensor_pb2 import Frame
-from tutti_code2wav.families.piper import PiperVocoder
+from tutti_code2wav.families.piper.vocoder import PiperVocoder
 from tutti_code2wav.service import Code2Wav
 from tutti_runtime.backends import select_backend
 from tutti_talker.service import Talker

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_code2wav.conv_decoder import Step
+from tutti_code2wav.layers.conv_decoder import Step
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.onnx_graph import downstream, nodes_for
 

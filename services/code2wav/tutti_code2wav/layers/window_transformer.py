@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_code2wav.carry import Carry
-from tutti_code2wav.weights import Weights
+from tutti_code2wav.layers.weights import Weights
+from tutti_code2wav.streaming.state import Carry
 from tutti_runtime.backends.base import Op
 from tutti_runtime.layers.rotary import Rotary
 

@@ -7,8 +7,8 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from tutti.settings import ComputeSettings
-from tutti_code2wav.conv_decoder import ConvDecoder
-from tutti_code2wav.onnx_steps import read_steps
+from tutti_code2wav.families.piper.onnx_steps import read_steps
+from tutti_code2wav.layers.conv_decoder import ConvDecoder
 from tutti_runtime.backends import select_backend
 
 SHAPES = {"same": (4, 4, 3), "up": (4, 4, 4), "last": (1, 4, 3), "number": (), "one": (1,), "each": (4, 1)}

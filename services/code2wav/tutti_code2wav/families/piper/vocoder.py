@@ -10,10 +10,10 @@ from tutti.catalogue import Model
 from tutti.settings import StageSettings
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.stage_pb2 import StageInfo
-from tutti_code2wav.conv_decoder import ConvDecoder
+from tutti_code2wav.families.piper.onnx_steps import UnsupportedGraphError, read_steps
 from tutti_code2wav.family import Chunk, VocoderFamily, VocoderStream
-from tutti_code2wav.onnx_steps import UnsupportedGraphError, read_steps
-from tutti_code2wav.windows import Window, Windows
+from tutti_code2wav.layers.conv_decoder import ConvDecoder
+from tutti_code2wav.streaming.windows import Window, Windows
 from tutti_runtime.backends import Backend
 from tutti_runtime.families.piper.voice import LATENT, SPEAKER_INPUT, Voice, find_voices, latent_spec
 

@@ -1,0 +1,1 @@
+"""The layers that several vocoders are built from."""
