@@ -8,8 +8,8 @@ from tutti.errors import TuttiError
 from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
-from tutti_diffusion.order import Abilities
-from tutti_diffusion.picture import Picture
+from tutti_diffusion.engine.picture import Picture
+from tutti_diffusion.request import Abilities
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend

@@ -13,9 +13,9 @@ from tutti import catalogue, plugins
 from tutti.errors import SetupError
 from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
-from tutti_diffusion.loop import StepLoop
-from tutti_diffusion.picture import Finished, Picture, Stepped
-from tutti_diffusion.scheduler import Scheduler
+from tutti_diffusion.engine.loop import StepLoop
+from tutti_diffusion.engine.picture import Finished, Picture, Stepped
+from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_runtime.backends import select_backend
 
 COFFEE = {

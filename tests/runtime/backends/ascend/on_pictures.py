@@ -9,7 +9,7 @@ from tests.support.pipelines import tiny_lcm, tiny_qwen_image
 from tutti import catalogue, plugins
 from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
-from tutti_diffusion.picture import Picture
+from tutti_diffusion.engine.picture import Picture
 from tutti_runtime.backends import select_backend
 
 pytestmark = pytest.mark.slow

@@ -5,9 +5,9 @@ import threading
 from tutti import logs
 from tutti.errors import TuttiError, explained
 from tutti.v1.stage_pb2 import StageLoad
+from tutti_diffusion.engine.picture import Picture
+from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
-from tutti_diffusion.picture import Picture
-from tutti_diffusion.scheduler import Scheduler
 from tutti_runtime.stage.meter import meter
 
 

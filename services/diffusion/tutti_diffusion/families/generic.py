@@ -14,11 +14,11 @@ from tutti.errors import InvalidRequestError, SetupError, quoted
 from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
+from tutti_diffusion.engine.picture import Finished, Picture
 from tutti_diffusion.family import DiffusionFamily, overflowed, unused, wants_tiles
-from tutti_diffusion.files import fetch, pipeline_class
-from tutti_diffusion.order import Abilities
-from tutti_diffusion.picture import Finished, Picture
-from tutti_diffusion.portable import make_portable
+from tutti_diffusion.loading.files import fetch, pipeline_class
+from tutti_diffusion.loading.portable_layers import make_portable
+from tutti_diffusion.request import Abilities
 from tutti_runtime.backends import Backend
 
 # The fields of an order that a pipeline may take under the same name.

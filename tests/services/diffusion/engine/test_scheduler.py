@@ -1,6 +1,6 @@
 from tutti.v1.diffusion_pb2 import DrawStart
-from tutti_diffusion.picture import Picture
-from tutti_diffusion.scheduler import Scheduler
+from tutti_diffusion.engine.picture import Picture
+from tutti_diffusion.engine.scheduler import Scheduler
 
 
 def add(scheduler, steps, count=1, width=64, rows=10):

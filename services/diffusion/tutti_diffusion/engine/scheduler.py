@@ -1,6 +1,6 @@
 """Which pictures share the next step. It touches no tensor."""
 
-from tutti_diffusion.picture import Picture
+from tutti_diffusion.engine.picture import Picture
 
 # A picture stays out of a batch whose leader is this many times shorter, since it would slow every step.
 _MUCH_LONGER = 4

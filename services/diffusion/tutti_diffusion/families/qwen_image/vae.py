@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tutti.hub import read_json
 from tutti.tensors import Array
 from tutti_diffusion.family import overflowed
-from tutti_diffusion.files import part_weights
+from tutti_diffusion.loading.files import part_weights
 from tutti_runtime.backends import Backend
 from tutti_runtime.layers.hf_modules import PackedLinear, load_module
 

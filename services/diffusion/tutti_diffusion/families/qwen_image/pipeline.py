@@ -15,14 +15,14 @@ from tutti.hub import ModelFiles
 from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
+from tutti_diffusion.engine.picture import Finished, Picture
+from tutti_diffusion.families.qwen_image.prompt_encoder import MAX_ROWS, PromptEncoder
+from tutti_diffusion.families.qwen_image.vae import Decoder
 from tutti_diffusion.family import DiffusionFamily, unused, wants_tiles
-from tutti_diffusion.files import fetch, part_weights
-from tutti_diffusion.offload import Offloading
-from tutti_diffusion.order import Abilities
-from tutti_diffusion.picture import Finished, Picture
-from tutti_diffusion.portable import make_portable
-from tutti_diffusion.qwen_prompts import MAX_ROWS, PromptEncoder
-from tutti_diffusion.qwen_vae import Decoder
+from tutti_diffusion.loading.files import fetch, part_weights
+from tutti_diffusion.loading.offload import Offloading
+from tutti_diffusion.loading.portable_layers import make_portable
+from tutti_diffusion.request import Abilities
 from tutti_runtime.backends import Backend
 from tutti_runtime.layers.hf_modules import load_module
 

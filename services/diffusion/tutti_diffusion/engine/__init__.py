@@ -1,0 +1,1 @@
+"""The step loop that denoises pictures in batches."""

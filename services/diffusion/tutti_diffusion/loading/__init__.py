@@ -1,0 +1,1 @@
+"""Fetching a pipeline's files, and placing its modules on a device."""
