@@ -7,7 +7,7 @@ import json
 import grpc
 import httpx
 
-from tests.gateway.api.realtime import client
+from tests.gateway.api.realtime import client as realtime_client
 from tests.gateway.scripted import events
 from tests.support import clips
 from tutti.v1.gateway_pb2 import ChatRequest, SpeakRequest, TranscribeRequest
@@ -110,7 +110,7 @@ class Asker(contextlib.AsyncExitStack):
                 raise ClearError(str(error)) from error
 
     async def realtime(self, n):
-        async with client.connect(self._url) as client:
+        async with realtime_client.connect(self._url) as client:
             await client.write(QUESTIONS[n])
             options = {"max_output_tokens": _TOKENS, "seed": n, "temperature": 0.7}
             await client.send("response.create", response=options)

@@ -12,7 +12,7 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.engine.blocks import BlockPool
 from tutti_runtime.engine.request import AnyRequest, Model, Predictor
 from tutti_runtime.engine.runner import Runner
-from tutti_runtime.engine.sampler import OVERFLOWED, Draw, sample
+from tutti_runtime.engine.sampler import OVERFLOWED, SampleSpec, sample
 from tutti_runtime.engine.scheduler import Scheduler, Span
 from tutti_runtime.engine.sizing import size_cache
 from tutti_runtime.stage.meter import meter
@@ -110,7 +110,7 @@ class Engine:
             requests[row].choose(own, logits[row])
 
     def _sample(
-        self, wanted: dict[int, Sequence[Draw | None]], logits: Tensor
+        self, wanted: dict[int, Sequence[SampleSpec | None]], logits: Tensor
     ) -> dict[int, list[int | None]]:
         lanes = logits.shape[1]
         draws = {row * lanes + i: d for row, own in wanted.items() for i, d in enumerate(own[:lanes]) if d}

@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
-from tutti_runtime.engine.sampler import Draw
+from tutti_runtime.engine.sampler import SampleSpec
 from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.stage.clock import Clock
@@ -64,7 +64,7 @@ class Request(Sequence, ABC, Generic[Out]):
         """
 
     @abstractmethod
-    def draws(self) -> Items[Draw | None]:
+    def draws(self) -> Items[SampleSpec | None]:
         """Asked when every known row is computed. One entry a lane, None where the request chooses for
         itself; or no entries, if no choice is due. With a `Predictor`, one more entry is for it."""
 
@@ -94,7 +94,7 @@ class Model(Protocol):
 
 
 class Predictor(Protocol):
-    def __call__(self, hidden: Tensor, first: list[int], draws: list[Draw]) -> list[list[int]]:
+    def __call__(self, hidden: Tensor, first: list[int], draws: list[SampleSpec]) -> list[list[int]]:
         """Further ids for each row, which depend on the id just chosen and so cannot come from `head`."""
 
 

@@ -28,7 +28,7 @@ _Edit = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleSpec:
     """One choice to make."""
 
     sampling: Sampling
@@ -45,7 +45,7 @@ class Draw:
         return self.sampling.temperature < _GREEDY_BELOW
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], chooser: Chooser | None = None) -> list[int]:
+def sample(logits: Tensor, draws: Sequence[SampleSpec], chooser: Chooser | None = None) -> list[int]:
     """One id, or OVERFLOWED, for each row of `logits` [N, vocabulary], which is left as it is."""
     logits = logits.float()
     if chooser:
@@ -54,7 +54,7 @@ def sample(logits: Tensor, draws: Sequence[Draw], chooser: Chooser | None = None
     return torch.where(sound, _choices(_penalized(logits, draws), draws), OVERFLOWED).tolist()
 
 
-def _chosen_by(chooser: Chooser, logits: Array, draw: Draw) -> int:
+def _chosen_by(chooser: Chooser, logits: Array, draw: SampleSpec) -> int:
     factors, shifts = _factors(draw), [edit for edit in (_shifts(draw), _bans(draw)) if edit]
     if factors or shifts:
         logits = logits.copy()
@@ -69,7 +69,7 @@ def _chosen_by(chooser: Chooser, logits: Array, draw: Draw) -> int:
     return OVERFLOWED if chosen is None else chosen
 
 
-def _choices(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _choices(logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
     random = [row for row, draw in enumerate(draws) if not draw.greedy]
     if len(random) == len(draws):
         return _draw(logits, draws)
@@ -92,7 +92,7 @@ def sample_on_device(logits: Tensor, top_k: int, top_p: Tensor, noise: Tensor) -
     return _race(probs * (probs >= best.gather(1, last)), noise)
 
 
-def race_noise(draws: Sequence[Draw], width: int, choices: int = 1) -> Tensor:
+def race_noise(draws: Sequence[SampleSpec], width: int, choices: int = 1) -> Tensor:
     """[draws, choices, 2, side], on the host: enough for that many choices among `width` ids."""
     shape = (choices, 2, _side(width))
     noise = [np.ones(shape, np.float32) if draw.greedy else _exponentials(draw, shape) for draw in draws]
@@ -103,7 +103,7 @@ def _side(width: int) -> int:
     return math.isqrt(width - 1) + 1
 
 
-def _exponentials(draw: Draw, shape: tuple[int, ...]) -> Array:
+def _exponentials(draw: SampleSpec, shape: tuple[int, ...]) -> Array:
     return np.maximum(draw.noise().standard_exponential(shape), 1e-20).astype(np.float32)
 
 
@@ -114,7 +114,7 @@ def top_logprobs(logits: Tensor, token: int, count: int) -> list[tuple[int, floa
     return [(token, logprobs[token].item()), *zip(best.indices.tolist(), best.values.tolist(), strict=True)]
 
 
-def _penalized(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _penalized(logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
     flat = logits.flatten()
     if factors := _spread([_factors(draw) for draw in draws], logits):
         places, factor = factors
@@ -126,7 +126,7 @@ def _penalized(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     return flat.view_as(logits)
 
 
-def _factors(draw: Draw) -> _Edit | None:
+def _factors(draw: SampleSpec) -> _Edit | None:
     penalty = draw.sampling.repetition_penalty
     if penalty == 1 or not draw.repeated:
         return None
@@ -134,7 +134,7 @@ def _factors(draw: Draw) -> _Edit | None:
     return ids, penalty**times
 
 
-def _shifts(draw: Draw) -> _Edit | None:
+def _shifts(draw: SampleSpec) -> _Edit | None:
     presence, frequency = draw.sampling.presence_penalty, draw.sampling.frequency_penalty
     if not (presence or frequency) or not draw.chosen:
         return None
@@ -142,7 +142,7 @@ def _shifts(draw: Draw) -> _Edit | None:
     return ids, presence + frequency * times
 
 
-def _bans(draw: Draw) -> _Edit | None:
+def _bans(draw: SampleSpec) -> _Edit | None:
     return (np.array(draw.banned), np.full(len(draw.banned), np.inf)) if draw.banned else None
 
 
@@ -160,7 +160,7 @@ def _spread(edits: list[_Edit | None], logits: Tensor) -> tuple[Tensor, Tensor] 
     return places.to(logits.device), amounts.to(logits)
 
 
-def _draw(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _draw(logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
     settings = [draw.sampling for draw in draws]
     probs = (logits / logits.new_tensor([[s.temperature] for s in settings])).softmax(dim=-1)
     width = probs.shape[1]

@@ -11,7 +11,7 @@ from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends.base import Backend, Layout
 from tutti_runtime.engine.blocks import SCRATCH_BLOCK
 from tutti_runtime.engine.request import Model
-from tutti_runtime.engine.sampler import Draw, sample
+from tutti_runtime.engine.sampler import SampleSpec, sample
 from tutti_runtime.layers.decoder import CachedDecoder, Decoder
 
 logger = logging.getLogger(__name__)
@@ -79,4 +79,4 @@ def _full_step(model: Model, backend: Backend, sequences: int, rows: int, length
     hidden, _ = decoder(x, backend.upload(positions), decoder.plans(layout))
     logits = model.head(hidden[:sequences]).flatten(0, 1)
     sampling = Sampling(temperature=1, top_k=logits.shape[1] - 1, top_p=1, repetition_penalty=2)
-    sample(logits, [Draw(sampling, functools.partial(np.random.default_rng, 0), {0: 1})] * len(logits))
+    sample(logits, [SampleSpec(sampling, functools.partial(np.random.default_rng, 0), {0: 1})] * len(logits))

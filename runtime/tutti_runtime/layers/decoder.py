@@ -75,7 +75,7 @@ class Block:
         return DenseBlock(*first, *second, config.heads, config.kv_heads, config.eps)
 
 
-class Stretch:
+class DeviceShard:
     """The blocks that lie on one device."""
 
     def __init__(
@@ -151,7 +151,7 @@ class Decoder:
             raise SetupError(f"The model has only {config.layers} layers. Name at most that many devices.")
         borders = [config.layers * number // len(parts) for number in range(len(parts) + 1)]
         self.stretches = [
-            Stretch(config, checkpoint, name, range(*ends), part)
+            DeviceShard(config, checkpoint, name, range(*ends), part)
             for ends, part in zip(itertools.pairwise(borders), parts, strict=True)
         ]
         backend.make_current()

@@ -20,12 +20,12 @@ from tutti.v1 import diffusion_pb2_grpc
 from tutti.v1.diffusion_pb2 import DrawRequest, DrawResponse, DrawStart, Progress
 from tutti.v1.stage_pb2 import Notice, StageInfo, StageLoad
 from tutti.v1.tensor_pb2 import Frame
-from tutti_diffusion import request
 from tutti_diffusion.engine.cpu_priority import give_way
 from tutti_diffusion.engine.loop import StepLoop
 from tutti_diffusion.engine.picture import Event, Finished, Picture, Stepped
 from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
+from tutti_diffusion.request import check, completed
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
 from tutti_runtime.stage.watchdog import Patience
@@ -77,9 +77,9 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
     async def Draw(self, requests: AsyncIterator[DrawRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
             start = await rpc.read_start(requests, DrawStart)
-            request.check(start)
+            check(start)
             loop = await asyncio.wrap_future(self._started())
-            start = request.completed(start, loop.family.abilities, self.settings.max_image_pixels)
+            start = completed(start, loop.family.abilities, self.settings.max_image_pixels)
             await rpc.write_all(context, _draw(loop, start))
 
     def _started(self) -> Future[StepLoop]:

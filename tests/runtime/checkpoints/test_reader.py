@@ -59,7 +59,7 @@ def test_a_codecs_config_cannot_choose_a_kernel_from_the_hub(tmp_path):
 
 
 def test_the_source_has_no_unguarded_way_to_load_code():
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     unguarded = re.compile(
         r"torch\.load\((?!.*weights_only=True)|pickle\.load|allow_pickle|torch\.jit\.load|onnx\.load\("
         r"|trust_remote_code\W+True|register_custom_ops_library"

@@ -9,12 +9,14 @@ from tutti import seeds
 from tutti.sampling import with_defaults
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends.cpu.choice import choose
-from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, Draw, race_noise, sample, sample_on_device
+from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, SampleSpec, race_noise, sample, sample_on_device
 
 
 def draw(position=0, repeated=None, chosen=None, banned=(), **settings):
     noise = functools.partial(seeds.generator, 7, "thinker", position)
-    return Draw(with_defaults(Sampling(**settings), NEUTRAL), noise, repeated or {}, chosen or {}, banned)
+    return SampleSpec(
+        with_defaults(Sampling(**settings), NEUTRAL), noise, repeated or {}, chosen or {}, banned
+    )
 
 
 def logits_of(width, spread=2.0):

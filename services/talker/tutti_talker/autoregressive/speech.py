@@ -15,7 +15,7 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishR
 from tutti.v1.talker_pb2 import TalkResponse, TalkResume, TalkStart
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.engine.request import States
-from tutti_runtime.engine.sampler import NEUTRAL, Draw
+from tutti_runtime.engine.sampler import NEUTRAL, SampleSpec
 from tutti_runtime.stage.frames import RowReader
 from tutti_runtime.stage.voices import choose_voice
 from tutti_talker.autoregressive.follower import Follower, Ids
@@ -48,7 +48,7 @@ class Speech(Follower, Generic[Net]):
         for codes in self.forced:
             self.record(codes)
 
-    def lane_draws(self) -> Sequence[Draw | None]:
+    def lane_draws(self) -> Sequence[SampleSpec | None]:
         draws = [self.draw(0, self.history)]
         return [*draws, self.draw(1, {})] if self.network.predictor else draws
 
@@ -56,12 +56,12 @@ class Speech(Follower, Generic[Net]):
         """That frame's codes, once all are chosen."""
         return self.steps[index] if index < len(self.steps) else None
 
-    def draws(self) -> Sequence[Draw | None]:
+    def draws(self) -> Sequence[SampleSpec | None]:
         return self.lane_draws() if self.choice_is_due else ()
 
-    def draw(self, lane: int, repeated: Mapping[int, int]) -> Draw:
+    def draw(self, lane: int, repeated: Mapping[int, int]) -> SampleSpec:
         step, settings = len(self.steps), self.sampling
-        return Draw(
+        return SampleSpec(
             settings,
             functools.partial(seeds.generator, settings.seed, "talker", step, lane),
             repeated,

@@ -13,7 +13,7 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse, ThinkStart, TokenLogprob
 from tutti_runtime.engine.request import Inputs, Request, States
-from tutti_runtime.engine.sampler import Draw, top_logprobs
+from tutti_runtime.engine.sampler import SampleSpec, top_logprobs
 from tutti_runtime.stage.clock import Clock
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.output.detokenizer import Piece, TextStream
@@ -101,7 +101,7 @@ class Reply(Request[ThinkResponse]):
     def inputs(self, start: int, stop: int) -> Inputs:
         return self.prompt.inputs(start, stop, self.keys)
 
-    def draws(self) -> Sequence[Draw]:
+    def draws(self) -> Sequence[SampleSpec]:
         return [self.choices.draw()] if self._reason is None else ()
 
     def choose(self, choices: list[int | None], logits: Tensor) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tutti import seeds
 from tutti.v1.stage_pb2 import Sampling
-from tutti_runtime.engine.sampler import Draw
+from tutti_runtime.engine.sampler import SampleSpec
 
 
 class Choices:
@@ -21,7 +21,7 @@ class Choices:
         self._seen[token] = 1
         self._chosen[token] += 1
 
-    def draw(self) -> Draw:
+    def draw(self) -> SampleSpec:
         noise = functools.partial(seeds.generator, self.sampling.seed, "thinker", self.count)
         banned = self.end_ids if self.count < self.sampling.min_tokens else ()
-        return Draw(self.sampling, noise, self._seen, self._chosen, banned)
+        return SampleSpec(self.sampling, noise, self._seen, self._chosen, banned)

@@ -15,7 +15,7 @@ from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from tutti.v1.stage_pb2 import Sampling
-from tutti_runtime.engine.sampler import Draw, sample
+from tutti_runtime.engine.sampler import SampleSpec, sample
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.output.sampling_state import Choices
 from tutti_thinker.vllm.folder import ARCHITECTURE
@@ -53,7 +53,7 @@ class _Row:
     # vLLM's own list, which it extends.
     output: list[int]
 
-    def draw(self) -> Draw:
+    def draw(self) -> SampleSpec:
         for token in self.output[self.choices.count - self.resumed :]:
             self.choices.add(token)
         return self.choices.draw()

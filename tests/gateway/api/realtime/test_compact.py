@@ -30,7 +30,7 @@ async def test_two_spoken_turns_of_which_the_second_interrupts(compact):
 
 
 def test_the_example(compact, tmp_path):
-    command = [sys.executable, Path(__file__).parents[2] / "examples/realtime.py", compact.url]
+    command = [sys.executable, Path(__file__).parents[4] / "examples/realtime.py", compact.url]
     result = subprocess.run(command, cwd=tmp_path, env=clean_environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert "sky" in result.stdout.splitlines()[0].lower()

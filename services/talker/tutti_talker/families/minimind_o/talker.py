@@ -21,8 +21,8 @@ from tutti.v1.tensor_pb2 import DATA_TYPE_INT32, TensorSpec
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
-from tutti_runtime.engine.sampler import Draw
-from tutti_runtime.families.minimind_o import config
+from tutti_runtime.engine.sampler import SampleSpec
+from tutti_runtime.families.minimind_o import config as minimind_o
 from tutti_runtime.layers.config import ExpertsConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
@@ -46,8 +46,8 @@ class Network(TalkerNetwork):
         settings = settings or ModelSettings()
         files = model.files()
         checkpoint = Checkpoint(files)
-        config = config.read_config(files, checkpoint)
-        thinker = config.thinker_config(config)
+        config = minimind_o.read_config(files, checkpoint)
+        thinker = minimind_o.thinker_config(config)
         hidden = config.get("talker_hidden_size", thinker.hidden)
         ffn = math.ceil(math.pi * hidden / 64) * 64
         # The authors fix these, whatever the config says of the thinker.
@@ -73,7 +73,7 @@ class Network(TalkerNetwork):
         numbers = {name: number for number, name in enumerate(recorded, 1)}
         self.profile = Profile(
             name="MiniMind-O",
-            takes=[states_spec(config.BRIDGE, thinker.hidden, backend), TOKEN_IDS],
+            takes=[states_spec(minimind_o.BRIDGE, thinker.hidden, backend), TOKEN_IDS],
             gives=TensorSpec(name="mimi.codes", dtype=DATA_TYPE_INT32, width=_LANES),
             frame_seconds=0.08,
             sampling=Sampling(temperature=0.2, top_k=50, repetition_penalty=1.05, max_tokens=4096),
@@ -140,7 +140,7 @@ class MiniMindSpeech(Speech[Network]):
     def __init__(self, start: TalkStart, network: Network, max_model_len: int) -> None:
         super().__init__(start, network, max_model_len)
         self._voice = network.voices[self.voice]
-        self._recent_tokens: deque[int] = deque(maxlen=len(config.THINK_END))
+        self._recent_tokens: deque[int] = deque(maxlen=len(minimind_o.THINK_END))
         # How many steps late the speech begins. It is not known while the model thinks.
         self._delay: int | None = 0
         self._ended_in_thought = False
@@ -157,16 +157,16 @@ class MiniMindSpeech(Speech[Network]):
             self._add(row, (_SPEAKER if marked and from_end == filled + 1 else _PAD,) * _LANES)
 
     def close_prompt(self) -> None:
-        if tuple(self._recent_tokens)[-2:] == config.THINK_START:
+        if tuple(self._recent_tokens)[-2:] == minimind_o.THINK_START:
             self._delay = None
         self._take_known_step()
 
     def read_reply(self, row: Row, ids: Ids) -> None:
         self._add(row, ids)
         self._recent_tokens.append(row.token)
-        if self._delay is None and tuple(self._recent_tokens) == config.THINK_END:
+        if self._delay is None and tuple(self._recent_tokens) == minimind_o.THINK_END:
             self._delay = len(self.steps)
-        self._ended_in_thought |= self._delay is None and row.token == config.END_TOKEN
+        self._ended_in_thought |= self._delay is None and row.token == minimind_o.END_TOKEN
         self._take_known_step()
 
     @property
@@ -176,7 +176,7 @@ class MiniMindSpeech(Speech[Network]):
     def force(self) -> None:
         """Resumed frames are forced step by step, since where they lie depends on rows that have not come."""
 
-    def lane_draws(self) -> Sequence[Draw | None]:
+    def lane_draws(self) -> Sequence[SampleSpec | None]:
         recent = self.steps[-_PENALIZED_STEPS:]
         return [
             self.draw(lane, Counter(ids[lane] for ids in recent)) if self._known(lane) is None else None

@@ -10,7 +10,7 @@ from tutti_runtime.backends.base import Backend, Layout, Plan
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import max_sequences
 from tutti_runtime.engine.runner import pad_rows
-from tutti_runtime.engine.sampler import Draw, race_noise, sample_on_device
+from tutti_runtime.engine.sampler import SampleSpec, race_noise, sample_on_device
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import CachedDecoder, Decoder
 from tutti_runtime.layers.linear import fused_linear
@@ -69,7 +69,7 @@ class CodePredictor:
         self._passes: dict[int, list[tuple[Tensor, Plan]]] = {}
         self._run = backend.capture(self._forward)
 
-    def __call__(self, hidden: Tensor, first: list[int], draws: list[Draw]) -> list[list[int]]:
+    def __call__(self, hidden: Tensor, first: list[int], draws: list[SampleSpec]) -> list[list[int]]:
         size = self._backend.bucket(len(first))
         if size not in self._passes:
             # The first pass reads two rows: the talker's state and the first code.

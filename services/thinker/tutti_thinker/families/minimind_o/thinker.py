@@ -9,7 +9,7 @@ from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends.base import Op
 from tutti_runtime.checkpoints.reader import Checkpoint
-from tutti_runtime.families.minimind_o import config
+from tutti_runtime.families.minimind_o import config as minimind_o
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.linear import fused_linear
 from tutti_thinker.families.minimind_o.encoders import SenseVoiceEars, SiglipEyes
@@ -20,17 +20,17 @@ from tutti_thinker.prompt.layout import Markers, Timeline
 class MiniMindThinker(ThinkerFamily):
     borrows_ears = False
     sampling = Sampling(temperature=0.75, top_p=0.9)
-    states_name = config.BRIDGE
+    states_name = minimind_o.BRIDGE
     # Speech takes more steps than text, and each needs a row. The authors feed the end token, then 201
     # (which they call the newline, though their tokenizer's is 234), then padding.
-    fillers = (config.END_TOKEN, 201, 0)
+    fillers = (minimind_o.END_TOKEN, 201, 0)
     around_pictures = "\n\n"
 
     def read_config(self, files: ModelFiles, checkpoint: Checkpoint) -> dict[str, Any]:
-        return config.read_config(files, checkpoint)
+        return minimind_o.read_config(files, checkpoint)
 
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
-        sizes = config.thinker_config(config)
+        sizes = minimind_o.thinker_config(config)
         return sizes, config.get("bridge_layer", sizes.layers // 2 - 1)
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
@@ -49,8 +49,8 @@ class MiniMindThinker(ThinkerFamily):
         return weight.startswith(("talker.", "audio_encoder.", "vision_encoder."))
 
     def talker_waits_through(self, prompt: Sequence[int], reply: Sequence[int]) -> bool:
-        thinks = tuple(prompt[-2:]) == config.THINK_START
-        return thinks and not _holds(reply, config.THINK_END)
+        thinks = tuple(prompt[-2:]) == minimind_o.THINK_START
+        return thinks and not _holds(reply, minimind_o.THINK_END)
 
     def _projector(self, checkpoint: Checkpoint, name: str, width: int) -> Op:
         backend, hidden = self.backend, self.sizes.hidden
