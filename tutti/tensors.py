@@ -12,6 +12,10 @@ from tutti.v1.tensor_pb2 import DataType, Tensor
 
 Array = NDArray[Any]
 
+# Names of the tensors that any thinker can send to a talker, besides its hidden states.
+TOKEN_IDS = "token_ids"  # int32 [rows, 1]
+POSITIONS = "positions"  # float32 [rows, 3]: rotary positions (time, height, width). Zero at lead tokens.
+
 _NAMES: dict[DataType.ValueType, str] = {
     tensor_pb2.DATA_TYPE_FLOAT32: "float32",
     tensor_pb2.DATA_TYPE_FLOAT16: "float16",

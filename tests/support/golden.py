@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import SiglipVisionConfig, SiglipVisionModel
 
+from tutti.tensors import TOKEN_IDS
 from tutti_runtime.families.minimind_o.config import BRIDGE
-from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
 from tutti_runtime.stage.frames import Rows
 
 DATA = Path(__file__).parents[1] / "data" / "minimind_o"

@@ -13,6 +13,7 @@ from tests.support.processes import ServerProcess
 from tests.support.tiny import random_prompt
 from tutti import tensors
 from tutti.pieces import split_frame
+from tutti.tensors import TOKEN_IDS
 from tutti.v1.gateway_pb2 import ChatRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, MODALITY_CODES
@@ -20,7 +21,6 @@ from tutti.v1.talker_pb2 import TalkRequest
 from tutti.v1.talker_pb2_grpc import TalkerServiceStub
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.families.minimind_o.config import BRIDGE
-from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
 from tutti_runtime.stage.frames import to_wire
 
 PROMPT = CASE["prompt_ids"]

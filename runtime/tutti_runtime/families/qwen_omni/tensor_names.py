@@ -4,14 +4,14 @@ A thinker's rows are: the embeddings of the talker's lead tokens, each position 
 token of the reply that is to be spoken. The end token has no row.
 """
 
+from tutti import tensors
+
 # Qwen2.5-Omni: the last hidden state, plus the token's embedding where the position is not media.
 QWEN2_5_STATES = "qwen2_5_omni.states"
 # Qwen3-Omni: the token's embedding, or at media the output of block `accept_hidden_layer`.
 QWEN3_STATES = "qwen3_omni.states"
-# int32 [rows, 1]
-TOKEN_IDS = "token_ids"
-# float32 [rows, 3]: the thinker's rotary positions (time, height, width). Zero at lead rows.
-POSITIONS = "positions"
+# Both thinkers also send these two.
+TOKEN_IDS, POSITIONS = tensors.TOKEN_IDS, tensors.POSITIONS
 
 # int32 [rows, 1], 50 a second.
 QWEN2_5_CODES = "qwen2_5_omni.codes"

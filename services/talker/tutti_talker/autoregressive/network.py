@@ -15,11 +15,10 @@ from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_INT32, TensorSpec
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.engine.request import Inputs, Predictor
-from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.decoder import Decoder
 
-POSITIONS = TensorSpec(name=tensor_names.POSITIONS, dtype=DATA_TYPE_FLOAT32, width=3)
-TOKEN_IDS = TensorSpec(name=tensor_names.TOKEN_IDS, dtype=DATA_TYPE_INT32, width=1)
+POSITIONS = TensorSpec(name=tensors.POSITIONS, dtype=DATA_TYPE_FLOAT32, width=3)
+TOKEN_IDS = TensorSpec(name=tensors.TOKEN_IDS, dtype=DATA_TYPE_INT32, width=1)
 
 
 @dataclass(frozen=True, kw_only=True)

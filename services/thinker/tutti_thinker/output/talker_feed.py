@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from tutti.pieces import split_frame
-from tutti.tensors import wire_type
+from tutti.tensors import POSITIONS, TOKEN_IDS, wire_type
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_INT32, Frame, TensorSpec
 from tutti.v1.thinker_pb2 import FrameRequest, ThinkResponse
 from tutti_runtime.engine.request import Inputs
-from tutti_runtime.families.qwen_omni.tensor_names import POSITIONS, TOKEN_IDS
 from tutti_runtime.stage.frames import to_wire
 from tutti_thinker.family import ThinkerFamily
 

@@ -23,6 +23,7 @@ from tutti import catalogue, plugins
 from tutti.errors import TuttiError
 from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings, StageSettings
+from tutti.tensors import TOKEN_IDS
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.talker_pb2 import TalkStart
@@ -30,7 +31,6 @@ from tutti.v1.thinker_pb2 import FrameRequest
 from tutti_runtime.backends import select_backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import Engine
-from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
 from tutti_runtime.stage.frames import Rows, from_wire
 from tutti_talker.families.minimind_o import talker
 from tutti_thinker.asr.whisper_model import WhisperModel

@@ -8,11 +8,11 @@ from tests.support.engines import run_to_rest
 from tests.support.golden import CASES, DATA, VARIANTS, recorded, save_voices, thinker_rows
 from tutti import catalogue, tensors
 from tutti.settings import ComputeSettings, ModelSettings
+from tutti.tensors import TOKEN_IDS
 from tutti.v1.stage_pb2 import FINISH_REASON_STOP
 from tutti.v1.talker_pb2 import TalkStart
 from tutti_runtime.backends import select_backend
 from tutti_runtime.engine.core import Engine
-from tutti_runtime.families.qwen_omni.tensor_names import TOKEN_IDS
 from tutti_talker.families.minimind_o.talker import MiniMindSpeech, Network
 
 
