@@ -26,13 +26,13 @@ MOVED_MODULES = {
     "tutti_thinker.layout": "tutti_thinker.prompt.layout",
     # The talker
     "tutti_talker.engine_talker": "tutti_talker.autoregressive.engine_talker",
-    "tutti_talker.follower": "tutti_talker.autoregressive.follower",
+    "tutti_talker.follower": "tutti_talker.autoregressive.streaming_input",
     "tutti_talker.network": "tutti_talker.autoregressive.network",
     "tutti_talker.phonemes": "tutti_talker.families.piper.phonemes",
     "tutti_talker.phrases": "tutti_talker.text.phrases",
     "tutti_talker.piper_encoder": "tutti_talker.families.piper.encoder",
     "tutti_talker.prosody": "tutti_talker.families.piper.prosody",
-    "tutti_talker.speech": "tutti_talker.autoregressive.speech",
+    "tutti_talker.speech": "tutti_talker.autoregressive.speech_request",
     # Code2wav
     "tutti_code2wav.conv_decoder": "tutti_code2wav.layers.conv_decoder",
     "tutti_code2wav.onnx_steps": "tutti_code2wav.families.piper.onnx_steps",

@@ -13,7 +13,7 @@ from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.minimind_o.mimi import open_mimi
-from tutti_talker.families.minimind_o.recorded_voices import load_voices
+from tutti_talker.families.minimind_o.voice_cloning import load_voices
 
 BOTH_FORMS = pytest.mark.parametrize("zipped", [True, False])
 

@@ -19,9 +19,9 @@ from tutti_code2wav.layers.causal_vocoder import (
     stateless,
     stretch,
 )
+from tutti_code2wav.layers.sliding_window_transformer import WindowTransformer
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.layers.window_transformer import WindowTransformer
-from tutti_code2wav.streaming.state import Carry
+from tutti_code2wav.streaming.cache import Carry
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, CODES, open_mimi
 

@@ -21,9 +21,9 @@ from tutti_code2wav.layers.causal_vocoder import (
     stateless,
     stretch,
 )
+from tutti_code2wav.layers.sliding_window_transformer import WindowTransformer
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.layers.window_transformer import WindowTransformer
-from tutti_code2wav.streaming.state import Carry
+from tutti_code2wav.streaming.cache import Carry
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.qwen_omni.tensor_names import QWEN3_CODES

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti_code2wav.family import VocoderFamily
+from tutti_code2wav.layers.sliding_window_transformer import WindowTransformer
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.layers.window_transformer import WindowTransformer
+from tutti_code2wav.streaming.cache import Carry, join, part
 from tutti_code2wav.streaming.code_stream import CodeJob, CodeStream
-from tutti_code2wav.streaming.state import Carry, join, part
 from tutti_runtime.backends.base import Backend, Op
 
 Layer = Callable[[Tensor, Carry], Tensor]

@@ -17,7 +17,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.loop import StepLoop
 from tutti_runtime.stage.frames import Rows
 from tutti_talker.autoregressive.network import TOKEN_IDS, Net
-from tutti_talker.autoregressive.speech import Speech
+from tutti_talker.autoregressive.speech_request import Speech
 from tutti_talker.family import TalkerFamily
 
 _WARM_UP_STEPS = 3

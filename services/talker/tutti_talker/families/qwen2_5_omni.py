@@ -20,7 +20,6 @@ from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
 from tutti_talker.autoregressive.engine_talker import EngineTalker
-from tutti_talker.autoregressive.follower import Ids, Row
 from tutti_talker.autoregressive.network import (
     POSITIONS,
     Profile,
@@ -29,7 +28,8 @@ from tutti_talker.autoregressive.network import (
     guarded_head,
     states_spec,
 )
-from tutti_talker.autoregressive.speech import Speech
+from tutti_talker.autoregressive.speech_request import Speech
+from tutti_talker.autoregressive.streaming_input import Ids, Row
 
 # The id beside a row of the prompt. It embeds as zeros.
 _NO_CODE = -1

@@ -4,7 +4,7 @@ import html
 
 import regex
 
-from tutti_talker.text.speakable import GAP
+from tutti_talker.text.word_normalizer import GAP
 
 _OPENERS = "<]&"
 _MARKUP = regex.compile(

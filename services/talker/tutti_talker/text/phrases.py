@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from tutti_talker.text.english import English
 from tutti_talker.text.markup import MarkupFilter
-from tutti_talker.text.scripts import ScriptFilter
-from tutti_talker.text.speakable import BREAK, Words
+from tutti_talker.text.unicode_filter import ScriptFilter
+from tutti_talker.text.word_normalizer import BREAK, Words
 
 MOST_CHARACTERS = 240
 # Phrases stay short until this many words are out: "Sure," ends before a long sentence can be written.

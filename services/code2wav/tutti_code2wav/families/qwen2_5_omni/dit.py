@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
+from tutti_code2wav.layers.sliding_window_transformer import rotary_for
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.layers.window_transformer import rotary_for
-from tutti_code2wav.streaming.state import Carry
+from tutti_code2wav.streaming.cache import Carry
 
 # Blocks at the end of a chunk that the next chunk computes again.
 LOOK_AHEAD = 1

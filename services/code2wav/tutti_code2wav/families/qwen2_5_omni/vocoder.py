@@ -30,8 +30,8 @@ from tutti_code2wav.families.qwen2_5_omni.bigvgan import load_bigvgan
 from tutti_code2wav.families.qwen2_5_omni.dit import LOOK_AHEAD, Dit
 from tutti_code2wav.family import VocoderFamily
 from tutti_code2wav.layers.weights import Weights
+from tutti_code2wav.streaming.cache import join, part
 from tutti_code2wav.streaming.code_stream import CodeJob, CodeStream
-from tutti_code2wav.streaming.state import join, part
 from tutti_code2wav.streaming.windows import Window
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint

@@ -27,10 +27,10 @@ from tutti_runtime.layers.config import ExpertsConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
 from tutti_talker.autoregressive.engine_talker import EngineTalker
-from tutti_talker.autoregressive.follower import Ids, Row
 from tutti_talker.autoregressive.network import TOKEN_IDS, Profile, TalkerNetwork, states_spec
-from tutti_talker.autoregressive.speech import Speech
-from tutti_talker.families.minimind_o.recorded_voices import RecordedVoice, load_voices
+from tutti_talker.autoregressive.speech_request import Speech
+from tutti_talker.autoregressive.streaming_input import Ids, Row
+from tutti_talker.families.minimind_o.voice_cloning import RecordedVoice, load_voices
 
 _LANES = 8
 # Ids below this are Mimi's codes. Any other, once sampled, ends its codebook.

@@ -24,7 +24,6 @@ from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
 from tutti_talker.autoregressive.engine_talker import EngineTalker
-from tutti_talker.autoregressive.follower import Ids, Row
 from tutti_talker.autoregressive.network import (
     POSITIONS,
     TOKEN_IDS,
@@ -34,7 +33,8 @@ from tutti_talker.autoregressive.network import (
     guarded_head,
     states_spec,
 )
-from tutti_talker.autoregressive.speech import Speech
+from tutti_talker.autoregressive.speech_request import Speech
+from tutti_talker.autoregressive.streaming_input import Ids, Row
 from tutti_talker.families.qwen3_omni.code_predictor import CodeEmbedding, CodePredictor
 
 # Both embed as zeros. In the first group, the second also says which projection the row takes.

@@ -13,8 +13,8 @@ from tutti.errors import SetupError
 from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
 from tutti_runtime.media.audio import decode_audio
-from tutti_talker.families.minimind_o.campplus import CamPlusPlus, log_mel
-from tutti_talker.families.minimind_o.recorded_voices import load_voices
+from tutti_talker.families.minimind_o.speaker_encoder import CamPlusPlus, log_mel
+from tutti_talker.families.minimind_o.voice_cloning import load_voices
 
 # Every 24th output of FunASR's CAMPPlus(growth_rate=4, bn_size=2, init_channels=16), on the same inputs.
 UPSTREAM = [-0.1953, 0.1528, -0.677, 0.4665, -0.236, 0.6531, 1.7466, 0.4648]

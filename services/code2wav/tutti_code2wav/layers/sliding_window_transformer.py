@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.streaming.state import Carry
+from tutti_code2wav.streaming.cache import Carry
 from tutti_runtime.backends.base import Op
 from tutti_runtime.layers.rotary import Rotary
 

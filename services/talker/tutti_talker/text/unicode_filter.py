@@ -6,7 +6,7 @@ import unicodedata
 import regex
 
 from tutti_talker.text.maths import FRACTIONS, LOWERED, RAISED
-from tutti_talker.text.speakable import GAP
+from tutti_talker.text.word_normalizer import GAP
 
 # Every language also reads Latin letters: espeak-ng falls back on English for them.
 _LANGUAGES = {

@@ -18,8 +18,8 @@ from tutti_runtime.engine.request import States
 from tutti_runtime.engine.sampler import NEUTRAL, SampleSpec
 from tutti_runtime.stage.frames import RowReader
 from tutti_runtime.stage.voices import choose_voice
-from tutti_talker.autoregressive.follower import Follower, Ids
 from tutti_talker.autoregressive.network import Net, Profile
+from tutti_talker.autoregressive.streaming_input import Follower, Ids
 
 
 class Speech(Follower, Generic[Net]):

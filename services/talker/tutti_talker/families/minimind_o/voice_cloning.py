@@ -17,7 +17,7 @@ from tutti.settings import ModelSettings
 from tutti_runtime.checkpoints.reader import read_pickle
 from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, open_mimi
 from tutti_runtime.media.audio import TooLongError, decode_audio
-from tutti_talker.families.minimind_o.campplus import RATE, CamPlusPlus, log_mel
+from tutti_talker.families.minimind_o.speaker_encoder import RATE, CamPlusPlus, log_mel
 
 logger = logging.getLogger(__name__)
 
