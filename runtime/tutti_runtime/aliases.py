@@ -51,6 +51,16 @@ MOVED_MODULES = {
 # An old MODULE:NAME, and the new one. The old module may have moved, or may still be there.
 RENAMED = {
     "tutti_runtime.engine.sampler:Draw": "tutti_runtime.engine.sampler:SampleSpec",
+    # The talker
+    "tutti_talker.families.qwen2_5_omni:Qwen25Speech": (
+        "tutti_talker.families.qwen2_5_omni:Qwen25SpeechRequest"
+    ),
+    "tutti_talker.network:Profile": "tutti_talker.autoregressive.network:TalkerSpec",
+    "tutti_talker.speech:Speech": "tutti_talker.autoregressive.speech_request:SpeechRequest",
+    # Diffusion
+    "tutti_diffusion.families.stock:StockPipeline": "tutti_diffusion.families.generic:GenericPipeline",
+    "tutti_diffusion.order:Abilities": "tutti_diffusion.request:Capabilities",
+    "tutti_diffusion.qwen_prompts:MAX_ROWS": "tutti_diffusion.families.qwen_image.prompt_encoder:MAX_TOKENS",
 }
 
 

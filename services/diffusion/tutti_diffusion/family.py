@@ -9,14 +9,14 @@ from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
 from tutti_diffusion.engine.picture import Picture
-from tutti_diffusion.request import Abilities
+from tutti_diffusion.request import Capabilities
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend
 
 
 class DiffusionFamily(ABC):
-    abilities: Abilities
+    abilities: Capabilities
     # The most pictures in one step.
     batch_size = 1
     # What it multiplies in, if that is not the back end's precision.

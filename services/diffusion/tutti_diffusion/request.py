@@ -13,7 +13,7 @@ _MAX_SIDE = 4096
 
 
 @dataclass(frozen=True)
-class Abilities:
+class Capabilities:
     # Both sides of the default picture.
     side: int
     # Sides are multiples of this. None for a model that draws one size only.
@@ -35,7 +35,7 @@ def check(start: DrawStart) -> None:
             raise _invalid(name, f"has {length} characters, and the limit is {MAX_PROMPT_CHARACTERS}.")
 
 
-def completed(start: DrawStart, model: Abilities, max_pixels: int) -> DrawStart:
+def with_defaults(start: DrawStart, model: Capabilities, max_pixels: int) -> DrawStart:
     """The request with its size, steps, count and seed filled in."""
     order = DrawStart(
         width=model.side, height=model.side, steps=model.default_steps, count=1, seed=new_seed()
@@ -50,7 +50,7 @@ def completed(start: DrawStart, model: Abilities, max_pixels: int) -> DrawStart:
     return order
 
 
-def _check_size(width: int, height: int, model: Abilities, max_pixels: int) -> None:
+def _check_size(width: int, height: int, model: Capabilities, max_pixels: int) -> None:
     asked = f"is {width}x{height}"
     if model.multiple is None:
         if (width, height) != (model.side, model.side):

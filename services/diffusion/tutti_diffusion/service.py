@@ -20,12 +20,12 @@ from tutti.v1 import diffusion_pb2_grpc
 from tutti.v1.diffusion_pb2 import DrawRequest, DrawResponse, DrawStart, Progress
 from tutti.v1.stage_pb2 import Notice, StageInfo, StageLoad
 from tutti.v1.tensor_pb2 import Frame
-from tutti_diffusion.engine.cpu_priority import give_way
+from tutti_diffusion.engine.cpu_priority import lower_cpu_priority
 from tutti_diffusion.engine.loop import StepLoop
 from tutti_diffusion.engine.picture import Event, Finished, Picture, Stepped
 from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
-from tutti_diffusion.request import check, completed
+from tutti_diffusion.request import check, with_defaults
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
 from tutti_runtime.stage.watchdog import Patience
@@ -79,7 +79,7 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
             start = await rpc.read_start(requests, DrawStart)
             check(start)
             loop = await asyncio.wrap_future(self._started())
-            start = completed(start, loop.family.abilities, self.settings.max_image_pixels)
+            start = with_defaults(start, loop.family.abilities, self.settings.max_image_pixels)
             await rpc.write_all(context, _draw(loop, start))
 
     def _started(self) -> Future[StepLoop]:
@@ -112,7 +112,7 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
             # This import holds the interpreter's lock, so at a low priority the stage would seem frozen.
             import torch  # noqa: F401
 
-            give_way()
+            lower_cpu_priority()
         self.prepare_model(self._name, model)
 
     def _load_failure(self, error: Exception) -> SetupError:

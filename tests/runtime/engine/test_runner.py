@@ -19,7 +19,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.runner import Runner
 from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.stage.frames import from_wire
-from tutti_talker.families.minimind_o.talker import MiniMindSpeech, Network
+from tutti_talker.families.minimind_o.talker import MiniMindSpeechRequest, Network
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
@@ -54,7 +54,7 @@ def test_minimind_thinker_replays(variant):
 def test_minimind_talker_replays(variant):
     backend = ReplayingBackend()
     network = Network(catalogue.resolve(str(DATA / variant)), backend)
-    speech = MiniMindSpeech(TalkStart(sampling=Sampling(temperature=0)), network, 512)
+    speech = MiniMindSpeechRequest(TalkStart(sampling=Sampling(temperature=0)), network, 512)
     speech.receive(thinker_rows(variant))
     run_to_rest(Engine(network, backend), speech)
     frames = [message.frame.tensors["mimi.codes"] for message in speech.outbox if message.HasField("frame")]
@@ -86,7 +86,7 @@ def test_no_host_tensor_lies_on_a_thinkers_way_to_its_logits(name):
 def test_no_host_tensor_lies_on_minimind_talkers_way_to_its_logits(variant):
     backend = Backend("meta", ComputeSettings(dtype="bfloat16", max_model_len=64))
     network = Network(catalogue.resolve(str(DATA / variant)), backend)
-    speech = MiniMindSpeech(TalkStart(), network, 64)
+    speech = MiniMindSpeechRequest(TalkStart(), network, 64)
     speech.receive(thinker_rows(variant))
     assert_runs_on_device(network, speech, backend)
 

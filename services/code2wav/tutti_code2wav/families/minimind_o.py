@@ -19,9 +19,9 @@ from tutti_code2wav.layers.causal_vocoder import (
     stateless,
     stretch,
 )
-from tutti_code2wav.layers.sliding_window_transformer import WindowTransformer
+from tutti_code2wav.layers.sliding_window_transformer import SlidingWindowTransformer
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.streaming.cache import Carry
+from tutti_code2wav.streaming.cache import StreamingCache
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, CODES, open_mimi
 
@@ -41,8 +41,8 @@ class MimiVocoder(CausalVocoder):
         self.frame_samples = config.frame_size
         self.assemble(
             backend,
-            lambda codes, carry: doubled(latents(codes), carry),
-            WindowTransformer(config, transformer, classic=True),
+            lambda codes, cache: doubled(latents(codes), cache),
+            SlidingWindowTransformer(config, transformer, classic=True),
             _decoder(config, decoder),
         )
         # The rest is the encoder, and codebooks that the talker does not use.
@@ -82,8 +82,8 @@ def _doubled(weights: Weights, width: int) -> Layer:
     taps = weights.take("conv.weight", width, 1, 4)[:, 0].T.contiguous()
     own, before = weights.backend.place(taps).chunk(2)
 
-    def doubled(x: Tensor, carry: Carry) -> Tensor:
-        rows = carry.extend(x, 1)[:, :, None]
+    def doubled(x: Tensor, cache: StreamingCache) -> Tensor:
+        rows = cache.extend(x, 1)[:, :, None]
         return torch.addcmul(rows[:, 1:] * own, rows[:, :-1], before).flatten(1, 2)
 
     return doubled

@@ -21,9 +21,9 @@ from tutti_code2wav.layers.causal_vocoder import (
     stateless,
     stretch,
 )
-from tutti_code2wav.layers.sliding_window_transformer import WindowTransformer
+from tutti_code2wav.layers.sliding_window_transformer import SlidingWindowTransformer
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.streaming.cache import Carry
+from tutti_code2wav.streaming.cache import StreamingCache
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.qwen_omni.tensor_names import QWEN3_CODES
@@ -52,7 +52,7 @@ class Qwen3OmniVocoder(CausalVocoder):
         self.assemble(
             backend,
             stateless(lambda codes: embed(codes + offsets).mean(2)),
-            WindowTransformer(config, weights / "pre_transformer"),
+            SlidingWindowTransformer(config, weights / "pre_transformer"),
             [*_upsampler(config, weights / "upsample"), *_decoder(config, weights / "decoder")],
         )
         weights.checkpoint.finish(lambda name: not name.startswith("code2wav."))
@@ -97,8 +97,8 @@ def _conv_next(weights: Weights, width: int) -> Layer:
     scale, shift, gain = (weights.vector(key, width) for key in ("norm.weight", "norm.bias", "gamma"))
     up, down = weights.linear({"pwconv1": 4 * width}, width), weights.linear({"pwconv2": width}, 4 * width)
 
-    def block(x: Tensor, carry: Carry) -> Tensor:
-        normed = F.layer_norm(spread(carry.extend(x, _TAPS - 1)), (width,), scale, shift, 1e-6)
+    def block(x: Tensor, cache: StreamingCache) -> Tensor:
+        normed = F.layer_norm(spread(cache.extend(x, _TAPS - 1)), (width,), scale, shift, 1e-6)
         return torch.addcmul(x, down(F.gelu(up(normed))), gain)
 
     return block

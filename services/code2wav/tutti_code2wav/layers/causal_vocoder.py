@@ -13,13 +13,13 @@ from torch import Tensor
 
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti_code2wav.family import VocoderFamily
-from tutti_code2wav.layers.sliding_window_transformer import WindowTransformer
+from tutti_code2wav.layers.sliding_window_transformer import SlidingWindowTransformer
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.streaming.cache import Carry, join, part
+from tutti_code2wav.streaming.cache import StreamingCache, join, part
 from tutti_code2wav.streaming.code_stream import CodeJob, CodeStream
 from tutti_runtime.backends.base import Backend, Op
 
-Layer = Callable[[Tensor, Carry], Tensor]
+Layer = Callable[[Tensor, StreamingCache], Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class CausalVocoder(VocoderFamily[_Job]):
     frame_samples: int
 
     def assemble(
-        self, backend: Backend, embed: Layer, transformer: WindowTransformer, layers: Iterable[Layer]
+        self, backend: Backend, embed: Layer, transformer: SlidingWindowTransformer, layers: Iterable[Layer]
     ) -> None:
         """`embed` turns codes [batch, frames, codebooks] into the transformer's rows, some to each frame."""
         self._backend, self._embed, self._transformer = backend, embed, transformer
@@ -66,12 +66,12 @@ class CausalVocoder(VocoderFamily[_Job]):
         return self.open(VocodeStart()).rehearse(sum(self.sizes) + 1 if every_shape else 1)
 
     def _forward(self, codes: Tensor, firsts: Tensor, before: Tensor | None) -> tuple[Tensor, Tensor]:
-        carry = Carry(before)
-        x = self._embed(codes, carry)
-        x = self._transformer(x, firsts * (x.shape[1] // codes.shape[1]), carry)
+        cache = StreamingCache(before)
+        x = self._embed(codes, cache)
+        x = self._transformer(x, firsts * (x.shape[1] // codes.shape[1]), cache)
         for layer in self._layers:
-            x = layer(x, carry)
-        return x[:, :, 0].clamp(-1, 1), carry.after()
+            x = layer(x, cache)
+        return x[:, :, 0].clamp(-1, 1), cache.after()
 
 
 def _shape(job: _Job) -> tuple[int, bool]:
@@ -80,12 +80,12 @@ def _shape(job: _Job) -> tuple[int, bool]:
 
 
 def stateless(operation: Op) -> Layer:
-    return lambda x, carry: operation(x)
+    return lambda x, cache: operation(x)
 
 
 def convolution(weights: Weights, inputs: int, outputs: int, taps: int, dilation: int = 1) -> Layer:
     convolve = weights.backend.conv1d(*(weights / "conv").pair(outputs, inputs, taps), dilation=dilation)
-    return lambda x, carry: convolve(carry.extend(x, (taps - 1) * dilation).mT).mT
+    return lambda x, cache: convolve(cache.extend(x, (taps - 1) * dilation).mT).mT
 
 
 def stretch(
@@ -99,9 +99,9 @@ def stretch(
     bias = weights.take("conv.bias", outputs).repeat(rate)
     convolve = weights.backend.conv1d(phases.permute(3, 1, 0, 2).flatten(0, 1), bias)
 
-    def layer(x: Tensor, carry: Carry) -> Tensor:
-        extended = carry.extend(x, taps - 1)
-        return convolve((x if looks_ahead and carry.at_start else extended).mT).mT.reshape(
+    def layer(x: Tensor, cache: StreamingCache) -> Tensor:
+        extended = cache.extend(x, taps - 1)
+        return convolve((x if looks_ahead and cache.at_start else extended).mT).mT.reshape(
             len(x), -1, outputs
         )
 
@@ -112,4 +112,4 @@ def residual_unit(first: Op, spread: Layer, second: Op, weights: Weights, inner:
     """`spread` between two activations, and then the convolution of one tap in `weights`."""
     weight, bias = (weights / "conv").pair(width, inner, 1)
     mix = weights.backend.linear(weight[:, :, 0], bias)
-    return lambda x, carry: mix(second(spread(first(x), carry))).add_(x)
+    return lambda x, cache: mix(second(spread(first(x), cache))).add_(x)

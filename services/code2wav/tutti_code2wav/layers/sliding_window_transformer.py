@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.streaming.cache import Carry
+from tutti_code2wav.streaming.cache import StreamingCache
 from tutti_runtime.backends.base import Op
 from tutti_runtime.layers.rotary import Rotary
 
@@ -17,7 +17,7 @@ def rotary_for(config: Any, head_dim: int, weights: Weights) -> Rotary:
     return Rotary(head_dim, trained | config.rope_parameters, weights.backend)
 
 
-class WindowTransformer:
+class SlidingWindowTransformer:
     def __init__(self, config: Any, weights: Weights, *, classic: bool = False) -> None:
         """A `classic` one has LayerNorm and GELU in place of RMSNorm and SwiGLU, and no norm at its end."""
         self._past = config.sliding_window - 1
@@ -29,7 +29,7 @@ class WindowTransformer:
         ]
         self._norm = None if classic else _norm(config, weights / "norm", classic)
 
-    def __call__(self, x: Tensor, firsts: Tensor, carry: Carry) -> Tensor:
+    def __call__(self, x: Tensor, firsts: Tensor, cache: StreamingCache) -> Tensor:
         """x is [batch, time, hidden], and `firsts` [batch] has the position of each request's first row."""
         offsets = torch.arange(-self._past, x.shape[1], device=x.device)
         keys = firsts[:, None] + offsets
@@ -39,7 +39,7 @@ class WindowTransformer:
         angles = self._rotary(queries.flatten())
         rows = x.flatten(0, 1)
         for layer in self._layers:
-            rows = layer(rows, angles, seen[:, None], carry)
+            rows = layer(rows, angles, seen[:, None], cache)
         return (self._norm(rows) if self._norm else rows).view_as(x)
 
 
@@ -59,17 +59,21 @@ class _Layer:
         self._mlp_norm = _norm(config, weights / "post_attention_layernorm", classic)
         self._mlp_scale = weights.vector("mlp_layer_scale.scale", hidden)
 
-    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], seen: Tensor, carry: Carry) -> Tensor:
+    def __call__(
+        self, x: Tensor, angles: tuple[Tensor, Tensor], seen: Tensor, cache: StreamingCache
+    ) -> Tensor:
         x = torch.addcmul(
-            x, self._attend(self._attention_norm(x), angles, seen, carry), self._attention_scale
+            x, self._attend(self._attention_norm(x), angles, seen, cache), self._attention_scale
         )
         return torch.addcmul(x, self._mlp(self._mlp_norm(x)), self._mlp_scale)
 
-    def _attend(self, x: Tensor, angles: tuple[Tensor, Tensor], seen: Tensor, carry: Carry) -> Tensor:
+    def _attend(
+        self, x: Tensor, angles: tuple[Tensor, Tensor], seen: Tensor, cache: StreamingCache
+    ) -> Tensor:
         q, k, v = self._qkv(x).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
         q, k = self._backend.rotate(q, k, *angles)
         q, k, v = (part.unflatten(0, (len(seen), -1)) for part in (q, k, v))
-        k, v = carry.extend(k, self._past), carry.extend(v, self._past)
+        k, v = cache.extend(k, self._past), cache.extend(v, self._past)
         if (sharing := self._heads[0] // self._heads[1]) > 1:
             k, v = k.repeat_interleave(sharing, dim=2), v.repeat_interleave(sharing, dim=2)
         mixed = self._backend.attend_all(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), seen)

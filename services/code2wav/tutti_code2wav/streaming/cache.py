@@ -24,7 +24,7 @@ def part(kept: Tensor) -> list[Tensor]:
     return [row if len(kept) == 1 else row.clone() for row in kept]
 
 
-class Carry:
+class StreamingCache:
     """One pass over a batch. It reads `before`, and leaves it as it was."""
 
     def __init__(self, before: Tensor | None) -> None:

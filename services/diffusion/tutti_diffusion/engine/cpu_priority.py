@@ -8,7 +8,7 @@ from pathlib import Path
 _NICENESS = 15
 
 
-def give_way() -> None:
+def lower_cpu_priority() -> None:
     """Lowers the priority of this thread, and of the threads that it starts."""
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)

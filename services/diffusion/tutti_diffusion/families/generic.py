@@ -18,7 +18,7 @@ from tutti_diffusion.engine.picture import Finished, Picture
 from tutti_diffusion.family import DiffusionFamily, overflowed, unused, wants_tiles
 from tutti_diffusion.loading.files import fetch, pipeline_class
 from tutti_diffusion.loading.portable_layers import make_portable
-from tutti_diffusion.request import Abilities
+from tutti_diffusion.request import Capabilities
 from tutti_runtime.backends import Backend
 
 # The fields of an order that a pipeline may take under the same name.
@@ -32,7 +32,7 @@ class _CancelledError(Exception):
     """The one way out of a pipeline's loop that every pipeline has."""
 
 
-class StockPipeline(DiffusionFamily):
+class GenericPipeline(DiffusionFamily):
     def __init__(self, model: Model, backend: Backend, settings: StageSettings) -> None:
         self._settings = settings
         kind = pipeline_class(model)
@@ -65,7 +65,7 @@ class StockPipeline(DiffusionFamily):
         if self._denoiser is None:
             raise _not_for_pictures(model)
         self._special_text = _special_text(parts.values())
-        self.abilities = self._abilities()
+        self.abilities = self._capabilities()
 
     def review(self, order: DrawStart) -> list[Notice]:
         instead = {"true_cfg_scale": "guidance_scale"} if "guidance_scale" in self._takes else {}
@@ -138,7 +138,7 @@ class StockPipeline(DiffusionFamily):
             return value
         return self._special_text.sub(lambda match: f"{match[0][0]} {match[0][1:]}", value)
 
-    def _abilities(self) -> Abilities:
+    def _capabilities(self) -> Capabilities:
         pipeline, config, schedule = self._pipeline, self._denoiser.config, self._pipeline.scheduler.config
         scale = getattr(pipeline, "vae_scale_factor", 1)
         samples = getattr(pipeline, "default_sample_size", None) or config.get("sample_size") or 1024 // scale
@@ -150,7 +150,7 @@ class StockPipeline(DiffusionFamily):
         most = schedule.get("original_inference_steps") or schedule.get("num_train_timesteps", _MAX_STEPS)
         steps = range(1, (most if 1 < most < _MAX_STEPS else _MAX_STEPS) + 1)
         default_steps = self._takes["num_inference_steps"].default
-        return Abilities(
+        return Capabilities(
             side=int(np.max(samples)) * scale,
             multiple=multiple if "width" in self._takes else None,
             default_steps=min(default_steps if isinstance(default_steps, int) else 50, steps[-1]),

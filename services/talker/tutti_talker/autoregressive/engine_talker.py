@@ -17,7 +17,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.loop import StepLoop
 from tutti_runtime.stage.frames import Rows
 from tutti_talker.autoregressive.network import TOKEN_IDS, Net
-from tutti_talker.autoregressive.speech_request import Speech
+from tutti_talker.autoregressive.speech_request import SpeechRequest
 from tutti_talker.family import TalkerFamily
 
 _WARM_UP_STEPS = 3
@@ -25,7 +25,7 @@ _WARM_UP_STEPS = 3
 
 class EngineTalker(TalkerFamily, Generic[Net]):
     network_type: type[Net]
-    speech_type: type[Speech[Net]]
+    speech_type: type[SpeechRequest[Net]]
 
     def __init__(self, model: Model, backend: Backend, settings: StageSettings) -> None:
         try:
@@ -65,7 +65,7 @@ class EngineTalker(TalkerFamily, Generic[Net]):
     def current_load(self) -> StageLoad:
         return self._engine.load()
 
-    def _speech(self, start: TalkStart) -> Speech[Net]:
+    def _speech(self, start: TalkStart) -> SpeechRequest[Net]:
         return self.speech_type(start, self._network, self._engine.max_model_len)
 
     def _warm_up(self) -> None:

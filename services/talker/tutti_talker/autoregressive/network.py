@@ -22,7 +22,7 @@ TOKEN_IDS = TensorSpec(name=tensors.TOKEN_IDS, dtype=DATA_TYPE_INT32, width=1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class TalkerSpec:
     name: str
     # The thinker's states first, then POSITIONS and TOKEN_IDS if the model reads them.
     takes: Sequence[TensorSpec]
@@ -51,7 +51,7 @@ class Profile:
 class TalkerNetwork(ABC):
     """An engine's `Model`. Its inputs are "rows", from the thinker, and "ids", its own."""
 
-    profile: Profile
+    profile: TalkerSpec
     decoder: Decoder
     predictor: Predictor | None = None
 

@@ -18,11 +18,11 @@ from tutti_runtime.engine.request import States
 from tutti_runtime.engine.sampler import NEUTRAL, SampleSpec
 from tutti_runtime.stage.frames import RowReader
 from tutti_runtime.stage.voices import choose_voice
-from tutti_talker.autoregressive.network import Net, Profile
-from tutti_talker.autoregressive.streaming_input import Follower, Ids
+from tutti_talker.autoregressive.network import Net, TalkerSpec
+from tutti_talker.autoregressive.streaming_input import Ids, StreamingInputRequest
 
 
-class Speech(Follower, Generic[Net]):
+class SpeechRequest(StreamingInputRequest, Generic[Net]):
     """As it stands, each step chooses one whole frame. A family whose codebooks lag overrides that."""
 
     def __init__(self, start: TalkStart, network: Net, max_model_len: int) -> None:
@@ -102,7 +102,7 @@ class Speech(Follower, Generic[Net]):
         self.outbox.append(TalkResponse(done=self.clock.done(self._frames, reason, cached)))
 
 
-def _resumed_codes(resume: TalkResume, profile: Profile) -> list[Ids]:
+def _resumed_codes(resume: TalkResume, profile: TalkerSpec) -> list[Ids]:
     spec, size = profile.gives, profile.codebook_size
     reader = RowReader([spec])
     found = (reader.read(frame) for frame in resume.frames)

@@ -18,7 +18,7 @@ from tutti_runtime.engine.loop import Update
 from tutti_runtime.engine.request import Inputs, Request
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.frames import Rows
-from tutti_talker.autoregressive.network import POSITIONS, TOKEN_IDS, Profile
+from tutti_talker.autoregressive.network import POSITIONS, TOKEN_IDS, TalkerSpec
 
 # The talker asks for this many rows ahead, so that the thinker makes them in chunks and before they are due.
 _CREDIT_ROWS = 32
@@ -37,13 +37,13 @@ class Row(NamedTuple):
     position: Position
 
 
-class Follower(Request[TalkResponse]):
+class StreamingInputRequest(Request[TalkResponse]):
     """An input pairs one of the thinker's rows with the talker's own ids, and runs once both are known.
 
     Until then the request sits out. Padding in place of a late row would change the speech.
     """
 
-    def __init__(self, profile: Profile, max_model_len: int) -> None:
+    def __init__(self, profile: TalkerSpec, max_model_len: int) -> None:
         super().__init__(Clock())
         self.profile = profile
         # The embeddings of the lead tokens, by token.

@@ -22,13 +22,13 @@ from tutti_runtime.layers.linear import fused_linear
 from tutti_talker.autoregressive.engine_talker import EngineTalker
 from tutti_talker.autoregressive.network import (
     POSITIONS,
-    Profile,
     TalkerNetwork,
+    TalkerSpec,
     default_first,
     guarded_head,
     states_spec,
 )
-from tutti_talker.autoregressive.speech_request import Speech
+from tutti_talker.autoregressive.speech_request import SpeechRequest
 from tutti_talker.autoregressive.streaming_input import Ids, Row
 
 # The id beside a row of the prompt. It embeds as zeros.
@@ -51,7 +51,7 @@ class Network(TalkerNetwork):
         codebook = min(vocabulary, config["token2wav_config"]["dit_config"]["num_embeds"] + 1)
         voices = default_first(_voice_tokens(files), "chelsie")
         ending = talker["tts_text_end_token_id"], talker["tts_text_pad_token_id"]
-        self.profile = Profile(
+        self.profile = TalkerSpec(
             name="Qwen2.5-Omni",
             takes=[states_spec(tensor_names.QWEN2_5_STATES, width, backend), POSITIONS],
             gives=TensorSpec(name=tensor_names.QWEN2_5_CODES, dtype=DATA_TYPE_INT32, width=1),
@@ -97,7 +97,7 @@ def _voice_tokens(files: ModelFiles) -> dict[str, int]:
     return tokens
 
 
-class Qwen25Speech(Speech[Network]):
+class Qwen25SpeechRequest(SpeechRequest[Network]):
     def __init__(self, start: TalkStart, network: Network, max_model_len: int) -> None:
         super().__init__(start, network, max_model_len)
         self.history.update(dict.fromkeys(network.penalized, 1))
@@ -118,4 +118,4 @@ class Qwen25Speech(Speech[Network]):
 
 class Qwen25OmniTalker(EngineTalker[Network]):
     network_type = Network
-    speech_type = Qwen25Speech
+    speech_type = Qwen25SpeechRequest

@@ -42,7 +42,7 @@ _PRICE = re.compile(rf"([$€£₹]){_AMOUNT}(?:[-–]\1?{_AMOUNT})?", re.IGNORE
 _SCALE = re.compile(r"(thousand|[mb]illion|trillion)([.,;:!?]*)")
 
 
-class English:
+class EnglishNormalizer:
     """Rewrites a stream of words."""
 
     def __init__(self) -> None:

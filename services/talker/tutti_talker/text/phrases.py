@@ -8,10 +8,10 @@ The word lists are English; other languages are cut by punctuation and length al
 import re
 from dataclasses import dataclass
 
-from tutti_talker.text.english import English
+from tutti_talker.text.english import EnglishNormalizer
 from tutti_talker.text.markup import MarkupFilter
-from tutti_talker.text.unicode_filter import ScriptFilter
-from tutti_talker.text.word_normalizer import BREAK, Words
+from tutti_talker.text.unicode_filter import UnicodeFilter
+from tutti_talker.text.word_normalizer import BREAK, WordNormalizer
 
 MOST_CHARACTERS = 240
 # Phrases stay short until this many words are out: "Sure," ends before a long sentence can be written.
@@ -69,9 +69,9 @@ class Phraser:
 
     def __init__(self, language: str = "en") -> None:
         self._markup = MarkupFilter()
-        self._scripts = ScriptFilter(language)
-        self._words = Words()
-        self._english = English() if language == "en" else None
+        self._scripts = UnicodeFilter(language)
+        self._words = WordNormalizer()
+        self._english = EnglishNormalizer() if language == "en" else None
         self._cutter = _Cutter(english=language == "en")
 
     @property

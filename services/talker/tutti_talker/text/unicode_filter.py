@@ -57,7 +57,7 @@ _PICTURE = regex.compile(r"[\p{Extended_Pictographic}\p{Variation_Selector}\p{Me
 _ATTACHED = regex.compile(r"[\p{M}\u200c]|(?=\p{L})\p{Script=Common}")
 
 
-class ScriptFilter:
+class UnicodeFilter:
     """Reads a character at a time, so how the text was split cannot matter."""
 
     def __init__(self, language: str) -> None:

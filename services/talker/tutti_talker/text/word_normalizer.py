@@ -37,7 +37,7 @@ _REWRITES = [
 ]
 
 
-class Words:
+class WordNormalizer:
     """Reads a character at a time, so how the text was split cannot matter."""
 
     def __init__(self) -> None:

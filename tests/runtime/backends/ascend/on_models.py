@@ -251,7 +251,7 @@ def test_minimind_talkers(variant, dtype):
     def talk(backend, leader=None):
         network = talker.Network(catalogue.resolve(str(golden.DATA / variant)), backend)
         start = TalkStart(voice="plain", sampling={"temperature": 0, "max_tokens": 12})
-        speech = watch(talker.MiniMindSpeech(start, network, 512), leader)
+        speech = watch(talker.MiniMindSpeechRequest(start, network, 512), leader)
         speech.receive(golden.thinker_rows(variant))
         run_to_rest(Engine(network, backend), speech)
         return speech

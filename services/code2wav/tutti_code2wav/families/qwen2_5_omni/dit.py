@@ -1,7 +1,7 @@
 """Qwen2.5-Omni's diffusion transformer, which turns noise into a mel spectrogram under the codes' guidance.
 
 Attention stays inside blocks of frames, but for a few layers that also see the block before or after.
-Those that look back carry one block's keys and values from each evaluation to the same one of the next
+Those that look back cache one block's keys and values from each evaluation to the same one of the next
 chunk, so the past is never computed again. The future has to be: a chunk ends in a block that is only
 context. Values are [batch, 2, blocks, frames, width], with the guided pass first and the blind one second.
 """
@@ -19,7 +19,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from tutti_code2wav.layers.sliding_window_transformer import rotary_for
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.streaming.cache import Carry
+from tutti_code2wav.streaming.cache import StreamingCache
 
 # Blocks at the end of a chunk that the next chunk computes again.
 LOOK_AHEAD = 1
@@ -38,7 +38,7 @@ class _Chunk:
     angles: tuple[Tensor, Tensor]
     # The attention mask, for each choice of neighbouring blocks.
     seen: dict[range, Tensor]
-    carry: Carry
+    cache: StreamingCache
 
 
 class Dit:
@@ -78,15 +78,15 @@ class Dit:
 
         Each request's frames run from its place in `firsts` to that in `ends`. The rest is padding.
         """
-        chunk = self._chunk(firsts, ends, noise.shape[1], noise.shape[2], Carry(kept))
+        chunk = self._chunk(firsts, ends, noise.shape[1], noise.shape[2], StreamingCache(kept))
         both = torch.stack((codes, torch.zeros_like(codes)), dim=1)
         given = self._from_code(self._embed(both)) + voices[:, :, None]
         given = given.repeat_interleave(self._repeats, dim=2).unflatten(2, noise.shape[1:3])
         turns = itertools.count()
         mel = _integrate(lambda mel: self._velocity(mel, given, next(turns), chunk), noise, self._steps)
-        return mel, chunk.carry.after()
+        return mel, chunk.cache.after()
 
-    def _chunk(self, firsts: Tensor, ends: Tensor, blocks: int, frames: int, carry: Carry) -> _Chunk:
+    def _chunk(self, firsts: Tensor, ends: Tensor, blocks: int, frames: int, cache: StreamingCache) -> _Chunk:
         offsets = torch.arange(-frames, (blocks + 1) * frames, device=firsts.device).view(-1, frames)
         positions = (firsts.view(-1, 1, 1, 1) + offsets).expand(-1, 2, -1, -1)
         real = (positions >= 0) & (positions < ends.view(-1, 1, 1, 1))
@@ -94,7 +94,7 @@ class Dit:
         seen = {sight: _neighbours(real, sight).flatten(0, 2)[:, None, None] for sight in sights}
         # A block of padding must see something, or its NaN would reach the block that looks ahead to it.
         seen = {sight: mask | ~mask.any(dim=-1, keepdim=True) for sight, mask in seen.items()}
-        return _Chunk(self._rotary(positions[:, :, 1:-1].flatten()), seen, carry)
+        return _Chunk(self._rotary(positions[:, :, 1:-1].flatten()), seen, cache)
 
     def _velocity(self, mel: Tensor, given: Tensor, turn: int, chunk: _Chunk) -> Tensor:
         x = self._from_mel(mel)[:, None] + given
@@ -139,7 +139,7 @@ class _Layer:
         if len(self.sight) > 1:
             last_wanted = kv[:, :, max(0, kv.shape[2] - 1 - LOOK_AHEAD), None]
             nothing = torch.zeros_like(last_wanted)
-            before = chunk.carry.swap(last_wanted) if -1 in self.sight else nothing
+            before = chunk.cache.swap(last_wanted) if -1 in self.sight else nothing
             kv = _neighbours(torch.cat((before, kv, nothing), dim=2), self.sight)
         q, k, v = (part.flatten(0, 2).transpose(1, 2) for part in (q, *kv.unbind(-3)))
         mixed = self._backend.attend_all(q, k, v, chunk.seen[self.sight])

@@ -16,13 +16,13 @@ from tutti.settings import StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
 from tutti_diffusion.engine.picture import Finished, Picture
-from tutti_diffusion.families.qwen_image.prompt_encoder import MAX_ROWS, PromptEncoder
+from tutti_diffusion.families.qwen_image.prompt_encoder import MAX_TOKENS, PromptEncoder
 from tutti_diffusion.families.qwen_image.vae import Decoder
 from tutti_diffusion.family import DiffusionFamily, unused, wants_tiles
 from tutti_diffusion.loading.files import fetch, part_weights
 from tutti_diffusion.loading.offload import Offloading
 from tutti_diffusion.loading.portable_layers import make_portable
-from tutti_diffusion.request import Abilities
+from tutti_diffusion.request import Capabilities
 from tutti_runtime.backends import Backend
 from tutti_runtime.layers.hf_modules import load_module
 
@@ -63,7 +63,7 @@ class QwenImage(DiffusionFamily):
         self._patch_side = self._decoder.scale * _PATCH
         self.batch_size = settings.max_num_seqs or _BATCH_SIZE
         # With one step, stretching the schedule to its last level divides by zero.
-        self.abilities = Abilities(128 * self._decoder.scale, self._patch_side, 50, range(2, 201))
+        self.abilities = Capabilities(128 * self._decoder.scale, self._patch_side, 50, range(2, 201))
 
     def review(self, order: DrawStart) -> list[Notice]:
         notices = []
@@ -73,7 +73,7 @@ class QwenImage(DiffusionFamily):
             notices.append(unused("negative_prompt", "true_cfg_scale is not above 1"))
         if any(map(self._prompts.is_cut, _prompts(order))):
             notices.append(
-                Notice(code="prompt_cut", message=f"Only a prompt's first {MAX_ROWS} tokens are read.")
+                Notice(code="prompt_cut", message=f"Only a prompt's first {MAX_TOKENS} tokens are read.")
             )
         return notices
 

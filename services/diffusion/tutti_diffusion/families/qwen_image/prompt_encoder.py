@@ -13,7 +13,7 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.hf_modules import load_module
 
-MAX_ROWS = 512
+MAX_TOKENS = 512
 # The model was trained on this very text, and on the rows that follow its first 34 tokens.
 _BEFORE = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
@@ -46,7 +46,7 @@ class PromptEncoder:
         self.encode = functools.lru_cache(_CACHED_PROMPTS)(self._encode)
 
     def is_cut(self, prompt: str) -> bool:
-        return len(self._tokens(prompt)) > _DROPPED + MAX_ROWS
+        return len(self._tokens(prompt)) > _DROPPED + MAX_TOKENS
 
     def _tokens(self, prompt: str) -> list[int]:
         return self._before + self._ids(f"user\n{prompt}") + self._after
@@ -56,6 +56,6 @@ class PromptEncoder:
 
     def _encode(self, prompt: str) -> Tensor:
         """[rows, width], on the host."""
-        ids = self._backend.place(torch.tensor([self._tokens(prompt)[: _DROPPED + MAX_ROWS]]))
+        ids = self._backend.place(torch.tensor([self._tokens(prompt)[: _DROPPED + MAX_TOKENS]]))
         rows: Tensor = self._model(input_ids=ids, use_cache=False).last_hidden_state[0, _DROPPED:]
         return rows.cpu()

@@ -27,8 +27,8 @@ from tutti_runtime.layers.config import ExpertsConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
 from tutti_talker.autoregressive.engine_talker import EngineTalker
-from tutti_talker.autoregressive.network import TOKEN_IDS, Profile, TalkerNetwork, states_spec
-from tutti_talker.autoregressive.speech_request import Speech
+from tutti_talker.autoregressive.network import TOKEN_IDS, TalkerNetwork, TalkerSpec, states_spec
+from tutti_talker.autoregressive.speech_request import SpeechRequest
 from tutti_talker.autoregressive.streaming_input import Ids, Row
 from tutti_talker.families.minimind_o.voice_cloning import RecordedVoice, load_voices
 
@@ -71,7 +71,7 @@ class Network(TalkerNetwork):
         self._load_speakers(checkpoint, list(recorded.values()))
         checkpoint.finish(lambda name: not name.startswith("talker."))
         numbers = {name: number for number, name in enumerate(recorded, 1)}
-        self.profile = Profile(
+        self.profile = TalkerSpec(
             name="MiniMind-O",
             takes=[states_spec(minimind_o.BRIDGE, thinker.hidden, backend), TOKEN_IDS],
             gives=TensorSpec(name="mimi.codes", dtype=DATA_TYPE_INT32, width=_LANES),
@@ -136,7 +136,7 @@ class Network(TalkerNetwork):
         return shared[:, None] + torch.stack([adapter(part) for adapter, part in lanes], dim=1)
 
 
-class MiniMindSpeech(Speech[Network]):
+class MiniMindSpeechRequest(SpeechRequest[Network]):
     def __init__(self, start: TalkStart, network: Network, max_model_len: int) -> None:
         super().__init__(start, network, max_model_len)
         self._voice = network.voices[self.voice]
@@ -214,7 +214,7 @@ class MiniMindSpeech(Speech[Network]):
 
 class MiniMindTalker(EngineTalker[Network]):
     network_type = Network
-    speech_type = MiniMindSpeech
+    speech_type = MiniMindSpeechRequest
 
     def load_network(self, model: Model, backend: Backend, settings: ModelSettings) -> Network:
         return Network(model, backend, settings)

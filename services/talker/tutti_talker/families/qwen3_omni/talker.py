@@ -27,13 +27,13 @@ from tutti_talker.autoregressive.engine_talker import EngineTalker
 from tutti_talker.autoregressive.network import (
     POSITIONS,
     TOKEN_IDS,
-    Profile,
     TalkerNetwork,
+    TalkerSpec,
     default_first,
     guarded_head,
     states_spec,
 )
-from tutti_talker.autoregressive.speech_request import Speech
+from tutti_talker.autoregressive.speech_request import SpeechRequest
 from tutti_talker.autoregressive.streaming_input import Ids, Row
 from tutti_talker.families.qwen3_omni.code_predictor import CodeEmbedding, CodePredictor
 
@@ -74,10 +74,10 @@ class Network(TalkerNetwork):
         self.decoder = Decoder(sizes, checkpoint, "talker.model", backend)
         checkpoint.finish(lambda name: not name.startswith("talker."))
 
-    def _profile(self, config: dict[str, Any], backend: Backend) -> Profile:
+    def _profile(self, config: dict[str, Any], backend: Backend) -> TalkerSpec:
         talker, tts_eos = config["talker_config"], config["tts_eos_token_id"]
         states = states_spec(tensor_names.QWEN3_STATES, talker["thinker_hidden_size"], backend)
-        return Profile(
+        return TalkerSpec(
             name="Qwen3-Omni",
             takes=[states, POSITIONS, TOKEN_IDS],
             gives=TensorSpec(name=tensor_names.QWEN3_CODES, dtype=DATA_TYPE_INT32, width=self._groups),
@@ -120,7 +120,7 @@ def _projection(checkpoint: Checkpoint, name: str, width: int, sizes: DecoderCon
     return lambda x: second(F.silu(first(x)))
 
 
-class Qwen3Speech(Speech[Network]):
+class Qwen3SpeechRequest(SpeechRequest[Network]):
     def __init__(self, start: TalkStart, network: Network, max_model_len: int) -> None:
         super().__init__(start, network, max_model_len)
         # The first rows of the turn that is being read, and of the assistant's last turn.
@@ -166,4 +166,4 @@ class Qwen3Speech(Speech[Network]):
 
 class Qwen3OmniTalker(EngineTalker[Network]):
     network_type = Network
-    speech_type = Qwen3Speech
+    speech_type = Qwen3SpeechRequest

@@ -13,10 +13,10 @@ from tutti.v1.stage_pb2 import FINISH_REASON_STOP
 from tutti.v1.talker_pb2 import TalkStart
 from tutti_runtime.backends import select_backend
 from tutti_runtime.engine.core import Engine
-from tutti_talker.families.minimind_o.talker import MiniMindSpeech, Network
+from tutti_talker.families.minimind_o.talker import MiniMindSpeechRequest, Network
 
 
-class Watched(MiniMindSpeech):
+class Watched(MiniMindSpeechRequest):
     def __init__(self, *arguments):
         self.logits = {}
         super().__init__(*arguments)
