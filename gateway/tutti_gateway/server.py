@@ -15,7 +15,7 @@ from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings
 from tutti.shutdown import DRAINING
 from tutti_gateway.admission import SHUTTING_DOWN
 from tutti_gateway.api.grpc import SERVICE_NAME, GatewayService
-from tutti_gateway.api.realtime.door import MAX_EVENT_BYTES, RealtimeDoor
+from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES, RealtimeDoor
 from tutti_gateway.api.rest.app import build_app
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.routing.stages import Stages

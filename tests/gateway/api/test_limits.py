@@ -11,7 +11,7 @@ from tests.gateway.api.realtime.test_session import socket
 from tests.gateway.scripted import QUESTION, Stage, gateway
 from tests.gateway.security.test_connections import post, sending
 from tutti.errors import TooLargeError
-from tutti_gateway.api.realtime.door import MAX_EVENT_BYTES
+from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES
 from tutti_gateway.api.rest import exchange
 from tutti_gateway.api.rest.fields import MAX_DEPTH, MAX_LIST_ITEMS, parse_json
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tutti.errors import TooLargeError, quoted
-from tutti_gateway.api.realtime.clip import Clip
 from tutti_gateway.api.realtime.items import Item
-from tutti_gateway.api.realtime.outbox import Outbox, new_id
+from tutti_gateway.api.realtime.send_queue import Outbox, new_id
+from tutti_gateway.api.realtime.user_audio import Clip
 from tutti_gateway.api.rest.fields import invalid
 
 MAX_ITEMS = 4096

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt, ToolCall
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, Modality
-from tutti_gateway.api.realtime.clip import Clip
-from tutti_gateway.api.realtime.microphone import MAX_TURN_MS
+from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
+from tutti_gateway.api.realtime.input_audio_buffer import MAX_TURN_MS
 from tutti_gateway.api.realtime.options import Options
-from tutti_gateway.api.realtime.outbox import new_id
-from tutti_gateway.api.realtime.sound import Decoder, seconds_in
-from tutti_gateway.api.realtime.spoken import Spoken
-from tutti_gateway.api.realtime.work import Work
+from tutti_gateway.api.realtime.playback_position import Spoken
+from tutti_gateway.api.realtime.send_queue import new_id
+from tutti_gateway.api.realtime.session_tasks import Work
+from tutti_gateway.api.realtime.user_audio import Clip
 from tutti_gateway.api.rest.exchange import Json
 from tutti_gateway.api.rest.fields import Fields, invalid, parse_json
 from tutti_gateway.api.rest.media_options import item_options

@@ -11,7 +11,7 @@ from tutti.sound import SAMPLE_RATE
 from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
 from tutti.v1.prompt_pb2 import Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
-from tutti_gateway.api.realtime.sound import FORMATS, PCM
+from tutti_gateway.api.realtime.audio_formats import FORMATS, PCM
 from tutti_gateway.api.rest.exchange import Json
 from tutti_gateway.api.rest.fields import Fields, invalid, unsupported
 from tutti_gateway.api.rest.tools import as_it_came, may_call

@@ -10,13 +10,13 @@ from tutti.errors import TuttiError
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.prompt_pb2 import ToolCall
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice
+from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS, Encoder, seconds_of
 from tutti_gateway.api.realtime.conversation import ROOT, Conversation
-from tutti_gateway.api.realtime.draft import Draft
+from tutti_gateway.api.realtime.early_response import Draft
 from tutti_gateway.api.realtime.items import NO_SPEECH, Item
-from tutti_gateway.api.realtime.outbox import Outbox, new_id
-from tutti_gateway.api.realtime.sound import BYTES_PER_MS, Encoder, seconds_of
-from tutti_gateway.api.realtime.spoken import Spoken
-from tutti_gateway.api.realtime.work import Work
+from tutti_gateway.api.realtime.playback_position import Spoken
+from tutti_gateway.api.realtime.send_queue import Outbox, new_id
+from tutti_gateway.api.realtime.session_tasks import Work
 from tutti_gateway.api.rest.exchange import Json, error_json, message_json
 
 # A client that falls further behind slows its own stages.

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError, TuttiError, quoted
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
-from tutti_gateway.api.realtime.clip import Clip
+from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
 from tutti_gateway.api.realtime.conversation import Conversation
-from tutti_gateway.api.realtime.draft import Draft
+from tutti_gateway.api.realtime.early_response import Draft
+from tutti_gateway.api.realtime.input_audio_buffer import Microphone, Started, Stopped
 from tutti_gateway.api.realtime.items import Item, check_takes, read_item
-from tutti_gateway.api.realtime.microphone import Microphone, Started, Stopped
 from tutti_gateway.api.realtime.options import Options, default_options, for_response, for_session
-from tutti_gateway.api.realtime.outbox import Outbox, new_id
+from tutti_gateway.api.realtime.playback_position import Spoken
 from tutti_gateway.api.realtime.response import Response
-from tutti_gateway.api.realtime.sound import Decoder, seconds_in
-from tutti_gateway.api.realtime.spoken import Spoken
-from tutti_gateway.api.realtime.work import Work
+from tutti_gateway.api.realtime.send_queue import Outbox, new_id
+from tutti_gateway.api.realtime.session_tasks import Work
+from tutti_gateway.api.realtime.user_audio import Clip
 from tutti_gateway.api.rest.exchange import Json, error_json
 from tutti_gateway.api.rest.fields import Fields, invalid, typed
 from tutti_gateway.media.fetch import decode_base64

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tutti.sound import SAMPLE_RATE
-from tutti_gateway.api.realtime.sound import Resampler
+from tutti_gateway.api.realtime.audio_formats import Resampler
 
 WINDOW_MS = 32
 _RATE = 16_000

@@ -26,9 +26,9 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, HearResponse, TextDelta, ThinkResponse
-from tutti_gateway.api.realtime import conversation, door, microphone
-from tutti_gateway.api.realtime.sound import Decoder, Encoder
-from tutti_gateway.api.realtime.spoken import Spoken
+from tutti_gateway.api.realtime import conversation, input_audio_buffer, websocket
+from tutti_gateway.api.realtime.audio_formats import Decoder, Encoder
+from tutti_gateway.api.realtime.playback_position import Spoken
 
 QUESTION = "What is the capital of France?"
 STORY = "one two three four five six seven eight nine ten"

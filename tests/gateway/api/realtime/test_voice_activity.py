@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from tests.gateway.api.realtime.client import speech
-from tutti_gateway.api.realtime.sound import Resampler
+from tutti_gateway.api.realtime.audio_formats import Resampler
 from tutti_gateway.api.realtime.voice_activity import VoiceActivity
 
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError
+from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS
 from tutti_gateway.api.realtime.options import MAX_PADDING_MS, TurnDetection
-from tutti_gateway.api.realtime.sound import BYTES_PER_MS
 from tutti_gateway.api.realtime.voice_activity import WINDOW_MS, VoiceActivity
 
 MAX_TURN_MS = 600_000

@@ -7,9 +7,9 @@ from tutti.errors import TuttiError
 from tutti.sound import whole_file
 from tutti.v1.prompt_pb2 import Media, Part, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
+from tutti_gateway.api.realtime.audio_formats import seconds_of
 from tutti_gateway.api.realtime.options import Transcription
-from tutti_gateway.api.realtime.sound import seconds_of
-from tutti_gateway.api.realtime.work import Work
+from tutti_gateway.api.realtime.session_tasks import Work
 
 
 class Clip:

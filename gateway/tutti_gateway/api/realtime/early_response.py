@@ -7,7 +7,7 @@ from tutti.errors import InvalidRequestError, TuttiError
 from tutti.v1.gateway_pb2 import ChatResponse
 from tutti_gateway.api.realtime.items import Item, messages_of
 from tutti_gateway.api.realtime.options import Options
-from tutti_gateway.api.realtime.work import Work
+from tutti_gateway.api.realtime.session_tasks import Work
 from tutti_gateway.pipeline.byte_queue import Pipe
 from tutti_gateway.pipeline.call import Call
 

@@ -10,9 +10,9 @@ from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, Unavail
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
 from tutti_gateway.api.realtime.options import check_model
-from tutti_gateway.api.realtime.outbox import Outbox
+from tutti_gateway.api.realtime.send_queue import Outbox
 from tutti_gateway.api.realtime.session import Session
-from tutti_gateway.api.realtime.work import DOOR, Work
+from tutti_gateway.api.realtime.session_tasks import DOOR, Work
 from tutti_gateway.api.rest.exchange import error_response
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
