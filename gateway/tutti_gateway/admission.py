@@ -12,13 +12,10 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from tutti.errors import OverloadedError, UnavailableError
+from tutti.errors import OverloadedError
 from tutti.settings import GatewaySettings
-from tutti.shutdown import DRAINING, Shutdown
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.stages import Stages
-
-SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
 
 # The bodies of all open requests together. A small one is never refused for the sake of the large.
 MAX_HELD_BYTES = 2 << 30
@@ -33,20 +30,12 @@ _UPLOAD_RETRY_SECONDS = 5
 
 
 class Admission(Collector):
-    def __init__(self, settings: GatewaySettings, stages: Stages, shutdown: Shutdown) -> None:
-        self._settings, self._stages, self._shutdown = settings, stages, shutdown
+    def __init__(self, settings: GatewaySettings, stages: Stages) -> None:
+        self._settings, self._stages = settings, stages
         self._held_bytes = 0
         # A picture takes far longer than a reply, and on another stage, so neither waits for the other.
         self.replies = Queue("replies", settings, functools.partial(self._places, "thinker"))
         self.pictures = Queue("pictures", settings, functools.partial(self._places, "diffusion"))
-
-    @contextlib.contextmanager
-    def admitting(self) -> Iterator[None]:
-        """Wraps each request: refuses it during a drain, and makes a later drain wait for it."""
-        if self._shutdown.begun.is_set():
-            raise UnavailableError(SHUTTING_DOWN, code=DRAINING)
-        with self._shutdown.holding():
-            yield
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[Callable[[int], None]]:
@@ -107,7 +96,7 @@ class Queue:
         self._usual_seconds = 1.0
 
     @contextlib.asynccontextmanager
-    async def place(self, call: Call) -> AsyncIterator[None]:
+    async def slot(self, call: Call) -> AsyncIterator[None]:
         """Wraps the part of a request that runs on the stages."""
         turn = asyncio.Event()
         self.waiting.append(turn)
@@ -115,10 +104,11 @@ class Queue:
             self._let_in()
             if not turn.is_set():
                 await self._wait(turn, call)
-            began = time.monotonic()
+            began, call.is_admitted = time.monotonic(), True
             yield
             self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 8
         finally:
+            call.is_admitted = False
             # Its turn may have come just as it left.
             if turn.is_set():
                 self.running -= 1
@@ -143,7 +133,7 @@ class Queue:
         except TimeoutError:
             raise self._refusal("timeout", f"no turn came in {seconds} s (--max-queue-seconds)") from None
         finally:
-            call.facts["queue_seconds"] = waited = time.monotonic() - began
+            call.log_fields["queue_seconds"] = waited = time.monotonic() - began
             self.waits += 1
             self.waited_seconds += waited
 

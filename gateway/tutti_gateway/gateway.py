@@ -1,21 +1,25 @@
-"""What the gateway does, for every door: chat, speak and transcribe.
+"""The operations that all three APIs share: chat, speak, transcribe and draw.
 
-Each is a generator. A bad request fails before the first event, and closing the generator cancels the stages.
+Each is a context manager that waits for admission and then gives a stream of events. A bad request fails
+before the first event. Leaving the block cancels the stages.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from typing import TypeVar
 
 from tutti import pieces, sampling
-from tutti.errors import InvalidRequestError
+from tutti.errors import InvalidRequestError, UnavailableError
 from tutti.seeds import new_seed, seed_of
 from tutti.settings import GatewaySettings
-from tutti.shutdown import Shutdown
+from tutti.shutdown import DRAINING, Shutdown
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.gateway_pb2 import (
     ChatResponse,
     ChatStart,
     GatewayServiceDescribeResponse,
+    GatewayServiceDrawRequest,
+    GatewayServiceDrawResponse,
     SpeakRequest,
     SpeakResponse,
     SpeechOptions,
@@ -37,15 +41,19 @@ from tutti_gateway.admission import Admission
 from tutti_gateway.media.audio_encoder import format_name
 from tutti_gateway.media.fetch import Fetcher
 from tutti_gateway.metrics import Metrics
-from tutti_gateway.pipeline import validation
+from tutti_gateway.pipeline import images, validation
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.relay import Relay
-from tutti_gateway.pipeline.stage_call import Leg
+from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.cache_affinity import cache_keys
 from tutti_gateway.routing.pool import Resolver, look_up
 from tutti_gateway.routing.replica import Replica
 from tutti_gateway.routing.stages import Stages
 
+T = TypeVar("T")
+Operation = contextlib.AbstractAsyncContextManager[AsyncGenerator[T, None]]
+
+SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
 # Clients written for OpenAI have these names built in.
 OPENAI_VOICES = {
     "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable",
@@ -68,11 +76,39 @@ class Gateway:
         self.stages = Stages(settings, resolve)
         self.metrics = Metrics(self.stages)
         self.shutdown = Shutdown()
-        self.admission = Admission(settings, self.stages, self.shutdown)
-        self.speaks_unasked = "audio" in settings.default_modalities
+        self.admission = Admission(settings, self.stages)
+        self.audio_by_default = "audio" in settings.default_modalities
 
-    def open_leg(self, call: Call, replica: Replica, method: str) -> contextlib.closing[Leg]:
-        return contextlib.closing(Leg(self.stages, self.metrics, call, replica, method))
+    @contextlib.contextmanager
+    def open_request(self, call: Call, api: str, route: str) -> Iterator[None]:
+        """Wraps every request: counts and logs it, refuses it during a drain, or makes the drain wait."""
+        with self.metrics.request(call, api, route):
+            if self.shutdown.begun.is_set():
+                raise UnavailableError(SHUTTING_DOWN, code=DRAINING)
+            with self.shutdown.holding():
+                yield
+
+    @contextlib.asynccontextmanager
+    async def admit(self, call: Call, draws: bool) -> AsyncIterator[None]:
+        """Waits for a slot and holds it. Every operation does this by itself.
+
+        A caller enters it first only to put off its own work, such as parsing, until the wait is over.
+        """
+        queue = self.admission.pictures if draws else self.admission.replies
+        async with contextlib.nullcontext() if call.is_admitted else queue.slot(call):
+            yield
+
+    def chat(self, start: ChatStart, call: Call) -> Operation[ChatResponse]:
+        return self._run(self._chat(start, call), call)
+
+    def speak(self, request: SpeakRequest, call: Call) -> Operation[SpeakResponse]:
+        return self._run(self._speak(request, call), call)
+
+    def transcribe(self, recording: Recording, call: Call, model: str = "") -> Operation[TranscribeResponse]:
+        return self._run(self._transcribe(recording, call, model), call)
+
+    def draw(self, request: GatewayServiceDrawRequest, call: Call) -> Operation[GatewayServiceDrawResponse]:
+        return self._run(images.draw(self.stages, self.metrics, request, call), call, draws=True)
 
     async def describe(self) -> GatewayServiceDescribeResponse:
         await self.stages.refresh()
@@ -86,8 +122,15 @@ class Gateway:
             stages=self.stages.statuses(),
         )
 
-    async def chat(self, start: ChatStart, call: Call) -> AsyncGenerator[ChatResponse, None]:
-        outputs = start.modalities or [MODALITY_AUDIO if self.speaks_unasked else MODALITY_TEXT]
+    @contextlib.asynccontextmanager
+    async def _run(
+        self, events: AsyncGenerator[T, None], call: Call, draws: bool = False
+    ) -> AsyncIterator[AsyncGenerator[T, None]]:
+        async with self.admit(call, draws), contextlib.aclosing(events):
+            yield events
+
+    async def _chat(self, start: ChatStart, call: Call) -> AsyncGenerator[ChatResponse, None]:
+        outputs = start.modalities or [MODALITY_AUDIO if self.audio_by_default else MODALITY_TEXT]
         roles = self._roles_for(outputs)
         call.cache_keys = cache_keys(start.prompt)
         chain = self.stages.choose(roles, call.cache_keys)
@@ -107,7 +150,7 @@ class Gateway:
             async for event in relay.events():
                 yield event
 
-    async def speak(self, request: SpeakRequest, call: Call) -> AsyncGenerator[SpeakResponse, None]:
+    async def _speak(self, request: SpeakRequest, call: Call) -> AsyncGenerator[SpeakResponse, None]:
         roles = self._roles_for([MODALITY_AUDIO])
         chain = self.stages.choose(roles[1:])
         talker = chain[0].info
@@ -134,8 +177,8 @@ class Gateway:
                 if (kind := event.WhichOneof("kind")) in ("audio", "notice", "done"):
                     yield SpeakResponse(**{kind: getattr(event, kind)})
 
-    async def transcribe(
-        self, recording: Recording, call: Call, model: str = ""
+    async def _transcribe(
+        self, recording: Recording, call: Call, model: str
     ) -> AsyncGenerator[TranscribeResponse, None]:
         (thinker,) = self.stages.choose(["thinker"])
         info = thinker.info
@@ -149,7 +192,7 @@ class Gateway:
         recording.media.modality = MODALITY_AUDIO
         if not recording.HasField("seed"):
             recording.seed = new_seed()
-        with self.open_leg(call, thinker, "Hear") as leg:
+        with contextlib.closing(StageCall(self.stages, self.metrics, call, thinker, "Hear")) as leg:
             await self._fetcher.fill([recording.media])
             media = [HearRequest(media_piece=piece) for piece in pieces.detach_media([recording.media])]
             leg.ask([HearRequest(start=recording), *media])

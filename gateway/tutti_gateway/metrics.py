@@ -91,9 +91,13 @@ class Metrics:
                 self._seconds.labels(route).observe(seconds)
         if cause := cause_of(error):
             self._errors.labels((isinstance(error, TuttiError) and error.stage) or "gateway", cause).inc()
+        if door == "rest" and isinstance(error, TuttiError):
+            call.log_fields.setdefault("status", error.http_status)  # A refusal is logged before it is sent.
         stages = {role: call.stages[role] for role in self._stages.roles if role in call.stages}
         logs.request(
-            call.id, error, {"door": door, "route": route, "seconds": seconds, **call.facts, "stages": stages}
+            call.id,
+            error,
+            {"door": door, "route": route, "seconds": seconds, **call.log_fields, "stages": stages},
         )
 
     def _count(self, role: str, state: str) -> int:

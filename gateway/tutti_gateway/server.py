@@ -13,11 +13,10 @@ from tutti import logs, rpc
 from tutti.errors import SetupError
 from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings
 from tutti.shutdown import DRAINING
-from tutti_gateway.admission import SHUTTING_DOWN
 from tutti_gateway.api.grpc import SERVICE_NAME, GatewayService
-from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES, RealtimeDoor
+from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES, RealtimeMiddleware
 from tutti_gateway.api.rest.app import build_app
-from tutti_gateway.gateway import Gateway
+from tutti_gateway.gateway import SHUTTING_DOWN, Gateway
 from tutti_gateway.routing.stages import Stages
 from tutti_gateway.security.connections import HttpConnection, WebSocketConnection, drop_stalled
 from tutti_gateway.security.tls import load_tls
@@ -110,7 +109,7 @@ class _HttpServer(uvicorn.Server):
     def __init__(self, gateway: Gateway, tls: ssl.SSLContext | None) -> None:
         self._patience = gateway.settings.client_timeout_seconds
         config = uvicorn.Config(
-            RealtimeDoor(build_app(gateway), gateway),
+            RealtimeMiddleware(build_app(gateway), gateway),
             http=HttpConnection,
             ws=WebSocketConnection,
             ssl_context_factory=(lambda *_: tls) if tls else None,

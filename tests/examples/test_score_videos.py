@@ -65,8 +65,8 @@ async def test_a_set_is_scored_overall_and_by_group(tmp_path):
     ]
     (tmp_path / "qa.json").write_text(json.dumps(questions, indent=1), "utf-16")
     thinker = Stage("thinker", say_the_videos_bytes, inputs=[MODALITY_TEXT, MODALITY_VIDEO])
-    async with gateway(thinker) as doors:
-        flags = "--output-dir", "scores", "--url", str(doors.http.base_url)
+    async with gateway(thinker) as apis:
+        flags = "--output-dir", "scores", "--url", str(apis.http.base_url)
         command = [sys.executable, score_videos.__file__, "qa.json", ".", *flags]
         result = await asyncio.to_thread(
             subprocess.run, command, cwd=tmp_path, capture_output=True, text=True

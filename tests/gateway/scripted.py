@@ -169,7 +169,7 @@ def chain(thinker=None, talker=None, code2wav=None):
 
 
 @dataclasses.dataclass
-class Doors:
+class RunningGateway:
     http: httpx.AsyncClient
     grpc: GatewayServiceStub
     channel: grpc.aio.Channel
@@ -215,7 +215,7 @@ async def gateway(*stages, resolve=None, **options):
             grpc.aio.insecure_channel(f"{HOST}:{settings.grpc_port}") as channel,
         ):
             await http.get("/health")
-            yield Doors(http, GatewayServiceStub(channel), channel, served, serving)
+            yield RunningGateway(http, GatewayServiceStub(channel), channel, served, serving)
     finally:
         served.shutdown.hurry()
         await serving

@@ -41,16 +41,16 @@ class Gate:
 
 @contextlib.asynccontextmanager
 async def full(*others, **settings):
-    """A gateway whose one place is taken until `doors.gate` opens."""
+    """A gateway whose one place is taken until `apis.gate` opens."""
     gate = Gate()
-    async with gateway(thinker := Stage("thinker", gate), *others, **NO_QUEUE | settings) as doors:
-        doors.gate, doors.thinker, doors.queue = gate.opened, thinker, doors.gateway.admission.replies
-        first = asyncio.create_task(doors.chat(QUESTION))
+    async with gateway(thinker := Stage("thinker", gate), *others, **NO_QUEUE | settings) as apis:
+        apis.gate, apis.thinker, apis.queue = gate.opened, thinker, apis.gateway.admission.replies
+        first = asyncio.create_task(apis.chat(QUESTION))
         await until(lambda: thinker.open_calls)
-        yield doors
+        yield apis
         gate.opened.set()
         assert (await first).status_code == 200
-        await until(lambda: not doors.queue.running and not doors.queue.waiting)
+        await until(lambda: not apis.queue.running and not apis.queue.waiting)
 
 
 def asking(text):
@@ -60,20 +60,20 @@ def asking(text):
 async def test_speech_goes_on_while_others_wait_in_order_and_the_rest_get_429():
     gate = Gate()
     stages = chain(gate)
-    async with gateway(*stages, max_concurrent_requests=1, max_queued_requests=3) as doors:
-        queue, waiting = doors.gateway.admission.replies, []
-        async with doors.stream(SPOKEN) as listener:
+    async with gateway(*stages, max_concurrent_requests=1, max_queued_requests=3) as apis:
+        queue, waiting = apis.gateway.admission.replies, []
+        async with apis.stream(SPOKEN) as listener:
             for name in "abc":
-                waiting.append(asyncio.create_task(doors.chat(asking(name))))
+                waiting.append(asyncio.create_task(apis.chat(asking(name))))
                 await until(lambda: len(queue.waiting) == len(waiting))
-            refused = await doors.chat(QUESTION)
-            during = await doors.metrics()
-            assert (await doors.http.get("/v1/models")).is_success
+            refused = await apis.chat(QUESTION)
+            during = await apis.metrics()
+            assert (await apis.http.get("/v1/models")).is_success
             assert len(stages[0].starts) == 1
             gate.opened.set()
             heard = [event async for event in events(listener)]
         assert [(await task).status_code for task in waiting] == [200] * 3
-        after = await doors.metrics()
+        after = await apis.metrics()
     assert heard[-1] == "[DONE]"
     assert any(x["choices"][0]["delta"].get("audio", {}).get("data") for x in heard[:-1])
     assert [x.prompt.messages[0].parts[0].text for x in stages[0].starts] == ["Hi", "a", "b", "c"]
@@ -87,48 +87,48 @@ async def test_speech_goes_on_while_others_wait_in_order_and_the_rest_get_429():
 
 
 async def test_a_wait_has_an_end():
-    async with full(max_queued_requests=1, max_queue_seconds=0.1) as doors:
-        refused = await doors.chat(QUESTION)
+    async with full(max_queued_requests=1, max_queue_seconds=0.1) as apis:
+        refused = await apis.chat(QUESTION)
         assert (refused.status_code, "--max-queue-seconds" in refused.text) == (429, True)
 
 
 async def test_a_client_that_leaves_frees_its_place_in_the_queue():
-    async with full(max_queued_requests=3) as doors, connect(doors.http.base_url) as client:
-        over_rest = asyncio.create_task(doors.chat(QUESTION))
-        over_grpc = doors.grpc.Chat(iter([ChatRequest(start=START)]))
+    async with full(max_queued_requests=3) as apis, connect(apis.http.base_url) as client:
+        over_rest = asyncio.create_task(apis.chat(QUESTION))
+        over_grpc = apis.grpc.Chat(iter([ChatRequest(start=START)]))
         await client.write("Hi")
         await client.connection.response.create()
-        await until(lambda: len(doors.queue.waiting) == 3)
+        await until(lambda: len(apis.queue.waiting) == 3)
         over_rest.cancel()
         over_grpc.cancel()
         await client.connection.response.cancel()
-        await until(lambda: not doors.queue.waiting)
-    assert len(doors.thinker.starts) == 1
+        await until(lambda: not apis.queue.waiting)
+    assert len(apis.thinker.starts) == 1
 
 
 async def test_every_door_refuses_in_its_own_way_and_pictures_are_counted_apart():
-    async with full(Stage("diffusion")) as doors, connect(doors.http.base_url) as client:
+    async with full(Stage("diffusion")) as apis, connect(apis.http.base_url) as client:
         for route in ("audio/speech", "audio/transcriptions"):
-            assert (await doors.http.post(f"/v1/{route}")).status_code == 429
+            assert (await apis.http.post(f"/v1/{route}")).status_code == 429
         with pytest.raises(grpc.aio.AioRpcError) as caught:
-            await doors.grpc.Speak(SpeakRequest(text="Hi")).read()
+            await apis.grpc.Speak(SpeakRequest(text="Hi")).read()
         assert caught.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
         assert caught.value.trailing_metadata()["retry-after"] == "1"
-        assert (await doors.http.post("/v1/images/generations", json={"prompt": "A cat"})).is_success
-        assert (await doors.chat({**QUESTION, "modalities": ["image"]})).is_success
+        assert (await apis.http.post("/v1/images/generations", json={"prompt": "A cat"})).is_success
+        assert (await apis.chat({**QUESTION, "modalities": ["image"]})).is_success
         await client.write("Hi")
         await client.connection.response.create()
         assert (await client.next("error")).error.code == "overloaded"
         assert (await client.next("response.done")).response.status == "failed"
-        doors.gate.set()
-        await until(lambda: not doors.queue.running)
+        apis.gate.set()
+        await until(lambda: not apis.queue.running)
         assert (await client.respond()).status == "completed"
 
 
 async def test_a_spoken_turn_needs_only_one_place():
     async with (
-        gateway(Thinker(), max_concurrent_requests=1) as doors,
-        connect(doors.http.base_url) as client,
+        gateway(Thinker(), max_concurrent_requests=1) as apis,
+        connect(apis.http.base_url) as client,
     ):
         await client.update(**MANUAL)
         for _ in range(2):
@@ -139,34 +139,34 @@ async def test_a_spoken_turn_needs_only_one_place():
 
 async def test_the_default_follows_the_replicas_that_serve():
     thinkers = [Stage("thinker", max_num_seqs=64), Stage("thinker", max_num_seqs=24)]
-    async with gateway(*thinkers, Stage("diffusion", max_num_seqs=1)) as doors:
-        metrics = await doors.metrics()
+    async with gateway(*thinkers, Stage("diffusion", max_num_seqs=1)) as apis:
+        metrics = await apis.metrics()
         assert [metrics["tutti_admission_places", name] for name in ("replies", "pictures")] == [176, 32]
         thinkers[0].state = "draining"
-        assert (await doors.metrics())["tutti_admission_places", "replies"] == 48
+        assert (await apis.metrics())["tutti_admission_places", "replies"] == 48
 
 
 async def test_large_bodies_share_a_budget_that_small_ones_never_meet(monkeypatch):
     monkeypatch.setattr(admission, "MAX_HELD_BYTES", 3 << 20)
     large = {**QUESTION, "user": "x" * ((3 << 20) - 200)}
-    async with full(max_queued_requests=9) as doors:
-        waiting = [asyncio.create_task(doors.chat(large))]
-        await until(lambda: doors.queue.waiting)
-        assert "limit of 3 MiB" in (await doors.chat(large)).text
+    async with full(max_queued_requests=9) as apis:
+        waiting = [asyncio.create_task(apis.chat(large))]
+        await until(lambda: apis.queue.waiting)
+        assert "limit of 3 MiB" in (await apis.chat(large)).text
         with pytest.raises(grpc.aio.AioRpcError, match="limit of 3 MiB"):
-            await doors.grpc.Speak(SpeakRequest(text=large["user"])).read()
-        waiting.append(asyncio.create_task(doors.chat({**QUESTION, "user": "x" * 9999})))
-        await until(lambda: len(doors.queue.waiting) == 2)
-        doors.gate.set()
+            await apis.grpc.Speak(SpeakRequest(text=large["user"])).read()
+        waiting.append(asyncio.create_task(apis.chat({**QUESTION, "user": "x" * 9999})))
+        await until(lambda: len(apis.queue.waiting) == 2)
+        apis.gate.set()
         assert [(await task).status_code for task in waiting] == [200, 200]
-        assert (await doors.chat(large)).status_code == 200
+        assert (await apis.chat(large)).status_code == 200
 
 
 async def test_the_clients_ask_again_when_they_are_told_to():
-    async with full(max_concurrent_requests=3) as doors:
-        address, url = f"127.0.0.1:{doors.gateway.settings.grpc_port}", doors.gateway.settings.url
-        others = [asyncio.create_task(doors.chat(QUESTION)) for _ in range(2)]
-        await until(lambda: doors.queue.running == 3)
+    async with full(max_concurrent_requests=3) as apis:
+        address, url = f"127.0.0.1:{apis.gateway.settings.grpc_port}", apis.gateway.settings.url
+        others = [asyncio.create_task(apis.chat(QUESTION)) for _ in range(2)]
+        await until(lambda: apis.queue.running == 3)
         async with AsyncClient(address, max_retries=0) as impatient, AsyncClient(address) as client:
             with pytest.raises(OverloadedError):
                 await impatient.chat("Hi")
@@ -178,8 +178,8 @@ async def test_the_clients_ask_again_when_they_are_told_to():
                     asyncio.to_thread(blocking.chat, "Hi"),
                     asyncio.to_thread(list, streamed),
                 )
-                await until(lambda: doors.queue.refused["full"] >= 4)
-                doors.gate.set()
+                await until(lambda: apis.queue.refused["full"] >= 4)
+                apis.gate.set()
                 first, second, chunks = await replies
         await asyncio.gather(*others)
     assert (first.text, second.text, "there" in json.dumps(chunks)) == ("Hello there.", "Hello there.", True)
@@ -190,10 +190,10 @@ async def test_a_batch_loses_no_row_to_a_server_with_little_room(tmp_path):
     (tmp_path / "input").write_text("a\nb\nc\n")
 
     async def before(prompt):
-        await until(lambda: doors.gateway.admission.replies.refused["full"])
+        await until(lambda: apis.gateway.admission.replies.refused["full"])
 
-    async with gateway(Echo(before), max_concurrent_requests=2, max_queued_requests=0) as doors:
+    async with gateway(Echo(before), max_concurrent_requests=2, max_queued_requests=0) as apis:
         began = time.monotonic()
-        assert await batch_here(tmp_path, doors) == 0
+        assert await batch_here(tmp_path, apis) == 0
     assert [row["text"] for row in results_in(tmp_path)] == ["A", "B", "C"]
     assert time.monotonic() - began >= 1

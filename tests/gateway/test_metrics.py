@@ -14,7 +14,7 @@ from tutti.v1.code2wav_pb2 import VocodeResponse
 from tutti.v1.gateway_pb2 import ChatRequest, GatewayServiceDescribeRequest
 from tutti.v1.stage_pb2 import StageDone, StageLoad
 from tutti.v1.thinker_pb2 import ThinkResponse
-from tutti_gateway.pipeline.byte_queue import Pipe
+from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.playback import Playback
 
 SECRET = "swordfish"
@@ -48,7 +48,7 @@ def test_a_listener_runs_dry_only_when_all_that_came_has_been_played():
 
 
 async def test_a_pipe_counts_only_the_time_that_it_was_full():
-    pipe = Pipe(1000)
+    pipe = ByteQueue(1000)
     await pipe.put("small", 1)
     await anext(pipe)
     assert pipe.full_seconds == 0
@@ -64,14 +64,14 @@ async def test_speech_that_comes_late_is_an_underrun(seconds, playback):
         await write(ACCEPTED["code2wav"])
         sound = VocodeResponse(audio={"samples": tensors.encode(np.zeros(int(16_000 * seconds), np.float32))})
         await write(sound)
-        await until(lambda: doors.gateway.metrics.registry.get_sample_value("tutti_audio_seconds_total"))
+        await until(lambda: apis.gateway.metrics.registry.get_sample_value("tutti_audio_seconds_total"))
         await asyncio.sleep(0.3)
         await write(sound)
         await write(VocodeResponse(done=DONE))
 
-    async with gateway(*chain(code2wav=vocode)) as doors:
-        timings = (await doors.chat({**SPOKEN, "include_timings": True})).json()["timings"]
-        metrics = await doors.metrics()
+    async with gateway(*chain(code2wav=vocode)) as apis:
+        timings = (await apis.chat({**SPOKEN, "include_timings": True})).json()["timings"]
+        metrics = await apis.metrics()
     assert nonzero(metrics, "tutti_spoken_replies_total") == {(playback,): 1}
     assert metrics["tutti_playback_underruns_total",] == (playback == "stuttered")
     assert (metrics["tutti_playback_underrun_seconds_total",] > 0.2) == (playback == "stuttered")
@@ -83,16 +83,16 @@ async def test_a_replys_times_are_counted_and_logged(lines):
     async def think(requests, write):
         await write(ACCEPTED["thinker"])
         await write(ThinkResponse(delta={"text": SECRET}))
-        await until(lambda: doors.gateway.metrics.registry.get_sample_value(first_tokens))
+        await until(lambda: apis.gateway.metrics.registry.get_sample_value(first_tokens))
         for _ in range(3):
             await asyncio.sleep(0.05)
             await write(ThinkResponse(delta={"text": SECRET}))
         await write(ThinkResponse(done=StageDone(queue_seconds=7, total_seconds=900, tokens=4)))
 
     first_tokens, stages = "tutti_time_to_first_token_seconds_count", chain(think)
-    async with gateway(*stages) as doors:
-        await doors.chat(SPOKEN, headers={"x-request-id": 'a" b=%s'})
-        metrics = await doors.metrics()
+    async with gateway(*stages) as apis:
+        await apis.chat(SPOKEN, headers={"x-request-id": 'a" b=%s'})
+        metrics = await apis.metrics()
     assert metrics["tutti_time_between_tokens_seconds_count",] == 3
     assert (
         0.14
@@ -132,10 +132,10 @@ async def test_each_replicas_load_and_state():
         memory_total_bytes=4000,
     )
     loading.state, draining.state = "loading", "draining"
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         await down.stop()
-        await until(lambda: doors.gateway.stages.replicas[-1].problem)
-        metrics = await doors.metrics()
+        await until(lambda: apis.gateway.stages.replicas[-1].problem)
+        metrics = await apis.metrics()
     states = ("serving", "loading", "draining", "down")
     assert nonzero(metrics, "tutti_stage_replicas") == {("thinker", state): 1 for state in states}
     assert {k[0].removeprefix("tutti_stage_"): v for k, v in metrics.items() if busy.address in k} == {
@@ -172,9 +172,9 @@ async def test_each_replicas_load_and_state():
 async def test_an_error_is_counted_by_stage_and_cause_and_its_words_are_not_logged(
     lines, caplog, error, outcome, cause
 ):
-    async with gateway(*chain(talker=fails_with(error))) as doors:
-        await doors.chat(SPOKEN)
-        metrics = await doors.metrics()
+    async with gateway(*chain(talker=fails_with(error))) as apis:
+        await apis.chat(SPOKEN)
+        metrics = await apis.metrics()
     assert nonzero(metrics, "tutti_errors_total") == {(cause, "talker"): 1}
     assert nonzero(metrics, "tutti_requests_total") == {("rest", outcome, "chat"): 1}
     assert [(x["outcome"], x["cause"], x["failed_stage"]) for x in lines()] == [(outcome, cause, "talker")]
@@ -183,9 +183,9 @@ async def test_an_error_is_counted_by_stage_and_cause_and_its_words_are_not_logg
 
 async def test_every_route_of_both_doors_has_one_line_and_no_label_is_the_users(lines):
     key = {"authorization": "Bearer sesame"}
-    async with gateway(*chain(), api_key="sesame") as doors:
+    async with gateway(*chain(), api_key="sesame") as apis:
         ids = [
-            (await doors.http.request(method, path, json=body, headers=headers)).headers["x-request-id"]
+            (await apis.http.request(method, path, json=body, headers=headers)).headers["x-request-id"]
             for method, path, body, headers in (
                 ("POST", "/v1/chat/completions", QUESTION, {}),
                 ("POST", "/v1/chat/completions", {**QUESTION, SECRET: 1}, key),
@@ -199,13 +199,13 @@ async def test_every_route_of_both_doors_has_one_line_and_no_label_is_the_users(
         ]
         start = ChatRequest(start={"prompt": {"token_ids": [1]}})
         for call in (
-            doors.grpc.Describe(GatewayServiceDescribeRequest()),
-            doors.grpc.Chat(iter([start]), metadata=tuple(key.items())),
+            apis.grpc.Describe(GatewayServiceDescribeRequest()),
+            apis.grpc.Chat(iter([start]), metadata=tuple(key.items())),
         ):
             assert await call.initial_metadata()
             ids.append((await call.initial_metadata())["x-request-id"])
             await until(lambda: len(lines()) == len(ids))
-        metrics = await doors.metrics()
+        metrics = await apis.metrics()
     assert [line["id"] for line in lines()] == ids
     assert [(line["door"], line["route"], line.get("cause")) for line in lines()] == [
         ("rest", "chat", "unauthenticated"),
@@ -233,7 +233,7 @@ async def test_every_route_of_both_doors_has_one_line_and_no_label_is_the_users(
 )
 async def test_a_range_error_over_grpc_names_its_stage(role, start, param):
     start = {"prompt": {"token_ids": [1]}, "modalities": ["MODALITY_AUDIO"], **start}
-    async with gateway(*chain()) as doors:
+    async with gateway(*chain()) as apis:
         with pytest.raises(grpc.aio.AioRpcError, match=f"The {role}'s top_p must be from 0 to 1") as caught:
-            await doors.grpc.Chat(iter([ChatRequest(start=start)])).read()
+            await apis.grpc.Chat(iter([ChatRequest(start=start)])).read()
     assert caught.value.trailing_metadata()["tutti-param"] == param

@@ -15,7 +15,7 @@ from tutti import catalogue, plugins
 from tutti.settings import StageSettings
 from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE
-from tutti_gateway.routing.compatibility import misfit
+from tutti_gateway.routing.compatibility import incompatibility
 
 THINKERS = plugins.names("families.thinker")
 MEDIA = {MODALITY_IMAGE: qwen_media.picture(), MODALITY_AUDIO: qwen_media.sound(0, 0.5)}
@@ -65,7 +65,7 @@ def test_every_family_starts_in_bfloat16_without_its_frozen_encoders(infos, role
 def test_a_stage_fits_its_own_family_and_is_refused_by_every_other(infos, sender, receiver):
     for first, second in itertools.product(*(plugins.names(f"families.{x}") for x in (sender, receiver))):
         lends_a_voice = (receiver, second) == ("talker", "piper")
-        problem = misfit(infos[sender, first], infos[receiver, second])
+        problem = incompatibility(infos[sender, first], infos[receiver, second])
         assert bool(problem) == (first != second and not lends_a_voice), (first, second, problem)
 
 

@@ -54,13 +54,13 @@ async def cuttable(*servers):
 
     async def same_when_cut(ask, compare, roles=ROLES, shares=(0.5,)):
         async def run(role=None, cut_at=None):
-            await until(lambda: not any(x.problem or x.is_in_doubt() for x in doors.gateway.stages.replicas))
-            before = await doors.metrics()
+            await until(lambda: not any(x.problem or x.is_in_doubt() for x in apis.gateway.stages.replicas))
+            before = await apis.metrics()
             for name, own in wires.items():
                 own.count, own.cut_at = 0, cut_at if name == role else None
-            answer, sizes = await ask(doors), {name: own.count for name, own in wires.items()}
+            answer, sizes = await ask(apis), {name: own.count for name, own in wires.items()}
             key = "tutti_retries_total", role or "thinker"
-            return answer, sizes, (await doors.metrics())[key] - before[key]
+            return answer, sizes, (await apis.metrics())[key] - before[key]
 
         expected, sizes, _ = await run()
         for role in roles:
@@ -80,7 +80,7 @@ async def cuttable(*servers):
             role: tuple([await wires[role].lead_to(own[role].address, stack) for own in stages])
             for role in ROLES
         }
-        doors = await stack.enter_async_context(gateway(**addresses))
+        apis = await stack.enter_async_context(gateway(**addresses))
         yield same_when_cut
 
 
@@ -93,12 +93,12 @@ async def collected(call):
 
 def chat(**start):
     request = ChatRequest(start={"modalities": [MODALITY_AUDIO, MODALITY_CODES], **start})
-    return lambda doors: collected(doors.grpc.Chat(iter([request])))
+    return lambda apis: collected(apis.grpc.Chat(iter([request])))
 
 
 def speak(text, **sampling):
     request = SpeakRequest(text=text, speech={"talker_sampling": {"seed": 3, **sampling}})
-    return lambda doors: collected(doors.grpc.Speak(request))
+    return lambda apis: collected(apis.grpc.Speak(request))
 
 
 def same_reply(got, expected):
@@ -133,9 +133,9 @@ async def test_compact_reads_aloud_and_transcribes(compact):
         *clips.spoken("The river is wide. " * 3 + "We will cross it at dawn, by the old bridge.")
     )
 
-    async def transcribe(doors):
+    async def transcribe(apis):
         options = {"files": {"file": sound}, "data": {"response_format": "srt"}}
-        return (await doors.http.post("/v1/audio/transcriptions", **options)).raise_for_status().text
+        return (await apis.http.post("/v1/audio/transcriptions", **options)).raise_for_status().text
 
     def equal(got, expected):
         assert got == expected

@@ -56,9 +56,9 @@ async def test_each_address_of_a_name_is_held_to_that_name(issue):
     )
     options = {"thinker": (f"thinker.test:{first.port}",), **issue("gateway.test")}
     hosts = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
-    async with gateway(first, second, impostor, resolve=lambda _: hosts, **options) as doors:
-        assert {(await doors.chat(QUESTION)).status_code for _ in range(4)} == {200}
-        assert "does not name the host" in (await doors.health_is(200))["stages"][2]["problem"]
+    async with gateway(first, second, impostor, resolve=lambda _: hosts, **options) as apis:
+        assert {(await apis.chat(QUESTION)).status_code for _ in range(4)} == {200}
+        assert "does not name the host" in (await apis.health_is(200))["stages"][2]["problem"]
     assert [len(stage.starts) for stage in (first, second, impostor)] == [2, 2, 0]
 
 
@@ -73,11 +73,11 @@ async def test_each_address_of_a_name_is_held_to_that_name(issue):
 )
 async def test_health_tells_of_a_refused_handshake(issue, stages_signer, gateways_signer, words):
     thinker = Stage("thinker", tls=stages_signer and identity(issue(signer=stages_signer)).for_server())
-    async with gateway(thinker, **issue(signer=gateways_signer) if gateways_signer else {}) as doors:
+    async with gateway(thinker, **issue(signer=gateways_signer) if gateways_signer else {}) as apis:
         async with asyncio.timeout(30):
-            while words not in (await doors.health_is(503))["stages"][0]["problem"]:
+            while words not in (await apis.health_is(503))["stages"][0]["problem"]:
                 await asyncio.sleep(0.1)
-        assert (await doors.chat(QUESTION)).status_code == 503
+        assert (await apis.chat(QUESTION)).status_code == 503
     assert not thinker.starts
 
 

@@ -6,7 +6,7 @@ nothing before the key is checked, and a client that stalls or sends nonsense is
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -19,14 +19,13 @@ from tutti.v1.gateway_pb2 import (
     ChatStart,
     GatewayServiceDescribeRequest,
     GatewayServiceDrawRequest,
+    GatewayServiceDrawResponse,
     SpeakRequest,
     TranscribeRequest,
 )
 from tutti.v1.prompt_pb2 import Recording
-from tutti_gateway.admission import Queue
-from tutti_gateway.gateway import Gateway
+from tutti_gateway.gateway import Gateway, Operation
 from tutti_gateway.pipeline.call import MAX_SECONDS, Call
-from tutti_gateway.pipeline.images import draw, in_pieces
 from tutti_gateway.security.auth import check_key
 
 M = TypeVar("M", bound=Message)
@@ -37,7 +36,6 @@ SERVICE_NAME = "tutti.v1.GatewayService"
 class GatewayService:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._replies, self._pictures = gateway.admission.replies, gateway.admission.pictures
 
     def attach(self, server: grpc.aio.Server) -> None:
         methods = (self.Describe, self.Chat, self.Speak, self.Transcribe, self.Draw)
@@ -45,44 +43,59 @@ class GatewayService:
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
     async def Describe(self, _: object, context: rpc.Context) -> None:
-        async with self._admitted(context, "describe") as stream:
+        async with self._open(context, "describe") as stream:
             await stream.read_one(GatewayServiceDescribeRequest)
             await stream.write(await self._gateway.describe())
 
     async def Chat(self, _: object, context: rpc.Context) -> None:
-        async with self._admitted(context, "chat") as stream:
+        async with self._open(context, "chat") as stream:
             requests = stream.read(ChatRequest)
             start = await rpc.read_start(requests, ChatStart)
             await pieces.attach_media(pieces.media_of(start.prompt), rpc.read_each(requests, "media_piece"))
-            await stream.answer(self._replies, self._gateway.chat(start, stream.call))
+            await stream.answer(self._gateway.chat(start, stream.call))
 
     async def Speak(self, _: object, context: rpc.Context) -> None:
-        async with self._admitted(context, "speech") as stream:
+        async with self._open(context, "speech") as stream:
             request = await stream.read_one(SpeakRequest)
-            await stream.answer(self._replies, self._gateway.speak(request, stream.call))
+            await stream.answer(self._gateway.speak(request, stream.call))
 
     async def Transcribe(self, _: object, context: rpc.Context) -> None:
-        async with self._admitted(context, "transcription") as stream:
+        async with self._open(context, "transcription") as stream:
             requests = stream.read(TranscribeRequest)
             recording = await rpc.read_start(requests, Recording)
             await pieces.attach_media([recording.media], rpc.read_each(requests, "media_piece"))
-            await stream.answer(self._replies, self._gateway.transcribe(recording, stream.call))
+            await stream.answer(self._gateway.transcribe(recording, stream.call))
 
     async def Draw(self, _: object, context: rpc.Context) -> None:
-        async with self._admitted(context, "images") as stream:
+        async with self._open(context, "images") as stream:
             request = await stream.read_one(GatewayServiceDrawRequest)
-            await stream.answer(self._pictures, in_pieces(draw(self._gateway, request, stream.call)))
+            async with self._gateway.draw(request, stream.call) as events:
+                async for event in events:
+                    for piece in in_pieces(event):
+                        await stream.write(piece)
 
     @contextlib.asynccontextmanager
-    async def _admitted(self, context: rpc.Context, route: str) -> AsyncIterator["_Stream"]:
-        gateway, admission = self._gateway, self._gateway.admission
+    async def _open(self, context: rpc.Context, route: str) -> AsyncIterator["_Stream"]:
+        gateway = self._gateway
         call = Call(rpc.metadata_value(context, rpc.REQUEST_ID_KEY), context.time_remaining())
         async with rpc.reporting_errors(context, call.id):
             await context.send_initial_metadata(((rpc.REQUEST_ID_KEY, call.id),))
-            with gateway.metrics.request(call, "grpc", route), admission.admitting():
+            with gateway.open_request(call, "grpc", route):
                 check_key(gateway.settings.api_key, rpc.metadata_value(context, "authorization").encode())
-                with admission.receiving() as count:
+                with gateway.admission.receiving() as count:
                     yield _Stream(context, call, count, gateway.settings.client_timeout_seconds)
+
+
+def in_pieces(event: GatewayServiceDrawResponse) -> Iterator[GatewayServiceDrawResponse]:
+    """Splits a large picture, so that no message exceeds gRPC's default limit."""
+    data = event.picture.data
+    if len(data) <= pieces.PIECE_BYTES:
+        yield event
+        return
+    for start in range(0, len(data), pieces.PIECE_BYTES):
+        event.picture.data = data[start : start + pieces.PIECE_BYTES]
+        event.picture.continues = start + pieces.PIECE_BYTES < len(data)
+        yield GatewayServiceDrawResponse(picture=event.picture)
 
 
 class _Stream:
@@ -115,8 +128,8 @@ class _Stream:
                 f"A message is not a valid {kind.DESCRIPTOR.full_name}. Make the stubs from Tutti's protos."
             ) from None
 
-    async def answer(self, queue: Queue, events: AsyncGenerator[Message, None]) -> None:
-        async with queue.place(self.call), contextlib.aclosing(events):
+    async def answer(self, operation: Operation[M]) -> None:
+        async with operation as events:
             async for event in events:
                 await self.write(event)
 

@@ -11,7 +11,7 @@ T = TypeVar("T")
 _OVERHEAD_BYTES = 512
 
 
-class Pipe(Generic[T]):
+class ByteQueue(Generic[T]):
     """Any number of writers, and one reader that iterates over it."""
 
     def __init__(self, limit_bytes: int) -> None:

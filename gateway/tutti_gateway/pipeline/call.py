@@ -13,10 +13,11 @@ class Call:
     def __init__(self, client_id: str = "", seconds: float | None = None) -> None:
         self.id = rpc.request_id(client_id)
         self.cache_keys = CacheKeys()
+        self.is_admitted = False
         # What ended it, if that was not its answer.
         self.error: BaseException | None = None
         # For the log: numbers and words of our own, never the user's.
-        self.facts: logs.Fields = {}
+        self.log_fields: logs.Fields = {}
         self.stages: dict[str, logs.Fields] = {}
         self._arrived = time.monotonic()
         self._seconds = MAX_SECONDS if seconds is None else min(seconds, MAX_SECONDS)

@@ -6,16 +6,17 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from tutti import tensors
 from tutti.errors import InvalidRequestError, TuttiError, UnavailableError
-from tutti.pieces import PIECE_BYTES, join_frames
+from tutti.pieces import join_frames
 from tutti.seeds import new_seed
 from tutti.v1.diffusion_pb2 import DrawRequest, DrawResponse, DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, GatewayServiceDrawResponse, PictureFile
 from tutti.v1.tensor_pb2 import Frame
-from tutti_gateway.gateway import Gateway
 from tutti_gateway.media.image_encoder import check_format, picture_file
+from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.pipeline.stage_call import Leg
+from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.pipeline.validation import check_model
+from tutti_gateway.routing.stages import Stages
 
 Event = GatewayServiceDrawResponse
 
@@ -24,28 +25,28 @@ _OPENAI_MODELS = ("dall-e-2", "dall-e-3", "gpt-image-1", "gpt-image-1-mini", "gp
 
 
 async def draw(
-    gateway: Gateway, request: GatewayServiceDrawRequest, call: Call
+    stages: Stages, metrics: Metrics, request: GatewayServiceDrawRequest, call: Call
 ) -> AsyncGenerator[Event, None]:
-    if "diffusion" not in gateway.stages.roles:
+    if "diffusion" not in stages.roles:
         raise InvalidRequestError(
             "This server cannot draw, since it has no diffusion stage. Start it with --image-model.",
             code="unsupported_modality",
         )
-    (replica,) = gateway.stages.choose(["diffusion"])
+    (replica,) = stages.choose(["diffusion"])
     model = replica.info.model
-    check_model(request.model, model, (gateway.stages.known("thinker").model, *_OPENAI_MODELS))
+    check_model(request.model, model, (stages.known("thinker").model, *_OPENAI_MODELS))
     kind, quality = request.format or "png", request.quality if request.HasField("quality") else None
     check_format(kind, quality)
     start = DrawStart(seed=new_seed())
     start.MergeFrom(request.start)
-    with gateway.open_leg(call, replica, "Draw") as leg:
+    with contextlib.closing(StageCall(stages, metrics, call, replica, "Draw")) as leg:
         leg.ask([DrawRequest(start=start)])
         steps = 0
         async for response in _each_once(leg):
             if response.HasField("progress"):
                 steps = response.progress.steps // (start.count or 1)
                 if response.progress.step:
-                    gateway.metrics.step_seconds.labels("diffusion").observe(response.progress.seconds)
+                    metrics.step_seconds.labels("diffusion").observe(response.progress.seconds)
                 yield Event(progress=response.progress)
             elif response.HasField("notice"):
                 yield Event(notice=response.notice)
@@ -67,21 +68,7 @@ async def draw(
     yield Event(done=response.done)
 
 
-async def in_pieces(events: AsyncGenerator[Event, None]) -> AsyncGenerator[Event, None]:
-    """For the gRPC door: no message passes gRPC's default limit."""
-    async with contextlib.aclosing(events):
-        async for event in events:
-            data = event.picture.data
-            if len(data) <= PIECE_BYTES:
-                yield event
-                continue
-            for first in range(0, len(data), PIECE_BYTES):
-                event.picture.data = data[first : first + PIECE_BYTES]
-                event.picture.continues = first + PIECE_BYTES < len(data)
-                yield Event(picture=event.picture)
-
-
-async def _read(leg: Leg) -> DrawResponse:
+async def _read(leg: StageCall) -> DrawResponse:
     try:
         response: DrawResponse = await leg.read()
     except TuttiError as error:
@@ -92,7 +79,7 @@ async def _read(leg: Leg) -> DrawResponse:
     return response
 
 
-async def _each_once(leg: Leg) -> AsyncIterator[DrawResponse]:
+async def _each_once(leg: StageCall) -> AsyncIterator[DrawResponse]:
     """Up to `done`, with whole frames. A replica that takes over draws from the start, with the same seed."""
     step, drawn = -1, set()
     parts: list[Frame] = []

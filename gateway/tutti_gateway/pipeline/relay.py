@@ -16,11 +16,11 @@ from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, ThinkRequest, ThinkStart
 from tutti_gateway.media.audio_encoder import StreamEncoder
 from tutti_gateway.metrics import Hop, Metrics
-from tutti_gateway.pipeline.byte_queue import Pipe
+from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.playback import Playback
-from tutti_gateway.pipeline.resume import Bookmark, Trail
-from tutti_gateway.pipeline.stage_call import Leg
+from tutti_gateway.pipeline.resume import FrameHistory, ResumeState
+from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.replica import Replica
 from tutti_gateway.routing.stages import Stages
 
@@ -40,12 +40,12 @@ class Relay:
         self._stages = stages
         self._call = call
         self._metrics = metrics
-        self._legs: dict[str, Leg] = {}
+        self._legs: dict[str, StageCall] = {}
         self._hops: dict[tuple[str, str], Hop] = {}
         self._dones: dict[str, StageDone] = {}
-        self._events: Pipe[ChatResponse] = Pipe(_UNREAD_BYTES)
+        self._events: ByteQueue[ChatResponse] = ByteQueue(_UNREAD_BYTES)
         self._playback = Playback()
-        self._mark = Bookmark()
+        self._mark = ResumeState()
         self._gives_codes = False
         self._codes_given = 0
         self._audio_format = "pcm"
@@ -63,7 +63,10 @@ class Relay:
 
     def open_talker(self, replica: Replica, start: TalkStart, gives_codes: bool = False) -> None:
         self._gives_codes, self._mark.talk = gives_codes, start
-        self._mark.trails = {"thinker": Trail(replica.info.takes), "talker": Trail(replica.info.gives)}
+        self._mark.trails = {
+            "thinker": FrameHistory(replica.info.takes),
+            "talker": FrameHistory(replica.info.gives),
+        }
         self._open(replica, "Talk")
         self._legs["talker"].begin(self._mark.opening("talker"))  # `think` or `say` follows.
 
@@ -90,10 +93,12 @@ class Relay:
         if self._work:
             self._work.cancel()
         self._close_legs()
-        self._call.facts |= {f.name: value for f, value in self.summary.ListFields() if f.name in _LOGGED}
+        self._call.log_fields |= {
+            f.name: value for f, value in self.summary.ListFields() if f.name in _LOGGED
+        }
         # A reply that was given up counts too: stutter is a reason to give up.
         if self.summary.audio_seconds:
-            self._call.facts["underruns"] = self._playback.underruns
+            self._call.log_fields["underruns"] = self._playback.underruns
             self._metrics.spoken_replies.labels("stuttered" if self._playback.underruns else "smooth").inc()
 
     async def _run(self) -> Exception | None:
@@ -250,7 +255,7 @@ class Relay:
         return self.summary
 
     def _open(self, replica: Replica, method: str) -> None:
-        leg = self._legs[replica.role] = Leg(self._stages, self._metrics, self._call, replica, method)
+        leg = self._legs[replica.role] = StageCall(self._stages, self._metrics, self._call, replica, method)
         self._hops["gateway", replica.role] = leg.hop
         leg.on_move = functools.partial(self._resume, replica.role)
 

@@ -21,7 +21,7 @@ from tutti.v1.thinker_pb2 import ThinkRequest, ThinkStart
 MAX_KEPT_BYTES = 3 << 20
 
 
-class Trail:
+class FrameHistory:
     """The frames that one stage has given."""
 
     def __init__(self, tensors: Iterable[TensorSpec] = ()) -> None:
@@ -62,13 +62,13 @@ def _rows(frame: Frame) -> int:
     return len(frame.text)
 
 
-class Bookmark:
+class ResumeState:
     """How far each stage of one reply has come, and the messages that open a stream there."""
 
     def __init__(self) -> None:
         self.think, self.talk, self.vocode = ThinkStart(), TalkStart(), VocodeStart()
         self.credit: Credit | None = None
-        self.trails = {"thinker": Trail(), "talker": Trail()}
+        self.trails = {"thinker": FrameHistory(), "talker": FrameHistory()}
         # What the talker reads where there is no thinker.
         self.said: list[Frame] = []
         self._media: list[bytes] = []
@@ -94,7 +94,7 @@ class Bookmark:
         return [first, *(TalkRequest(frame=x) for x in self.said or self.trails["thinker"].frames())]
 
 
-class Repeats:
+class RepeatFilter:
     """Picks out what a stage says again at the start of a new stream."""
 
     def __init__(self, role: str) -> None:

@@ -11,8 +11,8 @@ from tutti.v1 import code2wav_pb2, diffusion_pb2, talker_pb2, thinker_pb2
 from tutti.v1.stage_pb2 import StageDone
 from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.pipeline.resume import Repeats
-from tutti_gateway.pipeline.stage_stream import Link
+from tutti_gateway.pipeline.resume import RepeatFilter
+from tutti_gateway.pipeline.stage_stream import StageStream
 from tutti_gateway.routing.replica import Replica
 from tutti_gateway.routing.stages import Stages
 
@@ -27,7 +27,7 @@ _SERVICES = {
 _MAX_DEATHS = 2
 
 
-class Leg:
+class StageCall:
     """When its replica is lost, it opens a stream to another and calls `on_move`, which must `begin` again.
 
     The stream opens at once, before `begin`. A replica that starts to drain waits for it from then on.
@@ -43,7 +43,7 @@ class Leg:
         self._facts = call.stages.setdefault(self.role, {})
         # What the replica said of itself then. Its address may since have gone to another model.
         self._info = replica.info
-        self._repeats = Repeats(self.role)
+        self._repeats = RepeatFilter(self.role)
         # Those that failed it since it last had an answer.
         self._failed: list[Replica] = []
         self._deaths = 0
@@ -115,10 +115,10 @@ class Leg:
         self.on_move = None  # It holds the request's media in a cycle, which only a full collection frees.
         self._link.close()
 
-    def _open(self, replica: Replica) -> Link:
+    def _open(self, replica: Replica) -> StageStream:
         self._facts["replica"] = replica.address
         replica.note_request(self._call.cache_keys)
-        return Link(replica, self._method, self._call)
+        return StageStream(replica, self._method, self._call)
 
     def _move(self, error: TuttiError) -> None:
         if not isinstance(error, UnavailableError) or error.code != "stage_unavailable":

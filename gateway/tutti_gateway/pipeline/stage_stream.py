@@ -23,7 +23,7 @@ from tutti.errors import (
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
 from tutti_gateway.metrics import Hop
-from tutti_gateway.pipeline.byte_queue import Pipe
+from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.replica import Replica
 
@@ -37,14 +37,14 @@ _STATUS_SECONDS, _STATUS_POLL_SECONDS = 1, 0.005
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
 
 
-class Link:
+class StageStream:
     """Writes from its own task, so that a stage that does not read holds up nothing else."""
 
     def __init__(self, replica: Replica, method: Method, call: Call) -> None:
         """Calls the method. Nothing is sent before `begin`."""
         self.replica = replica
         self.met_drain = False
-        self._outbox: Pipe[tuple[bytes, Hop, float]] = Pipe(_OUTBOX_BYTES)
+        self._outbox: ByteQueue[tuple[bytes, Hop, float]] = ByteQueue(_OUTBOX_BYTES)
         self._failure: TuttiError | None = None
         # It passes bytes, not messages, so that a frame can go on as it came.
         start: Any = replica.channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")

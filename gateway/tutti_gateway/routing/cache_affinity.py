@@ -40,7 +40,7 @@ def _fingerprint(part: Part) -> int:
     return hash((len(content), content[:: len(content) // _SAMPLED_ITEMS + 1]))
 
 
-class Warmth:
+class CacheAffinity:
     """Forgets the least recently used."""
 
     def __init__(self) -> None:

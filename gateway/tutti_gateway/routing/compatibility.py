@@ -5,7 +5,7 @@ from tutti.v1.stage_pb2 import StageInfo
 from tutti.v1.tensor_pb2 import TensorSpec
 
 
-def misfit(sender: StageInfo, receiver: StageInfo) -> str:
+def incompatibility(sender: StageInfo, receiver: StageInfo) -> str:
     """Why `receiver` cannot follow `sender`, or "" if it can."""
     given = [_described(spec) for spec in sender.gives]
     for wanted in map(_described, receiver.takes):

@@ -11,7 +11,7 @@ from tutti import rpc, stage_tls
 from tutti.errors import TuttiError, UnavailableError
 from tutti.v1.stage_pb2 import DescribeRequest, StageInfo, StageLoad
 from tutti.v1.stage_pb2_grpc import StageServiceStub
-from tutti_gateway.routing.cache_affinity import CacheKeys, Warmth
+from tutti_gateway.routing.cache_affinity import CacheAffinity, CacheKeys
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Replica:
         self.open_requests: set[Callable[[TuttiError], None]] = set()
         self.last_message_at = 0.0
         self.last_opened_at = 0.0
-        self.warmth = Warmth()
+        self.warmth = CacheAffinity()
         self._others_requests = 0
         self._stub = StageServiceStub(self.channel)
         self._misses = 0
@@ -134,7 +134,7 @@ class Replica:
     def _note(self, problem: str, load: StageLoad | None = None) -> None:
         if problem and not self.problem:
             logger.log(logging.INFO if problem == _DRAINING else logging.WARNING, "the %s %s", self, problem)
-            self.warmth = Warmth()  # It comes back as a new process.
+            self.warmth = CacheAffinity()  # It comes back as a new process.
         elif self.problem and not problem:
             logger.info("the %s serves", self)
         self.problem, self.load, self._misses = problem, load, 0

@@ -10,7 +10,7 @@ from tutti.settings import GatewaySettings
 from tutti.v1.gateway_pb2 import StageStatus
 from tutti.v1.stage_pb2 import StageInfo
 from tutti_gateway.routing.cache_affinity import CacheKeys
-from tutti_gateway.routing.compatibility import can_replace, misfit
+from tutti_gateway.routing.compatibility import can_replace, incompatibility
 from tutti_gateway.routing.pool import Pool, Resolver
 from tutti_gateway.routing.replica import Replica
 
@@ -135,7 +135,7 @@ def _no_address(role: str, name: str) -> str:
 def _problem_after(sender: Replica | None, replica: Replica) -> str:
     if replica.problem:
         return f"The {replica} {replica.problem}. {_TRY_AGAIN}"
-    if sender and (reason := misfit(sender.info, replica.info)):
+    if sender and (reason := incompatibility(sender.info, replica.info)):
         return (
             f"The {replica} ({replica.info.model}) does not fit the {sender} ({sender.info.model}): "
             f"{reason}. Start both with the same --model and --voice."

@@ -51,14 +51,14 @@ def failed(response):
     return response.status_code >= 500 or b'"server_error"' in response.content
 
 
-async def bodies(doors, rng, count):
+async def bodies(apis, rng, count):
     for _ in range(count):
         path, body = rng.choice(fuzzing.BODIES)
-        response = await doors.http.post(path, content=(sent := fuzzing.spoilt_json(body, rng)))
+        response = await apis.http.post(path, content=(sent := fuzzing.spoilt_json(body, rng)))
         yield response.is_success, failed(response) and (sent[:600], response.text[-300:])
 
 
-async def forms(doors, rng, count):
+async def forms(apis, rng, count):
     for _ in range(count):
         fields = {
             name: str(fuzzing.spoilt(x, rng)) if rng.random() < 0.1 else x for name, x in fuzzing.FORM.items()
@@ -70,14 +70,14 @@ async def forms(doors, rng, count):
         options = {"data": fields, "files": {"file": file}, "headers": {"content-type": kind}}
         sent = httpx.Request("POST", "/", **options).read()
         sent = fuzzing.spoilt_bytes(sent, rng) if rng.random() < 0.6 else sent
-        response = await doors.http.post("/v1/audio/transcriptions", content=sent, headers=options["headers"])
+        response = await apis.http.post("/v1/audio/transcriptions", content=sent, headers=options["headers"])
         yield response.is_success, failed(response) and (kind, sent[:600], response.text[-300:])
 
 
-async def events(doors, rng, count):
+async def events(apis, rng, count):
     """Sessions of 25 events. After each comes one that is always refused, to mark its end."""
     for _ in range(count // 25):
-        async with socket(doors, max_queue=None) as client:
+        async with socket(apis, max_queue=None) as client:
             for _ in range(25):
                 event = rng.choice(fuzzing.EVENTS)
                 sent = fuzzing.spoilt_json(event, rng) if rng.random() < 0.7 else json.dumps(event)
@@ -90,12 +90,12 @@ async def events(doors, rng, count):
                 yield not any('"type":"error"' in x for x in answers), faults and (sent[:600], faults)
 
 
-async def messages(doors, rng, count):
+async def messages(apis, rng, count):
     for _ in range(count):
         method, message = rng.choice(MESSAGES)
         sent = fuzzing.spoilt_message(message, rng).SerializeToString()
         sent = fuzzing.spoilt_bytes(sent, rng) if rng.random() < 0.25 else sent
-        call = doors.channel.unary_stream(f"/tutti.v1.GatewayService/{method}")(sent, timeout=120)
+        call = apis.channel.unary_stream(f"/tutti.v1.GatewayService/{method}")(sent, timeout=120)
         with contextlib.suppress(grpc.aio.AioRpcError):
             async for _ in call:
                 pass
@@ -103,16 +103,16 @@ async def messages(doors, rng, count):
         yield code == _CODES.OK, code not in _FINE and (method, sent[:300], await call.details())
 
 
-async def fuzz(doors, kind, count, seed=0):
-    outcomes = [outcome async for outcome in kind(doors, random.Random(seed), count)]
+async def fuzz(apis, kind, count, seed=0):
+    outcomes = [outcome async for outcome in kind(apis, random.Random(seed), count)]
     assert [fault for _, fault in outcomes if fault] == []
     # Else it would prove only the first check, or none.
     taken = collections.Counter(is_taken for is_taken, _ in outcomes)
     assert min(taken[True], taken[False]) > count // 50, taken
 
 
-def run_schemathesis(doors, examples):
-    schema = schemathesis.openapi.from_url(f"{doors.gateway.settings.url}/openapi.json")
+def run_schemathesis(apis, examples):
+    schema = schemathesis.openapi.from_url(f"{apis.gateway.settings.url}/openapi.json")
     for result in schema.get_all_operations():
         modes = [result.ok().as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 
@@ -134,13 +134,13 @@ def scripted():
 
 @pytest.mark.parametrize(("kind", "count"), [(bodies, 300), (forms, 100), (events, 200), (messages, 150)])
 async def test_our_parsers(kind, count):
-    async with scripted() as doors:
-        await fuzz(doors, kind, count)
+    async with scripted() as apis:
+        await fuzz(apis, kind, count)
 
 
 async def test_what_schemathesis_makes_of_our_openapi():
-    async with scripted() as doors:
-        await asyncio.to_thread(run_schemathesis, doors, 8)
+    async with scripted() as apis:
+        await asyncio.to_thread(run_schemathesis, apis, 8)
 
 
 def test_a_batch_row_is_sent_or_has_a_reason(tmp_path):
@@ -170,7 +170,7 @@ def real_stages():
 )
 async def test_on_the_real_stages(real_stages, kind, count):
     """The gateway is in this process, so that the URLs that it is given lead nowhere."""
-    async with gateway(**real_stages) as doors:
+    async with gateway(**real_stages) as apis:
         await (
-            asyncio.to_thread(kind, doors, count) if kind is run_schemathesis else fuzz(doors, kind, count, 1)
+            asyncio.to_thread(kind, apis, count) if kind is run_schemathesis else fuzz(apis, kind, count, 1)
         )

@@ -1,6 +1,7 @@
-"""The gRPC door of the real `compact` model."""
+"""The gRPC API of the real `compact` model."""
 
 import base64
+import random
 
 import grpc
 import pytest
@@ -14,6 +15,7 @@ from tutti.v1.gateway_pb2 import (
     ChatRequest,
     ChatStart,
     GatewayServiceDescribeRequest,
+    GatewayServiceDrawResponse,
     SpeakRequest,
     SpeechOptions,
     TranscribeRequest,
@@ -21,6 +23,7 @@ from tutti.v1.gateway_pb2 import (
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, Sampling
+from tutti_gateway.api.grpc import in_pieces
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +65,7 @@ def test_chat_with_media_past_one_message(stub):
     assert last.done.audio_seconds > 0
 
 
-def test_what_speak_says_transcribe_hears(stub):
+def test_transcribe_recognizes_what_speak_says(stub):
     speech = SpeechOptions(format="mp3", talker_sampling=Sampling(seed=1))
     file = b"".join(
         event.audio for event in stub.Speak(SpeakRequest(text="Good morning to you.", speech=speech))
@@ -78,3 +81,13 @@ def test_an_error_has_a_status_and_names_its_field(stub):
         list(stub.Chat(iter([ChatRequest(start=ChatStart(model="gpt-0"))])))
     assert caught.value.code() == grpc.StatusCode.NOT_FOUND
     assert dict(caught.value.trailing_metadata())["tutti-param"] == "model"
+
+
+@pytest.mark.parametrize(("whole_pieces", "extra_bytes", "count"), [(1, 0, 1), (2, 0, 2), (2, 1, 3)])
+def test_a_large_picture_is_sent_in_pieces(whole_pieces, extra_bytes, count):
+    data = random.Random(0).randbytes(whole_pieces * pieces.PIECE_BYTES + extra_bytes)
+    sent = [
+        event.picture for event in in_pieces(GatewayServiceDrawResponse(picture={"number": 3, "data": data}))
+    ]
+    assert [(x.number, x.continues) for x in sent] == [(3, True)] * (count - 1) + [(3, False)]
+    assert b"".join(piece.data for piece in sent) == data

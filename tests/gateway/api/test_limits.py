@@ -21,7 +21,7 @@ def nested(depth):
 
 
 async def test_nesting_items_text_and_form_fields():
-    async with gateway(Stage("thinker")) as doors:
+    async with gateway(Stage("thinker")) as apis:
         for body, status, words in (
             (nested(MAX_DEPTH), 200, "Hello"),
             (nested(MAX_DEPTH + 1), 400, "128 levels"),
@@ -31,10 +31,10 @@ async def test_nesting_items_text_and_form_fields():
             ({"messages": [{"role": "user", "content": "x" * 4_000_000}]}, 200, "Hello"),
             ({"messages": [{"role": "user", "content": "x" * 4_200_000}]}, 400, "4194304"),
         ):
-            answer = await doors.chat(body)
+            answer = await apis.chat(body)
             assert (answer.status_code, words in answer.text) == (status, True), answer.text
         form = {"files": {"file": b"x"}, "data": {"prompt": ["x"] * 65}}
-        assert "64" in (await doors.http.post("/v1/audio/transcriptions", **form)).text
+        assert "64" in (await apis.http.post("/v1/audio/transcriptions", **form)).text
 
 
 def test_a_flood_of_values_is_refused_before_it_takes_memory():
@@ -53,15 +53,15 @@ async def test_a_body_is_refused_by_its_stated_length_or_as_it_passes_the_limit(
         for _ in range(3):
             yield bytes(1 << 20)
 
-    async with gateway(Stage("thinker")) as doors:
-        async with sending(doors, post(QUESTION, missing=exchange.MAX_BODY_BYTES)) as reader:
+    async with gateway(Stage("thinker")) as apis:
+        async with sending(apis, post(QUESTION, missing=exchange.MAX_BODY_BYTES)) as reader:
             assert b" 413 " in await reader.readline()
         monkeypatch.setattr(exchange, "MAX_BODY_BYTES", 2 << 20)
-        assert (await doors.http.post("/v1/chat/completions", content=pieces())).status_code == 413
+        assert (await apis.http.post("/v1/chat/completions", content=pieces())).status_code == 413
 
 
 async def test_an_event_is_refused_by_its_stated_length():
-    async with gateway(Stage("thinker")) as doors, socket(doors) as client:
+    async with gateway(Stage("thinker")) as apis, socket(apis) as client:
         await client.recv()
         client.transport.write(b"\x81\xff" + (MAX_EVENT_BYTES + 1).to_bytes(8) + b"mask")
         with pytest.raises(websockets.ConnectionClosed, match="1009"):
@@ -70,11 +70,11 @@ async def test_an_event_is_refused_by_its_stated_length():
 
 @pytest.mark.parametrize("method", ["Describe", "Chat", "Speak", "Transcribe", "Draw"])
 async def test_a_grpc_call_without_a_readable_message(method):
-    async with gateway(Stage("thinker")) as doors:
+    async with gateway(Stage("thinker")) as apis:
         for sent, code in (
             ([], "INVALID_ARGUMENT"),
             ([b"\xff"], "INVALID_ARGUMENT"),
             ([bytes(5 << 20)], "RESOURCE_EXHAUSTED"),
         ):
-            call = doors.channel.stream_stream(f"/tutti.v1.GatewayService/{method}")(iter(sent))
+            call = apis.channel.stream_stream(f"/tutti.v1.GatewayService/{method}")(iter(sent))
             assert await call.code() == grpc.StatusCode[code]

@@ -27,9 +27,9 @@ def omni(thinker=None, talker=None):
 
 async def test_a_given_text_goes_through_the_thinker_as_a_chat_does():
     thinker, talker, _ = stages = omni()
-    async with gateway(*stages) as doors:
-        await doors.chat(SPOKEN)
-        speech = await doors.http.post(SPEECH, json={"input": "Hi", "stream": True, "max_new_tokens": 9})
+    async with gateway(*stages) as apis:
+        await apis.chat(SPOKEN)
+        speech = await apis.http.post(SPEECH, json={"input": "Hi", "stream": True, "max_new_tokens": 9})
     assert [start.say for start in thinker.starts] == ["", "Hi"]
     assert not thinker.starts[1].HasField("prompt")
     assert [start.frames for start in thinker.starts] == [
@@ -47,11 +47,11 @@ async def test_a_reading_that_is_cut_short_never_looks_whole():
         await write(TalkResponse(frame=Frame()))
         await write(TalkResponse(done=StageDone(finish_reason=FINISH_REASON_LENGTH)))
 
-    async with gateway(*omni(talker=talk)) as doors:
-        whole = await doors.http.post(SPEECH, json={"input": "Hi", "response_format": "wav"})
-        limited = await doors.http.post(SPEECH, json={"input": "Hi", "max_new_tokens": 1})
+    async with gateway(*omni(talker=talk)) as apis:
+        whole = await apis.http.post(SPEECH, json={"input": "Hi", "response_format": "wav"})
+        limited = await apis.http.post(SPEECH, json={"input": "Hi", "max_new_tokens": 1})
         with pytest.raises(httpx.RemoteProtocolError):
-            await doors.http.post(SPEECH, json={"input": "Hi"})
+            await apis.http.post(SPEECH, json={"input": "Hi"})
     assert [warning["code"] for warning in json.loads(whole.headers["x-tutti-warnings"])] == [
         "speech_cut_short"
     ]
@@ -64,8 +64,8 @@ async def test_the_thinkers_notices_are_warnings():
         await write(ThinkResponse(notice=Notice(code="smaller", message="It was scaled down.")))
         await write(ThinkResponse(done=DONE))
 
-    async with gateway(*omni(think)) as doors:
-        reply = await doors.chat(SPOKEN)
+    async with gateway(*omni(think)) as apis:
+        reply = await apis.chat(SPOKEN)
     assert reply.json()["warnings"] == [{"code": "smaller", "message": "It was scaled down."}]
 
 
@@ -77,6 +77,6 @@ async def test_a_thinker_that_hears_transcribes_with_no_asr_model(inputs, words)
         await write(HearResponse(segment=Segment(text="Heard.")))
         await write(HearResponse(done=TranscriptDone()))
 
-    async with gateway(Stage("thinker", hear, inputs=inputs)) as doors:
-        response = await doors.http.post("/v1/audio/transcriptions", files={"file": b"sound"})
+    async with gateway(Stage("thinker", hear, inputs=inputs)) as apis:
+        response = await apis.http.post("/v1/audio/transcriptions", files={"file": b"sound"})
     assert words in response.text

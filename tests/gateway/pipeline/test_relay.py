@@ -51,8 +51,8 @@ async def test_id_deadline_seed_and_each_stages_sampling_reach_the_stages():
     stages[1].info.voices.extend(["ann", "bob"])
     stages[2].info.voices.extend(["bob", "ann"])
     per_stage = [{"top_k": 5}, {"top_k": 6, "seed": 9}, {"top_k": 7}]
-    async with gateway(*stages) as doors:
-        response = await doors.chat(
+    async with gateway(*stages) as apis:
+        response = await apis.chat(
             {**SPOKEN, "sampling_params_list": per_stage}, headers={"x-request-id": "my id;1"}
         )
     assert response.headers["x-request-id"] == "my_id_1"
@@ -66,9 +66,9 @@ async def test_id_deadline_seed_and_each_stages_sampling_reach_the_stages():
 
 async def test_a_grpc_clients_deadline_reaches_the_stage():
     thinker = Stage("thinker")
-    async with gateway(thinker) as doors:
+    async with gateway(thinker) as apis:
         start = ChatRequest(start=ChatStart(prompt=Prompt(token_ids=[1])))
-        assert [event async for event in doors.grpc.Chat(iter([start]), timeout=100)][-1].HasField("done")
+        assert [event async for event in apis.grpc.Chat(iter([start]), timeout=100)][-1].HasField("done")
     assert thinker.deadlines[0] < 110
 
 
@@ -90,7 +90,7 @@ async def test_text_and_credit_flow_while_the_talker_reads_nothing():
         await write(TalkResponse(credit=Credit(rows=77)))
         await write(TalkResponse(done=DONE))
 
-    async with gateway(*chain(think, talk)) as doors, doors.stream(SPOKEN) as response:
+    async with gateway(*chain(think, talk)) as apis, apis.stream(SPOKEN) as response:
         seen = []
         async for event in events(response):
             seen.append(event)
@@ -114,9 +114,9 @@ async def test_a_talker_that_finishes_first_loses_none_of_its_frames():
             await write(TalkResponse(frame=(await anext(requests)).frame))
         await write(TalkResponse(done=StageDone(finish_reason=FINISH_REASON_LENGTH)))
 
-    async with gateway(*chain(think, talk)) as doors:
+    async with gateway(*chain(think, talk)) as apis:
         for _ in range(5):
-            choice = (await doors.chat(SPOKEN)).json()["choices"][0]
+            choice = (await apis.chat(SPOKEN)).json()["choices"][0]
             assert (choice["message"]["content"], choice["finish_reason"]) == ("word ", "length")
             assert len(base64.b64decode(choice["message"]["audio"]["data"])) == 20 * 1500 * 2
 
@@ -135,8 +135,8 @@ async def test_responses_that_come_as_one_are_passed_on_singly_and_in_order():
         await write(TalkResponse(done=DONE))
 
     heard, stages = [], chain(think, talk)
-    async with gateway(*stages) as doors:
-        answer = (await doors.chat(SPOKEN)).json()
+    async with gateway(*stages) as apis:
+        answer = (await apis.chat(SPOKEN)).json()
     assert stages[0].starts[0].takes_further
     assert answer["choices"][0]["message"]["content"] == "BCD"
     assert heard == [TalkRequest(frame={"text": text}) for text in "abc"]
@@ -152,7 +152,7 @@ async def test_a_client_that_reads_nothing_stops_its_thinker_at_a_bound():
             await write(ThinkResponse(delta=TextDelta(text="a" * 100_000)))
             written += 1
 
-    async with gateway(Stage("thinker", think)) as doors, doors.stream(QUESTION):
+    async with gateway(Stage("thinker", think)) as apis, apis.stream(QUESTION):
         before = -1
         while before != written:
             before = written
@@ -169,10 +169,10 @@ async def test_codes_pass_in_their_pieces_without_a_vocoder_and_audio_is_refused
             await write(TalkResponse(frame=frame))
         await write(TalkResponse(done=DONE))
 
-    async with gateway(Stage("thinker"), Stage("talker", talk)) as doors:
+    async with gateway(Stage("thinker"), Stage("talker", talk)) as apis:
         start = ChatStart(prompt=Prompt(token_ids=[1]), modalities=[MODALITY_CODES])
-        replies = [event async for event in doors.grpc.Chat(iter([ChatRequest(start=start)]))]
-        refusal = await doors.chat(SPOKEN)
+        replies = [event async for event in apis.grpc.Chat(iter([ChatRequest(start=start)]))]
+        refusal = await apis.chat(SPOKEN)
     assert [event.codes for event in replies if event.HasField("codes")] == frames
     assert refusal.status_code == 400
     assert "no code2wav" in refusal.json()["error"]["message"]
@@ -182,21 +182,21 @@ async def test_codes_pass_in_their_pieces_without_a_vocoder_and_audio_is_refused
 @pytest.mark.parametrize("accepts", [False, True])
 async def test_a_client_that_leaves_cancels_every_stage(stream, accepts):
     stages = chain(*(accept_and_hang(role) if accepts else for_ever for role in ACCEPTED))
-    async with gateway(*stages) as doors:
-        asking = asyncio.create_task(doors.chat({**SPOKEN, "stream": stream}))
+    async with gateway(*stages) as apis:
+        asking = asyncio.create_task(apis.chat({**SPOKEN, "stream": stream}))
         await until(lambda: all(stage.open_calls for stage in stages))
         asking.cancel()
         await until(lambda: not any(stage.open_calls for stage in stages))
-        metrics = (await doors.http.get("/metrics")).text
+        metrics = (await apis.http.get("/metrics")).text
     assert 'tutti_requests_total{door="rest",outcome="cancelled",route="chat"} 1.0' in metrics
     assert "tutti_requests_in_flight 0.0" in metrics
 
 
 async def test_a_grpc_client_that_leaves_cancels_every_stage():
     stages = chain(*map(accept_and_hang, ACCEPTED))
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         start = ChatStart(prompt=Prompt(token_ids=[1]), modalities=[MODALITY_AUDIO])
-        call = doors.grpc.Chat(iter([ChatRequest(start=start)]))
+        call = apis.grpc.Chat(iter([ChatRequest(start=start)]))
         assert (await call.read()).HasField("accepted")
         call.cancel()
         await until(lambda: not any(stage.open_calls for stage in stages))
@@ -207,8 +207,8 @@ async def test_one_stages_refusal_is_the_status_without_waiting_for_the_others()
         raise InvalidRequestError("No such pace.", param="speed")
 
     stages = chain(for_ever, None, refuse)
-    async with gateway(*stages) as doors:
-        response = await doors.chat({**SPOKEN, "stream": True})
+    async with gateway(*stages) as apis:
+        response = await apis.chat({**SPOKEN, "stream": True})
         await until(lambda: not any(stage.open_calls for stage in stages))
     assert (response.status_code, response.json()["error"]["param"]) == (400, "speed")
 
@@ -227,8 +227,8 @@ async def test_a_stage_that_fails_while_it_is_written_to_gives_an_error_event(fa
             await asyncio.shield(stages[1].stop())
 
     stages = chain(write_frames_for_ever, talk)
-    async with gateway(*stages) as doors:
-        async with doors.stream(SPOKEN) as response:
+    async with gateway(*stages) as apis:
+        async with apis.stream(SPOKEN) as response:
             *before, last = [event async for event in events(response)]
         await until(lambda: not any(stage.open_calls for stage in stages))
     assert f"talker at {stages[1].address}" in last["error"]["message"]
@@ -247,8 +247,8 @@ async def test_a_stages_own_error_is_not_lost_to_a_write_that_races_it():
         await anext(requests)
         raise InvalidRequestError("Too long to say.")
 
-    async with gateway(*chain(think, talk)) as doors:
-        messages = {(await doors.chat(SPOKEN)).json()["error"]["message"] for _ in range(30)}
+    async with gateway(*chain(think, talk)) as apis:
+        messages = {(await apis.chat(SPOKEN)).json()["error"]["message"] for _ in range(30)}
     assert messages == {"Too long to say."}
 
 
@@ -257,16 +257,16 @@ async def test_raw_speech_that_fails_does_not_end_cleanly():
         await write(ACCEPTED["code2wav"])
         await write(VocodeResponse(audio={"samples": Tensor(dtype=1, shape=[4000], data=bytes(16_000))}))
 
-    async with gateway(*chain(code2wav=vocode)) as doors:
+    async with gateway(*chain(code2wav=vocode)) as apis:
         with pytest.raises(httpx.RemoteProtocolError):
-            await doors.http.post("/v1/audio/speech", json={"input": "Hi", "response_format": "pcm"})
+            await apis.http.post("/v1/audio/speech", json={"input": "Hi", "response_format": "pcm"})
 
 
 async def test_a_gateway_that_stops_tells_its_open_streams():
     async with (
-        gateway(Stage("thinker", accept_and_hang("thinker"))) as doors,
-        doors.stream(QUESTION) as response,
+        gateway(Stage("thinker", accept_and_hang("thinker"))) as apis,
+        apis.stream(QUESTION) as response,
     ):
-        doors.gateway.shutdown.hurry()
+        apis.gateway.shutdown.hurry()
         last = [event async for event in events(response)][-1]
     assert "shutting down" in last["error"]["message"]

@@ -103,10 +103,10 @@ class Chain:
         self.starts = {role: [] for role in ROLES}
 
 
-async def reply(doors):
+async def reply(apis):
     """Each kind's events, in order."""
     start = {"prompt": {"token_ids": [1]}, "modalities": [MODALITY_AUDIO, MODALITY_CODES]}
-    given = [event async for event in doors.grpc.Chat(iter([ChatRequest(start=start)]), timeout=60)]
+    given = [event async for event in apis.grpc.Chat(iter([ChatRequest(start=start)]), timeout=60)]
     assert given.pop().HasField("done")
     return sorted(given, key=lambda event: event.WhichOneof("kind"))
 
@@ -122,17 +122,17 @@ async def reply(doors):
 )
 async def test_a_reply_is_the_same_wherever_a_stage_is_lost(states, codes, width):
     chain = Chain(states, codes, width)
-    async with gateway(*chain.stages) as doors:
-        expected, writes = await reply(doors), dict(chain.writes)
+    async with gateway(*chain.stages) as apis:
+        expected, writes = await reply(apis), dict(chain.writes)
         assert [event.delta.text for event in expected if event.HasField("delta")] == list("0123")
         for role, count in writes.items():
             for at in range(1, count + 1) if width == 1 else (count - 1, count - 2):
                 chain.lose(**{role: [at]})
-                assert await reply(doors) == expected, (role, at)
+                assert await reply(apis) == expected, (role, at)
                 assert len(chain.starts[role]) == 2
         for at in range(3, 6) if width == 1 else ():
             chain.lose(**dict.fromkeys(ROLES, (at, at + 3)))
-            assert await reply(doors) == expected
+            assert await reply(apis) == expected
         await until(lambda: not any(stage.open_calls for stage in chain.stages))
 
 
@@ -148,9 +148,9 @@ async def test_a_reply_is_the_same_wherever_a_stage_is_lost(states, codes, width
 )
 async def test_only_floats_are_made_again(states, codes, lost, streams):
     chain = Chain(states, codes, **{lost: [5]})
-    async with gateway(*chain.stages) as doors:
-        await reply(doors)
-        metrics = await doors.metrics()
+    async with gateway(*chain.stages) as apis:
+        await reply(apis)
+        metrics = await apis.metrics()
     assert [len(chain.starts[role]) for role in ROLES] == streams
     assert [metrics["tutti_retries_total", role] for role in ROLES] == [role == lost for role in ROLES]
     assert {metrics["tutti_stage_latency_seconds_count", role] for role in ROLES} == {1}
@@ -159,10 +159,10 @@ async def test_only_floats_are_made_again(states, codes, lost, streams):
 async def test_what_is_kept_has_a_bound_and_past_it_only_a_loss_is_an_error(monkeypatch):
     monkeypatch.setattr(resume, "MAX_KEPT_BYTES", 30)
     chain = Chain(DATA_TYPE_FLOAT32, DATA_TYPE_INT32)
-    async with gateway(*chain.stages) as doors:
-        assert (await doors.chat(SPOKEN)).status_code == 200
+    async with gateway(*chain.stages) as apis:
+        assert (await apis.chat(SPOKEN)).status_code == 200
         chain.lose(code2wav=[5])
-        response = await doors.chat(SPOKEN)
+        response = await apis.chat(SPOKEN)
     assert response.status_code == 503
     assert "too long for another replica" in response.json()["error"]["message"]
 
@@ -178,8 +178,8 @@ async def test_a_frozen_replica_hands_its_reply_over(monkeypatch):
         await for_ever()
 
     stages = Stage("thinker", freeze), Stage("thinker")
-    async with gateway(*stages) as doors:
-        response, health = await doors.chat(QUESTION), await doors.health_is(200)
+    async with gateway(*stages) as apis:
+        response, health = await apis.chat(QUESTION), await apis.health_is(200)
     assert response.json()["choices"][0]["message"]["content"] == "Oh. Hello there."
     assert stages[1].starts[0].resume_token_ids == [7]
     assert [stage["serving"] for stage in health["stages"]] == [False, True]
@@ -192,14 +192,14 @@ async def test_with_no_replica_a_stream_ends_in_an_error_within_two_seconds():
         await for_ever()
 
     thinker = Stage("thinker", begin)
-    async with gateway(thinker) as doors, doors.stream(QUESTION) as response:
+    async with gateway(thinker) as apis, apis.stream(QUESTION) as response:
         async for event in events(response):
             if "Oh" in str(event):
                 died = time.monotonic()
                 await thinker.stop()
         assert time.monotonic() - died < 2
         assert event["error"]["code"] == "stage_unavailable"
-        assert (await doors.http.get("/health")).status_code == 503
+        assert (await apis.http.get("/health")).status_code == 503
 
 
 @pytest.mark.parametrize(("second", "status"), [("abc", 200), ("axc", 503), ("a", 503)])
@@ -216,8 +216,8 @@ async def test_a_transcript_goes_on_only_if_the_other_replica_hears_the_same(sec
         return Stage("thinker", script, inputs=[MODALITY_AUDIO])
 
     stages = hears("ab", ends=False), hears(second, ends=True)
-    async with gateway(*stages) as doors:
-        response = await doors.http.post("/v1/audio/transcriptions", files={"file": b"sound"})
+    async with gateway(*stages) as apis:
+        response = await apis.http.post("/v1/audio/transcriptions", files={"file": b"sound"})
     assert response.status_code == status
     assert response.json().get("text") == "abc" or "differently" in response.json()["error"]["message"]
     assert stages[0].starts[0].HasField("seed")
@@ -240,9 +240,9 @@ async def test_pictures_go_on_from_one_that_was_cut_in_half():
         return Stage("diffusion", script)
 
     stages = paints(ends=False), paints(ends=True)
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         request = GatewayServiceDrawRequest(start={"prompt": "A cup", "count": 2})
-        given = [event async for event in doors.grpc.Draw(request)]
+        given = [event async for event in apis.grpc.Draw(request)]
     assert [event.progress.step for event in given if event.HasField("progress")] == [0, 1, 2]
     pictures = [Image.open(io.BytesIO(event.picture.data)) for event in given if event.HasField("picture")]
     assert [picture.getextrema()[0] for picture in pictures] == [(10, 10), (11, 11)]
@@ -265,8 +265,8 @@ async def test_it_does_not_matter_how_each_replica_groups_its_responses(first):
         await write(ThinkResponse(done=DONE))
 
     stages = Stage("thinker", think), Stage("thinker", think)
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         asked = ChatRequest(start={"prompt": {"token_ids": [1]}})
-        given = [event async for event in doors.grpc.Chat(iter([asked]), timeout=60)]
+        given = [event async for event in apis.grpc.Chat(iter([asked]), timeout=60)]
     assert [event.WhichOneof("kind") for event in given] == ["accepted", "notice", *["delta"] * 4, "done"]
     assert "".join(event.delta.text for event in given) == "0123"

@@ -44,8 +44,8 @@ def playground(visit):
     @contextlib.asynccontextmanager
     async def serving(*stages, browser=None, **settings):
         async with (
-            gateway(*stages, **settings) as doors,
-            visit(doors.gateway.settings.url, **browser or {}) as page,
+            gateway(*stages, **settings) as apis,
+            visit(apis.gateway.settings.url, **browser or {}) as page,
         ):
             yield page
 
@@ -341,8 +341,8 @@ async def test_a_spoken_question_gets_a_spoken_answer(launch, visit, compact, tm
 
 async def test_it_works_over_tls(visit, tmp_path):
     async with (
-        serving(certified(tmp_path), *chain()) as doors,
-        visit(doors.gateway.settings.url, ignore_https_errors=True) as page,
+        serving(certified(tmp_path), *chain()) as apis,
+        visit(apis.gateway.settings.url, ignore_https_errors=True) as page,
     ):
         await ask(page, "Hi")
         await expect(page.locator(".reply")).to_contain_text("Hello there.")
@@ -356,8 +356,8 @@ async def test_another_origins_page_needs_to_be_allowed(launch):
         page = await browser.new_page()
         await page.goto(f"{(origin := site.gateway.settings.url)}/health")
         for allowed, outcome, served in (((), "blocked", 0), ((origin,), 200, 2)):
-            async with gateway(thinker := Stage("thinker"), allowed_origins=allowed) as doors:
-                url = f"{doors.gateway.settings.url}/v1/chat/completions"
+            async with gateway(thinker := Stage("thinker"), allowed_origins=allowed) as apis:
+                url = f"{apis.gateway.settings.url}/v1/chat/completions"
                 # The first needs no preflight.
                 for headers in ({}, {"content-type": "application/json", "authorization": "Bearer none"}):
                     assert await page.evaluate(send, [url, body, headers]) == outcome

@@ -53,26 +53,26 @@ def held_until(release):
 
 async def test_idle_replicas_take_turns_even_for_the_same_question():
     stages = [*chain(), *chain()]
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         for _ in range(4):
-            await doors.chat(SPOKEN)
+            await apis.chat(SPOKEN)
     assert counts(stages) == [2] * 6
 
 
 async def test_the_requests_of_other_gateways_count_as_work():
     stages = thinkers()
     stages[0].load.streams = 5
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         for _ in range(3):
-            await doors.chat(QUESTION)
+            await apis.chat(QUESTION)
     assert counts(stages) == [0, 3]
 
 
 async def test_conversations_and_videos_stay_where_they_began():
     stages = thinkers(3)
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         for body in (turns("Ann"), about_video(b"one"), about_video(b"two")):
-            await doors.chat(body)
+            await apis.chat(body)
         for body, expected in (
             (about_video(b"two", "Who?"), [1, 1, 2]),
             (about_video(b"two", "When?"), [1, 1, 3]),
@@ -80,16 +80,16 @@ async def test_conversations_and_videos_stay_where_they_began():
             (turns("Ann", "Yes?", "More", "Yes?", "Again"), [3, 1, 3]),
             (about_video(b"one", "Who?"), [3, 2, 3]),
         ):
-            await doors.chat(body)
+            await apis.chat(body)
             assert counts(stages) == expected
 
 
 async def test_a_warm_replica_that_is_much_busier_is_passed_over():
     stages = thinkers(script=for_ever)
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         asking = []
         for _ in range(6):
-            asking.append(asyncio.create_task(doors.chat(about_video(b"one"))))
+            asking.append(asyncio.create_task(apis.chat(about_video(b"one"))))
             await until(lambda: sum(counts(stages)) == len(asking))
         assert counts(stages) == [4, 2]
         for task in asking:
@@ -111,28 +111,28 @@ async def test_a_name_is_followed_as_its_records_come_and_go(monkeypatch):
     async def publish(*hosts):
         records[:], before = hosts, len(asked)
         await until(lambda: len(asked) > before + 1)
-        return [stage["address"] for stage in (await doors.http.get("/health")).json()["stages"]]
+        return [stage["address"] for stage in (await apis.http.get("/health")).json()["stages"]]
 
     name = f"thinker.test:{first.port}"
-    async with gateway(first, second, resolve=resolve, thinker=(name,)) as doors:
+    async with gateway(first, second, resolve=resolve, thinker=(name,)) as apis:
         assert await publish() == [name]
-        assert "no address yet" in (await doors.chat(QUESTION)).json()["error"]["message"]
+        assert "no address yet" in (await apis.chat(QUESTION)).json()["error"]["message"]
         await publish("127.0.0.2")
-        await doors.health_is(200)
-        held = asyncio.create_task(doors.chat(QUESTION))
+        await apis.health_is(200)
+        held = asyncio.create_task(apis.chat(QUESTION))
         await until(lambda: first.open_calls)
 
         # Kubernetes takes a pod's record away as soon as that begins to drain.
         assert await publish("127.0.0.3") == [first.address, second.address]
-        await until(lambda: not doors.gateway.stages.problem(["thinker"]))
-        assert (await doors.chat(QUESTION)).status_code == 200
+        await until(lambda: not apis.gateway.stages.problem(["thinker"]))
+        assert (await apis.chat(QUESTION)).status_code == 200
         release.set()
         assert (await held).status_code == 200
         assert await publish("127.0.0.3") == [second.address]
 
         # A name server that is away takes no replica with it.
         assert await publish() == [second.address]
-        assert (await doors.chat(QUESTION)).status_code == 200
+        assert (await apis.chat(QUESTION)).status_code == 200
     assert (counts([first, second]), set(asked)) == ([1, 2], {"thinker.test"})
 
 
@@ -142,12 +142,12 @@ def test_a_host_with_both_kinds_of_address_is_one_replica():
 
 async def test_a_call_that_races_a_drain_moves_in_every_stage():
     leaving, staying = chain(), chain()
-    async with gateway(*leaving, *staying) as doors:
+    async with gateway(*leaving, *staying) as apis:
         for stage in leaving:
             stage.state = "refusing"
-        spoken = await doors.chat(SPOKEN)
-        read = await doors.http.post("/v1/audio/speech", json={"input": "Hi", "response_format": "pcm"})
-        metrics = await doors.metrics()
+        spoken = await apis.chat(SPOKEN)
+        read = await apis.http.post("/v1/audio/speech", json={"input": "Hi", "response_format": "pcm"})
+        metrics = await apis.metrics()
     assert spoken.json()["choices"][0]["message"]["content"] == "Hello there."
     assert len(read.content) == 1500 * 2
     assert [metrics["tutti_retries_total", stage.role] for stage in staying] == [1, 2, 2]
@@ -163,10 +163,10 @@ async def test_a_moved_call_brings_all_of_its_media_past_any_number_of_drains():
         await think(requests, write)
 
     stages = thinkers(5, script)
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         for stage in stages[:-1]:
             stage.state = "refusing"
-        assert (await doors.chat(about_video(video))).status_code == 200
+        assert (await apis.chat(about_video(video))).status_code == 200
     assert received == video
 
 
@@ -178,16 +178,16 @@ async def test_a_request_that_kills_replicas_is_not_offered_to_all(accepts):
         raise UnavailableError("Socket closed")
 
     stages = thinkers(4, die)
-    async with gateway(*stages) as doors:
-        assert (await doors.chat(QUESTION)).status_code == 503
+    async with gateway(*stages) as apis:
+        assert (await apis.chat(QUESTION)).status_code == 503
     assert sum(counts(stages)) == 3
 
 
 async def test_a_call_does_not_move_to_another_model():
     stages = Stage("thinker"), Stage("thinker", model="other")
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         stages[0].state = "refusing"
-        response = await doors.chat(QUESTION)
+        response = await apis.chat(QUESTION)
     assert f"thinker at {stages[0].address} is shutting down" in response.json()["error"]["message"]
     assert counts(stages) == [0, 0]
 
@@ -195,21 +195,21 @@ async def test_a_call_does_not_move_to_another_model():
 async def test_a_gateway_that_drains_finishes_its_replies_and_takes_no_more():
     release = asyncio.Event()
     stages = chain(held_until(release))
-    async with gateway(*stages) as doors:
-        held = asyncio.create_task(doors.chat(SPOKEN))
+    async with gateway(*stages) as apis:
+        held = asyncio.create_task(apis.chat(SPOKEN))
         await until(lambda: stages[0].open_calls)
-        doors.gateway.shutdown.begin()
-        assert (await doors.health_is(503))["status"] == "draining"
-        refusal = await doors.chat(QUESTION)
+        apis.gateway.shutdown.begin()
+        assert (await apis.health_is(503))["status"] == "draining"
+        refusal = await apis.chat(QUESTION)
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "draining")
         assert refusal.headers["connection"] == "close"
-        assert await doors.grpc.Chat(iter([])).code() == grpc.StatusCode.UNAVAILABLE
-        answer = await health_pb2_grpc.HealthStub(doors.channel).Check(health_pb2.HealthCheckRequest())
+        assert await apis.grpc.Chat(iter([])).code() == grpc.StatusCode.UNAVAILABLE
+        answer = await health_pb2_grpc.HealthStub(apis.channel).Check(health_pb2.HealthCheckRequest())
         assert answer.status == answer.NOT_SERVING
         await asyncio.sleep(1.5)  # Longer than a gateway that does not drain would wait.
         release.set()
         assert (await held).json()["choices"][0]["message"]["content"] == "Hello there."
-        await doors.serving
+        await apis.serving
 
 
 async def test_a_drain_has_a_limit():
@@ -218,8 +218,8 @@ async def test_a_drain_has_a_limit():
         await for_ever()
 
     async with (
-        gateway(Stage("thinker", accept_and_hang), drain_seconds=0) as doors,
-        doors.stream(QUESTION) as response,
+        gateway(Stage("thinker", accept_and_hang), drain_seconds=0) as apis,
+        apis.stream(QUESTION) as response,
     ):
-        doors.gateway.shutdown.begin()
+        apis.gateway.shutdown.begin()
         assert [event async for event in events(response)][-1]["error"]["code"] == "draining"

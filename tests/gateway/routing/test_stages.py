@@ -11,7 +11,7 @@ from tutti import rpc
 from tutti.v1.gateway_pb2 import GatewayServiceDescribeRequest
 from tutti.v1.stage_pb2 import StageInfo
 from tutti.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT32, DATA_TYPE_INT32, TensorSpec
-from tutti_gateway.routing.compatibility import misfit
+from tutti_gateway.routing.compatibility import incompatibility
 
 
 def spec(name="hidden", dtype=DATA_TYPE_FLOAT32, width=8):
@@ -31,16 +31,18 @@ def spec(name="hidden", dtype=DATA_TYPE_FLOAT32, width=8):
     ],
 )
 def test_what_fits(receiver, fits):
-    assert (not misfit(StageInfo(gives=[spec()], voices=["ann", "bob"]), StageInfo(**receiver))) == fits
+    assert (
+        not incompatibility(StageInfo(gives=[spec()], voices=["ann", "bob"]), StageInfo(**receiver))
+    ) == fits
 
 
 async def test_a_misfit_names_both_sides_and_text_still_works():
     stages = Stage("thinker", gives=[spec()]), Stage("talker", takes=[spec(width=9)]), Stage("code2wav")
-    async with gateway(*stages) as doors:
+    async with gateway(*stages) as apis:
         refusal, text, health = (
-            await doors.chat(SPOKEN),
-            await doors.chat(QUESTION),
-            await doors.health_is(503),
+            await apis.chat(SPOKEN),
+            await apis.chat(QUESTION),
+            await apis.health_is(503),
         )
     assert (refusal.status_code, text.status_code) == (503, 200)
     for words in (stages[0].address, stages[1].address, "width 8", "width 9"):
@@ -53,8 +55,8 @@ async def test_a_misfit_names_both_sides_and_text_still_works():
 async def test_the_replica_that_fits_is_chosen_and_its_tensors_are_asked_for():
     thinker = Stage("thinker", gives=[spec("spare"), spec()])
     talkers = Stage("talker", takes=[spec(width=9)]), Stage("talker", takes=[spec()])
-    async with gateway(thinker, *talkers, Stage("code2wav")) as doors:
-        assert (await doors.chat(SPOKEN)).status_code == 200
+    async with gateway(thinker, *talkers, Stage("code2wav")) as apis:
+        assert (await apis.chat(SPOKEN)).status_code == 200
     assert [len(talker.starts) for talker in talkers] == [0, 1]
     assert thinker.starts[0].frames.tensors == ["hidden"]
 
@@ -62,8 +64,8 @@ async def test_the_replica_that_fits_is_chosen_and_its_tensors_are_asked_for():
 async def test_the_wrong_role_at_an_address():
     stages = chain()
     stages[1].info.role = "code2wav"
-    async with gateway(*stages) as doors:
-        response = await doors.chat(SPOKEN)
+    async with gateway(*stages) as apis:
+        response = await apis.chat(SPOKEN)
     assert response.status_code == 503
     assert f"talker at {stages[1].address} is a code2wav" in response.json()["error"]["message"]
 
@@ -71,33 +73,33 @@ async def test_the_wrong_role_at_an_address():
 async def test_a_stage_loads_serves_dies_and_comes_back():
     _, talker, _ = stages = chain()
     talker.state = "loading"
-    async with gateway(*stages) as doors:
-        assert "still loading" in (await doors.chat(SPOKEN)).json()["error"]["message"]
+    async with gateway(*stages) as apis:
+        assert "still loading" in (await apis.chat(SPOKEN)).json()["error"]["message"]
         talker.state = "serving"
-        await doors.health_is(200)
+        await apis.health_is(200)
         await talker.stop()
-        refusal = await doors.chat(SPOKEN)
+        refusal = await apis.chat(SPOKEN)
         assert refusal.status_code == 503
         assert f"talker at {talker.address}" in refusal.json()["error"]["message"]
-        assert "is down" in (await doors.health_is(503))["stages"][1]["problem"]
+        assert "is down" in (await apis.health_is(503))["stages"][1]["problem"]
         await talker.start()
-        await doors.health_is(200)
-        assert (await doors.chat(SPOKEN)).status_code == 200
+        await apis.health_is(200)
+        assert (await apis.chat(SPOKEN)).status_code == 200
 
 
 async def test_a_frozen_stage_fails_the_request_that_waits_on_it():
     thinker = Stage("thinker", for_ever)
-    async with gateway(thinker) as doors:
+    async with gateway(thinker) as apis:
         thinker.state = "frozen"
-        waiting, later = await doors.chat(QUESTION), await doors.chat(QUESTION)
+        waiting, later = await apis.chat(QUESTION), await apis.chat(QUESTION)
     assert (waiting.status_code, later.status_code, len(thinker.starts)) == (503, 503, 1)
     assert "frozen" in waiting.json()["error"]["message"]
 
 
 async def test_requests_go_to_the_replica_with_the_fewest():
     thinkers = Stage("thinker", for_ever), Stage("thinker", for_ever)
-    async with gateway(*thinkers) as doors:
-        asking = [asyncio.create_task(doors.chat(QUESTION)) for _ in range(4)]
+    async with gateway(*thinkers) as apis:
+        asking = [asyncio.create_task(apis.chat(QUESTION)) for _ in range(4)]
         await until(lambda: sum(thinker.open_calls for thinker in thinkers) == 4)
         assert [thinker.open_calls for thinker in thinkers] == [2, 2]
         for task in asking:
@@ -105,14 +107,14 @@ async def test_requests_go_to_the_replica_with_the_fewest():
 
 
 async def test_default_modalities():
-    async with gateway(*chain(), default_modalities=("text", "audio")) as doors:
-        unasked, text = await doors.chat(QUESTION), await doors.chat({**QUESTION, "modalities": ["text"]})
+    async with gateway(*chain(), default_modalities=("text", "audio")) as apis:
+        unasked, text = await apis.chat(QUESTION), await apis.chat({**QUESTION, "modalities": ["text"]})
     assert "audio" in unasked.json()["choices"][0]["message"]
     assert "audio" not in text.json()["choices"][0]["message"]
 
 
 async def test_the_api_key_guards_both_doors_but_not_health_or_metrics():
-    async with gateway(Stage("thinker"), api_key="sesame") as doors:
+    async with gateway(Stage("thinker"), api_key="sesame") as apis:
         for offered, status in (
             (b"", 401),
             (b"Bearer sesam\xe9", 401),
@@ -120,15 +122,15 @@ async def test_the_api_key_guards_both_doors_but_not_health_or_metrics():
             (b"Bearer sesame", 200),
         ):
             headers = {"authorization": offered}
-            assert (await doors.chat(QUESTION, headers=headers)).status_code == status
-            assert (await doors.http.get("/v1/models", headers=headers)).status_code == status
-        assert [(await doors.http.get(path)).status_code for path in ("/health", "/metrics")] == [200, 200]
+            assert (await apis.chat(QUESTION, headers=headers)).status_code == status
+            assert (await apis.http.get("/v1/models", headers=headers)).status_code == status
+        assert [(await apis.http.get(path)).status_code for path in ("/health", "/metrics")] == [200, 200]
         request = GatewayServiceDescribeRequest()
-        assert (await doors.grpc.Describe(request, metadata=[("authorization", "Bearer sesame")])).model
+        assert (await apis.grpc.Describe(request, metadata=[("authorization", "Bearer sesame")])).model
         for call in (
-            doors.grpc.Describe(request),
-            doors.grpc.Chat(iter([])),
-            doors.grpc.Transcribe(iter([])),
+            apis.grpc.Describe(request),
+            apis.grpc.Chat(iter([])),
+            apis.grpc.Transcribe(iter([])),
         ):
             assert await call.code() == grpc.StatusCode.UNAUTHENTICATED
 

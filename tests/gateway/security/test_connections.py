@@ -33,24 +33,24 @@ class Chatterbox(Stage):
             self.written += len(WORD)
         await write(ThinkResponse(done=DONE))
 
-    async def is_given_up(self, doors):
+    async def is_given_up(self, apis):
         await until(lambda: self.written and not self.open_calls)
-        await until(lambda: not doors.gateway.shutdown.open_calls)
+        await until(lambda: not apis.gateway.shutdown.open_calls)
         # gRPC's windows hold most of this.
-        return self.written < 64 << 20 and not doors.gateway.admission.replies.running
+        return self.written < 64 << 20 and not apis.gateway.admission.replies.running
 
 
-def narrow_socket(doors):
+def narrow_socket(apis):
     """Loopback would otherwise buffer megabytes for a client that does not read."""
     sock = socket.socket()
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)
-    sock.connect((HOST, doors.gateway.settings.port))
+    sock.connect((HOST, apis.gateway.settings.port))
     return sock
 
 
 @contextlib.asynccontextmanager
-async def sending(doors, data, **tls):
-    reader, writer = await asyncio.open_connection(sock=narrow_socket(doors), **tls)
+async def sending(apis, data, **tls):
+    reader, writer = await asyncio.open_connection(sock=narrow_socket(apis), **tls)
     writer.write(data)
     try:
         async with asyncio.timeout(30):
@@ -67,20 +67,20 @@ def post(body, missing=0):
 
 async def test_a_rest_client_that_stops_reading_is_dropped():
     async with (
-        gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as doors,
-        sending(doors, post({**QUESTION, "stream": True})),
+        gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as apis,
+        sending(apis, post({**QUESTION, "stream": True})),
     ):
-        assert await thinker.is_given_up(doors)
+        assert await thinker.is_given_up(apis)
 
 
 async def test_so_is_one_over_tls_that_leaves_a_whole_answer_unread(tmp_path):
     files = certified(tmp_path)
     tls = {"ssl": ssl.create_default_context(cafile=files.authority), "server_hostname": HOST}
     async with (
-        serving(files, thinker := Chatterbox(500), client_timeout_seconds=PATIENCE) as doors,
-        sending(doors, post(QUESTION), **tls) as reader,
+        serving(files, thinker := Chatterbox(500), client_timeout_seconds=PATIENCE) as apis,
+        sending(apis, post(QUESTION), **tls) as reader,
     ):
-        assert await thinker.is_given_up(doors)
+        assert await thinker.is_given_up(apis)
         with contextlib.suppress(ConnectionError):
             assert len(await reader.read()) < thinker.written
 
@@ -90,8 +90,8 @@ async def test_a_slow_reader_and_a_slow_stage_are_not_stalls():
         await asyncio.sleep(1.5)
         await think(requests, write)
 
-    async def read_slowly(doors):
-        async with sending(doors, post({**QUESTION, "stream": True})) as reader:
+    async def read_slowly(apis):
+        async with sending(apis, post({**QUESTION, "stream": True})) as reader:
             while not (line := await reader.readline()).startswith(b"data: [DONE]"):
                 assert line
                 await asyncio.sleep(len(line) / 1e6)
@@ -105,48 +105,48 @@ async def test_a_slow_reader_and_a_slow_stage_are_not_stalls():
 
 
 async def test_a_grpc_client_that_stops_reading_is_told_why():
-    async with gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as doors:
-        address = f"{HOST}:{doors.gateway.settings.grpc_port}"
+    async with gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as apis:
+        address = f"{HOST}:{apis.gateway.settings.grpc_port}"
         async with grpc.aio.insecure_channel(address, [("grpc.http2.bdp_probe", 0)]) as channel:
             call = GatewayServiceStub(channel).Chat(iter([ChatRequest(start=START)]))
-            assert await thinker.is_given_up(doors)
+            assert await thinker.is_given_up(apis)
             with pytest.raises(grpc.aio.AioRpcError, match="read nothing"):
                 async for _ in call:
                     pass
 
 
 async def test_a_realtime_client_that_stops_reading_is_dropped():
-    async with gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as doors:
-        client = await websockets.connect(f"ws://{HOST}/v1/realtime", sock=narrow_socket(doors))
+    async with gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as apis:
+        client = await websockets.connect(f"ws://{HOST}/v1/realtime", sock=narrow_socket(apis))
         item = {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
         await client.send(json.dumps({"type": "response.create", "response": {"input": [item]}}))
-        assert await thinker.is_given_up(doors)
+        assert await thinker.is_given_up(apis)
         client.transport.abort()
 
 
 async def test_clients_that_stop_sending():
     async def answer_to(data):
-        async with sending(doors, data) as reader:
+        async with sending(apis, data) as reader:
             with contextlib.suppress(ConnectionError):
                 return await reader.read()
             return b""
 
     async def over_grpc(*messages):
-        call = doors.grpc.Chat()
+        call = apis.grpc.Chat()
         for message in messages:
             await call.write(message)
         return await call.code(), "sent nothing" in await call.details()
 
     media = {"prompt": {"messages": [{"parts": [{"media": {"size": 9}}]}]}}
     health = b"GET /health HTTP/1.1\r\n"
-    async with gateway(Stage("thinker"), client_timeout_seconds=PATIENCE) as doors:
+    async with gateway(Stage("thinker"), client_timeout_seconds=PATIENCE) as apis:
         silent, headless, second, bodiless, endless, *calls = await asyncio.gather(
             *map(answer_to, (b"", health, health + b"\r\n" + health, post(QUESTION, missing=1))),
             answer_to(health + b"Cookie: " + b"x" * 70_000),
             over_grpc(),
             over_grpc(ChatRequest(start=media)),
         )
-        assert not doors.gateway.shutdown.open_calls
+        assert not apis.gateway.shutdown.open_calls
     assert (silent, headless, second.count(b"HTTP/1.1")) == (b"", b"", 1)
     assert bodiless.startswith(b"HTTP/1.1 408") and b"--client-timeout-seconds" in bodiless
     assert b"pass 64 KiB" in endless

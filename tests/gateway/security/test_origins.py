@@ -15,12 +15,12 @@ WIDE = {"host": "0.0.0.0"}
 
 
 async def test_by_default_another_sites_page_gets_nothing_done():
-    async with gateway(thinker := Stage("thinker")) as doors:
-        form = await doors.chat(QUESTION, headers={"origin": APP, "content-type": "text/plain"})
-        asked = await doors.http.options("/v1/chat/completions", headers={"origin": APP, **PREFLIGHT})
-        rebound = await doors.http.get("/metrics", headers={"host": "app.example:8000"})
+    async with gateway(thinker := Stage("thinker")) as apis:
+        form = await apis.chat(QUESTION, headers={"origin": APP, "content-type": "text/plain"})
+        asked = await apis.http.options("/v1/chat/completions", headers={"origin": APP, **PREFLIGHT})
+        rebound = await apis.http.get("/metrics", headers={"host": "app.example:8000"})
         assert not thinker.starts
-        assert (await doors.chat(QUESTION, headers={"origin": doors.gateway.settings.url})).is_success
+        assert (await apis.chat(QUESTION, headers={"origin": apis.gateway.settings.url})).is_success
     for answer in (form, asked, rebound):
         assert (answer.status_code, "access-control-allow-origin" in answer.headers) == (403, False)
         assert "--allowed-origins" in answer.text
@@ -28,16 +28,16 @@ async def test_by_default_another_sites_page_gets_nothing_done():
 
 async def test_an_allowed_page_can_read_answers_and_errors_but_still_needs_the_key():
     page, key = {"origin": APP}, {"authorization": "Bearer sesame"}
-    async with gateway(Stage("thinker"), allowed_origins=(APP,), api_key="sesame") as doors:
+    async with gateway(Stage("thinker"), allowed_origins=(APP,), api_key="sesame") as apis:
         answers = [
-            await doors.http.options("/v1/chat/completions", headers=page | PREFLIGHT),
-            await doors.chat(QUESTION, headers=page | key),
-            await doors.chat(QUESTION, headers=page),
-            await doors.chat(QUESTION, headers={"origin": f"{APP}.net"} | key),
+            await apis.http.options("/v1/chat/completions", headers=page | PREFLIGHT),
+            await apis.chat(QUESTION, headers=page | key),
+            await apis.chat(QUESTION, headers=page),
+            await apis.chat(QUESTION, headers={"origin": f"{APP}.net"} | key),
         ]
-        async with socket(doors, origin=APP, additional_headers=key) as browser:
+        async with socket(apis, origin=APP, additional_headers=key) as browser:
             assert "session.created" in await browser.recv()
-        assert await refusal(doors, origin=f"{APP}.net", additional_headers=key) == (403, "cross_origin")
+        assert await refusal(apis, origin=f"{APP}.net", additional_headers=key) == (403, "cross_origin")
     found = [(x.status_code, x.headers.get("access-control-allow-origin")) for x in answers]
     assert found == [(200, APP), (200, APP), (401, APP), (403, None)]
 

@@ -70,33 +70,33 @@ async def run_here(command, *words):
 async def test_every_door_has_tls_and_wants_the_key(tmp_path, one_file):
     files, key = certified(tmp_path), {"authorization": "Bearer sesame"}
     settings = {"ssl_certfile": files.both, "ssl_keyfile": None} if one_file else {}
-    async with serving(files, *chain(), api_key="sesame", **settings) as doors:
+    async with serving(files, *chain(), api_key="sesame", **settings) as apis:
         for headers, status in (({}, 401), ({"authorization": "Bearer sesam"}, 401), (key, 200)):
-            answer = await doors.http.post("/v1/chat/completions", json=QUESTION, headers=headers)
+            answer = await apis.http.post("/v1/chat/completions", json=QUESTION, headers=headers)
             assert answer.status_code == status
         for has_tls in (True, False):
-            problem = await asyncio.to_thread(probe.problem, doors.http.base_url.netloc.decode(), has_tls)
+            problem = await asyncio.to_thread(probe.problem, apis.http.base_url.netloc.decode(), has_tls)
             assert bool(problem) != has_tls
         with pytest.raises(httpx.TransportError):
-            await doors.http.get(doors.http.base_url.copy_with(scheme="http"))
+            await apis.http.get(apis.http.base_url.copy_with(scheme="http"))
 
-        url, options = f"wss://{doors.http.base_url.netloc.decode()}/v1/realtime", {"ssl": doors.trust}
+        url, options = f"wss://{apis.http.base_url.netloc.decode()}/v1/realtime", {"ssl": apis.trust}
         with pytest.raises(websockets.InvalidStatus, match="401"):
             await websockets.connect(url, proxy=None, **options)
         async with websockets.connect(url, proxy=None, additional_headers=key, **options) as socket:
             assert json.loads(await socket.recv())["type"] == "session.created"
 
-        with Client(doors.address, api_key="sesame", ca_certs=files.authority) as client:
+        with Client(apis.address, api_key="sesame", ca_certs=files.authority) as client:
             assert (await asyncio.to_thread(client.chat, "Hi", speak=True)).audio
             with pytest.raises(TooLargeError, match="4 MiB"):
                 await asyncio.to_thread(client.speak, "x" * (5 << 20))
-        async with AsyncClient(doors.address, api_key="sesam", ca_certs=files.authority) as client:
+        async with AsyncClient(apis.address, api_key="sesam", ca_certs=files.authority) as client:
             calls = client.describe(), client.chat("Hi"), client.speak("Hi"), client.draw("Hi")
             for call in (*calls, client.transcribe(b"sound")):
                 with pytest.raises(UnauthenticatedError):
                     await call
         for tls in (False, True):
-            async with AsyncClient(doors.address, api_key="sesame", tls=tls) as client:
+            async with AsyncClient(apis.address, api_key="sesame", tls=tls) as client:
                 with pytest.raises(UnavailableError, match="ca_certs"):
                     await client.describe()
 
@@ -104,8 +104,8 @@ async def test_every_door_has_tls_and_wants_the_key(tmp_path, one_file):
 async def test_the_commands_trust_a_private_authority_only_when_told(tmp_path, capsys):
     files = certified(tmp_path)
     (tmp_path / "input").write_text("Hi\n")
-    async with serving(files, *chain(), Stage("diffusion"), api_key="sesame") as doors:
-        server = "--url", doors.http.base_url, "--api-key", "sesame"
+    async with serving(files, *chain(), Stage("diffusion"), api_key="sesame") as apis:
+        server = "--url", apis.http.base_url, "--api-key", "sesame"
         for words in (
             ("ask", "Hi"),
             ("batch", tmp_path / "input", "-o", tmp_path / "out"),

@@ -44,18 +44,18 @@ def results_in(folder):
     return [json.loads(line) for line in (folder / "out" / "results.jsonl").read_bytes().splitlines()]
 
 
-def arguments(folder, doors, *flags):
-    return "batch", folder / "input", "--output-dir", folder / "out", "--url", doors.http.base_url, *flags
+def arguments(folder, apis, *flags):
+    return "batch", folder / "input", "--output-dir", folder / "out", "--url", apis.http.base_url, *flags
 
 
-async def batch(folder, doors, *flags):
-    return await asyncio.to_thread(run_tutti, *arguments(folder, doors, *flags))
+async def batch(folder, apis, *flags):
+    return await asyncio.to_thread(run_tutti, *arguments(folder, apis, *flags))
 
 
-async def batch_here(folder, doors, *flags):
+async def batch_here(folder, apis, *flags):
     """The exit status, without the cost of a process."""
     batch_command.add_arguments(parser := argparse.ArgumentParser())
-    args = parser.parse_args(list(map(str, arguments(folder, doors, *flags)[1:])))
+    args = parser.parse_args(list(map(str, arguments(folder, apis, *flags)[1:])))
     return await asyncio.to_thread(batch_command.run, args)
 
 
@@ -103,12 +103,12 @@ async def test_a_row_is_answered_again_only_if_its_files_have_changed(tmp_path):
     (tmp_path / "input").write_text("\n".join(map(json.dumps, rows)))
     for name in ("same", "changed", "deleted"):
         (tmp_path / name).write_bytes(b"old")
-    async with gateway(thinker) as doors:
-        assert await batch_here(tmp_path, doors) == 0
+    async with gateway(thinker) as apis:
+        assert await batch_here(tmp_path, apis) == 0
         (tmp_path / "same").write_bytes(b"old")
         (tmp_path / "changed").write_bytes(b"new")
         (tmp_path / "deleted").unlink()
-        assert await batch_here(tmp_path, doors) == 0
+        assert await batch_here(tmp_path, apis) == 0
     assert thinker.answered == {"same": 1, "changed": 2, "deleted": 1}
     assert [row["text"] for row in results_in(tmp_path)] == ["SAME", "CHANGED", "DELETED"]
 
@@ -119,15 +119,15 @@ async def test_after_a_kill_no_row_is_repeated_or_lost(tmp_path):
     prompts = [f"p{number}" for number in range(20)]
     (tmp_path / "input").write_text("\n".join(prompts))
     path = tmp_path / "out" / "results.jsonl"
-    async with gateway(thinker) as doors:
-        with Process(*arguments(tmp_path, doors, "--concurrency", 3)) as first:
+    async with gateway(thinker) as apis:
+        with Process(*arguments(tmp_path, apis, "--concurrency", 3)) as first:
             await until(lambda: path.exists() and path.read_bytes().count(b"\n") == 18)
-            assert "Another run" in (await batch(tmp_path, doors)).stderr
+            assert "Another run" in (await batch(tmp_path, apis)).stderr
             first.popen.kill()
         with path.open("ab") as file:
             file.write(b'{"row": 4, "line": 4, "te')
         stuck.clear()
-        result = await batch(tmp_path, doors)
+        result = await batch(tmp_path, apis)
     assert (result.returncode, "2 answered" in result.stdout, "18 done earlier" in result.stdout) == (
         0,
         True,
@@ -139,10 +139,10 @@ async def test_after_a_kill_no_row_is_repeated_or_lost(tmp_path):
 
 async def test_a_mended_row_is_redone_and_another_input_is_refused(tmp_path):
     thinker = Echo()
-    async with gateway(thinker) as doors:
+    async with gateway(thinker) as apis:
         for last, status in [('{"prompt": "b"', 1), ('{"prompt": "b"}', 0), ('{"prompt": "c"}', 1)]:
             (tmp_path / "input").write_text('{"prompt": "a"}\n' + last)
-            result = await batch(tmp_path, doors)
+            result = await batch(tmp_path, apis)
             assert result.returncode == status
     assert "row 2 was another request" in result.stderr
     assert [row["text"] for row in results_in(tmp_path)] == ["A", "B"]
@@ -158,8 +158,8 @@ async def test_a_row_is_tried_again_when_a_stage_goes_down(tmp_path):
             raise UnavailableError("Going down.")
 
     (tmp_path / "input").write_text("once\nalways\n")
-    async with gateway(Echo(fail)) as doors:
-        assert (await batch(tmp_path, doors)).returncode == 1
+    async with gateway(Echo(fail)) as apis:
+        assert (await batch(tmp_path, apis)).returncode == 1
     once, always = results_in(tmp_path)
     assert (once["text"], always["error"]["code"]) == ("ONCE", "stage_unavailable")
 
@@ -180,8 +180,8 @@ async def test_a_row_that_brings_a_stage_down_fails_alone(tmp_path):
             raise UnavailableError("Going down.")
 
     (tmp_path / "input").write_text("a\nbad\nb\n")
-    async with gateway(Echo(crash)) as doors:
-        await batch_here(tmp_path, doors)
+    async with gateway(Echo(crash)) as apis:
+        await batch_here(tmp_path, apis)
     assert [row.get("text") for row in results_in(tmp_path)] == ["A", None, "B"]
 
 
@@ -192,10 +192,10 @@ async def test_a_kept_answer_takes_the_inputs_fields_as_they_are_now(tmp_path):
         [{"prompt": "a", "Answer": "A", "note": "old"}, line, {"no": "prompt"}],
         [{"prompt": "a", "Answer": "B", "text": "mine"}, line | {"custom_id": "y"}],
     ]
-    async with gateway(thinker) as doors:
+    async with gateway(thinker) as apis:
         for rows, gap, status in zip(inputs, ("\n", "\n\n"), (1, 0), strict=True):
             (tmp_path / "input").write_text(gap.join(map(json.dumps, rows)))
-            assert await batch_here(tmp_path, doors) == status
+            assert await batch_here(tmp_path, apis) == status
     plain, openai = results_in(tmp_path)
     assert (plain["Answer"], plain["input_text"], plain["text"], "note" in plain) == ("B", "mine", "A", False)
     assert (openai["custom_id"], openai["line"], openai["id"]) == ("y", 3, "batch_req_2")
@@ -210,17 +210,17 @@ async def test_a_flag_yields_to_a_row_however_the_row_says_it(tmp_path):
         {"max_tokens": 4, "mm_processor_kwargs": {"use_audio_in_video": False}},
     ]
     (tmp_path / "input").write_text("\n".join(json.dumps(row | {"prompt": "a"}) for row in rows))
-    async with gateway(thinker := Echo()) as doors:
-        assert await batch_here(tmp_path, doors, "--max-tokens", 1, "--use-audio-in-video") == 0
+    async with gateway(thinker := Echo()) as apis:
+        assert await batch_here(tmp_path, apis, "--max-tokens", 1, "--use-audio-in-video") == 0
     assert sorted(start.sampling.max_tokens for start in thinker.starts) == [1, 2, 3, 4]
 
 
 async def test_the_voice_is_asked_of_a_server_that_it_finds_running(tmp_path, monkeypatch):
     (tmp_path / "input").write_text("a\n")
     talker = Stage("talker", voices=["ann", "bob"])
-    async with gateway(Stage("thinker"), talker, Stage("code2wav")) as doors:
-        monkeypatch.setattr(server, "DoorSettings", lambda: doors.gateway.settings)
-        assert await batch_here(tmp_path, doors, "--url", "", "--voice", "bob") == 0
+    async with gateway(Stage("thinker"), talker, Stage("code2wav")) as apis:
+        monkeypatch.setattr(server, "DoorSettings", lambda: apis.gateway.settings)
+        assert await batch_here(tmp_path, apis, "--url", "", "--voice", "bob") == 0
     assert talker.starts[0].voice == "bob"
     assert (tmp_path / "out" / results_in(tmp_path)[0]["wav"]).read_bytes().startswith(b"RIFF")
 
@@ -232,8 +232,8 @@ async def test_a_server_that_stays_down_ends_the_run_and_fails_no_row(tmp_path):
 
     thinker = Echo(go_down)
     (tmp_path / "input").write_text("a\nb\n")
-    async with gateway(thinker) as doors:
-        result = await batch(tmp_path, doors, "--patience", 1)
+    async with gateway(thinker) as apis:
+        result = await batch(tmp_path, apis, "--patience", 1)
     assert (result.returncode, "the same command goes on" in result.stderr) == (1, True)
     assert results_in(tmp_path) == []
 
@@ -248,8 +248,8 @@ async def test_a_server_that_stays_down_ends_the_run_and_fails_no_row(tmp_path):
 )
 async def test_what_no_row_could_survive_stops_it_at_once(tmp_path, flags, words):
     (tmp_path / "input").write_text("a\n")
-    async with gateway(Echo(), api_key="k") as doors:
-        (line,) = (await batch(tmp_path, doors, *flags)).stderr.splitlines()
+    async with gateway(Echo(), api_key="k") as apis:
+        (line,) = (await batch(tmp_path, apis, *flags)).stderr.splitlines()
     assert words in line
 
 

@@ -8,8 +8,8 @@ from tests.support.processes import run_tutti
 from tutti.errors import TuttiError
 
 
-async def bench(doors, *flags):
-    return await asyncio.to_thread(run_tutti, "bench", "--url", f"{doors.http.base_url}/v1", *flags)
+async def bench(apis, *flags):
+    return await asyncio.to_thread(run_tutti, "bench", "--url", f"{apis.http.base_url}/v1", *flags)
 
 
 @pytest.mark.parametrize("load", [("--concurrency", 4), ("--rate", 500)])
@@ -22,8 +22,8 @@ async def test_requests_overlap_and_are_reported(tmp_path, load):
         await think(requests, write)
 
     stages = chain(in_fours)
-    async with gateway(*stages) as doors:
-        result = await bench(doors, *load, "--requests", 8, "--speech", "--json", tmp_path / "figures.json")
+    async with gateway(*stages) as apis:
+        result = await bench(apis, *load, "--requests", 8, "--speech", "--json", tmp_path / "figures.json")
     assert result.returncode == 0, result.stderr
     for words in ("p99", "first audio", "real-time factor", "underruns", "8 requests", "0 failed"):
         assert words in result.stdout
@@ -41,24 +41,24 @@ async def test_an_error_inside_a_stream_is_a_failure(tmp_path):
 
     (tmp_path / "prompts").write_text("good\nbad\n")
     thinker = Stage("thinker", fail_late)
-    async with gateway(thinker) as doors:
-        result = await bench(doors, "--prompts", tmp_path / "prompts", "--requests", 5, "--json", "-")
+    async with gateway(thinker) as apis:
+        result = await bench(apis, "--prompts", tmp_path / "prompts", "--requests", 5, "--json", "-")
     report = json.loads(result.stdout)
     assert (result.returncode, report["requests"], report["failed"]) == (1, 5, 2)
     assert "Out of memory." in next(iter(report["errors"]))
 
 
 async def test_a_server_that_falls_silent_ends_the_run():
-    async with gateway(Stage("thinker", lambda requests, write: for_ever())) as doors:
-        result = await bench(doors, "--timeout", 1)
+    async with gateway(Stage("thinker", lambda requests, write: for_ever())) as apis:
+        result = await bench(apis, "--timeout", 1)
     assert (result.returncode, "raise --timeout" in result.stderr) == (1, True)
 
 
 async def test_a_rows_own_length_and_format_give_true_figures(tmp_path):
     row = {"prompt": "Hi", "sampling_params_list": [{"max_tokens": 5}], "audio": {"format": "mp3"}}
     (tmp_path / "prompts").write_text(json.dumps(row))
-    async with gateway(*(stages := chain())) as doors:
+    async with gateway(*(stages := chain())) as apis:
         flags = "--prompts", tmp_path / "prompts", "--speech", "--requests", 1, "--json", "-"
-        (only,) = json.loads((await bench(doors, *flags)).stdout)["each"]
+        (only,) = json.loads((await bench(apis, *flags)).stdout)["each"]
     assert (only["error"], only["audio_seconds"]) == (None, pytest.approx(0.125))
     assert stages[0].starts[-1].sampling.max_tokens == 5

@@ -22,8 +22,8 @@ from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT
 SHORT = {"temperature": 0, "max_tokens": 10, "seed": 1}
 
 
-def address_of(doors):
-    return f"127.0.0.1:{doors.gateway.settings.grpc_port}"
+def address_of(apis):
+    return f"127.0.0.1:{apis.gateway.settings.grpc_port}"
 
 
 async def test_both_clients_hear_speak_and_agree(compact, tmp_path):
@@ -55,7 +55,7 @@ async def test_history_options_and_a_large_file_arrive():
         await think(requests, write)
 
     thinker = Stage("thinker", read_then_think, inputs=[MODALITY_TEXT, MODALITY_AUDIO])
-    async with gateway(thinker, api_key="k") as doors, AsyncClient(address_of(doors), api_key="k") as client:
+    async with gateway(thinker, api_key="k") as apis, AsyncClient(address_of(apis), api_key="k") as client:
         first = await client.chat(media(sound), "What?", system="Be brief.", stop="END")
         second = await client.chat("Why?", history=first.history, system="Be kind.")
     assert len(sound) > 4 << 20
@@ -75,7 +75,7 @@ async def test_history_options_and_a_large_file_arrive():
 
 
 async def test_an_option_that_is_none_is_absent():
-    async with gateway(Stage("thinker")) as doors, AsyncClient(address_of(doors)) as client:
+    async with gateway(Stage("thinker")) as apis, AsyncClient(address_of(apis)) as client:
         reply = await client.chat("Hi", history=None, system=None, voice=None)
     assert reply.history == [turn("user", "Hi"), turn("assistant", "Hello there.")]
 
@@ -86,12 +86,12 @@ async def test_closing_a_stream_cancels_it_and_a_deadline_ends_it():
         await for_ever()
 
     thinker = Stage("thinker", stall)
-    async with gateway(thinker) as doors, AsyncClient(address_of(doors)) as client:
+    async with gateway(thinker) as apis, AsyncClient(address_of(apis)) as client:
         async with contextlib.aclosing(client.stream("Hi")) as events:
             await anext(events)
             assert thinker.open_calls == 1
         await until(lambda: not thinker.open_calls)
-        with Client(address_of(doors)) as blocking, Client(address_of(doors), timeout=0.2) as hurried:
+        with Client(address_of(apis)) as blocking, Client(address_of(apis), timeout=0.2) as hurried:
             with contextlib.closing(blocking.stream("Hi")) as events:
                 await asyncio.to_thread(next, events)
                 assert thinker.open_calls == 1
@@ -101,14 +101,14 @@ async def test_closing_a_stream_cancels_it_and_a_deadline_ends_it():
 
 
 async def test_errors_name_their_cause():
-    async with gateway(Stage("thinker"), api_key="k") as doors, AsyncClient(address_of(doors)) as client:
+    async with gateway(Stage("thinker"), api_key="k") as apis, AsyncClient(address_of(apis)) as client:
         with pytest.raises(UnauthenticatedError):
             await client.chat("Hi")
         with pytest.raises(TypeError, match="no option max_token"):
             await client.chat("Hi", max_token=3)
         with pytest.raises(InvalidRequestError, match="not a sound"):
             await client.chat(b"words")
-        blocking = Client(address_of(doors), api_key="k")
+        blocking = Client(address_of(apis), api_key="k")
         with blocking, pytest.raises(InvalidRequestError, match="no diffusion stage"):
             await asyncio.to_thread(blocking.draw, "a cat")
     with socket.socket() as reserved:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tutti.errors import TooLargeError, quoted
+from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import Item
-from tutti_gateway.api.realtime.send_queue import Outbox, new_id
-from tutti_gateway.api.realtime.user_audio import Clip
+from tutti_gateway.api.realtime.user_audio import AudioClip
 from tutti_gateway.api.rest.fields import invalid
 
 MAX_ITEMS = 4096
@@ -15,10 +15,10 @@ ROOT = "root"
 
 
 class Conversation:
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, sender: EventSender) -> None:
         self.id = new_id("conv")
         self.items: list[Item] = []
-        self._outbox = outbox
+        self._sender = sender
 
     @property
     def last_id(self) -> str | None:
@@ -27,7 +27,7 @@ class Conversation:
     def holds(self, item_id: str) -> bool:
         return any(item.id == item_id for item in self.items)
 
-    def holds_clip(self, clip: Clip) -> bool:
+    def holds_clip(self, clip: AudioClip) -> bool:
         return any(part is clip for item in self.items for part in item.content)
 
     def find(self, item_id: str, param: str = "item_id") -> Item:
@@ -64,15 +64,15 @@ class Conversation:
 
     def delete(self, item_id: str) -> None:
         del self.items[self._index(item_id)]
-        self._outbox.send("conversation.item.deleted", item_id=item_id)
+        self._sender.send("conversation.item.deleted", item_id=item_id)
 
     def truncate(self, item_id: str, ms: int) -> None:
         index = self._index(item_id)
         item = self.items[index]
-        assert item.spoken
-        heard = item.spoken.seconds if ms >= round(item.spoken.seconds * 1000) else ms / 1000
-        self.items[index] = replace(item, content=(item.spoken.words_within(heard),))
-        self._outbox.send("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=ms)
+        assert item.playback
+        heard = item.playback.seconds if ms >= round(item.playback.seconds * 1000) else ms / 1000
+        self.items[index] = replace(item, content=(item.playback.words_within(heard),))
+        self._sender.send("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=ms)
 
     def _index(self, item_id: str, param: str = "item_id") -> int:
         for index, item in enumerate(self.items):
@@ -82,4 +82,4 @@ class Conversation:
 
     def _tell(self, kind: str, index: int) -> None:
         previous = self.items[index - 1].id if index else None
-        self._outbox.send(kind, previous_item_id=previous, item=self.items[index].json())
+        self._sender.send(kind, previous_item_id=previous, item=self.items[index].json())

@@ -1,14 +1,13 @@
 """A reply that the stages are making. It may start before it is wanted, and is unseen until it is read."""
 
-import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
 from tutti.errors import InvalidRequestError, TuttiError
 from tutti.v1.gateway_pb2 import ChatResponse
 from tutti_gateway.api.realtime.items import Item, messages_of
 from tutti_gateway.api.realtime.options import Options
-from tutti_gateway.api.realtime.session_tasks import Work
-from tutti_gateway.pipeline.byte_queue import Pipe
+from tutti_gateway.api.realtime.session_tasks import SessionTasks
+from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
 
 # About five seconds of speech. Until more are read, the stages wait.
@@ -18,15 +17,15 @@ _DOES_NOT_FIT = ("context_length_exceeded", "too_many_items")
 _REPLY_TOKENS = 1024
 
 
-class Draft:
-    def __init__(self, work: Work, options: Options, items: Sequence[Item]) -> None:
+class EarlyResponse:
+    def __init__(self, tasks: SessionTasks, options: Options, items: Sequence[Item]) -> None:
         self.options = options
         self.items = tuple(items)
         # Those that fit the model's context. Final once `accepted` has come.
         self.kept = self.items
-        self._work = work
-        self._events: Pipe[ChatResponse] = Pipe(_UNREAD_BYTES)
-        self._task = work.begin(self._run())
+        self._tasks = tasks
+        self._events: ByteQueue[ChatResponse] = ByteQueue(_UNREAD_BYTES)
+        self._task = tasks.start(self._run())
 
     def answers(self, options: Options, items: Sequence[Item]) -> bool:
         return (self.options, self.items) == (options, tuple(items))
@@ -43,11 +42,11 @@ class Draft:
 
     async def _run(self) -> TuttiError | None:
         try:
-            with self._work.request("chat") as call:
+            with self._tasks.request("chat") as call:
                 while not await self._reply(call):
                     self.kept = _without_oldest(self.kept)
         except Exception as error:
-            return self._work.explained(error)
+            return self._tasks.explained(error)
         finally:
             self._events.close()
         return None
@@ -56,12 +55,7 @@ class Draft:
         """False if it should be tried with less history."""
         may_shorten = self.options.truncates and len(_without_oldest(self.kept)) < len(self.kept)
         start = self.options.chat_start(await messages_of(self.kept))
-        # Only now, since the transcripts that the messages waited for need places too.
-        gateway = self._work.gateway
-        async with (
-            gateway.admission.replies.place(call),
-            contextlib.aclosing(gateway.chat(start, call)) as events,
-        ):
+        async with self._tasks.gateway.chat(start, call) as events:
             try:
                 first = await anext(events)
             except InvalidRequestError as error:
@@ -76,7 +70,7 @@ class Draft:
         return True
 
     def _crowds_reply(self, prompt_tokens: int) -> bool:
-        context = self._work.gateway.stages.known("thinker").max_model_len
+        context = self._tasks.gateway.stages.known("thinker").max_model_len
         wanted = min(context // 4, self.options.max_output_tokens or _REPLY_TOKENS)
         return 0 < context < prompt_tokens + wanted
 

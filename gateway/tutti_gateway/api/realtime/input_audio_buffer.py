@@ -20,17 +20,17 @@ _KEPT_SILENCE_MS = 3 * MAX_PADDING_MS
 
 
 @dataclass(frozen=True)
-class Started:
+class SpeechStarted:
     at_ms: int
 
 
 @dataclass(frozen=True)
-class Stopped:
+class SpeechStopped:
     at_ms: int
     pcm: bytes
 
 
-class Microphone:
+class InputAudioBuffer:
     def __init__(self) -> None:
         self._rule: TurnDetection | None = None
         self._activity: VoiceActivity | None = None
@@ -39,13 +39,13 @@ class Microphone:
         self._judged_ms = self._voiced_ms = self._quiet_ms = 0
         self._start_ms: int | None = None
         # How the turn will stop, unless the speaker goes on.
-        self.pause: Stopped | None = None
+        self.pause: SpeechStopped | None = None
 
     @property
     def is_in_turn(self) -> bool:
         return self._start_ms is not None
 
-    def follow(self, rule: TurnDetection | None) -> None:
+    def set_turn_detection(self, rule: TurnDetection | None) -> None:
         self._rule = rule
         if rule is None:
             self._activity = None
@@ -59,7 +59,7 @@ class Microphone:
                 code="input_audio_buffer_full",
             )
 
-    def add(self, pcm: bytes) -> list[Started | Stopped]:
+    def add(self, pcm: bytes) -> list[SpeechStarted | SpeechStopped]:
         if self._rule and not self._activity:
             self._activity, self._judged_ms = VoiceActivity(), self._end_ms()
         self._buffer += pcm
@@ -86,7 +86,7 @@ class Microphone:
         self._activity = None
         self._forget_turn()
 
-    def _judge(self, chance: float, rule: TurnDetection) -> Started | Stopped | None:
+    def _judge(self, chance: float, rule: TurnDetection) -> SpeechStarted | SpeechStopped | None:
         self._judged_ms += WINDOW_MS
         if self._start_ms is None:
             return self._await_speech(chance, rule)
@@ -97,7 +97,7 @@ class Microphone:
         is_silent = self._quiet_ms >= max(rule.silence_duration_ms, WINDOW_MS)
         is_over = is_silent or self._judged_ms - self._start_ms >= MAX_TURN_MS
         if self.pause is None and (is_over or self._quiet_ms >= PAUSE_MS):
-            self.pause = Stopped(self._judged_ms, bytes(self._buffer[: self._offset(self._judged_ms)]))
+            self.pause = SpeechStopped(self._judged_ms, bytes(self._buffer[: self._offset(self._judged_ms)]))
         if not is_over:
             return None
         stopped = self.pause
@@ -105,13 +105,13 @@ class Microphone:
         self._forget_turn()
         return stopped
 
-    def _await_speech(self, chance: float, rule: TurnDetection) -> Started | None:
+    def _await_speech(self, chance: float, rule: TurnDetection) -> SpeechStarted | None:
         self._voiced_ms = self._voiced_ms + WINDOW_MS if chance >= rule.threshold else 0
         if self._voiced_ms < _ONSET_MS:
             return None
         self._drop_until(self._judged_ms - self._voiced_ms - rule.prefix_padding_ms)
         self._start_ms = self._dropped_bytes // BYTES_PER_MS
-        return Started(self._start_ms)
+        return SpeechStarted(self._start_ms)
 
     def _forget_turn(self) -> None:
         self.pause = self._start_ms = None

@@ -7,12 +7,12 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt, ToolCall
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, Modality
 from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
+from tutti_gateway.api.realtime.event_sender import new_id
 from tutti_gateway.api.realtime.input_audio_buffer import MAX_TURN_MS
 from tutti_gateway.api.realtime.options import Options
-from tutti_gateway.api.realtime.playback_position import Spoken
-from tutti_gateway.api.realtime.send_queue import new_id
-from tutti_gateway.api.realtime.session_tasks import Work
-from tutti_gateway.api.realtime.user_audio import Clip
+from tutti_gateway.api.realtime.playback_position import PlaybackPosition
+from tutti_gateway.api.realtime.session_tasks import SessionTasks
+from tutti_gateway.api.realtime.user_audio import AudioClip
 from tutti_gateway.api.rest.exchange import Json
 from tutti_gateway.api.rest.fields import Fields, invalid, parse_json
 from tutti_gateway.api.rest.media_options import item_options
@@ -27,7 +27,7 @@ _PART_TYPES = {
     "assistant": ("output_text", "output_audio"),
 }
 
-Content = str | Clip | Media
+Content = str | AudioClip | Media
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Item:
     content: tuple[Content, ...] = ()
     # The call that it is, or that it answers.
     call: ToolCall | None = None
-    spoken: Spoken | None = None
+    playback: PlaybackPosition | None = None
     status: str = "completed"
 
     @property
-    def clips(self) -> list[tuple[int, Clip]]:
-        return [(index, part) for index, part in enumerate(self.content) if isinstance(part, Clip)]
+    def clips(self) -> list[tuple[int, AudioClip]]:
+        return [(index, part) for index, part in enumerate(self.content) if isinstance(part, AudioClip)]
 
     def size(self) -> int:
         return sum(map(_size, self.content)) + (self.call.ByteSize() if self.call else 0)
@@ -60,17 +60,17 @@ class Item:
         return {**head, "type": "function_call", "name": self.call.name, "arguments": self.call.arguments}
 
     def _json(self, part: Content) -> Json:
-        if isinstance(part, Clip):
+        if isinstance(part, AudioClip):
             return {"type": "input_audio", "transcript": part.transcript}
         if isinstance(part, Media):
             return {"type": "input_image"}
-        if self.spoken:
+        if self.playback:
             return {"type": "output_audio", "transcript": part}
         return {"type": "output_text" if self.role == "assistant" else "input_text", "text": part}
 
 
 def _size(part: Content) -> int:
-    if isinstance(part, Clip):
+    if isinstance(part, AudioClip):
         return len(part.file)
     return len(part) if isinstance(part, str) else part.ByteSize()
 
@@ -94,20 +94,20 @@ async def messages_of(items: Sequence[Item]) -> list[Message]:
 
 
 async def _part(part: Content, is_last: bool) -> Part:
-    if isinstance(part, Clip):
+    if isinstance(part, AudioClip):
         return await part.part(is_needed=is_last)
     return Part(text=part) if isinstance(part, str) else Part(media=part)
 
 
-def check_takes(modality: Modality.ValueType, work: Work, param: str) -> None:
+def check_takes(modality: Modality.ValueType, tasks: SessionTasks, param: str) -> None:
     prompt = Prompt(messages=[Message(parts=[Part(media=Media(modality=modality))])])
     try:
-        validation.check_prompt(prompt, work.gateway.stages.known("thinker"))
+        validation.check_prompt(prompt, tasks.gateway.stages.known("thinker"))
     except InvalidRequestError as error:
         raise InvalidRequestError(error.message, param=param, code=error.code) from None
 
 
-def read_item(fields: Fields, options: Options, work: Work) -> Item:
+def read_item(fields: Fields, options: Options, tasks: SessionTasks) -> Item:
     kind = fields.choice("type", ("message", "function_call", "function_call_output")) or "message"
     item_id = fields.text("id") or new_id("item")
     if len(item_id) > MAX_ID_LENGTH:
@@ -119,7 +119,7 @@ def read_item(fields: Fields, options: Options, work: Work) -> Item:
         item = Item(item_id, "tool", (fields.require("output", str),), answered)
     else:
         role = fields.choice("role", _PART_TYPES) or fields.require("role", str)
-        content = tuple(_content(Fields(*part), role, options, work) for part in fields.items("content"))
+        content = tuple(_content(Fields(*part), role, options, tasks) for part in fields.items("content"))
         if not content:
             raise invalid(fields.param("content"), "is empty. Give a list of parts.")
         item = Item(item_id, role, content)
@@ -141,13 +141,13 @@ def _call(fields: Fields) -> ToolCall:
     return ToolCall(id=call_id, name=fields.require("name", str), arguments=arguments)
 
 
-def _content(part: Fields, role: str, options: Options, work: Work) -> Content:
+def _content(part: Fields, role: str, options: Options, tasks: SessionTasks) -> Content:
     kind = part.choice("type", _PART_TYPES[role]) or part.require("type", str)
     content: Content
     if kind == "input_image":
-        content = _picture(part, work)
+        content = _picture(part, tasks)
     elif kind == "input_audio" and not (part.holds("transcript") and not part.holds("audio")):
-        content = _clip(part, options, work)
+        content = _clip(part, options, tasks)
     else:
         content = part.require("text" if kind.endswith("text") else "transcript", str)
     if kind.endswith("audio"):
@@ -156,18 +156,18 @@ def _content(part: Fields, role: str, options: Options, work: Work) -> Content:
     return content
 
 
-def _clip(part: Fields, options: Options, work: Work) -> Clip:
+def _clip(part: Fields, options: Options, tasks: SessionTasks) -> AudioClip:
     param = part.param("audio")
-    check_takes(MODALITY_AUDIO, work, param)
+    check_takes(MODALITY_AUDIO, tasks, param)
     data = decode_base64(part.require("audio", str), param)
     if not 1 <= seconds_in(data, options.input_format) * 1000 <= MAX_TURN_MS:
         raise invalid(param, f"must hold from 1 ms to {MAX_TURN_MS // 60_000} minutes of sound.")
-    return Clip(Decoder(options.input_format).decode(data), work, options.transcription)
+    return AudioClip(Decoder(options.input_format).decode(data), tasks, options.transcription)
 
 
-def _picture(part: Fields, work: Work) -> Media:
+def _picture(part: Fields, tasks: SessionTasks) -> Media:
     param = part.param("image_url")
-    check_takes(MODALITY_IMAGE, work, param)
+    check_takes(MODALITY_IMAGE, tasks, param)
     url = part.require("image_url", str)
     if url[:5].lower() != "data:" or not (data := decode_base64(url, param)):
         raise invalid(param, "must be a data: URL that holds the picture in base64.", "invalid_media_url")

@@ -10,7 +10,7 @@ _WIDE_LETTERS = 3
 _WORD = re.compile(r"\s*(?:[^\s\u0e00-\u0eff\u2e80-\U0003ffff]+|\S)")
 
 
-class Spoken:
+class PlaybackPosition:
     def __init__(self, speed: float, plays_from: float = 0.0) -> None:
         """`plays_from` is when the sound before it will have been played, on `time.monotonic`'s clock."""
         self.text = ""

@@ -12,11 +12,11 @@ from tutti.v1.prompt_pb2 import ToolCall
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice
 from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS, Encoder, seconds_of
 from tutti_gateway.api.realtime.conversation import ROOT, Conversation
-from tutti_gateway.api.realtime.early_response import Draft
+from tutti_gateway.api.realtime.early_response import EarlyResponse
+from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import NO_SPEECH, Item
-from tutti_gateway.api.realtime.playback_position import Spoken
-from tutti_gateway.api.realtime.send_queue import Outbox, new_id
-from tutti_gateway.api.realtime.session_tasks import Work
+from tutti_gateway.api.realtime.playback_position import PlaybackPosition
+from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.rest.exchange import Json, error_json, message_json
 
 # A client that falls further behind slows its own stages.
@@ -30,9 +30,9 @@ class Response:
 
     def __init__(
         self,
-        draft: Draft,
-        work: Work,
-        outbox: Outbox,
+        early: EarlyResponse,
+        tasks: SessionTasks,
+        sender: EventSender,
         conversation: Conversation | None,
         on_end: Callable[[], None],
         metadata: Json | None = None,
@@ -44,23 +44,23 @@ class Response:
         self.message: Item | None = None
         self.conversation = conversation
         # Set at its first sound, or its first text if it has no sound.
-        self.under_way = asyncio.Event()
+        self.output_started = asyncio.Event()
         self.ended = asyncio.Event()
-        self._draft, self._options = draft, draft.options
-        self._work, self._outbox, self._on_end = work, outbox, on_end
+        self._early_response, self._options = early, early.options
+        self._tasks, self._sender, self._on_end = tasks, sender, on_end
         self._metadata, self._event_id = metadata, event_id
         self._follows = (conversation and conversation.last_id) or ROOT
-        self._spoken = Spoken(self._options.speed, plays_from)
+        self._playback = PlaybackPosition(self._options.speed, plays_from)
         self._encoder = Encoder(self._options.output_format)
         self._output: list[Item] = []
         self._calls: list[ToolCall] = []
         self._notices: list[Notice] = []
         self._summary = ReplyDone()
-        outbox.send("response.created", response=self._json("in_progress"))
-        self._task = work.begin(self._run())
+        sender.send("response.created", response=self._json("in_progress"))
+        self._task = tasks.start(self._run())
 
     def answers(self, item: Item) -> bool:
-        return item in self._draft.items
+        return item in self._early_response.items
 
     def cancel(self, reason: str) -> None:
         self._task.cancel()
@@ -68,12 +68,12 @@ class Response:
 
     async def _run(self) -> None:
         try:
-            async with contextlib.aclosing(self._draft.events()) as events:
+            async with contextlib.aclosing(self._early_response.events()) as events:
                 async for event in events:
-                    await self._outbox.holds_at_most(_UNSENT_BYTES)
+                    await self._sender.drain_to(_UNSENT_BYTES)
                     self._take(event)
         except Exception as error:
-            self._fail(self._work.explained(error))
+            self._fail(self._tasks.explained(error))
         else:
             self._complete()
 
@@ -89,7 +89,7 @@ class Response:
             case "audio":
                 for start in range(0, len(event.audio), _DELTA_BYTES):
                     pcm = event.audio[start : start + _DELTA_BYTES]
-                    self._spoken.add_sound(seconds_of(pcm))
+                    self._playback.add_sound(seconds_of(pcm))
                     self._send_sound(self._encoder.encode(pcm))
             case "notice":
                 self._notices.append(event.notice)
@@ -97,35 +97,35 @@ class Response:
                 self._summary = event.done
 
     def _forget_what_did_not_fit(self) -> None:
-        kept = {item.id for item in self._draft.kept}
-        for item in self._draft.items:
+        kept = {item.id for item in self._early_response.kept}
+        for item in self._early_response.items:
             if item.id not in kept and self.conversation and self.conversation.holds(item.id):
                 self.conversation.delete(item.id)
 
     def _send_text(self, text: str) -> None:
         if text:
-            self._spoken.text += text
+            self._playback.text += text
             kind = "output_audio_transcript" if self._options.speaks else "output_text"
             self._send_of_part(f"response.{kind}.delta", delta=text)
             if not self._options.speaks:
-                self.under_way.set()
+                self.output_started.set()
 
     def _send_sound(self, data: bytes) -> None:
         if data:
             self._send_of_part("response.output_audio.delta", delta=base64.b64encode(data).decode())
-            self.under_way.set()
+            self.output_started.set()
 
     def _send_of_part(self, kind: str, **fields: object) -> None:
         if self.message is None:
-            spoken = self._spoken if self._options.speaks else None
-            self.message = Item(new_id("item"), "assistant", spoken=spoken, status="in_progress")
+            playback = self._playback if self._options.speaks else None
+            self.message = Item(new_id("item"), "assistant", playback=playback, status="in_progress")
             self._open(self.message)
             self._send_of_part("response.content_part.added", part=self._part_json(""))
         self._send(kind, item_id=self.message.id, content_index=0, **fields)
 
     def _send(self, kind: str, **fields: object) -> None:
         """An event about the item that is open."""
-        self._outbox.send(kind, response_id=self.id, output_index=len(self._output), **fields)
+        self._sender.send(kind, response_id=self.id, output_index=len(self._output), **fields)
 
     def _open(self, item: Item) -> None:
         self._send("response.output_item.added", item=item.json())
@@ -142,16 +142,16 @@ class Response:
             self.conversation.finish(item)
 
     def _close_message(self, message: Item, status: str) -> None:
-        text = self._spoken.text
+        text = self._playback.text
         if self._options.speaks:
             self._send_of_part("response.output_audio.done")
             self._send_of_part("response.output_audio_transcript.done", transcript=text)
         else:
             self._send_of_part("response.output_text.done", text=text)
         self._send_of_part("response.content_part.done", part=self._part_json(text))
-        if self._options.speaks and not self._spoken.is_whole:
+        if self._options.speaks and not self._playback.is_whole:
             # The text runs ahead of the sound, and what never became sound was never said.
-            text = self._spoken.words_within(self._spoken.seconds)
+            text = self._playback.words_within(self._playback.seconds)
         status = "completed" if status == "completed" else "incomplete"
         self._close(replace(message, content=(text,), status=status))
 
@@ -172,7 +172,7 @@ class Response:
 
     def _complete(self) -> None:
         self._send_sound(self._encoder.finish())
-        self._spoken.is_whole = True
+        self._playback.is_whole = True
         if self._summary.finish_reason == FINISH_REASON_LENGTH:
             self._end("incomplete", reason="max_output_tokens")
         else:
@@ -181,11 +181,11 @@ class Response:
     def _fail(self, error: TuttiError) -> None:
         # A cough is no fault of the client's.
         if error.code != NO_SPEECH:
-            self._outbox.send_error(error, self._event_id)
+            self._sender.send_error(error, self._event_id)
         self._end("failed", error=error_json(error)["error"])
 
     def _end(self, status: str, **details: object) -> None:
-        self._draft.discard()
+        self._early_response.discard()
         if self.message:
             self._close_message(self.message, status)
         if status in ("completed", "incomplete"):
@@ -197,8 +197,8 @@ class Response:
         }
         if self._notices:
             response["warnings"] = [message_json(notice) for notice in self._notices]
-        self._outbox.send("response.done", response=response)
-        self.under_way.set()
+        self._sender.send("response.done", response=response)
+        self.output_started.set()
         self.ended.set()
         self._on_end()
 

@@ -9,15 +9,15 @@ from tutti.errors import InvalidRequestError, TooLargeError, TuttiError, quoted
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
 from tutti_gateway.api.realtime.conversation import Conversation
-from tutti_gateway.api.realtime.early_response import Draft
-from tutti_gateway.api.realtime.input_audio_buffer import Microphone, Started, Stopped
+from tutti_gateway.api.realtime.early_response import EarlyResponse
+from tutti_gateway.api.realtime.event_sender import EventSender, new_id
+from tutti_gateway.api.realtime.input_audio_buffer import InputAudioBuffer, SpeechStarted, SpeechStopped
 from tutti_gateway.api.realtime.items import Item, check_takes, read_item
 from tutti_gateway.api.realtime.options import Options, default_options, for_response, for_session
-from tutti_gateway.api.realtime.playback_position import Spoken
+from tutti_gateway.api.realtime.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.response import Response
-from tutti_gateway.api.realtime.send_queue import Outbox, new_id
-from tutti_gateway.api.realtime.session_tasks import Work
-from tutti_gateway.api.realtime.user_audio import Clip
+from tutti_gateway.api.realtime.session_tasks import SessionTasks
+from tutti_gateway.api.realtime.user_audio import AudioClip
 from tutti_gateway.api.rest.exchange import Json, error_json
 from tutti_gateway.api.rest.fields import Fields, invalid, typed
 from tutti_gateway.media.fetch import decode_base64
@@ -34,27 +34,27 @@ _CREATE_SECONDS = 0.1
 class _Pause:
     """The turn as it will be if the speaker does not go on."""
 
-    stop: Stopped
+    stop: SpeechStopped
     item: Item
 
 
 class Session:
-    def __init__(self, work: Work, outbox: Outbox) -> None:
+    def __init__(self, tasks: SessionTasks, sender: EventSender) -> None:
         self.id = new_id("sess")
         self.response: Response | None = None
-        self._work, self._outbox, self._stages = work, outbox, work.gateway.stages
+        self._tasks, self._sender, self._stages = tasks, sender, tasks.gateway.stages
         self._options = default_options(self._stages)
-        self._conversation = Conversation(outbox)
+        self._conversation = Conversation(sender)
         self._decoder = Decoder(self._options.input_format)
-        self._microphone = Microphone()
-        self._microphone.follow(self._options.turn_detection)
+        self._input_buffer = InputAudioBuffer()
+        self._input_buffer.set_turn_detection(self._options.turn_detection)
         self._turn_id = new_id("item")
         self._pause: _Pause | None = None
-        self._draft: Draft | None = None
+        self._early_response: EarlyResponse | None = None
         # A turn ended during a reply that it was not to interrupt.
         self._owes_response = False
         # By item id, the replies that the client may not have played out. A tool's call makes two in a row.
-        self._playing: dict[str, Spoken] = {}
+        self._playing: dict[str, PlaybackPosition] = {}
         self._event_id: str | None = None
         self._handlers: dict[str, Callable[[Fields], None]] = {
             "session.update": self._update,
@@ -81,12 +81,12 @@ class Session:
             else:
                 self._handlers[kind](event)
         except Exception as error:
-            self._outbox.send_error(self._work.explained(error), self._event_id)
+            self._sender.send_error(self._tasks.explained(error), self._event_id)
 
     def _show(self, kind: str) -> None:
         about = {"id": self.id, "object": "realtime.session", "type": "realtime"}
         model = self._stages.known("thinker").model
-        self._outbox.send(kind, session={**about, "model": model, **self._options.session_json()})
+        self._sender.send(kind, session={**about, "model": model, **self._options.session_json()})
 
     def _update(self, event: Fields) -> None:
         session = Fields(event.require("session", dict), "session")
@@ -94,7 +94,7 @@ class Session:
         self._options = for_session(self._options, session, self._stages)
         if self._decoder.name != self._options.input_format:
             self._decoder = Decoder(self._options.input_format)
-        self._microphone.follow(self._options.turn_detection)
+        self._input_buffer.set_turn_detection(self._options.turn_detection)
         self._drop_pause()
         self._show("session.updated")
 
@@ -104,20 +104,20 @@ class Session:
         if len(data) > MAX_APPEND_BYTES:
             problem = f"One append holds at most {MAX_APPEND_BYTES >> 20} MiB of audio. Send it in pieces."
             raise TooLargeError(problem, param="audio", code="request_too_large")
-        check_takes(MODALITY_AUDIO, self._work, "audio")
-        self._microphone.check_room(seconds_in(data, self._decoder.name))
+        check_takes(MODALITY_AUDIO, self._tasks, "audio")
+        self._input_buffer.check_room(seconds_in(data, self._decoder.name))
         for start in range(0, len(data), _STEP_BYTES):
             pcm = self._decoder.decode(data[start : start + _STEP_BYTES])
-            for mark in await asyncio.to_thread(self._microphone.add, pcm):
-                if isinstance(mark, Started):
+            for mark in await asyncio.to_thread(self._input_buffer.add, pcm):
+                if isinstance(mark, SpeechStarted):
                     self._start_turn(mark)
                 else:
                     self._end_turn(mark)
         self._work_ahead()
 
-    def _start_turn(self, mark: Started) -> None:
+    def _start_turn(self, mark: SpeechStarted) -> None:
         self._turn_id = new_id("item")
-        self._outbox.send(
+        self._sender.send(
             "input_audio_buffer.speech_started", audio_start_ms=mark.at_ms, item_id=self._turn_id
         )
         if self._options.turn_detection and self._options.turn_detection.interrupt_response:
@@ -129,55 +129,55 @@ class Session:
         if self.response and self.response.conversation:
             self.response.cancel("turn_detected")
         playing, self._playing = self._playing, {}
-        for item_id, spoken in playing.items():
-            played = spoken.seconds_played()
-            if self._conversation.holds(item_id) and (played < spoken.seconds or not spoken.is_whole):
+        for item_id, playback in playing.items():
+            played = playback.seconds_played()
+            if self._conversation.holds(item_id) and (played < playback.seconds or not playback.is_whole):
                 self._conversation.truncate(item_id, round(played * 1000))
 
     def _work_ahead(self) -> None:
         """Hears and answers during the silence that may end the turn."""
-        if (stop := self._microphone.pause) is None:
+        if (stop := self._input_buffer.pause) is None:
             self._drop_pause()
             return
         items = [*self._conversation.items, self._item_at(stop)]
         rule = self._options.turn_detection
         if rule and rule.create_response and not self.response:
-            self._draft = self._draft_for(self._options, items)
+            self._early_response = self._response_for(self._options, items)
 
-    def _item_at(self, stop: Stopped) -> Item:
+    def _item_at(self, stop: SpeechStopped) -> Item:
         if self._pause is None or self._pause.stop is not stop:
             self._drop_pause()
             self._pause = _Pause(stop, self._turn_item(stop.pcm))
         return self._pause.item
 
     def _turn_item(self, pcm: bytes) -> Item:
-        clip = Clip(pcm, self._work, self._options.transcription)
-        if clip.stands_as_text:
-            clip.hear()
+        clip = AudioClip(pcm, self._tasks, self._options.transcription)
+        if clip.is_sent_as_text:
+            clip.transcribe()
         return Item(self._turn_id, "user", (clip,))
 
     def _drop_pause(self) -> None:
-        if self._draft:
-            self._draft.discard()
+        if self._early_response:
+            self._early_response.discard()
         for _, clip in self._pause.item.clips if self._pause else ():
             clip.discard()
-        self._pause = self._draft = None
+        self._pause = self._early_response = None
 
-    def _draft_for(self, options: Options, items: list[Item]) -> Draft:
+    def _response_for(self, options: Options, items: list[Item]) -> EarlyResponse:
         """The one that was begun early, if nothing has changed since."""
-        draft, self._draft = self._draft, None
-        if draft and draft.answers(options, items):
-            return draft
-        if draft:
-            draft.discard()
-        return Draft(self._work, options, items)
+        early, self._early_response = self._early_response, None
+        if early and early.answers(options, items):
+            return early
+        if early:
+            early.discard()
+        return EarlyResponse(self._tasks, options, items)
 
-    def _end_turn(self, stop: Stopped) -> None:
-        self._outbox.send("input_audio_buffer.speech_stopped", audio_end_ms=stop.at_ms, item_id=self._turn_id)
+    def _end_turn(self, stop: SpeechStopped) -> None:
+        self._sender.send("input_audio_buffer.speech_stopped", audio_end_ms=stop.at_ms, item_id=self._turn_id)
         try:
             self._conversation.check_room(len(stop.pcm))
         except TuttiError as error:
-            self._outbox.send_error(error, self._event_id)
+            self._sender.send_error(error, self._event_id)
             return
         item = self._item_at(stop)
         self._pause = None
@@ -189,21 +189,21 @@ class Session:
     def _commit(self, event: Fields) -> None:
         event.finish()
         self._conversation.check_room()
-        pcm = self._microphone.commit()
+        pcm = self._input_buffer.commit()
         self._drop_pause()
         self._add_turn(self._turn_item(pcm))
 
     def _clear(self, event: Fields) -> None:
         event.finish()
-        self._microphone.clear()
+        self._input_buffer.clear()
         self._decoder = Decoder(self._options.input_format)
         self._drop_pause()
-        self._outbox.send("input_audio_buffer.cleared")
+        self._sender.send("input_audio_buffer.cleared")
 
     def _add_turn(self, item: Item) -> None:
         self._turn_id = new_id("item")
         previous = self._conversation.last_id
-        self._outbox.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)
+        self._sender.send("input_audio_buffer.committed", item_id=item.id, previous_item_id=previous)
         self._add(item)
 
     def _add(self, item: Item, after: str | None = None) -> None:
@@ -211,30 +211,30 @@ class Session:
         self._conversation.finish(item)
         for index, clip in item.clips:
             if clip.hints:
-                self._work.begin(self._tell_transcript(item.id, index, clip))
+                self._tasks.start(self._tell_transcript(item.id, index, clip))
 
-    async def _tell_transcript(self, item_id: str, index: int, clip: Clip) -> None:
-        if not clip.stands_as_text:
+    async def _tell_transcript(self, item_id: str, index: int, clip: AudioClip) -> None:
+        if not clip.is_sent_as_text:
             # The reply does not need the transcript, so it goes first.
             await asyncio.sleep(_CREATE_SECONDS)
             if self.response:
-                await self.response.under_way.wait()
+                await self.response.output_started.wait()
         kind, place = (
             "conversation.item.input_audio_transcription",
             {"item_id": item_id, "content_index": index},
         )
-        failure = await asyncio.shield(clip.hear()) if self._conversation.holds_clip(clip) else None
+        failure = await asyncio.shield(clip.transcribe()) if self._conversation.holds_clip(clip) else None
         if not self._conversation.holds_clip(clip):
             return
         if failure:
-            self._outbox.send(f"{kind}.failed", **place, **error_json(failure))
+            self._sender.send(f"{kind}.failed", **place, **error_json(failure))
             return
-        self._outbox.send(f"{kind}.delta", **place, delta=clip.transcript)
+        self._sender.send(f"{kind}.delta", **place, delta=clip.transcript)
         usage = {"type": "duration", "seconds": clip.seconds}
-        self._outbox.send(f"{kind}.completed", **place, transcript=clip.transcript, usage=usage)
+        self._sender.send(f"{kind}.completed", **place, transcript=clip.transcript, usage=usage)
 
     def _create_item(self, event: Fields) -> None:
-        item = read_item(Fields(event.require("item", dict), "item"), self._options, self._work)
+        item = read_item(Fields(event.require("item", dict), "item"), self._options, self._tasks)
         after = event.get("previous_item_id", str)
         event.finish()
         if item.id == self._turn_id:
@@ -248,17 +248,17 @@ class Session:
         return item
 
     def _retrieve_item(self, event: Fields) -> None:
-        self._outbox.send("conversation.item.retrieved", item=self._named_item(event).json())
+        self._sender.send("conversation.item.retrieved", item=self._named_item(event).json())
 
     def _truncate_item(self, event: Fields) -> None:
         event.integer("content_index", high=0)
         ms = event.integer("audio_end_ms")
         ms = event.require("audio_end_ms", int) if ms is None else ms
         item = self._named_item(event)
-        if not item.spoken:
+        if not item.playback:
             raise invalid("item_id", "names an item with no speech. Only a spoken reply can be truncated.")
         # One more, for a client that rounds up.
-        if ms > (length := round(item.spoken.seconds * 1000)) + 1:
+        if ms > (length := round(item.playback.seconds * 1000)) + 1:
             raise invalid("audio_end_ms", f"is {ms}, but the item has only {length} ms of speech.")
         with self._editing(item):
             self._playing.clear()  # The client has stopped its player, and knows best what was heard.
@@ -269,9 +269,9 @@ class Session:
         with self._editing(item):
             self._playing.pop(item.id, None)
             self._conversation.delete(item.id)
-            if self._draft:
-                self._draft.discard()
-                self._draft = None
+            if self._early_response:
+                self._early_response.discard()
+                self._early_response = None
             # A reply that has been asked for still needs the words.
             if not (self.response and self.response.answers(item)):
                 for _, clip in item.clips:
@@ -302,12 +302,12 @@ class Session:
                 code="conversation_already_has_active_response",
             )
         self._conversation.check_room()
-        draft = self._draft_for(options, items if has_input else self._conversation.items)
-        self._respond(draft, self._conversation if is_in_band else None, metadata, self._event_id)
+        early = self._response_for(options, items if has_input else self._conversation.items)
+        self._respond(early, self._conversation if is_in_band else None, metadata, self._event_id)
 
     def _respond(
         self,
-        draft: Draft,
+        early: EarlyResponse,
         conversation: Conversation | None,
         metadata: Json | None = None,
         event_id: str | None = None,
@@ -316,7 +316,7 @@ class Session:
         # A client that cancels a reply stops playing it, so nothing waits behind one that is not whole.
         free_at = max((x.played_out_at for x in self._playing.values() if x.is_whole), default=0.0)
         self.response = Response(
-            draft, self._work, self._outbox, conversation, self._on_response_end, metadata, event_id, free_at
+            early, self._tasks, self._sender, conversation, self._on_response_end, metadata, event_id, free_at
         )
 
     def _input_item(self, fields: Fields) -> Item:
@@ -325,7 +325,7 @@ class Session:
             item = self._conversation.find(fields.text("id"), fields.param("id"))
             fields.finish()
             return item
-        return read_item(fields, self._options, self._work)
+        return read_item(fields, self._options, self._tasks)
 
     def _cancel_response(self, event: Fields) -> None:
         named = event.text("response_id")
@@ -336,15 +336,15 @@ class Session:
 
     def _on_response_end(self) -> None:
         message = self.response.message if self.response and self.response.conversation else None
-        if message and message.spoken:
-            self._playing[message.id] = message.spoken
+        if message and message.playback:
+            self._playing[message.id] = message.playback
         self.response = None
         self._respond_if_owed()
 
     def _respond_if_owed(self) -> None:
         if self._owes_response and not self.response:
             self._owes_response = False
-            self._respond(self._draft_for(self._options, self._conversation.items), self._conversation)
+            self._respond(self._response_for(self._options, self._conversation.items), self._conversation)
 
 
 def _metadata(response: Fields) -> Json | None:

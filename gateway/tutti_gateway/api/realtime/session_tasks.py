@@ -13,19 +13,19 @@ from tutti_gateway.pipeline.call import Call
 
 T = TypeVar("T")
 
-DOOR = "realtime"
+API_NAME = "realtime"
 _RECORDINGS_AT_ONCE = 4
 
 
-class Work:
+class SessionTasks:
     def __init__(self, gateway: Gateway, request_id: str) -> None:
         self.gateway = gateway
-        self.hearing = asyncio.Semaphore(_RECORDINGS_AT_ONCE)
+        self.transcription_slots = asyncio.Semaphore(_RECORDINGS_AT_ONCE)
         self._request_id = request_id
         self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def begin(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def start(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """A task that ends with the session at the latest."""
         task = asyncio.create_task(job)
         self._tasks.add(task)
@@ -35,7 +35,7 @@ class Work:
     @contextlib.contextmanager
     def request(self, route: str) -> Iterator[Call]:
         call = Call(f"{self._request_id}-{next(self._numbers)}")
-        with self.gateway.metrics.request(call, DOOR, route), self.gateway.admission.admitting():
+        with self.gateway.open_request(call, API_NAME, route):
             yield call
 
     def explained(self, error: Exception) -> TuttiError:
@@ -43,7 +43,7 @@ class Work:
             logs.bug(self._request_id, error)
         return explained(error)
 
-    async def end(self) -> None:
+    async def cancel_all(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

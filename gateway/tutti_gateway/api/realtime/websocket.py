@@ -9,10 +9,10 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, UnavailableError, quoted
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
+from tutti_gateway.api.realtime.event_sender import EventSender
 from tutti_gateway.api.realtime.options import check_model
-from tutti_gateway.api.realtime.send_queue import Outbox
 from tutti_gateway.api.realtime.session import Session
-from tutti_gateway.api.realtime.session_tasks import DOOR, Work
+from tutti_gateway.api.realtime.session_tasks import API_NAME, SessionTasks
 from tutti_gateway.api.rest.exchange import error_response
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
@@ -31,7 +31,7 @@ _PROTOCOL = "realtime"
 _SERVICE_RESTART = 1012
 
 
-class RealtimeDoor:
+class RealtimeMiddleware:
     """Takes every WebSocket, and passes the rest to `app`."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
@@ -50,9 +50,9 @@ class RealtimeDoor:
 
     async def _serve(self, socket: WebSocket) -> None:
         call = Call(socket.headers.get(REQUEST_ID_KEY, ""))
-        with self._gateway.metrics.request(call, DOOR, "session"), contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self._gateway.admission.admitting())
+                stack.enter_context(self._gateway.open_request(call, API_NAME, "session"))
                 self._check(socket)
             except TuttiError as error:
                 call.error = error
@@ -62,7 +62,7 @@ class RealtimeDoor:
                 return
             self._sessions += 1
             try:
-                await _converse(socket, Work(self._gateway, call.id), call.id)
+                await _converse(socket, SessionTasks(self._gateway, call.id), call.id)
             except* (WebSocketDisconnect, OSError):
                 pass  # The client has left.
             finally:
@@ -89,29 +89,29 @@ def _authorization(socket: WebSocket) -> str:
     return socket.headers.get("authorization", "")
 
 
-async def _converse(socket: WebSocket, work: Work, request_id: str) -> None:
+async def _converse(socket: WebSocket, tasks: SessionTasks, request_id: str) -> None:
     protocol = _PROTOCOL if _PROTOCOL in socket.scope["subprotocols"] else None
     await socket.accept(protocol, [(REQUEST_ID_KEY.encode(), request_id.encode())])
-    outbox = Outbox()
-    session = Session(work, outbox)
+    sender = EventSender()
+    session = Session(tasks, sender)
     try:
         async with asyncio.TaskGroup() as group:
-            writer = group.create_task(outbox.deliver(socket.send_text))
-            reader = group.create_task(_read(socket, session, outbox))
-            await work.gateway.shutdown.begun.wait()
+            writer = group.create_task(sender.deliver(socket.send_text))
+            reader = group.create_task(_read(socket, session, sender))
+            await tasks.gateway.shutdown.begun.wait()
             if session.response:
                 await session.response.ended.wait()
             reader.cancel()
-            outbox.send_error(UnavailableError("The gateway is shutting down. Connect again.", code=DRAINING))
-            await outbox.holds_at_most(0)
+            sender.send_error(UnavailableError("The gateway is shutting down. Connect again.", code=DRAINING))
+            await sender.drain_to(0)
             writer.cancel()
         await socket.close(_SERVICE_RESTART)
     finally:
-        await work.end()
+        await tasks.cancel_all()
 
 
-async def _read(socket: WebSocket, session: Session, outbox: Outbox) -> None:
+async def _read(socket: WebSocket, session: Session, sender: EventSender) -> None:
     while (message := await socket.receive())["type"] == "websocket.receive":
         await session.handle(message.get("bytes") or (message.get("text") or "").encode())
-        await outbox.holds_at_most(_UNSENT_BYTES)
+        await sender.drain_to(_UNSENT_BYTES)
     raise WebSocketDisconnect(message["code"])

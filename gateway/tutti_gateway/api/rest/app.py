@@ -69,7 +69,8 @@ def build_app(gateway: Gateway) -> ASGIApp:
 
 async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchange: Exchange) -> None:
     draws = route == "images" or (route == "chat" and wants_pictures(gateway, exchange.body))
-    async with (gateway.admission.pictures if draws else gateway.admission.replies).place(exchange.call):
+    # Parsing multiplies the memory that a body takes, so a request waits in the queue unparsed.
+    async with gateway.admit(exchange.call, draws):
         match route:
             case "chat" if draws:
                 await answer_with_pictures(gateway, exchange)
@@ -96,7 +97,7 @@ class _Doorkeeper:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                call.facts["status"] = message["status"]
+                call.log_fields["status"] = message["status"]
                 MutableHeaders(scope=message).append(REQUEST_ID_KEY, call.id)
                 if gateway.shutdown.begun.is_set():
                     # The client's next connection may then reach another gateway.
@@ -109,15 +110,13 @@ class _Doorkeeper:
             except ForbiddenError as error:
                 return await error_response(error)(scope, receive, send_with_id)
             return await self._app(scope, receive, send_with_id)
-        with gateway.metrics.request(call, "rest", _route_of(scope["path"])):
-            try:
-                with gateway.admission.admitting():
-                    check_origin(gateway.settings, headers)
-                    check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
-                    await self._app(scope, receive, send_with_id)
-            except TuttiError as error:
-                call.error = error
-                await error_response(error)(scope, receive, send_with_id)
+        try:
+            with gateway.open_request(call, "rest", _route_of(scope["path"])):
+                check_origin(gateway.settings, headers)
+                check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
+                await self._app(scope, receive, send_with_id)
+        except TuttiError as error:
+            await error_response(error)(scope, receive, send_with_id)
         return None
 
 

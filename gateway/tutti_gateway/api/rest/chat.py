@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import contextlib
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -28,12 +27,12 @@ _FINISH_REASONS = {FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "to
 
 
 async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exchange) -> None:
-    arguments = (exchange.body, transcripts, gateway.speaks_unasked)
+    arguments = (exchange.body, transcripts, gateway.audio_by_default)
     if len(exchange.body) > _LARGE_BODY_BYTES:
         request = await asyncio.to_thread(read_chat_request, *arguments)
     else:
         request = read_chat_request(*arguments)
-    async with contextlib.aclosing(gateway.chat(request.start, exchange.call)) as events:
+    async with gateway.chat(request.start, exchange.call) as events:
         accepted = (await anext(events)).accepted
         model = request.start.model or gateway.stages.known("thinker").model
         answer = (_Streamed if request.stream else _Whole)(exchange, request, accepted, model, transcripts)

@@ -1,7 +1,6 @@
 """POST /v1/images/generations."""
 
 import base64
-import contextlib
 import re
 import time
 
@@ -13,7 +12,6 @@ from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange, Json, json_r
 from tutti_gateway.api.rest.fields import Fields, invalid
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.media.image_encoder import FORMATS
-from tutti_gateway.pipeline.images import draw
 
 NEUTRAL: dict[str, tuple[object, ...]] = {"background": ("auto", "opaque"), "moderation": ("auto", "low")}
 # OpenAI's dials that no open model has, with the values that ask for nothing.
@@ -67,7 +65,7 @@ async def draw_all(
 ) -> list[PictureFile]:
     """The pictures in order. The stage's notices are added to `notices`."""
     pictures = []
-    async with contextlib.aclosing(draw(gateway, request, exchange.call)) as events:
+    async with gateway.draw(request, exchange.call) as events:
         async for event in events:
             if event.HasField("picture"):
                 pictures.append(event.picture)
@@ -96,7 +94,7 @@ async def _stream(
         notices.clear()
         await exchange.write(f"event: {payload['type']}\ndata: {to_json(payload)}\n\n".encode())
 
-    async with contextlib.aclosing(draw(gateway, request, exchange.call)) as events:
+    async with gateway.draw(request, exchange.call) as events:
         async for event in events:
             if exchange.streaming is None:
                 await exchange.begin(EVENT_STREAM)

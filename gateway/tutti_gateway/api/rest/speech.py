@@ -1,7 +1,6 @@
 """POST /v1/audio/speech."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator
 
 from starlette.responses import Response
@@ -28,7 +27,7 @@ _CUT_SHORT = Notice(
 
 async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
     request, audio_format, stream_format = _read(Fields.of_body(exchange.body))
-    async with contextlib.aclosing(gateway.speak(request, exchange.call)) as events:
+    async with gateway.speak(request, exchange.call) as events:
         # The status and the headers wait for the first sound, since there may be nothing to say.
         warnings = []
         while (first := await anext(events)).HasField("notice"):

@@ -41,7 +41,7 @@ async def answer_transcription(gateway: Gateway, exchange: Exchange) -> None:
     )
     form.skip("user")
     form.finish(NEUTRAL)
-    async with contextlib.aclosing(gateway.transcribe(recording, exchange.call, model)) as events:
+    async with gateway.transcribe(recording, exchange.call, model) as events:
         if stream:
             await _send_events(exchange, events)
         else:

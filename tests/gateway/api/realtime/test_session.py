@@ -28,7 +28,7 @@ from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, HearResponse, TextDelta, ThinkResponse
 from tutti_gateway.api.realtime import conversation, input_audio_buffer, websocket
 from tutti_gateway.api.realtime.audio_formats import Decoder, Encoder
-from tutti_gateway.api.realtime.playback_position import Spoken
+from tutti_gateway.api.realtime.playback_position import PlaybackPosition
 
 QUESTION = "What is the capital of France?"
 STORY = "one two three four five six seven eight nine ten"
@@ -86,8 +86,8 @@ def lasts(seconds):
 @contextlib.asynccontextmanager
 async def session(thinker=None, code2wav=None, **settings):
     stages = thinker or Thinker(), Stage("talker", voices=["ann", "bob"]), Stage("code2wav", code2wav)
-    async with gateway(*stages, **settings) as doors, connect(doors.http.base_url) as client:
-        client.doors, client.stages, (client.thinker, client.talker, _) = doors, stages, stages
+    async with gateway(*stages, **settings) as apis, connect(apis.http.base_url) as client:
+        client.apis, client.stages, (client.thinker, client.talker, _) = apis, stages, stages
         yield client
 
 
@@ -107,7 +107,7 @@ async def test_a_written_question_gets_openais_events_in_order_and_the_sound_tha
         await client.connection.response.create()
         events = await client.until("response.done")
         body = {"messages": [{"role": "user", "content": "Hi"}], "audio": {"format": "pcm16"}}
-        rest = (await client.doors.chat({**body, "modalities": ["audio"]})).json()
+        rest = (await client.apis.chat({**body, "modalities": ["audio"]})).json()
     assert list(dict.fromkeys(kinds(events))) == [
         "response.created",
         "response.output_item.added",
@@ -331,20 +331,20 @@ async def test_truncate_cuts_the_words_with_the_sound():
     ("text", "heard"), [(STORY, "one two three"), ("今天天气很好我们去公园", "今天天气很")]
 )
 def test_a_reply_that_was_cut_off_is_taken_to_have_the_usual_pace(text, heard):
-    spoken = Spoken(speed=1)
+    spoken = PlaybackPosition(speed=1)
     spoken.text = text
     assert spoken.words_within(1) == heard
 
 
 async def test_a_client_that_leaves_frees_every_stage():
     stages = Thinker(says("Well", ends=False)), Stage("talker"), Stage("code2wav")
-    async with gateway(*stages) as doors:
-        async with connect(doors.http.base_url) as client:
+    async with gateway(*stages) as apis:
+        async with connect(apis.http.base_url) as client:
             await client.write("Hi")
             await client.connection.response.create()
             await client.next("response.output_audio.delta")
-        await until(lambda: not any(x.open_calls for x in (*stages, doors.gateway.shutdown)))
-        assert (await doors.metrics())["tutti_requests_total", "realtime", "cancelled", "chat"] == 1
+        await until(lambda: not any(x.open_calls for x in (*stages, apis.gateway.shutdown)))
+        assert (await apis.metrics())["tutti_requests_total", "realtime", "cancelled", "chat"] == 1
 
 
 @pytest.mark.parametrize(
@@ -497,11 +497,11 @@ async def test_a_deleted_turn_is_heard_no_further_unless_a_reply_waits_for_it(is
 
 
 async def test_limits(monkeypatch):
-    monkeypatch.setattr(microphone, "MAX_TURN_MS", 1000)
+    monkeypatch.setattr(input_audio_buffer, "MAX_TURN_MS", 1000)
     monkeypatch.setattr(conversation, "MAX_ITEMS", 1)
-    monkeypatch.setattr(door, "MAX_SESSIONS", 1)
+    monkeypatch.setattr(websocket, "MAX_SESSIONS", 1)
     async with session() as client:
-        assert await refusal(client.doors) == (503, "too_many_sessions")
+        assert await refusal(client.apis) == (503, "too_many_sessions")
         await client.update(audio={"input": {"turn_detection": {"create_response": False}}})
         await client.append(speech(QUESTION)[: 48 * 1200])
         assert (await client.next("input_audio_buffer.speech_stopped")).audio_end_ms < 1100
@@ -512,31 +512,31 @@ async def test_limits(monkeypatch):
         assert (await client.next("error")).error.code == "conversation_too_large"
 
 
-def socket(doors, path="/v1/realtime", **options):
-    return websockets.connect(f"ws://{doors.http.base_url.netloc.decode()}{path}", proxy=None, **options)
+def socket(apis, path="/v1/realtime", **options):
+    return websockets.connect(f"ws://{apis.http.base_url.netloc.decode()}{path}", proxy=None, **options)
 
 
-async def refusal(doors, *path, **options):
+async def refusal(apis, *path, **options):
     with pytest.raises(websockets.InvalidStatus) as caught:
-        await socket(doors, *path, **options)
+        await socket(apis, *path, **options)
     response = caught.value.response
     return response.status_code, json.loads(response.body)["error"]["code"]
 
 
 async def test_who_may_connect():
     key = {"additional_headers": {"authorization": "Bearer sesame"}}
-    async with gateway(Stage("thinker"), api_key="sesame") as doors:
-        assert await refusal(doors) == (401, "invalid_api_key")
-        assert await refusal(doors, subprotocols=["openai-insecure-api-key.x"]) == (401, "invalid_api_key")
-        assert await refusal(doors, origin="http://other.example", **key) == (403, "cross_origin")
-        assert await refusal(doors, origin="null", **key) == (403, "cross_origin")
-        assert await refusal(doors, "/v1/realtime?model=other", **key) == (404, "model_not_found")
-        assert await refusal(doors, "/health", **key) == (404, "unknown_url")
-        assert "WebSocket" in (await doors.http.get("/v1/realtime")).text
+    async with gateway(Stage("thinker"), api_key="sesame") as apis:
+        assert await refusal(apis) == (401, "invalid_api_key")
+        assert await refusal(apis, subprotocols=["openai-insecure-api-key.x"]) == (401, "invalid_api_key")
+        assert await refusal(apis, origin="http://other.example", **key) == (403, "cross_origin")
+        assert await refusal(apis, origin="null", **key) == (403, "cross_origin")
+        assert await refusal(apis, "/v1/realtime?model=other", **key) == (404, "model_not_found")
+        assert await refusal(apis, "/health", **key) == (404, "unknown_url")
+        assert "WebSocket" in (await apis.http.get("/v1/realtime")).text
         page = {"subprotocols": ["realtime", "openai-insecure-api-key.sesame"]}
-        async with socket(doors, origin=str(doors.http.base_url).rstrip("/"), **page) as browser:
+        async with socket(apis, origin=str(apis.http.base_url).rstrip("/"), **page) as browser:
             assert browser.subprotocol == "realtime"
-        async with connect(doors.http.base_url, "sesame", model="toy-thinker") as client:
+        async with connect(apis.http.base_url, "sesame", model="toy-thinker") as client:
             assert client.seen[0].session.output_modalities == ["text"]
             await client.append(silence(100))
             assert (await client.next("error")).error.code == "unsupported_modality"
@@ -549,18 +549,18 @@ async def test_a_drain_lets_the_reply_finish_and_then_closes_every_session():
         await may_end.wait()
         await think(requests, write)
 
-    async with session(Thinker(slow)) as busy, connect(busy.doors.http.base_url) as idle:
+    async with session(Thinker(slow)) as busy, connect(busy.apis.http.base_url) as idle:
         await busy.write("Hi")
         await busy.connection.response.create()
         await busy.connection.response.create()
         assert (await busy.next("error")).error.code == "conversation_already_has_active_response"
         await until(lambda: open_calls(busy) == [1, 1, 1])
-        busy.doors.gateway.shutdown.begin()
+        busy.apis.gateway.shutdown.begin()
         assert (await idle.next("error")).error.code == "draining"
-        assert await refusal(busy.doors) == (503, "draining")
+        assert await refusal(busy.apis) == (503, "draining")
         may_end.set()
         assert (await busy.next("response.done")).response.status == "completed"
         assert (await busy.next("error")).error.code == "draining"
         with pytest.raises(websockets.ConnectionClosed, match="1012"):
             await busy.connection.recv()
-        await busy.doors.serving
+        await busy.apis.serving

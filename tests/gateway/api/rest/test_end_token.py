@@ -28,9 +28,9 @@ async def test_only_a_final_end_token_is_left_out_of_logprobs(written, reason, k
         await write(ACCEPTED["talker"])
         await write(TalkResponse(done=StageDone(finish_reason=FINISH_REASON_LENGTH)))
 
-    async with gateway(*chain(think, talk)) as doors:
-        (choice,) = (await doors.chat(SPOKEN | {"logprobs": True})).json()["choices"]
-        stream = await doors.chat(SPOKEN | {"logprobs": True, "stream": True})
+    async with gateway(*chain(think, talk)) as apis:
+        (choice,) = (await apis.chat(SPOKEN | {"logprobs": True})).json()["choices"]
+        stream = await apis.chat(SPOKEN | {"logprobs": True, "stream": True})
     entries = choice["logprobs"]["content"]
     assert [bytes(entry["bytes"]) for entry in entries] == [token for token, _ in written[:kept]]
     assert choice["message"]["content"] == "".join(text for _, text in written)

@@ -97,8 +97,8 @@ def every_stage():
 
 @pytest.mark.parametrize("key", [None, "secret"])
 async def test_it_is_served_without_a_key_and_is_valid(key):
-    async with gateway(Stage("thinker"), api_key=key) as doors:
-        served = (await doors.http.get("/openapi.json")).json()
+    async with gateway(Stage("thinker"), api_key=key) as apis:
+        served = (await apis.http.get("/openapi.json")).json()
     assert served == {**DOCUMENT, "security": [{"apiKey": []}] if key else []}
     if key:
         validate(served)
@@ -107,8 +107,8 @@ async def test_it_is_served_without_a_key_and_is_valid(key):
 async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given():
     thinker, *_ = stages = every_stage()
     seen = set()
-    async with gateway(*stages) as doors:
-        http = doors.http
+    async with gateway(*stages) as apis:
+        http = apis.http
         for stream in ({"stream": None}, {"stream": True}):
             extras = {"include_timings": True, "stream_options": {"include_usage": True}, **stream}
             thinker.script = think
@@ -151,16 +151,16 @@ async def test_errors_are_described():
         await fail(requests, write)
 
     thinker = Stage("thinker", fail)
-    async with gateway(thinker, api_key="secret") as doors:
-        answers = [await doors.chat(QUESTION), await doors.http.get("/v1/models")]
-        doors.http.headers["authorization"] = "Bearer secret"
-        answers += [await doors.http.post(path, json={}) for path in (CHAT, SPEECH, HEARING, IMAGES)]
-        answers += [await doors.chat({**QUESTION, "model": "other"}), await doors.chat(QUESTION)]
+    async with gateway(thinker, api_key="secret") as apis:
+        answers = [await apis.chat(QUESTION), await apis.http.get("/v1/models")]
+        apis.http.headers["authorization"] = "Bearer secret"
+        answers += [await apis.http.post(path, json={}) for path in (CHAT, SPEECH, HEARING, IMAGES)]
+        answers += [await apis.chat({**QUESTION, "model": "other"}), await apis.chat(QUESTION)]
         thinker.script = fail_late
-        answers.append(late := await doors.chat({**QUESTION, "stream": True}))
+        answers.append(late := await apis.chat({**QUESTION, "stream": True}))
         thinker.state = "loading"
-        await doors.health_is(503)
-        answers += [await doors.chat(QUESTION), await doors.http.get("/health")]
+        await apis.health_is(503)
+        answers += [await apis.chat(QUESTION), await apis.http.get("/health")]
     assert [described(answer)[1] for answer in answers] == [401, 401, *[400] * 4, 404, 500, 200, 503, 503]
     assert "It broke." in late.text
 
@@ -235,11 +235,11 @@ def test_chat_knows_exactly_the_described_fields(name, field, body, place):
 )
 async def test_the_other_routes_know_exactly_the_described_fields(name, path, body):
     fields, known = set(SCHEMAS[name]["properties"]), set()
-    async with gateway(Stage("diffusion")) as doors:
-        doors.http.headers["connection"] = "close"  # Else each answer waits 40 ms for a delayed ACK.
+    async with gateway(Stage("diffusion")) as apis:
+        apis.http.headers["connection"] = "close"  # Else each answer waits 40 ms for a delayed ACK.
         for word in WORDS | fields:
             form = {"data": {} if word == "file" else {word: "7"}, "files": {"file": b"sound"}}
-            answer = await doors.http.post(path, **(form if path == HEARING else {"json": {**body, word: 7}}))
+            answer = await apis.http.post(path, **(form if path == HEARING else {"json": {**body, word: 7}}))
             if answer.is_success or not is_unknown(answer.json()["error"]["message"]):
                 known.add(word)
     assert known == fields

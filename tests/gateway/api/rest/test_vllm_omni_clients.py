@@ -23,8 +23,8 @@ def frames(text):
         return file.getnframes()
 
 
-def client(doors):
-    url, http = f"{doors.gateway.settings.url}/v1", openai.DefaultAsyncHttpxClient(verify=False)
+def client(apis):
+    url, http = f"{apis.gateway.settings.url}/v1", openai.DefaultAsyncHttpxClient(verify=False)
     return openai.AsyncOpenAI(base_url=url, api_key="EMPTY", max_retries=0, http_client=http)
 
 
@@ -36,7 +36,7 @@ def client(doors):
     ],
 )
 async def test_text_and_speech_are_two_choices_or_two_kinds_of_chunk(options):
-    async with gateway(*chain(), default_modalities=("text", "audio")) as doors, client(doors) as sdk:
+    async with gateway(*chain(), default_modalities=("text", "audio")) as apis, client(apis) as sdk:
         ask = {"model": "toy-thinker", **QUESTION, **options}
         text, speech = (await sdk.chat.completions.create(**ask)).choices
         chunks = [chunk async for chunk in await sdk.chat.completions.create(**ask, stream=True)]
@@ -57,17 +57,17 @@ async def test_text_and_speech_are_two_choices_or_two_kinds_of_chunk(options):
     ],
 )
 async def test_any_other_request_has_one_choice(options, speaks):
-    async with gateway(*chain()) as doors:
-        (choice,) = (await doors.chat(QUESTION | options)).json()["choices"]
+    async with gateway(*chain()) as apis:
+        (choice,) = (await apis.chat(QUESTION | options)).json()["choices"]
     assert (choice["message"]["content"], "audio" in choice["message"]) == ("Hello there.", speaks)
 
 
 @pytest.mark.parametrize("roles", [["diffusion"], ["thinker", "diffusion"]])
 async def test_a_literal_extra_body_with_no_model_draws(roles):
     *_, painter = stages = [Stage(role) for role in roles]
-    async with gateway(*stages) as doors:
-        reply = await doors.chat({**QUESTION, "extra_body": {**PICTURE, "num_outputs_per_prompt": 1}})
-        as_text = await doors.chat({**QUESTION, "extra_body": PICTURE, "modalities": ["text"]})
+    async with gateway(*stages) as apis:
+        reply = await apis.chat({**QUESTION, "extra_body": {**PICTURE, "num_outputs_per_prompt": 1}})
+        as_text = await apis.chat({**QUESTION, "extra_body": PICTURE, "modalities": ["text"]})
     url = reply.json()["choices"][0]["message"]["content"][0]["image_url"]["url"]
     assert Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).size == (64, 48)
     assert [(x.prompt, x.width, x.steps, x.seed) for x in painter.starts] == [("Hi", 64, 2, 42)]

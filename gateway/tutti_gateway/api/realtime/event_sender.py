@@ -17,7 +17,7 @@ def new_id(kind: str) -> str:
     return f"{kind}_{uuid.uuid4().hex[:24]}"
 
 
-class Outbox:
+class EventSender:
     def __init__(self) -> None:
         self._texts: deque[str] = deque()
         self._unsent_bytes = 0
@@ -33,7 +33,7 @@ class Outbox:
     def send_error(self, error: TuttiError, event_id: str | None = None) -> None:
         self.send("error", error={**error_json(error)["error"], "event_id": event_id})
 
-    async def holds_at_most(self, size: int) -> None:
+    async def drain_to(self, size: int) -> None:
         while self._unsent_bytes > size:
             self._shrunk.clear()
             await self._shrunk.wait()
