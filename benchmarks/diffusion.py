@@ -26,7 +26,7 @@ from benchmarks.report import Table, add_dtype, machine, peak_memory, timed
 from tests.support.processes import ServerProcess
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
-from tutti_runtime.tiny.qwen_image import save_qwen_image
+from tutti_runtime.families.qwen_image.tiny import save_qwen_image
 
 STEPS, SHORT, LONG, CLIENTS = 8, 4, 50, 4
 NEGATIVE = " "

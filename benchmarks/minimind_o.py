@@ -26,7 +26,7 @@ from tests.support.processes import ServerProcess
 from tutti.v1.gateway_pb2 import ChatRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
-from tutti_runtime.tiny.minimind_o import save_minimind_o
+from tutti_runtime.families.minimind_o.tiny import save_minimind_o
 
 PROMPT, TOKENS, STEPS = 32, 40, 100
 FRAMES = STEPS - plain.LANES

@@ -3,8 +3,8 @@
 import torch
 
 from tests.support.qwen_sizes import PUBLISHED
-from tutti_runtime.tiny.qwen import save_checkpoint
-from tutti_runtime.tiny.qwen_configs import merged
+from tutti_runtime.families.qwen_omni.tiny import save_checkpoint
+from tutti_runtime.families.qwen_omni.tiny_configs import merged
 
 NAMES = {"qwen2_5_omni": "Qwen2.5-Omni-7B", "qwen3_omni_moe": "Qwen3-Omni-30B-A3B-Instruct"}
 

@@ -31,9 +31,9 @@ from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.backends.cuda import CudaBackend
 from tutti_runtime.doctor.conformance import CHECKS, Mismatch, attempt, run_checks
-from tutti_runtime.doctor.conformance.probe import share_of_tolerance
-from tutti_runtime.tiny.qwen import save_checkpoint
-from tutti_runtime.tiny.qwen_configs import merged
+from tutti_runtime.doctor.conformance.harness import share_of_tolerance
+from tutti_runtime.families.qwen_omni.tiny import save_checkpoint
+from tutti_runtime.families.qwen_omni.tiny_configs import merged
 
 SPEED_UP, FIRST_AUDIO_SECONDS = 3, 0.3
 # The prompts are text, so the encoders never run.

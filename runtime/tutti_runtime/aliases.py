@@ -20,6 +20,10 @@ MOVED_MODULES = {
     "tutti_runtime.layers.stock": "tutti_runtime.layers.hf_modules",
     "tutti_runtime.piper_voice": "tutti_runtime.families.piper.voice",
     "tutti_runtime.qwen_omni": "tutti_runtime.families.qwen_omni.tensor_names",
+    "tutti_runtime.tiny.mimi": "tutti_runtime.families.minimind_o.tiny_mimi",
+    "tutti_runtime.tiny.minimind_o": "tutti_runtime.families.minimind_o.tiny",
+    "tutti_runtime.tiny.qwen": "tutti_runtime.families.qwen_omni.tiny",
+    "tutti_runtime.tiny.qwen_image": "tutti_runtime.families.qwen_image.tiny",
     "tutti_runtime.tokenless": "tutti_runtime.stage.unused_sampling",
     # The thinker
     "tutti_thinker.encoders": "tutti_thinker.media.encoders",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import MimiModel
 
-from tutti_runtime.tiny.mimi import TINY, save_mimi
+from tutti_runtime.families.minimind_o.tiny_mimi import TINY, save_mimi
 
 FRAME_SAMPLES = 1920
 

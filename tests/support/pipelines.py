@@ -10,7 +10,7 @@ import torch
 import transformers
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
-from tutti_runtime.tiny.qwen_image import BYTES, save_qwen_image, seeded
+from tutti_runtime.families.qwen_image.tiny import BYTES, save_qwen_image, seeded
 
 _HOME = tempfile.TemporaryDirectory(prefix="tutti-pipelines-")
 

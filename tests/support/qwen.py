@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from tutti_runtime.tiny.qwen import MODELS, save_checkpoint
+from tutti_runtime.families.qwen_omni.tiny import MODELS, save_checkpoint
 
 KINDS = tuple(MODELS)
 OMNI_KINDS = KINDS[1:]

@@ -1,6 +1,6 @@
 """The published models' sizes, as overrides of the tiny configurations. Text ids stay the tiny ones."""
 
-from tutti_runtime.tiny.qwen_configs import merged
+from tutti_runtime.families.qwen_omni.tiny_configs import merged
 
 _AUDIO = {"d_model": 1280, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120, "encoder_layers": 32}
 _QWEN2_5_VISION = {

@@ -23,7 +23,7 @@ from tutti import tensors
 from tutti.v1.gateway_pb2 import SpeakRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Modality
-from tutti_runtime.tiny.qwen import stage_of
+from tutti_runtime.families.qwen_omni.tiny import stage_of
 
 VL, QWEN2_5, QWEN3 = KINDS
 VOICES = {QWEN2_5: ["Chelsie", "Ethan"], QWEN3: ["ethan", "chelsie", "aiden"]}

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from tests.support.qwen import KINDS, reference_model, tiny
 from tests.support.qwen_sizes import PUBLISHED
-from tutti_runtime.tiny.qwen import stage_of, weight_shapes
-from tutti_runtime.tiny.qwen_configs import model_config
+from tutti_runtime.families.qwen_omni.tiny import stage_of, weight_shapes
+from tutti_runtime.families.qwen_omni.tiny_configs import model_config
 
 # A model, one of its stages or None for all, and the tensors (where known) and parameters that it has.
 COUNTS = [

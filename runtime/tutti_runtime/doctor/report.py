@@ -10,9 +10,9 @@ from tutti.cli.terminal import harmless
 from tutti.errors import SetupError, quoted
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
-from tutti_runtime.doctor import machine, models
+from tutti_runtime.doctor import machine, model_fit
+from tutti_runtime.doctor.check_runner import examine
 from tutti_runtime.doctor.conformance import Outcome
-from tutti_runtime.doctor.examination import examine
 
 _WIDTH = 100
 
@@ -26,8 +26,8 @@ def run_doctor(settings: ComputeSettings, check: bool, only: str) -> bool:
     if not check:
         if settings.device != "auto":
             _summary(settings)  # One that is absent says what to install.
-        _section("Models", models.fit_table(devices))
-        for note in models.notes(devices):
+        _section("Models", model_fit.fit_table(devices))
+        for note in model_fit.notes(devices):
             _say(note)
         _say("\nTo check that a device computes correctly: tutti doctor --check [--device DEVICE]")
         return True

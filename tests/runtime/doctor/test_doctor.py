@@ -11,9 +11,9 @@ from tests.support.processes import run_tutti
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend
-from tutti_runtime.doctor.examination import all_checks, examine
+from tutti_runtime.doctor.check_runner import all_checks, examine
 from tutti_runtime.doctor.machine import Device
-from tutti_runtime.doctor.models import KNOWN, verdict
+from tutti_runtime.doctor.model_fit import KNOWN, verdict
 from tutti_runtime.doctor.report import run_doctor
 
 ENTRY_POINTS = """[tutti.backends]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tutti_runtime.backends.base import Kv, Layout
-from tutti_runtime.doctor.conformance.probe import Probe, checks
+from tutti_runtime.doctor.conformance.harness import Probe, checks
 
 # Each step gives each sequence this many new rows. One with none sits the step out.
 Steps = Sequence[Sequence[int]]

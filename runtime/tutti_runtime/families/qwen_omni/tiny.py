@@ -16,9 +16,9 @@ import transformers
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tutti_runtime.tiny import qwen_configs
-from tutti_runtime.tiny.qwen_configs import Json
-from tutti_runtime.tiny.qwen_tokenizer import WORDS, save_tokenizer
+from tutti_runtime.families.qwen_omni import tiny_configs
+from tutti_runtime.families.qwen_omni.tiny_configs import Json
+from tutti_runtime.tiny.tokenizer import WORDS, save_tokenizer
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -44,12 +44,12 @@ def stage_of(name: str) -> str:
 
 def save_checkpoint(folder: Path, kind: str, overrides: Json, dtype: torch.dtype = torch.float32) -> Path:
     folder.mkdir(parents=True)
-    config = qwen_configs.model_config(kind, overrides)
+    config = tiny_configs.model_config(kind, overrides)
     config["dtype" if kind == "qwen3_omni_moe" else "torch_dtype"] = str(dtype).removeprefix("torch.")
     files = {
         "config.json": config,
-        "generation_config.json": qwen_configs.generation_config(kind),
-        "preprocessor_config.json": qwen_configs.preprocessor_config(kind),
+        "generation_config.json": tiny_configs.generation_config(kind),
+        "preprocessor_config.json": tiny_configs.preprocessor_config(kind),
         "model.safetensors.index.json": _save_shards(folder, weight_shapes(config), dtype),
     }
     for name, content in files.items():
@@ -137,5 +137,5 @@ def _voices(dit: Json) -> Json:
             "cond": _noise(f"{name}.cond", 1, dit["enc_emb_dim"]),
             "ref_mel": _noise(f"{name}.ref_mel", 1, 20 + len(name), dit["mel_dim"]),
         }
-        for name, token in qwen_configs.QWEN2_5_VOICES.items()
+        for name, token in tiny_configs.QWEN2_5_VOICES.items()
     }

@@ -17,8 +17,8 @@ from tutti.v1.stage_pb2 import Credit, Sampling
 from tutti.v1.talker_pb2 import TalkRequest, TalkResume, TalkStart
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import FrameRequest, TextDelta, ThinkRequest, ThinkStart
-from tutti_runtime.doctor.calls import Caller, rows_of
 from tutti_runtime.doctor.conformance import Mismatch
+from tutti_runtime.doctor.local_stage import Caller, rows_of
 from tutti_runtime.stage.frames import from_wire, to_wire
 
 _TOKENS, _STEPS = 16, 24

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tutti_runtime.tiny.qwen_tokenizer import token_ids
+from tutti_runtime.tiny.tokenizer import token_ids
 
 Json = dict[str, Any]
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tutti_runtime.backends.base import Kv, Plan
 from tutti_runtime.doctor.conformance.attention import Sequences
-from tutti_runtime.doctor.conformance.probe import Probe, checks
-from tutti_runtime.doctor.conformance.signals import convolved
+from tutti_runtime.doctor.conformance.codec_ops import convolved
+from tutti_runtime.doctor.conformance.harness import Probe, checks
 
 
 def _decode_step(probe: Probe, heads: int, kv_heads: int, size: int) -> None:

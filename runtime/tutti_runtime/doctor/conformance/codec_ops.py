@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.doctor.conformance.probe import Probe, checks
+from tutti_runtime.doctor.conformance.harness import Probe, checks
 
 
 def convolved(x: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS
-from tutti_runtime.tiny.qwen_tokenizer import save_tokenizer
+from tutti_runtime.tiny.tokenizer import save_tokenizer
 
 TINY = {
     "model_type": "minimind-o",

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tutti_runtime.doctor.conformance.probe import Probe, checks
+from tutti_runtime.doctor.conformance.harness import Probe, checks
 
 _ROWS = (1, 15, 16, 17)
 # Large enough that leaving it out shows.

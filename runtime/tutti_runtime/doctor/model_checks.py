@@ -18,8 +18,8 @@ from tutti.settings import NO_MODEL, ComputeSettings, StageSettings, listed
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE
 from tutti_runtime.backends import select_backend
-from tutti_runtime.doctor import comparisons
-from tutti_runtime.doctor.calls import serving
+from tutti_runtime.doctor import stage_comparisons
+from tutti_runtime.doctor.local_stage import serving
 
 _REFERENCE = ComputeSettings(device="torch:cpu", dtype="float32", threads=1)
 # Two requests share steps, and the longer prompts take more than one.
@@ -66,13 +66,13 @@ class Trial:
         prompts = [_prompt("Hello."), _prompt("What is all this? " * 4, *(x() for x in self.model.media))]
         async with serving(self.role, reference) as cpu, serving(self.role, tested) as device:
             if self.role == "thinker":
-                return await comparisons.think(device, cpu, prompts)
+                return await stage_comparisons.think(device, cpu, prompts)
             if self.role == "talker":
                 async with serving("thinker", reference) as thinker:
-                    return await comparisons.talk(device, cpu, thinker, prompts)
+                    return await stage_comparisons.talk(device, cpu, thinker, prompts)
             if self.role == "code2wav":
-                return await comparisons.vocode(device, cpu, self.model.lengths)
-            return await comparisons.draw(device, cpu)
+                return await stage_comparisons.vocode(device, cpu, self.model.lengths)
+            return await stage_comparisons.draw(device, cpu)
 
     def _settings(self, compute: ComputeSettings, folder: Path) -> StageSettings:
         model_type = self.model.model_type
@@ -96,16 +96,17 @@ def _save(model_type: str, path: Path) -> Path:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if model_type == "QwenImagePipeline":
-        from tutti_runtime.tiny.qwen_image import save_qwen_image
+        from tutti_runtime.families.qwen_image.tiny import save_qwen_image
 
         return save_qwen_image(path)
-    from tutti_runtime.tiny import mimi, minimind_o, qwen
+    from tutti_runtime.families.minimind_o import tiny, tiny_mimi
+    from tutti_runtime.families.qwen_omni.tiny import save_checkpoint
 
     if model_type == "mimi":
-        return mimi.save_mimi(path, **mimi.TINY)
+        return tiny_mimi.save_mimi(path, **tiny_mimi.TINY)
     if model_type == "minimind-o":
-        return minimind_o.save_minimind_o(path)
-    return qwen.save_checkpoint(path, model_type, {})
+        return tiny.save_minimind_o(path)
+    return save_checkpoint(path, model_type, {})
 
 
 def _prompt(text: str, *media: Media) -> Prompt:

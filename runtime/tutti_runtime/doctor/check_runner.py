@@ -13,7 +13,7 @@ from pathlib import Path
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
 from tutti_runtime.doctor.conformance import CHECKS, Outcome, attempt
-from tutti_runtime.doctor.trials import TRIALS
+from tutti_runtime.doctor.model_checks import TRIALS
 
 # Enough for a first run, which compiles kernels.
 _PATIENCE_SECONDS = 600

@@ -1,0 +1,1 @@
+"""Qwen-Image: its entry in the catalogue, and its tiny checkpoint."""
