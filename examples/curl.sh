@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Speech, a transcript and a streamed answer with curl: examples/curl.sh [URL]
+# Text-to-speech, transcription and a streamed answer with curl: examples/curl.sh [URL]
 set -euo pipefail
 url=${1:-http://127.0.0.1:8000}
 

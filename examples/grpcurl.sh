@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The gRPC service through reflection, with no .proto file at hand: examples/grpcurl.sh [HOST:PORT]
+# Calls the gRPC service through reflection, without a .proto file: examples/grpcurl.sh [HOST:PORT]
 set -euo pipefail
 address=${1:-127.0.0.1:50051}
 

@@ -1,4 +1,4 @@
-"""From import to a WAV file, with no server running: python examples/offline.py"""
+"""Offline inference to a WAV file, without a running server: python examples/offline.py"""
 
 from tutti.client import serve
 

@@ -1,4 +1,4 @@
-"""Calls two stages directly, with no gateway, and changes the tensors on their way from one to the other.
+"""Calls two stages directly, without a gateway, and modifies the tensors between them.
 
 tutti stage talker & tutti stage code2wav &
 python examples/one_stage.py [TALKER CODE2WAV]

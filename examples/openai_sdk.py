@@ -1,4 +1,4 @@
-"""A streamed, spoken answer through OpenAI's SDK: python examples/openai_sdk.py [URL]"""
+"""A streamed, spoken answer with OpenAI's SDK: python examples/openai_sdk.py [URL]"""
 
 import base64
 import sys

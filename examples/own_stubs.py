@@ -1,4 +1,4 @@
-"""A client that has protos/ and nothing else of Tutti. It needs grpcio and grpcio-tools.
+"""A client generated from protos/, without installing Tutti. It needs grpcio and grpcio-tools.
 
 mkdir stubs
 python -m grpc_tools.protoc -Iprotos --python_out=stubs --grpc_python_out=stubs protos/tutti/v1/*.proto

@@ -1,6 +1,6 @@
 """A spoken question and its spoken answer over /v1/realtime: python examples/realtime.py [URL]
 
-It needs `pip install 'openai[realtime]'`. The server's own voice stands in for a microphone.
+It needs `pip install 'openai[realtime]'`. Audio from the server's TTS replaces a microphone.
 """
 
 import asyncio
@@ -10,14 +10,14 @@ import wave
 
 from openai import AsyncOpenAI
 
-PIECE = 4800  # 100 ms of 16-bit mono at 24 kHz
+CHUNK_BYTES = 4800  # 100 ms of 16-bit mono at 24 kHz
 
 
-async def speak(connection, sound):
-    """Sends sound as a microphone does: in real time, and then silence. The server ends the turn."""
+async def speak(connection, audio):
+    """Sends audio in real time like a microphone, then silence. The server's VAD ends the turn."""
     while True:
-        piece, sound = sound[:PIECE].ljust(PIECE, b"\0"), sound[PIECE:]
-        await connection.input_audio_buffer.append(audio=base64.b64encode(piece).decode())
+        chunk, audio = audio[:CHUNK_BYTES].ljust(CHUNK_BYTES, b"\0"), audio[CHUNK_BYTES:]
+        await connection.input_audio_buffer.append(audio=base64.b64encode(chunk).decode())
         await asyncio.sleep(0.1)
 
 

@@ -1,10 +1,10 @@
-"""Scores a model on multiple-choice questions about videos, with their sound.
+"""Scores a model on multiple-choice questions about videos, including their audio.
 
     python examples/score_videos.py qa.json Videos --output-dir scores --model Qwen/Qwen2.5-Omni-7B
 
 qa.json is an array of objects with video_id, Question, Choice, Answer, Type, video_category and
-video_duration. The videos lie at Videos/ID/ID_video.mp4. Further flags go to `tutti batch`. If the run is
-stopped, the same command goes on from where it was.
+video_duration. The videos are at Videos/ID/ID_video.mp4. Other flags are passed to `tutti batch`. To resume
+an interrupted run, run the same command again.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 GROUPS = ("Type", "video_category", "video_duration")
 FIELDS = ("video_id", "Question", "Choice", "Answer", *GROUPS)
 INSTRUCTION = "Answer with the letter of the best choice, and nothing else."
-# From the plainest to the loosest. "A" is also a word, so inside a sentence it needs a mark or a cue.
+# The strictest pattern is first. "A" is also a word, so in a sentence it needs brackets or a keyword.
 LETTER_PATTERNS = (
     r"^\W*([A-Za-z])\W*$",
     r"^\W*([A-Z])(?:[.):,*]|\s*\n)",
@@ -44,7 +44,7 @@ def read_questions(path):
     return questions
 
 
-def row_of(question, videos):
+def batch_line(question, videos):
     choices = question["Choice"]
     lines = [
         str(question["Question"]),
@@ -68,7 +68,7 @@ def letter_in(text):
 
 
 def score(results):
-    """For each group and value, how many were right and how many were asked. A failed row is wrong."""
+    """Counts correct and total answers for each group and value. A failed request counts as wrong."""
     counts = collections.defaultdict(lambda: [0, 0])
     for result in results:
         is_right = letter_in(result.get("text", "")) == letter_in(result["Answer"])
@@ -85,16 +85,16 @@ def main():
     parser.add_argument("questions", type=Path)
     parser.add_argument("videos", type=Path)
     parser.add_argument("--output-dir", type=Path, required=True)
-    args, further = parser.parse_known_args()
-    # Questions about one video go together, so that it is still in the server's cache.
+    args, extra = parser.parse_known_args()
+    # Group the questions by video, so that the video is still in the server's cache.
     questions = sorted(read_questions(args.questions), key=lambda question: str(question["video_id"]))
     args.output_dir.mkdir(parents=True, exist_ok=True)
-    rows, answers = args.output_dir / "rows.jsonl", args.output_dir / "results.jsonl"
-    rows.write_text("".join(json.dumps(row_of(question, args.videos)) + "\n" for question in questions))
-    flags = ["--text-only", "--use-audio-in-video", "--temperature", "0", "--max-tokens", "16", *further]
-    status = subprocess.call([sys.executable, "-m", "tutti", "batch", rows, "-o", args.output_dir, *flags])
+    lines, answers = args.output_dir / "rows.jsonl", args.output_dir / "results.jsonl"
+    lines.write_text("".join(json.dumps(batch_line(x, args.videos)) + "\n" for x in questions))
+    flags = ["--text-only", "--use-audio-in-video", "--temperature", "0", "--max-tokens", "16", *extra]
+    status = subprocess.call([sys.executable, "-m", "tutti", "batch", lines, "-o", args.output_dir, *flags])
     results = list(map(json.loads, answers.read_bytes().splitlines())) if answers.exists() else []
-    # 1 means that every row was tried and some failed. Anything else left the set unfinished.
+    # 1 means that every request was tried and some failed. Any other error means an incomplete run.
     if status not in (0, 1) or len(results) < len(questions):
         return status or 1
     print()

@@ -1,8 +1,8 @@
-# What a stage needs of the host on any Ascend chip. The two Ascend overlays extend it.
+# The host files and devices that a stage needs on any Ascend chip. Both Ascend overlays extend this.
 services:
   stage:
     devices: [/dev/davinci_manager, /dev/devmm_svm, /dev/hisi_hdc]
-    group_add: ["${ASCEND_GROUP:-1000}"] # The group of those nodes.
+    group_add: ["${ASCEND_GROUP:-1000}"] # The group that owns the device nodes.
     shm_size: 1gb
     volumes:
       - /etc/ascend_install.info:/etc/ascend_install.info:ro

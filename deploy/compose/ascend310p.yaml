@@ -1,5 +1,5 @@
 # docker compose -f compose.yaml -f deploy/compose/ascend310p.yaml up
-# An Atlas 300I Duo has two chips: one thinks and one draws. Speech is made on the CPU.
+# An Atlas 300I Duo has two chips: one for the thinker and one for diffusion. The speech stages use the CPU.
 x-ascend: &ascend
   extends: {file: deploy/compose/ascend-driver.yaml, service: stage}
   build:

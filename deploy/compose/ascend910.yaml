@@ -1,5 +1,5 @@
 # docker compose -f compose.yaml -f deploy/compose/ascend910.yaml up
-# The driver lends a chip to one container at a time, so each stage has its own.
+# Only one container can use a chip at a time, so each stage has its own chip.
 x-ascend: &ascend
   extends: {file: deploy/compose/ascend-driver.yaml, service: stage}
   build:

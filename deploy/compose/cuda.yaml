@@ -1,8 +1,8 @@
 # docker compose -f compose.yaml -f deploy/compose/cuda.yaml up
-# Every stage sees every card, and TUTTI_TALKER_DEVICE=cuda:1 picks one. The shares of memory are for one card.
+# Every stage sees all GPUs, and TUTTI_TALKER_DEVICE=cuda:1 selects one. The memory fractions assume one shared GPU.
 x-cuda: &cuda
   build:
-    args: {DEVICE: cuda} # torch brings CUDA's libraries, so the base image stays the same.
+    args: {DEVICE: cuda} # torch includes CUDA's libraries, so the base image stays the same.
   shm_size: 1gb
   deploy:
     resources:

@@ -13,7 +13,7 @@ _STAGE, _REPLICA = "{{stage}}", "{{stage}} {{instance}}"
 
 _BUSY = "avg by (stage) (rate(tutti_replica_busy_seconds_total[1m]))"
 _WAITING = "avg by (stage) (avg_over_time(tutti_replica_requests_waiting[1m]))"
-# A stage that batches is busy with one request as with many, so its queue counts too.
+# A stage that batches is as busy with one request as with many, so its queue length counts too.
 BOTTLENECK = f'topk(1, {_BUSY} + {_WAITING} > 0.5) or on () label_replace(vector(0), "stage", "none", "", "")'
 
 
@@ -51,7 +51,7 @@ def spread(title: str, text: str, unit: str, name: str) -> Panel:
 
 
 def now(kind: str, title: str, text: str, unit: str, query: str, colours: dict[float, str]) -> Panel:
-    """The present value for each stage. `colours` maps the values at which a colour begins to it."""
+    """Shows the current value for each stage. `colours` maps each threshold to its colour."""
     made = panel(kind, title, text, unit, {_STAGE: query}, **({"max": 1} if unit == "percentunit" else {}))
     steps = [{"color": colour, "value": value or None} for value, colour in colours.items()]
     made["fieldConfig"]["defaults"] |= {

@@ -1,7 +1,7 @@
 #!/bin/bash
-# A stage's entry point. On an Ascend base image, these scripts say where CANN's libraries are.
+# A stage's entry point. On an Ascend base image, these scripts set the paths of CANN's libraries.
 command=("$@")
-set -- # They would take our arguments for their own.
+set -- # Otherwise the sourced scripts would read our arguments.
 for script in /usr/local/Ascend/{ascend-toolkit,nnal/atb}/set_env.sh; do
   if [ -f "$script" ]; then source "$script"; fi
 done

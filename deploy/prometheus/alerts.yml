@@ -1,7 +1,7 @@
 groups:
   - name: tutti
     rules:
-      # A stopped container leaves DNS, and its `up` vanishes with it. So these ask what is left, not what failed.
+      # A stopped container is removed from DNS, and its `up` series disappears. So these rules check what remains.
       - alert: TuttiGatewayDown
         expr: absent(up{job="gateway"} == 1)
         for: 1m
@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: No {{ $labels.stage }} is running. Read its log.
 
-      # A stage that crashes while it loads goes back and forth, and never stays down for a minute.
+      # A stage in a crash loop alternates between loading and down, so it is never down for a full minute.
       - alert: TuttiStageNotServing
         expr: sum by (stage) (tutti_stage_replicas{state="serving"}) == 0
         for: 15m

@@ -1,4 +1,4 @@
-# Under compose, and for a headless Service in Kubernetes, a service's name has one record for each replica.
+# In Compose, and for a headless Service in Kubernetes, a service's name has one DNS record per replica.
 global:
   scrape_interval: 5s
   evaluation_interval: 15s
@@ -13,7 +13,7 @@ scrape_configs:
   - job_name: stages
     dns_sd_configs:
       - {names: [thinker, talker, code2wav, diffusion], type: A, port: 9400, refresh_interval: 5s}
-    # So that `up` and `process_*` say which stage they are of. A stage's own label wins.
+    # Adds the label `stage` to `up` and `process_*`. A stage's own label takes precedence.
     honor_labels: true
     relabel_configs:
       - {source_labels: [__meta_dns_name], target_label: stage}

@@ -7,4 +7,4 @@ datasources:
     url: http://prometheus:9090
     isDefault: true
     jsonData:
-      timeInterval: 5s # The scrape interval, from which Grafana works out $__rate_interval.
+      timeInterval: 5s # The scrape interval, from which Grafana calculates $__rate_interval.

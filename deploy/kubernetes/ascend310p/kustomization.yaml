@@ -1,4 +1,4 @@
-# One chip thinks and one draws. Huawei's CCE calls the resource huawei.com/ascend-310.
+# One chip for the thinker and one for diffusion. Huawei's CCE calls the resource huawei.com/ascend-310.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]

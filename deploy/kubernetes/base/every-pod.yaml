@@ -2,9 +2,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {name: any}
 spec:
-  # The old pod drains only once the new one serves.
+  # The old pod drains only after the new pod is ready.
   strategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
-  progressDeadlineSeconds: 7200 # For a first download.
+  progressDeadlineSeconds: 7200 # Allows time for the first model download.
   template:
     spec:
       terminationGracePeriodSeconds: 135 # More than TUTTI_DRAIN_SECONDS.

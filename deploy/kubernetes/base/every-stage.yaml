@@ -15,7 +15,7 @@ spec:
             - {name: grpc, containerPort: 50060}
             - {name: metrics, containerPort: 9400}
           readinessProbe: {grpc: {port: 50060}, periodSeconds: 5, timeoutSeconds: 5}
-          # "liveness" is served while loading and draining too, so a long download kills nothing.
+          # "liveness" also passes while loading and draining, so a long download does not kill the pod.
           livenessProbe: {grpc: {port: 50060, service: liveness}, timeoutSeconds: 10, failureThreshold: 12}
           volumeMounts: [{name: models, mountPath: /models}]
       volumes:

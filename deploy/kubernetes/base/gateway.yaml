@@ -21,10 +21,10 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}
-          # Ready whatever the stages do: without a talker it still writes, and its errors name the cause.
+          # Ready even if a stage is down: text works without a talker, and errors name the cause.
           readinessProbe: {grpc: {port: 50051, service: liveness}, periodSeconds: 5, timeoutSeconds: 5}
           livenessProbe: {grpc: {port: 50051, service: liveness}, timeoutSeconds: 10, failureThreshold: 12}
-          # A draining gateway refuses new requests, so first let the Service stop sending to it.
+          # A draining gateway rejects new requests, so wait until the Service stops routing to it.
           lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
           resources: {requests: {cpu: 500m, memory: 512Mi}}
 ---
@@ -38,7 +38,7 @@ spec:
     - {name: http, port: 8000}
     - {name: grpc, port: 50051}
 ---
-# For Prometheus, which reads every pod.
+# For Prometheus, which scrapes every pod.
 apiVersion: v1
 kind: Service
 metadata: {name: gateway}

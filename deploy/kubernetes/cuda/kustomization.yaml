@@ -1,4 +1,4 @@
-# One card for each stage. To keep a stage on the CPU, narrow the target, and drop its image.
+# One GPU per stage. To keep a stage on the CPU, exclude it from the target and remove its entry in `images`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]

@@ -1,4 +1,4 @@
-# Prometheus and Grafana as under compose, for a cluster that has none. Their data goes with their pods.
+# Prometheus and Grafana as in Compose, for a cluster without them. Their data is lost with their pods.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: tutti
