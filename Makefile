@@ -9,25 +9,33 @@ TORCH ?= torch==$(if $(ASCEND),2.10.0,2.13.0)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
+# uv installs several times faster, but does not read pip's settings, such as a mirror. `USE_UV=1` chooses it.
+INSTALL := $(if $(USE_UV),$(PIP) -q uv && $(BIN)/uv pip install --python $(BIN)/python,$(PIP))
 INSTALLED := $(VENV)/installed-$(DEVICE)
 DEV_INSTALLED := $(VENV)/installed-dev
 PROTOS := $(wildcard protos/tutti/v1/*.proto)
 STUBS ?= .
 
-.PHONY: run install test test-slow test-vllm test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
+.PHONY: run install install-dev test test-unit test-slow test-vllm test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
 
 run: $(INSTALLED)
 	$(BIN)/tutti serve $(ARGS)
 
 install: $(INSTALLED)
 
+install-dev: $(DEV_INSTALLED)
+
 # Much of the time goes to starting processes, which uses one core and needs cached bytecode.
-# `ARGS="-n 0"` runs the tests in turn.
+# `ARGS="-n 0"` runs the tests one at a time.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile
 test: $(DEV_INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow and not deploy' $(ARGS)
+	$(PYTEST) -m 'not slow and not deploy' $(ARGS)
+
+test-unit: $(DEV_INSTALLED)
+	$(PYTEST) -p tests.support.no_sockets -m 'not slow and not deploy' @tests/unit.txt $(ARGS)
 
 test-slow: $(DEV_INSTALLED)
-	$(BIN)/python -m pytest -m 'slow and not deploy' $(ARGS)
+	$(PYTEST) -m 'slow and not deploy' $(ARGS)
 
 test-deploy: $(DEV_INSTALLED)
 	tests/deploy/install_tools.sh .tools
@@ -60,7 +68,7 @@ check-gpu:
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --num-workers 2
+	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 # buf is not on PyPI. Its makers publish it on npm.
@@ -91,7 +99,7 @@ protos:
 # Each device has its own build of torch, and that build pins its own Triton.
 constraints:
 	echo "# The versions that Tutti is tested with. \`make constraints\` writes this file." > constraints.txt
-	$(BIN)/python -m pip freeze --exclude-editable --exclude torch --exclude triton >> constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable --exclude torch --exclude triton --exclude uv >> constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Tutti needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
@@ -114,9 +122,9 @@ $(VENV)/torch-%:
 	@echo "There is no DEVICE=$*. Choose cpu, cuda, ascend910 or ascend310p." >&2; exit 1
 
 $(INSTALLED): $(VENV)/torch-$(DEVICE) pyproject.toml constraints.txt
-	$(PIP) -c constraints.txt '$(TORCH)' -e '.$(if $(ASCEND),[ascend])'
+	$(INSTALL) -c constraints.txt '$(TORCH)' -e '.$(if $(ASCEND),[ascend])'
 	@touch $@
 
 $(DEV_INSTALLED): $(INSTALLED)
-	$(PIP) -c constraints.txt '$(TORCH)' -e '.[dev]'
+	$(INSTALL) -c constraints.txt '$(TORCH)' -e '.[dev]'
 	@touch $@

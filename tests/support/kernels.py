@@ -1,4 +1,4 @@
-"""The CPU back end on each build of its kernels that this machine can run."""
+"""The CPU back end on each build of its kernels that this machine can run. Run it to compile them all."""
 
 import shutil
 from pathlib import Path
@@ -30,3 +30,9 @@ def native(build="native", **settings):
     if not shutil.which("cc") or needed not in _cpu_features():
         pytest.skip(f"needs a C compiler, and a CPU with {needed}")
     return NativeCpuBackend("cpu", ComputeSettings(threads=2, **settings), 1, load_kernels(*flags))
+
+
+if __name__ == "__main__":
+    for flags, needed in BUILDS.values():
+        if needed in _cpu_features():
+            load_kernels(*flags)
