@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.asking import SPEECH, TOKENS, Client, prompts_of, said, spoken
-from benchmarks.peers.stock import Stock
+from benchmarks.client import SPEECH, TOKENS, Client, prompts_of, said, spoken
+from benchmarks.peers.libraries import Stock
 from benchmarks.plot import plot
 from benchmarks.report import Table, machine, take_turns, timed
 from tests.support.clips import question

@@ -10,7 +10,7 @@ import jiwer
 import numpy as np
 import torch
 
-from benchmarks.asking import tokenizer
+from benchmarks.client import tokenizer
 from benchmarks.report import Targets, machine
 from tests.support.clips import encode, spoken
 from tests.support.engines import LocalThinker

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from benchmarks.qwen_models import NAMES, describe_cut, save_cut
-from benchmarks.qwen_sides import Transformers, Tutti
+from benchmarks.qwen_runners import Transformers, Tutti
 from benchmarks.report import Table, add_dtype, machine
 from tests.support.processes import ServerProcess
 

@@ -10,8 +10,8 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.asking import TOKENS, Client, prompts_of, said
-from benchmarks.floors import Floors
+from benchmarks.client import TOKENS, Client, prompts_of, said
+from benchmarks.lower_bounds import Floors
 from benchmarks.peers.servers import llama_cpp, vllm
 from benchmarks.plot import plot
 from benchmarks.report import Table, machine, shown, take_turns

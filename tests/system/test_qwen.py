@@ -18,7 +18,7 @@ from tests.support.processes import ServerProcess, StageProcess
 from tests.support.qwen import KINDS, OMNI_KINDS, tiny
 from tests.support.qwen_media import film, picture, sound, video
 from tests.support.qwen_reference import File
-from tests.support.vocoders import STREAMED_ERROR, reference_waveform, relative_error
+from tests.support.reference_vocoders import STREAMED_ERROR, reference_waveform, relative_error
 from tutti import tensors
 from tutti.v1.gateway_pb2 import SpeakRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.cards import Card
+from tests.support.fake_accelerator import Card
 
 STEP_LOOP = """
 from tests.support.engines import LocalThinker

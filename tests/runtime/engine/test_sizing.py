@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.cards import Card
 from tests.support.engines import LocalThinker
+from tests.support.fake_accelerator import Card
 from tests.support.golden import CASE, MINIMIND
 from tutti.errors import SetupError
 

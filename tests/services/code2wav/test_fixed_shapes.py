@@ -5,12 +5,12 @@ import asyncio
 import numpy as np
 import pytest
 
+from tests.support.code2wav_calls import frames_named, vocode
 from tests.support.golden import MINIMIND
 from tests.support.graphs import ReplayingBackend
 from tests.support.mimi import tiny_mimi
 from tests.support.piper import channel_to, trio
 from tests.support.qwen import tiny
-from tests.support.vocoding import frames_named, vocode
 from tutti import catalogue, plugins
 from tutti.settings import StageSettings
 from tutti.v1.code2wav_pb2_grpc import Code2WavServiceStub

@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import MimiModel
 
+from tests.support.code2wav_calls import frames_named, vocode
 from tests.support.golden import MINIMIND
 from tests.support.mimi import FRAME_SAMPLES, reference_waveform, tiny_mimi
 from tests.support.piper import channel_to, loaded
-from tests.support.vocoding import frames_named, vocode
 from tutti.catalogue import Model
 from tutti.errors import SetupError
 from tutti.settings import StageSettings

@@ -11,10 +11,10 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.support.code2wav_calls import frames_named, vocode
 from tests.support.piper import channel_to, loaded
 from tests.support.qwen import reference_model, tiny
-from tests.support.vocoders import STREAMED_ERROR, reference_mel, reference_waveform, relative_error
-from tests.support.vocoding import frames_named, vocode
+from tests.support.reference_vocoders import STREAMED_ERROR, reference_mel, reference_waveform, relative_error
 from tutti.catalogue import Model
 from tutti.errors import SetupError
 from tutti.settings import StageSettings

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.code2wav_calls import frames_named, open_call, vocode
 from tests.support.piper import HIGH, MEDIUM, SPEAKERS, Reference, channel_to, edited_voice, loaded, trio
-from tests.support.vocoding import frames_named, open_call, vocode
 from tutti import tensors
 from tutti.errors import SetupError
 from tutti.settings import StageSettings

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.asking import TOKENS
+from benchmarks.client import TOKENS
 from benchmarks.report import timed
 from tests.support.engines import LocalThinker
 from tutti_runtime.backends.base import Layout

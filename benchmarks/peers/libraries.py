@@ -7,7 +7,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
 
-from benchmarks.asking import TOKENS, said, tokenizer
+from benchmarks.client import TOKENS, said, tokenizer
 from benchmarks.report import timed
 from tutti.catalogue import PRESETS
 from tutti.settings import ModelSettings
