@@ -48,7 +48,7 @@ Global___VocodeRequest: _TypeAlias = VocodeRequest  # noqa: Y015
 
 @_typing.final
 class VocodeStart(_message.Message):
-    """Opens a stream of sound."""
+    """Opens a stream of audio."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -84,7 +84,7 @@ class VocodeAccepted(_message.Message):
 
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     sample_rate: _builtins.int
-    """Samples a second, which may differ from voice to voice."""
+    """In Hz. It may differ from voice to voice."""
     def __init__(
         self,
         *,
@@ -100,7 +100,7 @@ Global___VocodeAccepted: _TypeAlias = VocodeAccepted  # noqa: Y015
 
 @_typing.final
 class Samples(_message.Message):
-    """A stretch of mono sound. Chunks join with no gap and no overlap."""
+    """A chunk of mono audio. Chunks join with no gap and no overlap."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class Code2WavServiceStub:
-    """Turns a talker's frames into sound.
+    """Turns a talker's frames into audio.
     """
 
     def __init__(self, channel):
@@ -43,11 +43,11 @@ class Code2WavServiceStub:
 
 
 class Code2WavServiceServicer:
-    """Turns a talker's frames into sound.
+    """Turns a talker's frames into audio.
     """
 
     def Vocode(self, request_iterator, context):
-        """Voices one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
+        """Decodes one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
         The answer is `accepted`, then `audio` and `notice`s, then `done`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -71,7 +71,7 @@ def add_Code2WavServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Code2WavService:
-    """Turns a talker's frames into sound.
+    """Turns a talker's frames into audio.
     """
 
     @staticmethod

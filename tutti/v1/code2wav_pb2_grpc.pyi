@@ -27,29 +27,29 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class Code2WavServiceStub:
-    """Turns a talker's frames into sound."""
+    """Turns a talker's frames into audio."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> Code2WavServiceAsyncStub: ...
     Vocode: _grpc.StreamStreamMultiCallable[_code2wav_pb2.VocodeRequest, _code2wav_pb2.VocodeResponse]
-    """Voices one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
+    """Decodes one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
     The answer is `accepted`, then `audio` and `notice`s, then `done`.
     """
 
 @_typing.type_check_only
 class Code2WavServiceAsyncStub(Code2WavServiceStub):
-    """Turns a talker's frames into sound."""
+    """Turns a talker's frames into audio."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Vocode: _aio.StreamStreamMultiCallable[_code2wav_pb2.VocodeRequest, _code2wav_pb2.VocodeResponse]  # type: ignore[assignment]
-    """Voices one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
+    """Decodes one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
     The answer is `accepted`, then `audio` and `notice`s, then `done`.
     """
 
 class Code2WavServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Turns a talker's frames into sound."""
+    """Turns a talker's frames into audio."""
 
     @_abc_1.abstractmethod
     def Vocode(
@@ -57,7 +57,7 @@ class Code2WavServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_code2wav_pb2.VocodeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_code2wav_pb2.VocodeResponse], _abc.AsyncIterator[_code2wav_pb2.VocodeResponse]]:
-        """Voices one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
+        """Decodes one reply. Send `start`, then the talker's `frame`s, and close your side after the last.
         The answer is `accepted`, then `audio` and `notice`s, then `done`.
         """
 

@@ -124,7 +124,7 @@ Global___DrawStart: _TypeAlias = DrawStart  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """How far the drawing has come, in steps of all its pictures together."""
+    """Denoising steps done and in all, summed over the pictures of the request."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -134,7 +134,7 @@ class Progress(_message.Message):
     step: _builtins.int
     steps: _builtins.int
     seconds: _builtins.float
-    """What this step took."""
+    """How long this step took."""
     def __init__(
         self,
         *,

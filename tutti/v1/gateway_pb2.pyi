@@ -164,7 +164,7 @@ class ChatStart(_message.Message):
 
     @_builtins.property
     def sampling(self) -> _stage_pb2.Sampling:
-        """The thinker's. Its seed also serves each later stage that has none of its own."""
+        """The thinker's. Its seed is also used by each later stage that has none of its own."""
 
     @_builtins.property
     def speech(self) -> Global___SpeechOptions: ...
@@ -211,7 +211,7 @@ class SpeechOptions(_message.Message):
     format: _builtins.str
     """"pcm" (the default: 16-bit little-endian mono at 24 kHz), "wav", "mp3", "flac", "opus" or "aac"."""
     speed: _builtins.float
-    """The pace, from 0.25 to 4. Unset is 1."""
+    """The speaking rate, from 0.25 to 4. Unset is 1."""
     @_builtins.property
     def talker_sampling(self) -> _stage_pb2.Sampling: ...
     @_builtins.property
@@ -367,7 +367,7 @@ Global___StageReport: _TypeAlias = StageReport  # noqa: Y015
 
 @_typing.final
 class HopReport(_message.Message):
-    """What the gateway carried from one place to the next."""
+    """The data that the gateway transferred from one process to the next."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -603,7 +603,7 @@ class PictureFile(_message.Message):
     number: _builtins.int
     """From 0."""
     seed: _builtins.int
-    """The seed that draws this picture alone."""
+    """The seed that reproduces this picture in a request of its own."""
     width: _builtins.int
     height: _builtins.int
     data: _builtins.bytes

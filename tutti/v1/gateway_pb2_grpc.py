@@ -88,7 +88,7 @@ class GatewayServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Transcribe(self, request_iterator, context):
-        """Writes down a recording. Send `start`, then any `media_piece`s.
+        """Transcribes a recording (ASR). Send `start`, then any `media_piece`s.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

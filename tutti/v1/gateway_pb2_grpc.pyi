@@ -40,7 +40,7 @@ class GatewayServiceStub:
     Speak: _grpc.UnaryStreamMultiCallable[_gateway_pb2.SpeakRequest, _gateway_pb2.SpeakResponse]
     """Reads a text aloud."""
     Transcribe: _grpc.StreamStreamMultiCallable[_gateway_pb2.TranscribeRequest, _gateway_pb2.TranscribeResponse]
-    """Writes down a recording. Send `start`, then any `media_piece`s."""
+    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
     Draw: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GatewayServiceDrawRequest, _gateway_pb2.GatewayServiceDrawResponse]
     """Draws pictures."""
 
@@ -56,7 +56,7 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     Speak: _aio.UnaryStreamMultiCallable[_gateway_pb2.SpeakRequest, _gateway_pb2.SpeakResponse]  # type: ignore[assignment]
     """Reads a text aloud."""
     Transcribe: _aio.StreamStreamMultiCallable[_gateway_pb2.TranscribeRequest, _gateway_pb2.TranscribeResponse]  # type: ignore[assignment]
-    """Writes down a recording. Send `start`, then any `media_piece`s."""
+    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
     Draw: _aio.UnaryStreamMultiCallable[_gateway_pb2.GatewayServiceDrawRequest, _gateway_pb2.GatewayServiceDrawResponse]  # type: ignore[assignment]
     """Draws pictures."""
 
@@ -93,7 +93,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_gateway_pb2.TranscribeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.TranscribeResponse], _abc.AsyncIterator[_gateway_pb2.TranscribeResponse]]:
-        """Writes down a recording. Send `start`, then any `media_piece`s."""
+        """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
 
     @_abc_1.abstractmethod
     def Draw(

@@ -33,7 +33,7 @@ class Prompt(_message.Message):
     """Turns thinking on or off, for a model whose chat template has that switch."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
-        """Laid out with the model's chat template. Text that spells a special token stays text."""
+        """Formatted with the model's chat template. Text that spells a special token stays text."""
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -154,9 +154,9 @@ Global___Part: _TypeAlias = Part  # noqa: Y015
 
 @_typing.final
 class Media(_message.Message):
-    """A file: a sound, a picture or a video. Its format is read from its bytes.
+    """A file: audio, a picture or a video. Its format is read from its bytes.
 
-    A message may not pass 4 MB. For more, set `size`, put any first part of the file in `data`, and send
+    A message may not exceed 4 MB. For more, set `size`, put any first part of the file in `data`, and send
     the rest as `media_piece` messages straight after the start. Pieces fill the files in order.
     """
 
@@ -194,7 +194,7 @@ Global___Media: _TypeAlias = Media  # noqa: Y015
 
 @_typing.final
 class MediaOptions(_message.Message):
-    """How a picture or a video is looked at. An unset field takes the model's default, which the thinker
+    """How a picture or a video is sampled and resized. An unset field takes the model's default, which the thinker
     lowers if a video would not fit the context. A field that is set is never lowered.
     """
 
@@ -263,7 +263,7 @@ Global___MediaOptions: _TypeAlias = MediaOptions  # noqa: Y015
 
 @_typing.final
 class Recording(_message.Message):
-    """A recording to write down."""
+    """A recording to transcribe."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -307,7 +307,7 @@ Global___Recording: _TypeAlias = Recording  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
-    """A stretch of a transcript. The segments' texts, joined as they are, give the whole."""
+    """One segment of a transcript. The segments' texts, joined as they are, give the whole."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -342,7 +342,7 @@ class TranscriptDone(_message.Message):
     DURATION_SECONDS_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
     language: _builtins.str
-    """The code of the language that was heard."""
+    """The code of the spoken language."""
     duration_seconds: _builtins.float
     @_builtins.property
     def stage(self) -> _stage_pb2.StageDone: ...

@@ -8,7 +8,7 @@ or drains. The health service named "liveness" is SERVING for as long as the pro
 
 A failed call has a standard status: INVALID_ARGUMENT for bad input, NOT_FOUND for an unknown model,
 UNAVAILABLE for a stage that is down, loading or mismatched. Its trailing metadata may have
-`tutti-param` (the field at fault) and `tutti-code` (a stable word, as "context_length_exceeded").
+`tutti-param` (the field at fault) and `tutti-code` (a stable identifier, as "context_length_exceeded").
 A caller may name its request in the `x-request-id` metadata. Cancelling a call frees all it holds.
 """
 
@@ -160,13 +160,13 @@ class StageInfo(_message.Message):
     version: _builtins.str
     """Tutti's version."""
     max_model_len: _builtins.int
-    """The most rows in one sequence, prompt included. 0 means no limit."""
+    """The most tokens in one sequence, prompt included. 0 means no limit."""
     max_num_seqs: _builtins.int
     """The most requests computed in one step."""
     sample_rate: _builtins.int
-    """Samples a second that code2wav gives."""
+    """The sample rate of code2wav's output, in Hz."""
     asr_model: _builtins.str
-    """The model that a thinker transcribes with, if it has one."""
+    """The model that a thinker uses for speech recognition (ASR), if it has one."""
     @_builtins.property
     def takes(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]:
         """The tensors that frames sent to this stage must have. A talker that lists none reads text."""
@@ -251,17 +251,17 @@ class StageLoad(_message.Message):
     running: _builtins.int
     """Requests in the step that is being computed."""
     waiting: _builtins.int
-    """Requests that could run, but wait for room. Not those that wait for their input."""
+    """Requests that could run, but wait for capacity. Not those that wait for their input."""
     busy_seconds: _builtins.float
     """Time spent computing since the start."""
     batches: _builtins.int
     """Batches computed since the start, and the sum of their sizes."""
     batched_requests: _builtins.int
     prefix_queries: _builtins.int
-    """Prompt rows looked for in the prefix cache since the start, and those that were found."""
+    """Prompt tokens looked up in the prefix cache since the start, and those that were found."""
     prefix_hits: _builtins.int
     media_queries: _builtins.int
-    """The same for what is made from media."""
+    """The same for the cache of encoded media."""
     media_hits: _builtins.int
     memory_used_bytes: _builtins.int
     """The device's memory that this process holds, and all that the device has."""
@@ -297,7 +297,7 @@ Global___StageLoad: _TypeAlias = StageLoad  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
-    """How a stage makes its choices. An unset field takes the model's default."""
+    """Sampling parameters. An unset field takes the model's default."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -331,9 +331,9 @@ class Sampling(_message.Message):
     min_tokens: _builtins.int
     """End tokens and stop strings have no effect before this many tokens."""
     seed: _builtins.int
-    """Every draw is a function of the seed, the stage and the position. Unset, one is picked."""
+    """Every random sample is a function of the seed, the stage and the position. Unset, one is picked."""
     ignore_eos: _builtins.bool
-    """Writes on past the model's own end tokens."""
+    """Keeps generating past the model's own end tokens."""
     logprobs: _builtins.int
     """Reports each token's log-probability, and that many of the likeliest choices (0 to 20)."""
     @_builtins.property
@@ -421,7 +421,7 @@ class Notice(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     code: _builtins.str
-    """A stable word, as "unspeakable_script"."""
+    """A stable identifier, as "unspeakable_script"."""
     message: _builtins.str
     def __init__(
         self,
@@ -439,7 +439,7 @@ Global___Notice: _TypeAlias = Notice  # noqa: Y015
 
 @_typing.final
 class Credit(_message.Message):
-    """Asks a thinker for rows past the end of its text, which some talkers need in order to finish."""
+    """Asks a thinker for Frame rows past the end of its text, which some talkers need in order to finish."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -481,11 +481,11 @@ class StageDone(_message.Message):
     """Until the first output; unset if there was none."""
     total_seconds: _builtins.float
     tokens: _builtins.int
-    """Tokens (thinker) or rows (talker) made, or rows decoded (code2wav)."""
+    """Tokens generated (thinker), or codec or latent frames generated (talker) or decoded (code2wav)."""
     cached_tokens: _builtins.int
-    """Prompt rows that the prefix cache supplied."""
+    """Prompt tokens that the prefix cache supplied."""
     prepare_seconds: _builtins.float
-    """Spent on the prompt before the queue: hearing, seeing and tokenizing."""
+    """Spent on the prompt before the queue: transcribing, encoding media and tokenizing."""
     def __init__(
         self,
         *,

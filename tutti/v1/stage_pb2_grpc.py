@@ -47,7 +47,7 @@ class StageServiceServicer:
     """
 
     def Describe(self, request, context):
-        """Says what the stage runs, which frames it takes and gives, and how busy it is.
+        """Says what the stage runs, which frames it reads and produces, and how busy it is.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -8,7 +8,7 @@ or drains. The health service named "liveness" is SERVING for as long as the pro
 
 A failed call has a standard status: INVALID_ARGUMENT for bad input, NOT_FOUND for an unknown model,
 UNAVAILABLE for a stage that is down, loading or mismatched. Its trailing metadata may have
-`tutti-param` (the field at fault) and `tutti-code` (a stable word, as "context_length_exceeded").
+`tutti-param` (the field at fault) and `tutti-code` (a stable identifier, as "context_length_exceeded").
 A caller may name its request in the `x-request-id` metadata. Cancelling a call frees all it holds.
 """
 
@@ -43,7 +43,7 @@ class StageServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> StageServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_stage_pb2.DescribeRequest, _stage_pb2.DescribeResponse]
-    """Says what the stage runs, which frames it takes and gives, and how busy it is."""
+    """Says what the stage runs, which frames it reads and produces, and how busy it is."""
 
 @_typing.type_check_only
 class StageServiceAsyncStub(StageServiceStub):
@@ -51,7 +51,7 @@ class StageServiceAsyncStub(StageServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_stage_pb2.DescribeRequest, _stage_pb2.DescribeResponse]  # type: ignore[assignment]
-    """Says what the stage runs, which frames it takes and gives, and how busy it is."""
+    """Says what the stage runs, which frames it reads and produces, and how busy it is."""
 
 class StageServiceServicer(metaclass=_abc_1.ABCMeta):
     """Served by every stage, beside the service of its role."""
@@ -62,6 +62,6 @@ class StageServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _stage_pb2.DescribeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_stage_pb2.DescribeResponse, _abc.Awaitable[_stage_pb2.DescribeResponse]]:
-        """Says what the stage runs, which frames it takes and gives, and how busy it is."""
+        """Says what the stage runs, which frames it reads and produces, and how busy it is."""
 
 def add_StageServiceServicer_to_server(servicer: StageServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -61,7 +61,7 @@ class TalkStart(_message.Message):
     voice: _builtins.str
     """One of StageInfo.voices, or empty for the default."""
     speed: _builtins.float
-    """The pace, from 0.25 to 4. Unset is 1."""
+    """The speaking rate, from 0.25 to 4. Unset is 1."""
     @_builtins.property
     def sampling(self) -> _stage_pb2.Sampling: ...
     @_builtins.property
@@ -88,7 +88,7 @@ Global___TalkStart: _TypeAlias = TalkStart  # noqa: Y015
 
 @_typing.final
 class TalkResume(_message.Message):
-    """What an earlier stream had already given."""
+    """What an earlier stream had already sent."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -99,7 +99,7 @@ class TalkResume(_message.Message):
     @_builtins.property
     def frames(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Frame]:
         """Those rows. A talker that gives integer codes forces them. One that gives floats needs none, since
-        the same seed makes them again.
+        the same seed reproduces them.
         """
 
     def __init__(

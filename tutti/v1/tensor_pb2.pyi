@@ -80,11 +80,12 @@ Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
 
 @_typing.final
 class Frame(_message.Message):
-    """A stretch of what one stage hands to the next: named tensors, text, or both.
+    """One chunk of a stage's output for the next stage: named tensors, text, or both.
 
-    A stream of frames is a sequence of rows. Each tensor that a stage lists in its StageInfo has the
-    shape [rows, width], and all of those in one frame have the same number of rows. In a stream without
-    tensors, each Unicode code point of `text` is a row.
+    A row is one position in a stream of frames: one token from a thinker, or one codec frame or latent
+    frame from a talker. Each tensor that a stage lists in its StageInfo has the shape [rows, width], and all
+    of those in one Frame have the same number of rows. In a stream without tensors, each Unicode code point
+    of `text` counts as a row.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -124,7 +125,7 @@ class Frame(_message.Message):
     prompt_rows: _builtins.int
     """How many of the stream's first rows belong to the prompt. A thinker sets it on frames with tensors."""
     ends_segment: _builtins.bool
-    """The rows so far can be voiced to their end without waiting for more: a phrase ends here."""
+    """The rows so far can be spoken completely without waiting for more: a phrase ends here."""
     continues: _builtins.bool
     """This is a piece of a frame too large for one message. The first piece has every field, with as much
     of the tensors' `data` as fits. Each later piece has only more `data`, under the tensor's name.
@@ -152,7 +153,7 @@ Global___Frame: _TypeAlias = Frame  # noqa: Y015
 
 @_typing.final
 class TensorSpec(_message.Message):
-    """One tensor that a stage takes or gives."""
+    """One tensor that a stage reads or produces."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -160,7 +161,7 @@ class TensorSpec(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     WIDTH_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The key in Frame.tensors. It names the meaning too, as in "mimi.codes": equal names must fit."""
+    """The key in Frame.tensors. It names the meaning too, as in "mimi.codes": equal names must be compatible."""
     dtype: Global___DataType.ValueType
     """What the sender uses. A receiver casts between floating-point types, and between integer types."""
     width: _builtins.int

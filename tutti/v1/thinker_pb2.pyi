@@ -65,7 +65,7 @@ class ThinkStart(_message.Message):
     SAY_FIELD_NUMBER: _builtins.int
     TAKES_FURTHER_FIELD_NUMBER: _builtins.int
     say: _builtins.str
-    """In place of `prompt`: a text to read aloud. The thinker is forced through it as its reply, and gives
+    """In place of `prompt`: a text to read aloud. The thinker is teacher-forced with it, and sends
     frames but no `delta`.
     """
     takes_further: _builtins.bool
@@ -191,7 +191,7 @@ class Accepted(_message.Message):
     prompt_tokens: _builtins.int
     @_builtins.property
     def transcripts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What was heard in each sound of the prompt, where the thinker hears through a transcript."""
+        """The transcript of each audio clip in the prompt, if the thinker uses an ASR model."""
 
     def __init__(
         self,

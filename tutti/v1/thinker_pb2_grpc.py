@@ -52,8 +52,8 @@ class ThinkerServiceServicer:
     """
 
     def Think(self, request_iterator, context):
-        """Writes one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
-        then `notice`s, `delta`s and `frame`s, then `done`. Where the frames run on past the text
+        """Generates one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
+        then `notice`s, `delta`s and `frame`s, then `done`. Where the frames continue past the text
         (MiniMind-O), `done` comes once the caller has closed its side and its credit is used up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -61,7 +61,7 @@ class ThinkerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Hear(self, request_iterator, context):
-        """Writes down a recording. Send `start`, then any `media_piece`s.
+        """Transcribes a recording (ASR). Send `start`, then any `media_piece`s.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

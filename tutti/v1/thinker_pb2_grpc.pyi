@@ -34,12 +34,12 @@ class ThinkerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ThinkerServiceAsyncStub: ...
     Think: _grpc.StreamStreamMultiCallable[_thinker_pb2.ThinkRequest, _thinker_pb2.ThinkResponse]
-    """Writes one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
-    then `notice`s, `delta`s and `frame`s, then `done`. Where the frames run on past the text
+    """Generates one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
+    then `notice`s, `delta`s and `frame`s, then `done`. Where the frames continue past the text
     (MiniMind-O), `done` comes once the caller has closed its side and its credit is used up.
     """
     Hear: _grpc.StreamStreamMultiCallable[_thinker_pb2.HearRequest, _thinker_pb2.HearResponse]
-    """Writes down a recording. Send `start`, then any `media_piece`s."""
+    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
 
 @_typing.type_check_only
 class ThinkerServiceAsyncStub(ThinkerServiceStub):
@@ -47,12 +47,12 @@ class ThinkerServiceAsyncStub(ThinkerServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Think: _aio.StreamStreamMultiCallable[_thinker_pb2.ThinkRequest, _thinker_pb2.ThinkResponse]  # type: ignore[assignment]
-    """Writes one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
-    then `notice`s, `delta`s and `frame`s, then `done`. Where the frames run on past the text
+    """Generates one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
+    then `notice`s, `delta`s and `frame`s, then `done`. Where the frames continue past the text
     (MiniMind-O), `done` comes once the caller has closed its side and its credit is used up.
     """
     Hear: _aio.StreamStreamMultiCallable[_thinker_pb2.HearRequest, _thinker_pb2.HearResponse]  # type: ignore[assignment]
-    """Writes down a recording. Send `start`, then any `media_piece`s."""
+    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
 
 class ThinkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The language model."""
@@ -63,8 +63,8 @@ class ThinkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_thinker_pb2.ThinkRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_thinker_pb2.ThinkResponse], _abc.AsyncIterator[_thinker_pb2.ThinkResponse]]:
-        """Writes one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
-        then `notice`s, `delta`s and `frame`s, then `done`. Where the frames run on past the text
+        """Generates one reply. Send `start`, any `media_piece`s, then any `credit`. The answer is `accepted`,
+        then `notice`s, `delta`s and `frame`s, then `done`. Where the frames continue past the text
         (MiniMind-O), `done` comes once the caller has closed its side and its credit is used up.
         """
 
@@ -74,6 +74,6 @@ class ThinkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_thinker_pb2.HearRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_thinker_pb2.HearResponse], _abc.AsyncIterator[_thinker_pb2.HearResponse]]:
-        """Writes down a recording. Send `start`, then any `media_piece`s."""
+        """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
 
 def add_ThinkerServiceServicer_to_server(servicer: ThinkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
