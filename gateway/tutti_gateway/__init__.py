@@ -1,1 +1,1 @@
-"""The gateway: OpenAI's API in front, the stages behind. No torch."""
+"""The gateway: it serves OpenAI's API and runs each request on the stages. It never imports torch."""

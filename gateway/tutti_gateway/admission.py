@@ -1,4 +1,4 @@
-"""Which requests the gateway takes on: some run, some wait their turn, and the rest are refused."""
+"""Admission control: a request runs, waits in a queue for a slot, or is refused with 429."""
 
 import asyncio
 import collections
@@ -17,15 +17,15 @@ from tutti.settings import GatewaySettings
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.stages import Stages
 
-# The bodies of all open requests together. A small one is never refused for the sake of the large.
+# The limit for the bodies of all open requests together. A small body is never refused.
 MAX_HELD_BYTES = 2 << 30
 _SMALL_BYTES = 1 << 20
-# What `tutti batch` keeps open.
-_LEAST_PLACES = 32
-# A reply goes on through the later stages after the first is done with it, and the first should stay full.
-_PLACES_PER_SEQUENCE = 2
+# As many requests as `tutti batch` keeps open.
+_MIN_SLOTS = 32
+# A reply keeps its slot in the later stages, and the first stage's batch should stay full meanwhile.
+_SLOTS_PER_SEQUENCE = 2
 # OpenAI's SDKs ignore a longer Retry-After.
-_LONGEST_RETRY_SECONDS = 60
+_MAX_RETRY_SECONDS = 60
 _UPLOAD_RETRY_SECONDS = 5
 
 
@@ -33,20 +33,20 @@ class Admission(Collector):
     def __init__(self, settings: GatewaySettings, stages: Stages) -> None:
         self._settings, self._stages = settings, stages
         self._held_bytes = 0
-        # A picture takes far longer than a reply, and on another stage, so neither waits for the other.
-        self.replies = Queue("replies", settings, functools.partial(self._places, "thinker"))
-        self.pictures = Queue("pictures", settings, functools.partial(self._places, "diffusion"))
+        # A picture takes far longer than a reply and runs on another stage, so it has its own queue.
+        self.replies = Queue("replies", settings, functools.partial(self._slots, "thinker"))
+        self.pictures = Queue("pictures", settings, functools.partial(self._slots, "diffusion"))
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[Callable[[int], None]]:
-        """Wraps a request that has a body. Gives a function to call with the size of each piece of it."""
-        own = 0
+        """Wraps a request that has a body. Yields a function to call with the size of each piece read."""
+        received = 0
 
         def count(size: int) -> None:
-            nonlocal own
-            own += size
+            nonlocal received
+            received += size
             self._held_bytes += size
-            if own > _SMALL_BYTES and self._held_bytes > MAX_HELD_BYTES:
+            if received > _SMALL_BYTES and self._held_bytes > MAX_HELD_BYTES:
                 raise OverloadedError(
                     f"The open requests hold the gateway's limit of {MAX_HELD_BYTES >> 20} MiB. "
                     "Try again shortly, or send fewer large files at once.",
@@ -56,16 +56,16 @@ class Admission(Collector):
         try:
             yield count
         finally:
-            self._held_bytes -= own
+            self._held_bytes -= received
 
-    def _places(self, role: str) -> int:
+    def _slots(self, role: str) -> int:
         serving = (x for x in self._stages.replicas if x.role == role and not x.problem)
         sequences = sum(replica.info.max_num_seqs for replica in serving)
-        return self._settings.max_concurrent_requests or max(_PLACES_PER_SEQUENCE * sequences, _LEAST_PLACES)
+        return self._settings.max_concurrent_requests or max(_SLOTS_PER_SEQUENCE * sequences, _MIN_SLOTS)
 
     def collect(self) -> Iterator[Metric]:
         labels = ["queue"]
-        places = GaugeMetricFamily("tutti_admission_places", "Requests that may run at once.", labels=labels)
+        slots = GaugeMetricFamily("tutti_admission_places", "Requests that may run at once.", labels=labels)
         running = GaugeMetricFamily("tutti_admission_running", "Requests that have a place.", labels=labels)
         waiting = GaugeMetricFamily("tutti_admission_waiting", "Requests that wait for one.", labels=labels)
         waits = SummaryMetricFamily("tutti_admission_wait_seconds", "Waits that have ended.", labels=labels)
@@ -73,27 +73,27 @@ class Admission(Collector):
             "tutti_admission_refused", "Requests that got no place.", labels=[*labels, "reason"]
         )
         for queue in (self.replies, self.pictures):
-            places.add_metric([queue.name], queue.places())
+            slots.add_metric([queue.name], queue.slots())
             running.add_metric([queue.name], queue.running)
             waiting.add_metric([queue.name], len(queue.waiting))
             waits.add_metric([queue.name], queue.waits, queue.waited_seconds)
             for reason, number in queue.refused.items():
                 refused.add_metric([queue.name, reason], number)
-        yield from (places, running, waiting, waits, refused)
+        yield from (slots, running, waiting, waits, refused)
 
 
 class Queue:
-    """First come, first served. A request keeps its place to its end, so nothing later can cut it off."""
+    """First come, first served. A request keeps its slot until it ends, and is never preempted."""
 
-    def __init__(self, name: str, settings: GatewaySettings, places: Callable[[], int]) -> None:
-        self.name, self.places = name, places
+    def __init__(self, name: str, settings: GatewaySettings, slots: Callable[[], int]) -> None:
+        self.name, self.slots = name, slots
         self.running = 0
         self.waiting: collections.deque[asyncio.Event] = collections.deque()
         self.refused = {"full": 0, "timeout": 0}
         self.waits, self.waited_seconds = 0, 0.0
         self._settings = settings
-        # For how long a place is usually kept.
-        self._usual_seconds = 1.0
+        # A moving average, from which Retry-After is estimated.
+        self._mean_hold_seconds = 1.0
 
     @contextlib.asynccontextmanager
     async def slot(self, call: Call) -> AsyncIterator[None]:
@@ -101,31 +101,31 @@ class Queue:
         turn = asyncio.Event()
         self.waiting.append(turn)
         try:
-            self._let_in()
+            self._admit_waiting()
             if not turn.is_set():
                 await self._wait(turn, call)
             began, call.is_admitted = time.monotonic(), True
             yield
-            self._usual_seconds += (time.monotonic() - began - self._usual_seconds) / 8
+            self._mean_hold_seconds += (time.monotonic() - began - self._mean_hold_seconds) / 8
         finally:
             call.is_admitted = False
-            # Its turn may have come just as it left.
+            # It may have been given a slot just as it was cancelled.
             if turn.is_set():
                 self.running -= 1
-                self._let_in()
+                self._admit_waiting()
             else:
                 self.waiting.remove(turn)
 
-    def _let_in(self) -> None:
-        places = self.places()
-        while self.waiting and self.running < places:
+    def _admit_waiting(self) -> None:
+        slots = self.slots()
+        while self.waiting and self.running < slots:
             self.running += 1
             self.waiting.popleft().set()
 
     async def _wait(self, turn: asyncio.Event, call: Call) -> None:
-        longest, seconds = self._settings.max_queued_requests, self._settings.max_queue_seconds
-        if len(self.waiting) > longest:
-            raise self._refusal("full", f"its queue of {longest} is full (--max-queued-requests)")
+        limit, seconds = self._settings.max_queued_requests, self._settings.max_queue_seconds
+        if len(self.waiting) > limit:
+            raise self._refusal("full", f"its queue of {limit} is full (--max-queued-requests)")
         began = time.monotonic()
         try:
             async with asyncio.timeout(seconds):
@@ -139,9 +139,9 @@ class Queue:
 
     def _refusal(self, reason: str, cause: str) -> OverloadedError:
         self.refused[reason] += 1
-        places = self.places()
-        seconds = min(math.ceil(self._usual_seconds * len(self.waiting) / places), _LONGEST_RETRY_SECONDS)
+        slots = self.slots()
+        seconds = min(math.ceil(self._mean_hold_seconds * len(self.waiting) / slots), _MAX_RETRY_SECONDS)
         return OverloadedError(
-            f"The server runs its limit of {places} requests, and {cause}. Try again in {seconds or 1} s.",
+            f"The server runs its limit of {slots} requests, and {cause}. Try again in {seconds or 1} s.",
             retry_after=seconds or 1,
         )

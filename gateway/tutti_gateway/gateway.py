@@ -92,7 +92,7 @@ class Gateway:
     async def admit(self, call: Call, draws: bool) -> AsyncIterator[None]:
         """Waits for a slot and holds it. Every operation does this by itself.
 
-        A caller enters it first only to put off its own work, such as parsing, until the wait is over.
+        A caller enters it first only to delay its own work, such as parsing, until the wait is over.
         """
         queue = self.admission.pictures if draws else self.admission.replies
         async with contextlib.nullcontext() if call.is_admitted else queue.slot(call):
@@ -142,7 +142,7 @@ class Gateway:
         )
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
             resume = start.resume_codes if start.HasField("resume_codes") else None
-            _open(relay, chain, think, start.speech, resume, gives_codes=MODALITY_CODES in outputs)
+            _open_streams(relay, chain, think, start.speech, resume, sends_codes=MODALITY_CODES in outputs)
             # The streams are open by now, so a stage that drains waits for this fetch too.
             await self._fetcher.fill(pieces.media_of(start.prompt))
             think.prompt.CopyFrom(start.prompt)
@@ -157,14 +157,14 @@ class Gateway:
         served = self.stages.known("thinker").model or talker.model
         validation.check_model(request.model, served, (talker.model, *_OPENAI_SPEECH_MODELS))
         validation.check_speech_text(request.text)
-        # A talker that reads tensors gets them from its thinker, which is forced through the text.
+        # A talker that reads hidden states needs the thinker, which is teacher-forced with the text.
         if talker.takes:
             chain = self.stages.choose(roles)
         seed = seed_of(request.speech.talker_sampling)
         unspeakable = None
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
             think = ThinkStart(say=request.text, sampling=Sampling(seed=seed))
-            _open(relay, chain, think, request.speech)
+            _open_streams(relay, chain, think, request.speech)
             if talker.takes:
                 relay.think(think)
             else:
@@ -192,13 +192,13 @@ class Gateway:
         recording.media.modality = MODALITY_AUDIO
         if not recording.HasField("seed"):
             recording.seed = new_seed()
-        with contextlib.closing(StageCall(self.stages, self.metrics, call, thinker, "Hear")) as leg:
+        with contextlib.closing(StageCall(self.stages, self.metrics, call, thinker, "Hear")) as stage:
             await self._fetcher.fill([recording.media])
             media = [HearRequest(media_piece=piece) for piece in pieces.detach_media([recording.media])]
-            leg.ask([HearRequest(start=recording), *media])
-            while not (response := await leg.read()).HasField("done"):
+            stage.send_all([HearRequest(start=recording), *media])
+            while not (response := await stage.read()).HasField("done"):
                 yield TranscribeResponse(segment=response.segment)
-            leg.finish(response.done.stage)
+            stage.finish(response.done.stage)
         yield TranscribeResponse(done=response.done)
 
     def _roles_for(self, outputs: Collection[Modality.ValueType]) -> tuple[str, ...]:
@@ -210,9 +210,9 @@ class Gateway:
                 "This server only draws, since it has no thinker stage. Ask for a picture.",
                 code="unsupported_modality",
             )
-        if lacking := [role for role in roles if role not in self.stages.roles]:
+        if missing := [role for role in roles if role not in self.stages.roles]:
             raise InvalidRequestError(
-                f"This server cannot give audio, since it has no {' or '.join(lacking)} stage. "
+                f"This server cannot give audio, since it has no {' or '.join(missing)} stage. "
                 "Ask for text only, or serve a model that speaks.",
                 param="modalities",
                 code="unsupported_modality",
@@ -220,13 +220,13 @@ class Gateway:
         return roles
 
 
-def _open(
+def _open_streams(
     relay: Relay,
     chain: list[Replica],
     think: ThinkStart,
     speech: SpeechOptions,
     resume: TalkResume | None = None,
-    gives_codes: bool = False,
+    sends_codes: bool = False,
 ) -> None:
     """Opens a stream to each stage of the chain, and tells `think` which frames are needed."""
     stages, seed = {replica.role: replica for replica in chain}, relay.summary.seed
@@ -234,7 +234,7 @@ def _open(
         tensors = [spec.name for spec in talker.info.takes]
         think.frames.CopyFrom(FrameRequest(tensors=tensors, lead_token_ids=talker.info.lead_token_ids))
         talk = _talk_start(speech, talker.info, seed, resume)
-        relay.open_talker(talker, talk, gives_codes)
+        relay.open_talker(talker, talk, sends_codes)
         if code2wav := stages.get("code2wav"):
             voice = talk.voice if code2wav.info.voices else ""
             start = VocodeStart(voice=voice, sampling=_seeded(speech.code2wav_sampling, seed, "code2wav"))
@@ -245,20 +245,20 @@ def _open(
 
 def _talk_start(speech: SpeechOptions, talker: StageInfo, seed: int, resume: TalkResume | None) -> TalkStart:
     voice = speech.voice
-    stock_names = OPENAI_VOICES - {own.casefold() for own in talker.voices}
-    if not voice or voice.casefold() in stock_names:
-        # Named outright, since code2wav may list the voices in another order.
+    default_aliases = OPENAI_VOICES - {own.casefold() for own in talker.voices}
+    if not voice or voice.casefold() in default_aliases:
+        # Named explicitly, since code2wav may list the voices in another order.
         voice = talker.voices[0] if talker.voices else ""
     speed = speech.speed if speech.HasField("speed") else None
-    own = _seeded(speech.talker_sampling, seed, "talker")
-    return TalkStart(voice=voice, speed=speed, sampling=own, resume=resume)
+    seeded = _seeded(speech.talker_sampling, seed, "talker")
+    return TalkStart(voice=voice, speed=speed, sampling=seeded, resume=resume)
 
 
 def _seeded(asked: Sampling, seed: int, role: str) -> Sampling:
     try:
         sampling.check(asked)
     except InvalidRequestError as error:
-        # Each of these messages begins with its parameter's name. The thinker's are REST's top-level ones.
+        # Each of these messages begins with its parameter's name. In REST, the thinker's are top-level.
         param = error.param if role == "thinker" else f"speech.{role}_sampling.{error.param}"
         raise InvalidRequestError(f"The {role}'s {error.message}", param=param) from None
     return sampling.with_defaults(asked, Sampling(seed=seed))

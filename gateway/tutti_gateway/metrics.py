@@ -1,4 +1,4 @@
-"""What the gateway counts. Every label has a few fixed values, or is a replica's address."""
+"""The gateway's Prometheus metrics. Every label has a few fixed values, or is a replica's address."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.replica import STATES
 from tutti_gateway.routing.stages import Stages
 
-# Those that run on the stages. Any other is logged, but counted only if it fails.
+# The routes that run on the stages. Any other is logged, but counted only if it fails.
 _ROUTES = ("chat", "speech", "transcription", "images")
 _HOP_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -38,9 +38,9 @@ class Metrics:
         )
         self._in_flight = add.gauge("requests_in_flight", "Requests that are open.")
         self._seconds = add.histogram("request_seconds", "Arrival to a good end.", "route")
-        places = ("gateway", *self._stages.roles)
-        self._errors = add.counter("errors_total", "Failures and refusals.", stage=places, cause=CAUSES)
-        self.retries = add.counter("retries_total", "Calls moved to another replica.", stage=places[1:])
+        sources = ("gateway", *self._stages.roles)
+        self._errors = add.counter("errors_total", "Failures and refusals.", stage=sources, cause=CAUSES)
+        self.retries = add.counter("retries_total", "Calls moved to another replica.", stage=sources[1:])
 
     def _declare_replies(self, add: Registry) -> None:
         self.first_token = add.histogram("time_to_first_token_seconds", "Arrival to first token.")
@@ -72,8 +72,8 @@ class Metrics:
         add.register(LoadCollector("stage", self._readings))
 
     @contextlib.contextmanager
-    def request(self, call: Call, door: str, route: str) -> Iterator[None]:
-        """Counts and logs the request that is served inside, by how it ends."""
+    def request(self, call: Call, api: str, route: str) -> Iterator[None]:
+        """Wraps a request. Counts and logs it when it ends."""
         try:
             with self._in_flight.track_inprogress() if route in _ROUTES else contextlib.nullcontext():
                 yield
@@ -81,23 +81,23 @@ class Metrics:
             call.error = call.error or error
             raise
         finally:
-            self._ended(call, door, route)
+            self._ended(call, api, route)
 
-    def _ended(self, call: Call, door: str, route: str) -> None:
+    def _ended(self, call: Call, api: str, route: str) -> None:
         error, seconds = call.error, call.elapsed()
         if route in _ROUTES:
-            self._requests.labels(door, route, outcome_of(error)).inc()
+            self._requests.labels(api, route, outcome_of(error)).inc()
             if error is None:
                 self._seconds.labels(route).observe(seconds)
         if cause := cause_of(error):
             self._errors.labels((isinstance(error, TuttiError) and error.stage) or "gateway", cause).inc()
-        if door == "rest" and isinstance(error, TuttiError):
+        if api == "rest" and isinstance(error, TuttiError):
             call.log_fields.setdefault("status", error.http_status)  # A refusal is logged before it is sent.
         stages = {role: call.stages[role] for role in self._stages.roles if role in call.stages}
         logs.request(
             call.id,
             error,
-            {"door": door, "route": route, "seconds": seconds, **call.log_fields, "stages": stages},
+            {"door": api, "route": route, "seconds": seconds, **call.log_fields, "stages": stages},
         )
 
     def _count(self, role: str, state: str) -> int:
@@ -112,7 +112,7 @@ class Metrics:
 
 
 class Hop:
-    """What one request carries from one place to the next."""
+    """The bytes and time of one request's transfers from one process to the next."""
 
     def __init__(self, metrics: Metrics, source: str, target: str) -> None:
         self.report = HopReport(source=source, target=target)

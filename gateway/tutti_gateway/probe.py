@@ -1,31 +1,25 @@
 """The health check of the gateway's container: `python -m tutti_gateway.probe HOST:PORT`, the HTTP port.
 
-It asks /health, since a gRPC client cannot be told to accept a certificate that was made for another name.
+It asks /health, since a gRPC client cannot be told to accept a certificate for another host name.
 """
 
 import os
-import ssl
 import sys
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+import httpx
 
 _SECONDS = 5
 
 
 def problem(address: str, has_tls: bool) -> str:
     """Why the gateway is not healthy, or ""."""
-    connection = HTTPConnection(address, timeout=_SECONDS)
-    if has_tls:
-        # It is our own process, and it is sent nothing secret.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        connection = HTTPSConnection(address, timeout=_SECONDS, context=context)
+    url = f"{'https' if has_tls else 'http'}://{address}/health"
     try:
-        connection.request("HEAD", "/health")
-        return "" if connection.getresponse().status == 200 else f"{address} runs, but does not serve."
-    except (OSError, HTTPException) as error:
+        # The certificate is not checked: the server is our own process, and is sent nothing secret.
+        response = httpx.head(url, timeout=_SECONDS, verify=False, trust_env=False)
+    except httpx.HTTPError as error:
         return f"{address} gave no answer ({error})."
-    finally:
-        connection.close()
+    return "" if response.status_code == 200 else f"{address} runs, but does not serve."
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The gateway's process: both doors on one event loop, from start to stop."""
+"""The gateway's process: the HTTP and gRPC servers on one event loop, from start to stop."""
 
 import asyncio
 import contextlib
@@ -23,14 +23,13 @@ from tutti_gateway.security.tls import load_tls
 
 logger = logging.getLogger(__name__)
 
-# After the drain, replies may run on for the first of these. They then get an error, and until the second
-# to read it.
+# After the drain, replies still open get an error at the first of these, and are cut off at the second.
 _FINISH_SECONDS = 1
 _STOP_SECONDS = 2
 _HEALTH_SECONDS = 0.25
 # Longer than clients and proxies keep an idle connection, so that none is closed just as it is used again.
 _KEEP_ALIVE_SECONDS = 75
-# The kernel would take megabytes, and a client that reads at the pace of speech would seem to have stalled.
+# With the default of megabytes, a client that reads at the pace of speech would seem to have stalled.
 _UNSENT_IN_KERNEL_BYTES = 128 << 10
 
 
@@ -53,7 +52,7 @@ async def serve(gateway: Gateway) -> None:
     gateway.metrics.registry.register(gateway.admission)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(rpc.listen(settings.host, settings.port))
-        # uvloop does this by itself. Under plain asyncio, an answer's body would wait 40 ms behind its head.
+        # uvloop does this by itself. Under plain asyncio, a body would follow its headers 40 ms late.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(AttributeError, OSError):  # Not every system has it.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL_BYTES)
@@ -107,15 +106,15 @@ async def _report_health(stages: Stages, server: rpc.Server) -> None:
 
 class _HttpServer(uvicorn.Server):
     def __init__(self, gateway: Gateway, tls: ssl.SSLContext | None) -> None:
-        self._patience = gateway.settings.client_timeout_seconds
+        self._client_timeout = gateway.settings.client_timeout_seconds
         config = uvicorn.Config(
             RealtimeMiddleware(build_app(gateway), gateway),
             http=HttpConnection,
             ws=WebSocketConnection,
             ssl_context_factory=(lambda *_: tls) if tls else None,
-            ws_ping_timeout=self._patience,
+            ws_ping_timeout=self._client_timeout,
             ws_max_size=MAX_EVENT_BYTES,
-            ws_per_message_deflate=False,  # Sound hardly shrinks, and the stages need the cores.
+            ws_per_message_deflate=False,  # Audio hardly compresses, and the stages need the cores.
             lifespan="off",
             log_config=None,
             log_level="warning",
@@ -128,7 +127,7 @@ class _HttpServer(uvicorn.Server):
         super().__init__(config)
 
     async def main_loop(self) -> None:
-        watcher = asyncio.create_task(drop_stalled(self.server_state.connections, self._patience))
+        watcher = asyncio.create_task(drop_stalled(self.server_state.connections, self._client_timeout))
         try:
             await super().main_loop()
         finally:

@@ -8,7 +8,7 @@ import sys
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-from tests.chaos.asking import QUESTIONS
+from tests.chaos.client import QUESTIONS
 from tests.chaos.fleet import Fleet
 from tests.chaos.run import Run, random_faults
 
@@ -21,6 +21,6 @@ with Fleet() as fleet:
     fleet.start()
     print(f"sending {args.requests} requests, which takes some minutes", flush=True)
     run = Run(fleet, args.seed, len(QUESTIONS))
-    report = asyncio.run(run.go(args.requests, random_faults(args.requests, args.seed)))
+    report = asyncio.run(run.run(args.requests, random_faults(args.requests, args.seed)))
 print(report)
 sys.exit(bool(report.problems))

@@ -1,4 +1,4 @@
-"""A gateway with two replicas of each stage, what is done to them, and what they hold."""
+"""A gateway with two replicas of each stage, the faults injected into them, and their resource use."""
 
 import asyncio
 import collections
@@ -17,7 +17,7 @@ ROLES = ("thinker", "talker", "code2wav")
 _FLAGS = ("--disable-log-requests",)
 # Small, so that it is full before memory is first read.
 _CACHE = {"thinker": ("--kv-cache-memory-bytes", 96 << 20, "--max-model-len", 1024)}
-# The gateway gives a silent replica up after about 7 s.
+# The gateway gives up on a silent replica after about 7 s.
 _PAUSE_SECONDS, _FREEZE_SECONDS = 2, 9
 # For the gateway to see that a replica is back.
 _RETURN_SECONDS = 4
@@ -26,40 +26,40 @@ Usage = collections.namedtuple("Usage", "threads files megabytes")
 
 
 class Fleet(contextlib.ExitStack):
-    """Of each role, the victim is killed and restarted. The veteran lives on, so that its leaks add up."""
+    """Of each role, the victim is killed and restarted. The survivor is not, so that its leaks add up."""
 
     def __init__(self, borrowed=None):
-        """`borrowed` is a `tutti serve` whose stages are the veterans. Nothing is done to those."""
+        """`borrowed` is a `tutti serve` whose stages are the survivors. Nothing is done to those."""
         super().__init__()
         self._borrowed = borrowed
         self.faults = collections.Counter()
-        # When a veteran was away, as [from, to]. Only then may a request fail.
+        # When a survivor was frozen, as [from, to]. Only then may a request fail.
         self.outages = []
         self._busy = set()
 
     def start(self):
         self.victims = {role: self._stage(role) for role in ROLES}
         own = {} if self._borrowed else {role: self._stage(role) for role in ROLES}
-        self.veterans = {
+        self.survivors = {
             role: x.address for role, x in (own or self._borrowed.stages()).items() if role in ROLES
         }
-        flags = [f"--{role}={self.victims[role].address},{self.veterans[role]}" for role in ROLES]
+        flags = [f"--{role}={self.victims[role].address},{self.survivors[role]}" for role in ROLES]
         self.gateway = self.enter_context(ServerProcess("gateway", *flags, *_FLAGS))
-        self._own_veterans = own
-        self.wait_until_whole()
+        self._own_survivors = own
+        self.wait_until_serving()
 
-    def wait_until_whole(self):
-        def is_whole():
+    def wait_until_serving(self):
+        def is_serving():
             health = self.gateway.health()
             return health and all(stage["serving"] for stage in health.json()["stages"])
 
-        wait_while_alive(self._processes(), is_whole)
+        wait_while_alive(self._processes(), is_serving)
 
     def held(self):
-        """What is still held for requests, after a good while."""
+        """What is still held for requests, after waiting for it to be freed."""
 
         def find():
-            addresses = [*self.veterans.values(), *(stage.address for stage in self.victims.values())]
+            addresses = [*self.survivors.values(), *(stage.address for stage in self.victims.values())]
             loads = {address: describe(address).load for address in addresses}
             held = [
                 f"{address} holds {getattr(load, name)} {name}"
@@ -77,7 +77,7 @@ class Fleet(contextlib.ExitStack):
 
     def usage(self):
         """Of each process that has run from the start."""
-        pids = {role: stage.popen.pid for role, stage in self._own_veterans.items()}
+        pids = {role: stage.popen.pid for role, stage in self._own_survivors.items()}
         processes = {
             name: psutil.Process(pid) for name, pid in ({"gateway": self.gateway.popen.pid} | pids).items()
         }
@@ -92,15 +92,15 @@ class Fleet(contextlib.ExitStack):
     def tracebacks(self):
         return [process.log for process in self._processes() if "Traceback" in process.log]
 
-    async def harm(self, role, fault):
-        """Returns once the stage is back. It is spared if the last fault is not over."""
-        stage = self._own_veterans[role] if fault == "freeze veteran" else self.victims[role]
+    async def inject_fault(self, role, fault):
+        """Returns once the stage is back. Does nothing if its last fault is not over."""
+        stage = self._own_survivors[role] if fault == "freeze survivor" else self.victims[role]
         if stage.port in self._busy:
             return
         self._busy.add(stage.port)
         await _in_mid_reply(stage)
         self.faults[fault] += 1
-        if fault == "freeze veteran":
+        if fault == "freeze survivor":
             self.outages.append(outage := [time.monotonic(), float("inf")])
             await _freeze(stage, _FREEZE_SECONDS)
             outage[1] = time.monotonic() + _RETURN_SECONDS
@@ -117,7 +117,7 @@ class Fleet(contextlib.ExitStack):
         return self.enter_context(StageProcess(role, *_FLAGS, *_CACHE.get(role, ()), port=port))
 
     def _processes(self):
-        return [self.gateway, *self.victims.values(), *self._own_veterans.values()]
+        return [self.gateway, *self.victims.values(), *self._own_survivors.values()]
 
 
 async def _in_mid_reply(stage):

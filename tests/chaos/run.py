@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tests.chaos.asking import Asker, ClearError
+from tests.chaos.client import Client, StageUnavailableError
 from tests.chaos.fleet import ROLES
 from tests.support.processes import wait_for
 
@@ -20,7 +20,7 @@ _HANG_SECONDS = 180
 _SETTLE_SECONDS = 10
 # Of 32,768. Batches of other shapes round differently; a click would be thousands.
 _SAMPLE_ERROR = 8
-_FAULTS = ("kill", "kill", "kill", "drain", "pause", "freeze", "freeze", "freeze veteran")
+_FAULTS = ("kill", "kill", "kill", "drain", "pause", "freeze", "freeze", "freeze survivor")
 # Pools of threads grow to their sizes, and allocators keep what they once needed. A leak for each fault or
 # each dropped client would be far more.
 _MORE_THREADS, _MORE_FILES, _MORE_MEGABYTES, _MORE_MEMORY_SHARE = 8, 2, 30, 0.1
@@ -40,20 +40,20 @@ class Report:
 
 def random_faults(requests, seed):
     """A role and a fault for about every twentieth request, by that request's number."""
-    chance = random.Random(seed)
-    return {at: (chance.choice(ROLES), chance.choice(_FAULTS)) for at in range(10, requests, 20)}
+    rng = random.Random(seed)
+    return {at: (rng.choice(ROLES), rng.choice(_FAULTS)) for at in range(10, requests, 20)}
 
 
 class Run:
     def __init__(self, fleet, seed, variants):
-        self._fleet, self._chance, self._variants = fleet, random.Random(seed), variants
+        self._fleet, self._rng, self._variants = fleet, random.Random(seed), variants
         self._expected = {}
         self.report = Report()
 
-    async def go(self, requests, faults):
+    async def run(self, requests, faults):
         fleet, report = self._fleet, self.report
-        async with Asker(fleet.gateway, self._variants) as self._asker:
-            for kind, _ in Asker.MIX:
+        async with Client(fleet.gateway, self._variants) as self._client:
+            for kind, _ in Client.MIX:
                 for n in range(self._variants):
                     self._expected[kind, n] = await self._answer(kind, n)
             await self._load(requests // 10, {})  # So that caches and pools have their sizes.
@@ -64,7 +64,7 @@ class Run:
             report.lines.append(
                 f"{requests} requests in {time.monotonic() - began:.0f} s: {_listed(report.outcomes)}"
             )
-            await asyncio.to_thread(fleet.wait_until_whole)
+            await asyncio.to_thread(fleet.wait_until_serving)
             report.problems += await asyncio.to_thread(fleet.held)
             metrics = fleet.metrics()
             report.moves = {role: int(metrics["tutti_retries_total", role]) for role in ROLES}
@@ -74,27 +74,27 @@ class Run:
         return report
 
     async def _load(self, requests, faults):
-        kinds, weights = zip(*Asker.MIX, strict=True)
-        chance = self._chance
+        kinds, weights = zip(*Client.MIX, strict=True)
+        rng = self._rng
         plan = [
             (
                 kind,
-                chance.randrange(self._variants),
-                chance.random() ** 3 if chance.random() < _DROP_SHARE else None,
+                rng.randrange(self._variants),
+                rng.random() ** 3 if rng.random() < _DROP_SHARE else None,
             )
-            for kind in chance.choices(kinds, weights, k=requests)
+            for kind in rng.choices(kinds, weights, k=requests)
         ]
         waiting = iter(enumerate(plan))
 
-        async def client():
+        async def worker():
             for number, job in waiting:
                 if number in faults:
-                    group.create_task(self._fleet.harm(*faults[number]))
+                    group.create_task(self._fleet.inject_fault(*faults[number]))
                 self.report.outcomes[await self._outcome(*job)] += 1
 
         async with asyncio.TaskGroup() as group:
             for _ in range(_CLIENTS):
-                group.create_task(client())
+                group.create_task(worker())
 
     async def _outcome(self, kind, n, drop_after):
         began = time.monotonic()
@@ -105,7 +105,7 @@ class Run:
             if drop_after is not None:
                 return "dropped by the client"
             problem = "hung"
-        except ClearError as error:
+        except StageUnavailableError as error:
             if any(start < time.monotonic() and began < end for start, end in self._fleet.outages):
                 return "clear error with no replica"
             problem = f"failed though a replica served: {error}"
@@ -116,7 +116,7 @@ class Run:
         return "wrong" if problem else "right"
 
     async def _answer(self, kind, n):
-        async with contextlib.aclosing(getattr(self._asker, kind)(n)) as stream:
+        async with contextlib.aclosing(getattr(self._client, kind)(n)) as stream:
             parts = [part async for part in stream]
         text = "".join(part for part in parts if isinstance(part, str))
         sound = b"".join(part for part in parts if isinstance(part, bytes))

@@ -94,7 +94,7 @@ async def vocode(requests, write):
     await write(VocodeResponse(done=DONE))
 
 
-async def paint(requests, write):
+async def draw(requests, write):
     for step in range(3):
         await write(DrawResponse(progress=Progress(step=step, steps=2)))
     pixels = tensors.encode(np.full((48, 64, 3), 200, np.uint8))
@@ -111,7 +111,7 @@ class Stage:
     def __init__(self, role, script=None, host=HOST, port=None, tls=None, **info):
         self.role, self._tls = role, tls
         self.script = (
-            script or {"thinker": think, "talker": talk, "code2wav": vocode, "diffusion": paint}[role]
+            script or {"thinker": think, "talker": talk, "code2wav": vocode, "diffusion": draw}[role]
         )
         self.info = StageInfo(**{"role": role, "model": f"toy-{role}", "inputs": [MODALITY_TEXT], **info})
         self.port = port or unused_port(host)
@@ -200,7 +200,7 @@ async def events(response):
 
 @contextlib.asynccontextmanager
 async def gateway(*stages, resolve=None, **options):
-    """Runs the stages, and a gateway before them, in this event loop."""
+    """Runs the stages, and a gateway in front of them, in this event loop."""
     roles = {stage.role: tuple(s.address for s in stages if s.role == stage.role) for stage in stages}
     ports = {"port": unused_port(), "grpc_port": unused_port()}
     for stage in stages:

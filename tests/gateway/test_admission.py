@@ -1,4 +1,4 @@
-"""Past capacity: who waits, who is refused, and how each door and client says so."""
+"""Past capacity: who waits, who is refused, and how each API and client reports it."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,12 @@ from tests.tutti.cli.test_batch import Echo, batch_here, results_in
 from tutti import rest
 from tutti.client import AsyncClient, Client
 from tutti.errors import OverloadedError
-from tutti.v1.gateway_pb2 import ChatRequest, SpeakRequest
+from tutti.v1.gateway_pb2 import ChatRequest, ChatStart, GatewayServiceDrawRequest, SpeakRequest
+from tutti.v1.prompt_pb2 import Recording
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse
 from tutti_gateway import admission
+from tutti_gateway.pipeline.call import Call
 
 NO_QUEUE = {"max_concurrent_requests": 1, "max_queued_requests": 0}
 START = {"prompt": {"messages": [{"role": "user", "parts": [{"text": "Hi"}]}]}}
@@ -41,7 +43,7 @@ class Gate:
 
 @contextlib.asynccontextmanager
 async def full(*others, **settings):
-    """A gateway whose one place is taken until `apis.gate` opens."""
+    """A gateway whose only slot is taken until `apis.gate` opens."""
     gate = Gate()
     async with gateway(thinker := Stage("thinker", gate), *others, **NO_QUEUE | settings) as apis:
         apis.gate, apis.thinker, apis.queue = gate.opened, thinker, apis.gateway.admission.replies
@@ -71,11 +73,11 @@ async def test_speech_goes_on_while_others_wait_in_order_and_the_rest_get_429():
             assert (await apis.http.get("/v1/models")).is_success
             assert len(stages[0].starts) == 1
             gate.opened.set()
-            heard = [event async for event in events(listener)]
+            received = [event async for event in events(listener)]
         assert [(await task).status_code for task in waiting] == [200] * 3
         after = await apis.metrics()
-    assert heard[-1] == "[DONE]"
-    assert any(x["choices"][0]["delta"].get("audio", {}).get("data") for x in heard[:-1])
+    assert received[-1] == "[DONE]"
+    assert any(x["choices"][0]["delta"].get("audio", {}).get("data") for x in received[:-1])
     assert [x.prompt.messages[0].parts[0].text for x in stages[0].starts] == ["Hi", "a", "b", "c"]
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "4")
     assert refused.json()["error"]["type"] == "rate_limit_error"
@@ -86,13 +88,13 @@ async def test_speech_goes_on_while_others_wait_in_order_and_the_rest_get_429():
     assert after["tutti_errors_total", "overloaded", "gateway"] == 1
 
 
-async def test_a_wait_has_an_end():
+async def test_a_wait_times_out():
     async with full(max_queued_requests=1, max_queue_seconds=0.1) as apis:
         refused = await apis.chat(QUESTION)
         assert (refused.status_code, "--max-queue-seconds" in refused.text) == (429, True)
 
 
-async def test_a_client_that_leaves_frees_its_place_in_the_queue():
+async def test_a_client_that_disconnects_leaves_the_queue():
     async with full(max_queued_requests=3) as apis, connect(apis.http.base_url) as client:
         over_rest = asyncio.create_task(apis.chat(QUESTION))
         over_grpc = apis.grpc.Chat(iter([ChatRequest(start=START)]))
@@ -106,7 +108,7 @@ async def test_a_client_that_leaves_frees_its_place_in_the_queue():
     assert len(apis.thinker.starts) == 1
 
 
-async def test_every_door_refuses_in_its_own_way_and_pictures_are_counted_apart():
+async def test_every_api_refuses_in_its_own_way_and_pictures_are_counted_apart():
     async with full(Stage("diffusion")) as apis, connect(apis.http.base_url) as client:
         for route in ("audio/speech", "audio/transcriptions"):
             assert (await apis.http.post(f"/v1/{route}")).status_code == 429
@@ -125,7 +127,22 @@ async def test_every_door_refuses_in_its_own_way_and_pictures_are_counted_apart(
         assert (await client.respond()).status == "completed"
 
 
-async def test_a_spoken_turn_needs_only_one_place():
+async def test_each_operation_takes_a_slot_by_itself():
+    async with full(Stage("diffusion")) as apis:
+        served = apis.gateway
+        for operation in (
+            served.chat(ChatStart(**START), Call()),
+            served.speak(SpeakRequest(text="Hi"), Call()),
+            served.transcribe(Recording(), Call()),
+        ):
+            with pytest.raises(OverloadedError):
+                async with operation:
+                    pass
+        async with served.draw(GatewayServiceDrawRequest(), Call()):
+            assert served.admission.pictures.running == 1
+
+
+async def test_a_spoken_turn_needs_only_one_slot():
     async with (
         gateway(Thinker(), max_concurrent_requests=1) as apis,
         connect(apis.http.base_url) as client,
@@ -183,10 +200,10 @@ async def test_the_clients_ask_again_when_they_are_told_to():
                 first, second, chunks = await replies
         await asyncio.gather(*others)
     assert (first.text, second.text, "there" in json.dumps(chunks)) == ("Hello there.", "Hello there.", True)
-    assert time.monotonic() - began >= 1
+    assert time.monotonic() - began >= 1  # Retry-After. A busy machine cannot break a lower bound.
 
 
-async def test_a_batch_loses_no_row_to_a_server_with_little_room(tmp_path):
+async def test_a_batch_loses_no_line_to_an_overloaded_server(tmp_path):
     (tmp_path / "input").write_text("a\nb\nc\n")
 
     async def before(prompt):
@@ -195,5 +212,5 @@ async def test_a_batch_loses_no_row_to_a_server_with_little_room(tmp_path):
     async with gateway(Echo(before), max_concurrent_requests=2, max_queued_requests=0) as apis:
         began = time.monotonic()
         assert await batch_here(tmp_path, apis) == 0
-    assert [row["text"] for row in results_in(tmp_path)] == ["A", "B", "C"]
-    assert time.monotonic() - began >= 1
+    assert [line["text"] for line in results_in(tmp_path)] == ["A", "B", "C"]
+    assert time.monotonic() - began >= 1  # Retry-After. A busy machine cannot break a lower bound.

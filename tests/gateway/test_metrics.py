@@ -38,7 +38,7 @@ def nonzero(metrics, name):
     return {key[1:]: value for key, value in metrics.items() if key[0] == name and value}
 
 
-def test_a_listener_runs_dry_only_when_all_that_came_has_been_played():
+def test_an_underrun_begins_only_when_all_audio_has_been_played():
     playback = Playback()
     silences = [
         playback.add(seconds, now) for now, seconds in ((10, 1), (10.5, 1), (12, 1), (15, 1), (16, 1))
@@ -47,15 +47,15 @@ def test_a_listener_runs_dry_only_when_all_that_came_has_been_played():
     assert playback.underruns == 1
 
 
-async def test_a_pipe_counts_only_the_time_that_it_was_full():
-    pipe = ByteQueue(1000)
-    await pipe.put("small", 1)
-    await anext(pipe)
-    assert pipe.full_seconds == 0
-    await pipe.put("large", 1000)
+async def test_a_byte_queue_counts_only_the_time_that_it_was_full():
+    queue = ByteQueue(1000)
+    await queue.put("small", 1)
+    await anext(queue)
+    assert queue.full_seconds == 0
+    await queue.put("large", 1000)
     await asyncio.sleep(0.05)
-    await anext(pipe)
-    assert pipe.full_seconds > 0.04
+    await anext(queue)
+    assert queue.full_seconds > 0.04
 
 
 @pytest.mark.parametrize(("seconds", "playback"), [(0.01, "stuttered"), (60, "smooth")])
@@ -181,7 +181,7 @@ async def test_an_error_is_counted_by_stage_and_cause_and_its_words_are_not_logg
     assert SECRET not in caplog.text + str(lines())
 
 
-async def test_every_route_of_both_doors_has_one_line_and_no_label_is_the_users(lines):
+async def test_every_route_of_rest_and_grpc_has_one_line_and_no_label_is_the_users(lines):
     key = {"authorization": "Bearer sesame"}
     async with gateway(*chain(), api_key="sesame") as apis:
         ids = [
@@ -219,6 +219,7 @@ async def test_every_route_of_both_doors_has_one_line_and_no_label_is_the_users(
         ("grpc", "describe", "unauthenticated"),
         ("grpc", "chat", None),
     ]
+    assert [line.get("status") for line in lines()] == [401, 400, 200, 400, 400, 404, 200, 404, None, None]
     assert metrics["tutti_errors_total", "unauthenticated", "gateway"] == 2
     assert SECRET not in str(lines()) + str(metrics)
 

@@ -1,7 +1,7 @@
-"""The gateway's gRPC door.
+"""The gateway's gRPC API.
 
-On the wire every method is a stream each way, and here each is served as one. So gRPC reads and parses
-nothing before the key is checked, and a client that stalls or sends nonsense is told so in our words.
+On the wire every method is a bidirectional stream, and each is served as one here. So gRPC parses nothing
+before the API key is checked, and a client that stalls or sends invalid bytes gets our own error message.
 """
 
 import asyncio
@@ -99,9 +99,9 @@ def in_pieces(event: GatewayServiceDrawResponse) -> Iterator[GatewayServiceDrawR
 
 
 class _Stream:
-    def __init__(self, context: rpc.Context, call: Call, count: Callable[[int], None], patience: int) -> None:
+    def __init__(self, context: rpc.Context, call: Call, count: Callable[[int], None], timeout: int) -> None:
         self.call = call
-        self._context, self._count, self._patience = context, count, patience
+        self._context, self._count, self._timeout = context, count, timeout
 
     async def read(self, kind: type[M]) -> AsyncIterator[M]:
         while (message := await self._next(kind)) is not None:
@@ -114,15 +114,15 @@ class _Stream:
 
     async def _next(self, kind: type[M]) -> M | None:
         try:
-            # However it trickles in, it has no longer than the longest request.
-            async with asyncio.timeout(min(self._patience, MAX_SECONDS - self.call.elapsed())):
+            # A slow upload must also end within the longest deadline.
+            async with asyncio.timeout(min(self._timeout, MAX_SECONDS - self.call.elapsed())):
                 data = await self._context.read()
             if not isinstance(data, bytes):
                 return None
             self._count(len(data))
             return kind.FromString(data)
         except TimeoutError:
-            raise StalledError("sent nothing more of its request", self._patience) from None
+            raise StalledError("sent nothing more of its request", self._timeout) from None
         except DecodeError:
             raise InvalidRequestError(
                 f"A message is not a valid {kind.DESCRIPTOR.full_name}. Make the stubs from Tutti's protos."
@@ -135,10 +135,10 @@ class _Stream:
 
     async def write(self, event: Message) -> None:
         try:
-            async with asyncio.timeout(self._patience):
+            async with asyncio.timeout(self._timeout):
                 await self._context.write(event.SerializeToString())
         except TimeoutError:
-            raise StalledError("read nothing of its reply", self._patience) from None
+            raise StalledError("read nothing of its reply", self._timeout) from None
         except grpc.aio.InternalError:
             # The client has left, and gRPC has not cancelled this task yet.
             raise asyncio.CancelledError from None

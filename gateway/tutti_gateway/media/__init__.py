@@ -1,1 +1,1 @@
-"""Fetching the media of a request, and encoding the sound and pictures of a reply."""
+"""Fetching the media of a request, and encoding the audio and pictures of a reply."""

@@ -1,4 +1,4 @@
-"""A reply's samples as a stream of a sound file's bytes. Everything leaves at 24 kHz."""
+"""Encodes a reply's samples as a streamed audio file, always at 24 kHz."""
 
 import av
 import numpy as np
@@ -8,7 +8,7 @@ from tutti.sound import FORMATS as ALL_FORMATS
 from tutti.sound import SAMPLE_RATE, Writer
 from tutti.tensors import Array
 
-# OpenAI's, all of which can be streamed.
+# OpenAI's formats, all of which can be streamed.
 FORMATS = {name: ALL_FORMATS[name] for name in ("pcm", "wav", "flac", "mp3", "opus", "aac")}
 
 
@@ -24,7 +24,7 @@ def format_name(asked: str, param: str) -> str:
 
 
 class StreamEncoder:
-    """One file, piece by piece. Its bytes do not depend on how the samples were cut."""
+    """One file, piece by piece. Its bytes do not depend on how the samples were split into chunks."""
 
     def __init__(self, name: str, source_rate: int) -> None:
         self._source_rate = source_rate

@@ -1,4 +1,4 @@
-"""The bytes behind a media URL. A client must not reach through the gateway to what only it can see."""
+"""Fetches media URLs. It prevents SSRF: a client must not reach the gateway's private network or files."""
 
 import asyncio
 import binascii
@@ -26,7 +26,7 @@ _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 
 
 def decode_base64(text: str, param: str) -> bytes:
-    """Forgives line breaks, missing padding, the URL-safe alphabet and a `data:` prefix."""
+    """Accepts line breaks, missing padding, the URL-safe alphabet and a `data:` prefix."""
     if text[:5].lower() == "data:":
         text = text.partition(",")[2]
     try:
@@ -67,18 +67,18 @@ class Fetcher:
 
     async def fill(self, items: Iterable[Media]) -> None:
         """Replaces each item's `url` with its `data`."""
-        room = self.max_bytes
+        bytes_left = self.max_bytes
         deadline = asyncio.get_running_loop().time() + self.max_seconds
         for media in items:
             if not media.url:
                 continue
             try:
                 async with asyncio.timeout_at(deadline):
-                    data = await self._read(media.url, room)
+                    data = await self._read(media.url, bytes_left)
             except TimeoutError:
                 raise _refusal(media.url, f"it took more than {self.max_seconds:g} s") from None
-            self._check_room(len(data), room)
-            room -= len(data)
+            self._check_size(len(data), bytes_left)
+            bytes_left -= len(data)
             media.data, media.url = data, ""
 
     async def resolve(self, host: str) -> list[str]:
@@ -91,40 +91,40 @@ class Fetcher:
     async def send(self, client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
         return await client.send(request, stream=True)
 
-    async def _read(self, url: str, room: int) -> bytes:
+    async def _read(self, url: str, bytes_left: int) -> bytes:
         scheme = url[:6].partition(":")[0].lower()
         try:
             if scheme == "data":
                 return await asyncio.to_thread(_read_data_url, url)
             if scheme == "file":
-                return await asyncio.to_thread(self._read_file, url, room)
-            return await self._download(httpx.URL(url), room)
+                return await asyncio.to_thread(self._read_file, url, bytes_left)
+            return await self._download(httpx.URL(url), bytes_left)
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or quoted(str(error) or type(error).__name__, 120)
             raise _refusal(url, reason) from None
 
-    def _read_file(self, url: str, room: int) -> bytes:
+    def _read_file(self, url: str, bytes_left: int) -> bytes:
         if self._folder is None:
             raise _refusal(url, "file: URLs work only with --allowed-media-dir")
         parts = urllib.parse.urlsplit(url)
         path = Path(os.path.realpath(urllib.parse.unquote(parts.path)))
-        # One answer for all of these, so that it does not tell which files exist elsewhere.
+        # One error for all of these, so that it does not reveal which files exist elsewhere.
         if (
             parts.netloc not in ("", "localhost")
             or not path.is_relative_to(self._folder)
             or not path.is_file()
         ):
             raise _refusal(url, "it is not a file under --allowed-media-dir")
-        self._check_room(path.stat().st_size, room)
+        self._check_size(path.stat().st_size, bytes_left)
         return path.read_bytes()
 
-    async def _download(self, url: httpx.URL, room: int) -> bytes:
+    async def _download(self, url: httpx.URL, bytes_left: int) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
-            # A proxy would look the name up again, and a kept connection would serve another name.
+            # A proxy would look the name up again, and a reused connection could serve another name.
             async with httpx.AsyncClient(trust_env=False, verify=_tls()) as client:
                 response = await self._get(client, url)
                 if not response.has_redirect_location:
-                    return await self._body(url, response, room)
+                    return await self._body(url, response, bytes_left)
                 url = url.join(response.headers["location"])
         raise _refusal(str(url), f"it redirects more than {_MAX_REDIRECTS} times")
 
@@ -144,19 +144,19 @@ class Fetcher:
             raise _refusal(str(url), "it has a private address, which needs --allow-private-media-urls")
         return addresses
 
-    async def _body(self, url: httpx.URL, response: httpx.Response, room: int) -> bytes:
+    async def _body(self, url: httpx.URL, response: httpx.Response, bytes_left: int) -> bytes:
         if response.status_code != 200:
             raise _refusal(str(url), f"its server answered {response.status_code}")
-        self._check_room(int(response.headers.get("content-length", 0)), room)
+        self._check_size(int(response.headers.get("content-length", 0)), bytes_left)
         body = bytearray()
-        # Raw, since a few compressed bytes can stand for gigabytes.
+        # Raw, since a few compressed bytes can expand to gigabytes.
         async for chunk in response.aiter_raw():
             body += chunk
-            self._check_room(len(body), room)
+            self._check_size(len(body), bytes_left)
         return bytes(body)
 
-    def _check_room(self, size: int, room: int) -> None:
-        if size > room:
+    def _check_size(self, size: int, bytes_left: int) -> None:
+        if size > bytes_left:
             raise TooLargeError(
                 f"The request's media URLs hold more than {self.max_bytes >> 20} MiB. Use smaller files.",
                 param="messages",

@@ -1,4 +1,4 @@
-"""Pixels as a PNG, JPEG or WebP file."""
+"""Encodes pixels as a PNG, JPEG or WebP file."""
 
 import io
 
@@ -24,12 +24,12 @@ def check_format(name: str, quality: int | None) -> None:
         )
 
 
-def picture_file(pixels: Array, name: str, quality: int | None, facts: dict[str, str]) -> bytes:
-    """A PNG holds the `facts` as text chunks."""
+def picture_file(pixels: Array, name: str, quality: int | None, metadata: dict[str, str]) -> bytes:
+    """A PNG holds the `metadata` as text chunks."""
     file, image = io.BytesIO(), Image.fromarray(pixels)
     if name == "png":
         chunks = PngInfo()
-        for key, text in facts.items():
+        for key, text in metadata.items():
             chunks.add_text(key, text)
         image.save(file, name, pnginfo=chunks, compress_level=3)
     else:

@@ -1,1 +1,1 @@
-"""One request's way through the stages, and resuming it on another replica."""
+"""Running one request through the stages, and resuming it on another replica after a failure."""

@@ -1,4 +1,4 @@
-"""A queue that is bounded in bytes, since a message may be of ten bytes or of two million."""
+"""A queue with a limit in bytes, since messages range from ten bytes to megabytes."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from typing import Generic, Self, TypeVar
 
 T = TypeVar("T")
 
-# About what Python spends on holding a message, however small.
+# Roughly Python's memory overhead for one message.
 _OVERHEAD_BYTES = 512
 
 
@@ -15,27 +15,27 @@ class ByteQueue(Generic[T]):
     """Any number of writers, and one reader that iterates over it."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self._room = limit_bytes
+        self._free_bytes = limit_bytes
         self._items: deque[tuple[T, int]] = deque()
         self._closed = False
         self._changed = asyncio.Event()
-        # How long it has held its writers up, as of the last time that it had room.
+        # The total time spent full. It is updated each time that space becomes free.
         self.full_seconds = 0.0
         self._full_since = 0.0
 
     async def put(self, item: T, size: int) -> None:
-        """Waits while the pipe is full. A closed pipe drops the item."""
-        while self._room <= 0 and not self._closed:
-            await self._change()
+        """Waits while the queue is full. A closed queue drops the item."""
+        while self._free_bytes <= 0 and not self._closed:
+            await self._wait_for_change()
         if not self._closed:
             self._items.append((item, size + _OVERHEAD_BYTES))
-            self._room -= size + _OVERHEAD_BYTES
-            if self._room <= 0:
+            self._free_bytes -= size + _OVERHEAD_BYTES
+            if self._free_bytes <= 0:
                 self._full_since = time.monotonic()
             self._changed.set()
 
     def close(self) -> None:
-        """The reader gets what is already in the pipe, and then its end."""
+        """The reader gets what is already in the queue, and then its end."""
         self._closed = True
         self._changed.set()
 
@@ -46,14 +46,14 @@ class ByteQueue(Generic[T]):
         while not self._items:
             if self._closed:
                 raise StopAsyncIteration
-            await self._change()
+            await self._wait_for_change()
         item, size = self._items.popleft()
-        if self._room <= 0 < self._room + size:
+        if self._free_bytes <= 0 < self._free_bytes + size:
             self.full_seconds += time.monotonic() - self._full_since
-        self._room += size
+        self._free_bytes += size
         self._changed.set()
         return item
 
-    async def _change(self) -> None:
+    async def _wait_for_change(self) -> None:
         self._changed.clear()
         await self._changed.wait()

@@ -1,11 +1,11 @@
-"""One request in the gateway: what travels with it to every stage, and what its log line will say."""
+"""One request's context: its id and deadline, which go to every stage, and the fields of its log line."""
 
 import time
 
 from tutti import logs, rpc
 from tutti_gateway.routing.cache_affinity import CacheKeys
 
-# No stage should work for ever on behalf of a client that sets no deadline.
+# The deadline of a request whose client sets none.
 MAX_SECONDS = 3600.0
 
 
@@ -14,9 +14,9 @@ class Call:
         self.id = rpc.request_id(client_id)
         self.cache_keys = CacheKeys()
         self.is_admitted = False
-        # What ended it, if that was not its answer.
+        # Set if the request failed or was cancelled.
         self.error: BaseException | None = None
-        # For the log: numbers and words of our own, never the user's.
+        # Never put the user's text in these.
         self.log_fields: logs.Fields = {}
         self.stages: dict[str, logs.Fields] = {}
         self._arrived = time.monotonic()

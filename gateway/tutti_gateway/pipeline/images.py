@@ -1,12 +1,11 @@
-"""Pictures, for every door. A bad request fails before the first event, and closing cancels the stage."""
+"""Runs one image request on the diffusion stage, and encodes its pictures as files."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 
 from tutti import tensors
 from tutti.errors import InvalidRequestError, TuttiError, UnavailableError
-from tutti.pieces import join_frames
 from tutti.seeds import new_seed
 from tutti.v1.diffusion_pb2 import DrawRequest, DrawResponse, DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, GatewayServiceDrawResponse, PictureFile
@@ -39,10 +38,10 @@ async def draw(
     check_format(kind, quality)
     start = DrawStart(seed=new_seed())
     start.MergeFrom(request.start)
-    with contextlib.closing(StageCall(stages, metrics, call, replica, "Draw")) as leg:
-        leg.ask([DrawRequest(start=start)])
+    with contextlib.closing(StageCall(stages, metrics, call, replica, "Draw")) as stage:
+        stage.send_all([DrawRequest(start=start)])
         steps = 0
-        async for response in _each_once(leg):
+        while not (response := await _read(stage)).HasField("done"):
             if response.HasField("progress"):
                 steps = response.progress.steps // (start.count or 1)
                 if response.progress.step:
@@ -51,59 +50,29 @@ async def draw(
             elif response.HasField("notice"):
                 yield Event(notice=response.notice)
             elif response.HasField("frame"):
-                frame = response.frame
-                pixels, seed = tensors.decode(frame.tensors["pixels"]), (start.seed + frame.position) % 2**64
-                facts = {
-                    field.name: str(value) for field, value in start.ListFields() if field.name != "count"
-                }
-                facts |= {"model": model, "seed": str(seed), "steps": str(steps)}
-                data = await asyncio.to_thread(picture_file, pixels, kind, quality, facts)
-                height, width, _ = pixels.shape
-                yield Event(
-                    picture=PictureFile(
-                        number=frame.position, seed=seed, width=width, height=height, data=data
-                    )
-                )
-        leg.finish(response.done)
+                picture = await asyncio.to_thread(_encode, response.frame, start, model, steps, kind, quality)
+                yield Event(picture=picture)
+        stage.finish(response.done)
     yield Event(done=response.done)
 
 
-async def _read(leg: StageCall) -> DrawResponse:
+async def _read(stage: StageCall) -> DrawResponse:
     try:
-        response: DrawResponse = await leg.read()
+        response: DrawResponse = await stage.read()
     except TuttiError as error:
-        # The stage cannot use this status itself: from a stage, it means that the stage is down.
+        # The stage cannot use UNAVAILABLE itself, since that would mean that it is down.
         if error.code == "image_model_unavailable":
             raise UnavailableError(error.message, code=error.code, stage=error.stage) from None
         raise
     return response
 
 
-async def _each_once(leg: StageCall) -> AsyncIterator[DrawResponse]:
-    """Up to `done`, with whole frames. A replica that takes over draws from the start, with the same seed."""
-    step, drawn = -1, set()
-    parts: list[Frame] = []
-    while not (response := await _read(leg)).HasField("done"):
-        if response.HasField("frame"):
-            parts.append(response.frame)
-            if not response.frame.continues:
-                frame, parts = await _joined(parts), []
-                if frame.position not in drawn:
-                    drawn.add(frame.position)
-                    yield DrawResponse(frame=frame)
-        elif response.HasField("progress"):
-            parts = []  # A picture that was cut off.
-            if response.progress.step > step:
-                step = response.progress.step
-                yield response
-        else:
-            yield response
-    yield response
-
-
-async def _joined(parts: list[Frame]) -> Frame:
-    async def each() -> AsyncIterator[Frame]:
-        for part in parts:
-            yield part
-
-    return await anext(join_frames(each()))
+def _encode(
+    frame: Frame, start: DrawStart, model: str, steps: int, kind: str, quality: int | None
+) -> PictureFile:
+    pixels, seed = tensors.decode(frame.tensors["pixels"]), (start.seed + frame.position) % 2**64
+    metadata = {field.name: str(value) for field, value in start.ListFields() if field.name != "count"}
+    metadata |= {"model": model, "seed": str(seed), "steps": str(steps)}
+    height, width, _ = pixels.shape
+    data = picture_file(pixels, kind, quality, metadata)
+    return PictureFile(number=frame.position, seed=seed, width=width, height=height, data=data)

@@ -1,6 +1,7 @@
-"""What the gateway keeps of a reply, so that another replica can take it up.
+"""The state that lets another replica resume a request, and the filter for what that replica repeats.
 
-It keeps what was chosen, which is small: tokens, text and codes. Hidden states and latents are made again.
+Only sampled outputs are kept, which are small: tokens, text and codes. Hidden states and latents are
+recomputed.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,33 +23,33 @@ MAX_KEPT_BYTES = 3 << 20
 
 
 class FrameHistory:
-    """The frames that one stage has given."""
+    """The frames that one stage has sent. They are stored only if they hold no floats."""
 
     def __init__(self, tensors: Iterable[TensorSpec] = ()) -> None:
         self.is_kept = not any(is_float(spec.dtype) for spec in tensors)
-        self.start_over()
+        self.restart()
 
-    def start_over(self) -> None:
+    def restart(self) -> None:
         self.rows = 0
         self.messages = 0
-        # The stage is between two pieces of a frame.
-        self.is_torn = False
+        # The stage has sent only some pieces of its last frame.
+        self.is_mid_frame = False
         self._frames: list[bytes] = []
-        self._room = MAX_KEPT_BYTES
+        self._free_bytes = MAX_KEPT_BYTES
 
     def add(self, frame: Frame) -> None:
-        if not self.is_torn:
+        if not self.is_mid_frame:
             self.rows += _rows(frame)
-        self.is_torn = frame.continues
+        self.is_mid_frame = frame.continues
         self.messages += 1
-        if self.is_kept and self._room >= 0:
+        if self.is_kept and self._free_bytes >= 0:
             self._frames.append(data := frame.SerializeToString())
-            self._room -= len(data)
-            if self._room < 0 or self.is_torn:
-                self._frames, self._room = [], -1
+            self._free_bytes -= len(data)
+            if self._free_bytes < 0 or self.is_mid_frame:
+                self._frames, self._free_bytes = [], -1
 
     def frames(self) -> list[Frame]:
-        if self._room < 0:
+        if self._free_bytes < 0:
             raise UnavailableError(
                 "A stage was lost, and this reply is too long for another replica to take up. Ask again.",
                 code="stage_unavailable",
@@ -63,14 +64,14 @@ def _rows(frame: Frame) -> int:
 
 
 class ResumeState:
-    """How far each stage of one reply has come, and the messages that open a stream there."""
+    """The progress of each stage of one reply, and the messages that open a stream at that point."""
 
     def __init__(self) -> None:
         self.think, self.talk, self.vocode = ThinkStart(), TalkStart(), VocodeStart()
         self.credit: Credit | None = None
-        self.trails = {"thinker": FrameHistory(), "talker": FrameHistory()}
-        # What the talker reads where there is no thinker.
-        self.said: list[Frame] = []
+        self.histories = {"thinker": FrameHistory(), "talker": FrameHistory()}
+        # The talker's input when there is no thinker.
+        self.text_frames: list[Frame] = []
         self._media: list[bytes] = []
 
     def set_prompt(self, start: ThinkStart) -> None:
@@ -79,57 +80,71 @@ class ResumeState:
         self.think.CopyFrom(start)
         self.think.takes_further = True
 
-    def opening(self, role: str) -> Sequence[Message]:
+    def first_messages(self, role: str) -> Sequence[Message]:
         if role == "thinker":
             media = [ThinkRequest(media_piece=piece) for piece in self._media]
             credit = [ThinkRequest(credit=self.credit)] if self.credit else []
             return [ThinkRequest(start=self.think), *media, *credit]
-        given = self.trails["talker"]
+        codes = self.histories["talker"]
         if role == "code2wav":
-            return [VocodeRequest(start=self.vocode), *(VocodeRequest(frame=x) for x in given.frames())]
+            return [VocodeRequest(start=self.vocode), *(VocodeRequest(frame=x) for x in codes.frames())]
         first = TalkRequest(start=self.talk)
-        if given.rows:
-            first.start.resume.position += given.rows
-            first.start.resume.frames.extend(given.frames())
-        return [first, *(TalkRequest(frame=x) for x in self.said or self.trails["thinker"].frames())]
+        if codes.rows:
+            first.start.resume.position += codes.rows
+            first.start.resume.frames.extend(codes.frames())
+        return [
+            first,
+            *(TalkRequest(frame=x) for x in self.text_frames or self.histories["thinker"].frames()),
+        ]
 
 
 class RepeatFilter:
-    """Picks out what a stage says again at the start of a new stream."""
+    """Finds the responses that a stage sends again after a failover."""
 
     def __init__(self, role: str) -> None:
         self._role = role
-        # Hashes of the messages that every stream must give alike, and how many of them this one has given.
-        self._fixed: list[int] = []
-        self._given = 0
+        # Hashes of the messages that must be equal on every stream, and how many this stream has sent.
+        self._expected: list[int] = []
+        self._received = 0
+        # The diffusion stage starts again from its first step, with the same seed.
+        self._drawn: set[tuple[str, int]] = set()
         self._notices: list[Message] = []
         self._old_notices: list[Message] = []
 
-    def start_over(self) -> None:
-        self._given, self._old_notices = 0, list(self._notices)
+    def restart(self) -> None:
+        self._received, self._old_notices = 0, list(self._notices)
 
     def is_new(self, response: Any) -> bool:
         kind = response.WhichOneof("kind")
         if kind in ("accepted", "segment"):
             return self._is_next(hash(response.SerializeToString()))
+        if kind == "progress":
+            return self._is_first((kind, response.progress.step))
+        if kind == "frame" and self._role == "diffusion":
+            return self._is_first((kind, response.frame.position))
         if kind == "notice":
             if response in self._old_notices:
                 return False
             self._notices.append(response)
-        elif kind == "done" and self._given < len(self._fixed):
-            raise self._disagreement()
+        elif kind == "done" and self._received < len(self._expected):
+            raise self._mismatch()
         return True
 
+    def _is_first(self, key: tuple[str, int]) -> bool:
+        is_first = key not in self._drawn
+        self._drawn.add(key)
+        return is_first
+
     def _is_next(self, key: int) -> bool:
-        self._given += 1
-        if self._given > len(self._fixed):
-            self._fixed.append(key)
+        self._received += 1
+        if self._received > len(self._expected):
+            self._expected.append(key)
             return True
-        if self._fixed[self._given - 1] != key:
-            raise self._disagreement()
+        if self._expected[self._received - 1] != key:
+            raise self._mismatch()
         return False
 
-    def _disagreement(self) -> UnavailableError:
+    def _mismatch(self) -> UnavailableError:
         return UnavailableError(
             f"A stage was lost, and the {self._role} that took over read the request differently. Ask again.",
             code="stage_unavailable",

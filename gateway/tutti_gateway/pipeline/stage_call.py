@@ -1,4 +1,4 @@
-"""One request's part in one stage, on whichever replica takes it."""
+"""One request's call to one stage, with failover to another replica."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,65 +23,66 @@ _SERVICES = {
     "diffusion": diffusion_pb2,
 }
 
-# The request itself may be what kills them, so it must not be offered to all.
-_MAX_DEATHS = 2
+# The request itself may be what crashes the replicas, so it must not be tried on all of them.
+_MAX_CRASHES = 2
 
 
 class StageCall:
-    """When its replica is lost, it opens a stream to another and calls `on_move`, which must `begin` again.
+    """If its replica fails, it opens a stream to another and calls `on_failover`, which must call `begin`.
 
-    The stream opens at once, before `begin`. A replica that starts to drain waits for it from then on.
+    The stream opens at once, before `begin`. From then on, a replica that starts to drain waits for it.
     """
 
     def __init__(self, stages: Stages, metrics: Metrics, call: Call, replica: Replica, method: str) -> None:
         self.role = replica.role
         self.hop = Hop(metrics, "gateway", self.role)
-        self.on_move: Callable[[], None] | None = None
+        self.on_failover: Callable[[], None] | None = None
         self._stages, self._metrics, self._call = stages, metrics, call
         (service,) = _SERVICES[self.role].DESCRIPTOR.services_by_name.values()
         self._method = service.methods_by_name[method]
-        self._facts = call.stages.setdefault(self.role, {})
-        # What the replica said of itself then. Its address may since have gone to another model.
+        self._log_fields = call.stages.setdefault(self.role, {})
+        # Kept, since another model may later take over the replica's address.
         self._info = replica.info
         self._repeats = RepeatFilter(self.role)
-        # Those that failed it since it last had an answer.
+        # The replicas that have failed since the last response.
         self._failed: list[Replica] = []
-        self._deaths = 0
+        self._crashes = 0
         self._has_finished = False
-        self._link = self._open(replica)
+        self._stream = self._open(replica)
 
-    def ask(self, request: Sequence[Message]) -> None:
-        """For a stage that reads nothing further. Another replica is simply asked the same."""
-        self.on_move = lambda: self.ask(request)
+    def send_all(self, request: Sequence[Message]) -> None:
+        """Sends the whole input. After a failover, the same messages are sent again."""
+        self.on_failover = lambda: self.send_all(request)
         self.begin(request)
         self.end_input()
 
-    def begin(self, opening: Sequence[Message]) -> None:
+    def begin(self, messages: Sequence[Message]) -> None:
         """Sends the start message, and whatever else the stage must have first."""
-        self._link.begin(opening, self.hop)
+        self._stream.begin(messages, self.hop)
 
     async def send(self, message: bytes, hop: Hop) -> None:
-        """Drops the message if the stage has finished, or is lost."""
-        await self._link.send(message, hop)
+        """Drops the message if the stage has finished, or has failed."""
+        await self._stream.send(message, hop)
 
     def frame_as(self, kind: Any, response: Any) -> bytes:
-        return self._link.frame_as(kind, response)
+        return self._stream.frame_as(kind, response)
 
     def end_input(self) -> None:
-        self._link.end_input()
+        self._stream.end_input()
 
     async def read(self) -> Any:
         """The next message. Callers stop at `done`, so the end of the stream is an error."""
         while True:
-            link = self._link
+            stream = self._stream
             try:
-                response = await link.read()
+                # A picture is of use only when whole. Other frames go to the next stage piece by piece.
+                response = await (stream.read_joined() if self.role == "diffusion" else stream.read())
             except TuttiError as error:
-                if link is self._link:
-                    self._move(error)
+                if stream is self._stream:
+                    self._fail_over(error)
                 continue
-            # Otherwise `reopen` came in between, and the new stream gives this again.
-            if link is self._link:
+            # Otherwise `reopen` was called meanwhile, and the new stream sends this response again.
+            if stream is self._stream:
                 self._failed.clear()
                 if self._repeats.is_new(response):
                     return response
@@ -89,44 +90,46 @@ class StageCall:
     async def accepted(self) -> Any:
         response = await self.read()
         if not response.HasField("accepted"):
-            message = f"The {self._link.replica} did not begin with `accepted`. Check its version."
+            message = f"The {self._stream.replica} did not begin with `accepted`. Check its version."
             raise TuttiError(message, stage=self.role)
         return response.accepted
 
     def reopen(self) -> bool:
-        """Takes a new stream, if any replica serves. Its own comes first, since that has it cached."""
-        replica = self._stages.substitute(self._info, self._call.cache_keys, self._failed, self._link.replica)
+        """Opens a new stream, if any replica serves. The current replica is preferred, for its cache."""
+        replica = self._stages.replacement(
+            self._info, self._call.cache_keys, self._failed, self._stream.replica
+        )
         if replica:
-            self._link.close()
-            self._repeats.start_over()
-            self._link = self._open(replica)
+            self._stream.close()
+            self._repeats.restart()
+            self._stream = self._open(replica)
         return bool(replica)
 
     def finish(self, done: StageDone) -> None:
-        """Counts and logs what the stage said last, unless it had finished once before."""
-        self._link.close()
+        """Counts and logs the stage's timings, unless it had finished once before."""
+        self._stream.close()
         if not self._has_finished:
             self._has_finished = True
             self._metrics.stage_times.add(self.role, done)
-            self._facts |= logs.timings(done)
+            self._log_fields |= logs.timings(done)
 
     def close(self) -> None:
         """Cancels whatever the stage still does for this request."""
-        self.on_move = None  # It holds the request's media in a cycle, which only a full collection frees.
-        self._link.close()
+        self.on_failover = None  # Breaks a reference cycle that would keep the request's media in memory.
+        self._stream.close()
 
     def _open(self, replica: Replica) -> StageStream:
-        self._facts["replica"] = replica.address
-        replica.note_request(self._call.cache_keys)
+        self._log_fields["replica"] = replica.address
+        replica.record_request(self._call.cache_keys)
         return StageStream(replica, self._method, self._call)
 
-    def _move(self, error: TuttiError) -> None:
+    def _fail_over(self, error: TuttiError) -> None:
         if not isinstance(error, UnavailableError) or error.code != "stage_unavailable":
             raise error
-        self._deaths += not self._link.met_drain
-        self._failed.append(self._link.replica)
-        if not self.on_move or self._deaths > _MAX_DEATHS or not self.reopen():
+        self._crashes += not self._stream.was_draining
+        self._failed.append(self._stream.replica)
+        if not self.on_failover or self._crashes > _MAX_CRASHES or not self.reopen():
             raise error
-        self._facts["retries"] = self._facts.get("retries", 0) + 1
+        self._log_fields["retries"] = self._log_fields.get("retries", 0) + 1
         self._metrics.retries.labels(self.role).inc()
-        self.on_move()
+        self.on_failover()

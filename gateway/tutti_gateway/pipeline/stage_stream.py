@@ -1,10 +1,10 @@
-"""One request's stream to one replica."""
+"""One request's gRPC stream to one replica."""
 
 import asyncio
 import functools
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import grpc
@@ -20,55 +20,57 @@ from tutti.errors import (
     from_rpc_error,
     quoted,
 )
+from tutti.pieces import join_frames
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
+from tutti.v1.tensor_pb2 import Frame
 from tutti_gateway.metrics import Hop
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.replica import Replica
 
 _MAX_MESSAGE_BYTES = 4 << 20
-# A stage gives text and frames in one stream. This much room for frames that the next stage has not read
-# yet lets the text run thousands of tokens ahead of the speech.
-_OUTBOX_BYTES = 64 << 20
-_MADE_UP_STATUS = "Internal error from Core"
+# The thinker sends text and frames in one stream. Buffering this many bytes of frames for the next stage
+# lets the text run thousands of tokens ahead of the speech.
+_SEND_QUEUE_BYTES = 64 << 20
+_SYNTHETIC_STATUS = "Internal error from Core"
 _STATUS_SECONDS, _STATUS_POLL_SECONDS = 1, 0.005
-# What gRPC makes of a broken connection. A stage's own errors have other codes, but for its refusals.
+# gRPC's codes for a broken connection. A stage itself uses one only to refuse a call.
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
 
 
 class StageStream:
-    """Writes from its own task, so that a stage that does not read holds up nothing else."""
+    """Writes from its own task, so that a stage that does not read blocks nothing else."""
 
     def __init__(self, replica: Replica, method: Method, call: Call) -> None:
         """Calls the method. Nothing is sent before `begin`."""
         self.replica = replica
-        self.met_drain = False
-        self._outbox: ByteQueue[tuple[bytes, Hop, float]] = ByteQueue(_OUTBOX_BYTES)
+        self.was_draining = False
+        self._send_queue: ByteQueue[tuple[bytes, Hop, float]] = ByteQueue(_SEND_QUEUE_BYTES)
         self._failure: TuttiError | None = None
-        # It passes bytes, not messages, so that a frame can go on as it came.
+        # It passes bytes, not messages, so that a frame can be forwarded without encoding it again.
         start: Any = replica.channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
         self._parse = GetMessageClass(method.output_type).FromString
         self._last = b""
         self._stream = start(timeout=call.remaining(), metadata=((REQUEST_ID_KEY, call.id),))
-        self._status = _TrueStatus(self._stream)
-        # Unlike `read()`, the iterator still gives the messages that were on their way when a write failed.
+        self._status = _StageStatus(self._stream)
+        # Unlike `read()`, the iterator still yields the messages that were in transit when a write failed.
         self._responses = aiter(self._stream)
         self._further: deque[Message] = deque()
         self._writer: asyncio.Task[None] | None = None
         replica.open_requests.add(self._fail)
 
-    def begin(self, opening: Sequence[Message], hop: Hop) -> None:
+    def begin(self, messages: Sequence[Message], hop: Hop) -> None:
         """Sends the start message, and whatever else the stage must have first."""
-        _check_size(opening[0])
-        self._writer = asyncio.create_task(self._write(deque(opening), hop))
+        _check_size(messages[0])
+        self._writer = asyncio.create_task(self._write(deque(messages), hop))
 
     async def send(self, message: bytes, hop: Hop) -> None:
         """Drops the message if the stage has finished."""
-        await self._outbox.put((message, hop, time.monotonic()), len(message))
+        await self._send_queue.put((message, hop, time.monotonic()), len(message))
 
     def frame_as(self, kind: Any, response: Any) -> bytes:
-        """The frame of the response that was read last, as a request of that kind."""
+        """The frame of the response that was read last, serialized as a request of type `kind`."""
         if self._last[:1] != _tag(response.FRAME_FIELD_NUMBER):
             return bytes(kind(frame=response.frame).SerializeToString())
         # The two differ only in the field's number. This is one copy, where protobuf would make three.
@@ -76,7 +78,7 @@ class StageStream:
 
     def end_input(self) -> None:
         """Half-closes the stream, after all that was sent."""
-        self._outbox.close()
+        self._send_queue.close()
 
     async def read(self) -> Any:
         """The next message. Callers stop at `done`, so the end of the stream is an error."""
@@ -100,15 +102,28 @@ class StageStream:
         response, self._last = self._parse(data), data
         if further := getattr(response, "further", None):
             self._further += further
-            # Another replica may group them otherwise, and its repeats must still be equal.
+            # Another replica may group responses differently, and its repeats must still compare equal.
             response.ClearField("further")
             self._last = b""
+        return response
+
+    async def read_joined(self) -> Any:
+        """Like `read`, but joins a frame that comes in pieces."""
+        response = await self.read()
+
+        async def pieces() -> AsyncIterator[Frame]:
+            yield response.frame
+            while True:
+                yield (await self.read()).frame
+
+        if response.frame.continues:
+            await anext(join_frames(pieces()))  # It fills the first piece in place.
         return response
 
     def close(self) -> None:
         """Cancels whatever the stage still does for this request."""
         self.replica.open_requests.discard(self._fail)
-        self._outbox.close()
+        self._send_queue.close()
         self._stream.cancel()
         if self._writer:
             self._writer.cancel()
@@ -117,17 +132,17 @@ class StageStream:
         self._failure = error
         self.close()
 
-    async def _write(self, opening: deque[Message], hop: Hop) -> None:
+    async def _write(self, messages: deque[Message], hop: Hop) -> None:
         try:
-            while opening:
-                await self._write_one(opening.popleft().SerializeToString(), hop, time.monotonic())
-            async for entry in self._outbox:
+            while messages:
+                await self._write_one(messages.popleft().SerializeToString(), hop, time.monotonic())
+            async for entry in self._send_queue:
                 await self._write_one(*entry)
             await self._stream.done_writing()
         except (grpc.aio.AioRpcError, grpc.aio.InternalError, asyncio.InvalidStateError):
             pass  # The stage has ended the stream, and `read` tells how.
         finally:
-            self._outbox.close()
+            self._send_queue.close()
 
     async def _write_one(self, message: bytes, hop: Hop, held_since: float) -> None:
         await self._stream.write(message)
@@ -141,12 +156,14 @@ class StageStream:
         code, error = status.code(), from_rpc_error(status)
         if code == grpc.StatusCode.OK:
             return self._ended_early()
-        if code in _LOST or status.details() == _MADE_UP_STATUS:
+        if code in _LOST or status.details() == _SYNTHETIC_STATUS:
             self.replica.probe()
-            self.met_drain = error.code == DRAINING
-            fate = "is shutting down" if self.met_drain else f"went down ({quoted(status.details(), 100)})"
+            self.was_draining = error.code == DRAINING
+            reason = (
+                "is shutting down" if self.was_draining else f"went down ({quoted(status.details(), 100)})"
+            )
             return UnavailableError(
-                f"The {self.replica} {fate}. Try again once /health shows that it serves.",
+                f"The {self.replica} {reason}. Try again once /health shows that it serves.",
                 code="stage_unavailable",
             )
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -157,33 +174,33 @@ class StageStream:
 
 
 def _tag(field: int) -> bytes:
-    """What precedes a message in a field whose number is under 16."""
+    """Protobuf's one-byte tag for a message field whose number is under 16."""
     return bytes([field << 3 | 2])
 
 
-class _TrueStatus:
-    """The status that the stage itself gave.
+class _StageStatus:
+    """The status that the stage itself sent.
 
-    When a write meets a stream that has just ended, grpc.aio makes up a status, which may come before the
-    true one or overwrite it (https://github.com/grpc/grpc/issues/36066). A done callback sees only the first.
+    When a write races the end of a stream, grpc.aio invents a status, which may arrive before the real one
+    or overwrite it (https://github.com/grpc/grpc/issues/36066). A done callback sees only the first.
     """
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
         self._first: list[grpc.aio.AioRpcError] = []
-        stream.add_done_callback(functools.partial(_keep_at_once, self._first))
+        stream.add_done_callback(functools.partial(_record_status, self._first))
 
     async def get(self) -> grpc.aio.AioRpcError:
         status = next(iter(self._first), None) or await _status_of(self._stream)
         for _ in range(round(_STATUS_SECONDS / _STATUS_POLL_SECONDS)):
-            if status.details() != _MADE_UP_STATUS:
+            if status.details() != _SYNTHETIC_STATUS:
                 break
             await asyncio.sleep(_STATUS_POLL_SECONDS)
             status = await _status_of(self._stream)
         return status
 
 
-def _keep_at_once(kept: list[grpc.aio.AioRpcError], stream: Any) -> None:
+def _record_status(kept: list[grpc.aio.AioRpcError], stream: Any) -> None:
     # A task would run too late. The getters of a finished call never suspend, so one step runs them all.
     try:
         _status_of(stream).send(None)

@@ -1,4 +1,4 @@
-"""What is checked of a request before anything is fetched or sent, whichever door it came through."""
+"""Request checks that all APIs share. They run before anything is fetched or sent to a stage."""
 
 from collections.abc import Iterable
 

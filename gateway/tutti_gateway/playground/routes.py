@@ -1,4 +1,4 @@
-"""Each static file at a path of its own, so that no request's path ever reaches the file system."""
+"""One route for each static file, so that no request's path ever reaches the file system."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
-# Not from `mimetypes`, which on some systems calls a script plain text.
+# Not from `mimetypes`, which on some systems reports JavaScript as plain text.
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
@@ -18,7 +18,7 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # The browser then refuses to read any string as markup.
+    # The browser then refuses to parse any string as HTML.
     "require-trusted-types-for 'script'",
 )
 _HEADERS = {

@@ -1,4 +1,4 @@
-"""A guess at what a replica has in its caches, from the prompts that it was sent. A wrong one costs time."""
+"""Cache-aware routing: guesses a replica's cache contents from its prompts. A wrong guess only costs time."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -7,22 +7,23 @@ from typing import NamedTuple
 from tutti.v1.prompt_pb2 import Part, Prompt
 
 _KEPT_KEYS = 10_000
-# Of a prompt's messages, and of its files, only this many of the last count.
+# Only this many of a prompt's last messages, and of its last files, are considered.
 _PROMPT_KEYS = 32
 _SAMPLED_ITEMS = 4096
 
 
 class CacheKeys(NamedTuple):
-    # What would save this request work, the most valuable first.
+    # Cache entries that would save this request work, the most valuable first.
     wanted: Sequence[int] = ()
-    # What it leaves behind.
-    left: Sequence[int] = ()
+    # Cache entries that it creates.
+    created: Sequence[int] = ()
 
 
 def cache_keys(prompt: Prompt) -> CacheKeys:
-    """A prompt wants the earlier turns of its conversation, and then its files.
+    """A prompt gains most from the earlier turns of its conversation, and then from its files.
 
-    It does not want itself: many clients send the very same short question, and those should spread.
+    The whole prompt is not a wanted key: many clients send the same short question, and that load
+    should be spread over the replicas.
     """
     turns: list[int] = []
     files: list[int] = []
@@ -31,28 +32,28 @@ def cache_keys(prompt: Prompt) -> CacheKeys:
         files += [key for key, part in zip(parts, message.parts, strict=True) if part.HasField("media")]
         turns.append(hash((*turns[-1:], message.role, *parts)))
     files = files[-_PROMPT_KEYS:]
-    return CacheKeys(wanted=[*reversed(turns[-_PROMPT_KEYS:-1]), *files], left=[*files, *turns[-1:]])
+    return CacheKeys(wanted=[*reversed(turns[-_PROMPT_KEYS:-1]), *files], created=[*files, *turns[-1:]])
 
 
 def _fingerprint(part: Part) -> int:
-    """Takes a spread of samples, since hashing a whole film would hold up every other request's tokens."""
+    """Hashes evenly spaced samples, since hashing a whole video would block the event loop."""
     content = part.text or part.media.url or part.media.data
     return hash((len(content), content[:: len(content) // _SAMPLED_ITEMS + 1]))
 
 
 class CacheAffinity:
-    """Forgets the least recently used."""
+    """The keys that are probably in one replica's caches, with LRU eviction."""
 
     def __init__(self) -> None:
         self._keys: OrderedDict[int, None] = OrderedDict()
 
     def add(self, keys: CacheKeys) -> None:
-        for key in keys.left:
+        for key in keys.created:
             self._keys[key] = None
             self._keys.move_to_end(key)
         while len(self._keys) > _KEPT_KEYS:
             self._keys.popitem(last=False)
 
-    def worth(self, keys: CacheKeys) -> int:
-        """0 if it has nothing that is wanted, and the higher the more valuable its best."""
+    def score(self, keys: CacheKeys) -> int:
+        """0 if no wanted key is here. Otherwise, higher for a more valuable key."""
         return next((len(keys.wanted) - at for at, key in enumerate(keys.wanted) if key in self._keys), 0)

@@ -1,4 +1,4 @@
-"""Whether one stage can read what another gives."""
+"""Whether one stage can read the output of another."""
 
 from tutti.tensors import is_float
 from tutti.v1.stage_pb2 import StageInfo
@@ -12,22 +12,22 @@ def incompatibility(sender: StageInfo, receiver: StageInfo) -> str:
         if wanted not in given:
             offer = ", ".join(given) or "only text"
             return f"the {receiver.role} takes {wanted}, but the {sender.role} gives {offer}"
-    lacking = [voice for voice in sender.voices if voice not in receiver.voices]
-    if receiver.voices and lacking:
-        return f"the {sender.role} has the voice {lacking[0]}, which the {receiver.role} lacks"
+    missing = [voice for voice in sender.voices if voice not in receiver.voices]
+    if receiver.voices and missing:
+        return f"the {sender.role} has the voice {missing[0]}, which the {receiver.role} lacks"
     return ""
 
 
 def can_replace(old: StageInfo, new: StageInfo) -> bool:
     """Whether a call that was made for `old` means the same to `new`. Their devices may differ."""
 
-    def essence(info: StageInfo) -> list[object]:
+    def signature(info: StageInfo) -> list[object]:
         tensors = [list(map(_described, specs)) for specs in (info.takes, info.gives)]
         return [info.model, tensors, set(info.voices), list(info.lead_token_ids)]
 
-    return essence(old) == essence(new)
+    return signature(old) == signature(new)
 
 
 def _described(spec: TensorSpec) -> str:
-    """All that must be equal on both sides. The receiver casts within floats, and within integers."""
+    """What must match on both sides. The receiver casts between float types, and between integer types."""
     return f"{spec.name} ({'float' if is_float(spec.dtype) else 'integer'}, width {spec.width})"

@@ -1,4 +1,4 @@
-"""The replicas of one role: finding them, and the order in which they should be asked."""
+"""The replicas of one role: DNS discovery and load balancing."""
 
 import asyncio
 import ipaddress
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 Resolver = Callable[[str], Sequence[str]]
 
 _LOOK_UP_SECONDS = 2.0
-# A warm replica is passed over when it has more requests than the idlest by this many, and by this share.
+# Cache affinity is ignored for a replica whose requests exceed the idlest's by this many and by this share.
 _MUCH_BUSIER = 3
 _MUCH_BUSIER_SHARE = 0.5
 
@@ -38,40 +38,40 @@ class Pool:
         self.role = role
         self._resolve, self._tls = resolve, tls
         self._names = [address for address in addresses if not _is_numeric(address)]
-        # What each address that was given stands for now.
+        # What each configured address currently resolves to.
         self._found = {address: [] if address in self._names else [address] for address in addresses}
         self._replicas = {address: Replica(role, address, address, tls) for address in self._listed()}
         self._last_info = StageInfo()
-        # Its own threads, so that a slow name server holds up neither speech nor another role.
+        # Its own threads, so that a slow name server delays neither audio encoding nor another role.
         self._threads = ThreadPoolExecutor(len(self._names) or 1, "look-up")
 
     @property
     def replicas(self) -> list[Replica]:
-        """With those that have left their name, but still have requests to finish."""
+        """Includes those that DNS no longer lists, but that still have requests to finish."""
         return list(self._replicas.values())
 
     def unresolved(self) -> list[str]:
         return [name for name in self._names if not self._found[name]]
 
     def known(self) -> StageInfo:
-        """What a replica last said of itself, even if all are down now."""
+        """The latest info from a replica, even if all are down now."""
         replicas = sorted(self.replicas, key=lambda replica: bool(replica.problem))
         return next((replica.info for replica in replicas if replica.info.role), self._last_info)
 
     def ranked(self, keys: CacheKeys) -> list[Replica]:
-        """The warmest first, unless it is much busier. Then the idlest; equals take turns."""
+        """Best cache affinity first, unless much busier. Then the least busy, and round robin on a tie."""
         listed = [self._replicas[address] for address in self._listed()]
-        least = min((replica.work for replica in listed if not replica.problem), default=0)
+        least = min((replica.request_count for replica in listed if not replica.problem), default=0)
         most = least + max(_MUCH_BUSIER, least * _MUCH_BUSIER_SHARE)
 
         def rank(replica: Replica) -> tuple[float, ...]:
-            worth = replica.warmth.worth(keys) if replica.work <= most else 0
-            return replica.is_in_doubt(), -worth, replica.work, replica.last_opened_at
+            score = replica.cache_affinity.score(keys) if replica.request_count <= most else 0
+            return replica.may_be_down(), -score, replica.request_count, replica.last_opened_at
 
         return sorted(listed, key=rank)
 
     async def watch(self, looked_up: asyncio.Event) -> None:
-        """Follows the names' records. Sets `looked_up` after the first round."""
+        """Polls DNS. Sets `looked_up` after the first round."""
         while self._names:
             await asyncio.gather(*map(self._look_up, self._names))
             await self._drop_unlisted()
@@ -93,7 +93,7 @@ class Pool:
             hosts = await asyncio.get_running_loop().run_in_executor(self._threads, self._resolve, host)
             found = sorted({rpc.address(host, int(port)) for host in hosts})
         except (OSError, UnicodeError):
-            # The name has no records, or its server is away. Replicas that still serve are kept.
+            # The name has no records, or the DNS server is down. Replicas that still serve are kept.
             found = [address for address in self._found[name] if not self._replicas[address].problem]
         if found != self._found[name]:
             logger.info("the %s's name %s stands for %s", self.role, name, ", ".join(found) or "nothing")

@@ -1,4 +1,4 @@
-"""One process of one role, as the gateway knows it."""
+"""One stage process as the gateway sees it: its channel, health and load."""
 
 import asyncio
 import logging
@@ -23,8 +23,8 @@ _STATE_OF = {"": "serving", _LOADING: "loading", _DRAINING: "draining"}
 _POLL_SECONDS = 0.25
 _IDLE_POLL_SECONDS = 1.0
 _DESCRIBE_SECONDS = 2.5
-# One late answer may be the gateway's own fault, as after a laptop's sleep.
-_MISSES_WHEN_FROZEN = 2
+# A single timeout may be the gateway's own fault, as after a laptop's sleep.
+_TIMEOUTS_WHEN_FROZEN = 2
 _CHANNEL_OPTIONS = [
     *rpc.KEEP_ALIVE,
     # gRPC's own back-off grows to two minutes, for which a restarted stage would stay unused.
@@ -35,10 +35,10 @@ _CHANNEL_OPTIONS = [
 
 
 class Replica:
-    """Keeps asking its stage how it is, until it is closed."""
+    """Polls its stage with `Describe` until it is closed."""
 
     def __init__(self, role: str, address: str, name: str, tls: grpc.ChannelCredentials | None) -> None:
-        """`name` is the HOST:PORT that was given for it. Under TLS, its certificate must name that host."""
+        """`name` is the HOST:PORT that was configured. Under TLS, its certificate must name that host."""
         self.role = role
         self.address = address
         self._has_tls = tls is not None
@@ -57,10 +57,10 @@ class Replica:
         self.open_requests: set[Callable[[TuttiError], None]] = set()
         self.last_message_at = 0.0
         self.last_opened_at = 0.0
-        self.warmth = CacheAffinity()
-        self._others_requests = 0
+        self.cache_affinity = CacheAffinity()
+        self._other_gateways_requests = 0
         self._stub = StageServiceStub(self.channel)
-        self._misses = 0
+        self._timeouts = 0
         self._probe: asyncio.Task[None] | None = None
         self._watcher = asyncio.create_task(self._watch())
 
@@ -72,18 +72,18 @@ class Replica:
         return _STATE_OF.get(self.problem, "down")
 
     @property
-    def work(self) -> int:
+    def request_count(self) -> int:
         """Its open requests: ours as of now, and those of other gateways as of its last answer."""
-        return len(self.open_requests) + self._others_requests
+        return len(self.open_requests) + self._other_gateways_requests
 
-    def note_request(self, keys: CacheKeys) -> None:
+    def record_request(self, keys: CacheKeys) -> None:
         self.last_opened_at = time.monotonic()
-        # A thinker has its media cache at least. Other stages keep nothing unless they have a KV cache.
+        # A thinker always has a media cache. Other stages cache nothing unless they have a KV cache.
         if self.info.inputs or (self.load and self.load.blocks_total):
-            self.warmth.add(keys)
+            self.cache_affinity.add(keys)
 
     def probe(self) -> asyncio.Task[None]:
-        """Asks the stage how it is, unless that is being asked already."""
+        """Calls `Describe`, unless such a call is already running."""
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(self._describe())
         return self._probe
@@ -98,9 +98,9 @@ class Replica:
         for fail in list(self.open_requests):
             fail(UnavailableError(message, code=code, stage=stage))
 
-    def is_in_doubt(self) -> bool:
-        """It may be down or frozen, though that is not known yet."""
-        return self._misses > 0 or self.channel.get_state() != grpc.ChannelConnectivity.READY
+    def may_be_down(self) -> bool:
+        """True while a failure is suspected, but not yet confirmed."""
+        return self._timeouts > 0 or self.channel.get_state() != grpc.ChannelConnectivity.READY
 
     async def _watch(self) -> None:
         while True:
@@ -113,31 +113,31 @@ class Replica:
             answer = await self._stub.Describe(DescribeRequest(), timeout=_DESCRIBE_SECONDS)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._note_silence()
+                self._record_timeout()
             else:
-                self._note(_problem_of(error, self._has_tls))
+                self._set_state(_problem_of(error, self._has_tls))
             return
         if answer.info.role != self.role:
-            self._note(f"is a {answer.info.role}, so --{self.role} has the wrong address")
+            self._set_state(f"is a {answer.info.role}, so --{self.role} has the wrong address")
             return
         self.info = answer.info
-        self._others_requests = max(answer.load.streams - max(own_before, len(self.open_requests)), 0)
-        self._note(_DRAINING if answer.draining else "", answer.load)
+        self._other_gateways_requests = max(answer.load.streams - max(own_before, len(self.open_requests)), 0)
+        self._set_state(_DRAINING if answer.draining else "", answer.load)
 
-    def _note_silence(self) -> None:
+    def _record_timeout(self) -> None:
         only_busy = time.monotonic() - self.last_message_at < _DESCRIBE_SECONDS
-        self._misses = 0 if only_busy else self._misses + 1
-        if self._misses >= _MISSES_WHEN_FROZEN:
-            self._note("does not answer, and may be frozen")
+        self._timeouts = 0 if only_busy else self._timeouts + 1
+        if self._timeouts >= _TIMEOUTS_WHEN_FROZEN:
+            self._set_state("does not answer, and may be frozen")
             self.fail_requests(f"The {self} {self.problem}. Restart it.", "stage_unavailable", self.role)
 
-    def _note(self, problem: str, load: StageLoad | None = None) -> None:
+    def _set_state(self, problem: str, load: StageLoad | None = None) -> None:
         if problem and not self.problem:
             logger.log(logging.INFO if problem == _DRAINING else logging.WARNING, "the %s %s", self, problem)
-            self.warmth = CacheAffinity()  # It comes back as a new process.
+            self.cache_affinity = CacheAffinity()  # It comes back as a new process.
         elif self.problem and not problem:
             logger.info("the %s serves", self)
-        self.problem, self.load, self._misses = problem, load, 0
+        self.problem, self.load, self._timeouts = problem, load, 0
 
 
 def _problem_of(error: grpc.aio.AioRpcError, has_tls: bool) -> str:

@@ -1,4 +1,4 @@
-"""Where the stages are, how they are doing, and which of them serve the next request."""
+"""All stages' replicas: their health, and the choice of a compatible chain for each request."""
 
 import asyncio
 import contextlib
@@ -26,9 +26,9 @@ class Stages:
         if settings.code2wav and not settings.talker:
             raise SetupError("code2wav reads a talker's frames. Give --talker HOST:PORT too.")
         addresses = {role: getattr(settings, role) for role in ("thinker", "talker", "code2wav", "diffusion")}
-        # Those that are configured, in the order of the chain.
+        # The configured roles, in the order of the chain.
         self.roles = [role for role in addresses if addresses[role]]
-        # Beside a thinker, pictures are an extra: the server is healthy without them.
+        # With a thinker, diffusion is optional: the server is healthy without it.
         self.required = [role for role in self.roles if role != "diffusion"] or self.roles
         identity = stage_tls.identity(settings)
         tls = identity.for_channel() if identity else None
@@ -40,7 +40,7 @@ class Stages:
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
-        """Keeps track of the replicas inside the block, which begins once those that are up have answered."""
+        """Polls the replicas during the block, which begins once the running ones have answered."""
         rounds = {pool: asyncio.Event() for pool in self._pools.values()}
         watchers = [asyncio.create_task(pool.watch(event)) for pool, event in rounds.items()]
         try:
@@ -62,13 +62,13 @@ class Stages:
             await asyncio.wait(probes, timeout=_REFRESH_SECONDS)
 
     def known(self, role: str) -> StageInfo:
-        """What a stage of this role last said of itself, even if it is down now."""
+        """The latest info from a stage of this role, even if it is down now."""
         return self._pools[role].known() if role in self._pools else StageInfo()
 
     def choose(
         self, roles: Sequence[str], keys: CacheKeys = _NO_KEYS, sender: Replica | None = None
     ) -> list[Replica]:
-        """For each role, the best replica that serves and fits the one before."""
+        """For each role, the best replica that serves and is compatible with the one before."""
         if not roles:
             return []
         if roles[0] not in self.roles:
@@ -88,10 +88,10 @@ class Stages:
             problems.append(problem)
         raise UnavailableError(" ".join(dict.fromkeys(problems)), code="stage_unavailable", stage=at_fault)
 
-    def substitute(
+    def replacement(
         self, info: StageInfo, keys: CacheKeys, failed: Collection[Replica], preferred: Replica
     ) -> Replica | None:
-        """One that serves, and that can take the place in a chain of a stage with this `info`."""
+        """A serving replica that can take over from a stage with this `info`."""
         ranked = sorted(self._pools[info.role].ranked(keys), key=lambda replica: replica is not preferred)
         usable = (replica for replica in ranked if replica not in failed and not replica.problem)
         return next((replica for replica in usable if can_replace(info, replica.info)), None)
@@ -115,8 +115,8 @@ class Stages:
         return statuses
 
     def _status(self, replica: Replica) -> StageStatus:
-        place = self.roles.index(replica.role)
-        senders = [r for r in self._pools[self.roles[place - 1]].replicas if not r.problem] if place else []
+        index = self.roles.index(replica.role)
+        senders = [r for r in self._pools[self.roles[index - 1]].replicas if not r.problem] if index else []
         problems = [_problem_after(sender, replica) for sender in senders] or [_problem_after(None, replica)]
         return StageStatus(
             role=replica.role,

@@ -1,4 +1,4 @@
-"""The API key, checked the same way at every door."""
+"""The API key, checked the same way by every API."""
 
 import hashlib
 import hmac
@@ -10,7 +10,7 @@ def check_key(api_key: str | None, authorization: bytes) -> None:
     if not api_key:
         return
     scheme, _, offered = authorization.partition(b" ")
-    # Digests are of one length, so the time taken does not give away the key's either.
+    # Digests have a fixed length, so the timing does not reveal the key's length either.
     matches = hmac.compare_digest(_digest(offered.strip()), _digest(api_key.encode(errors="surrogateescape")))
     if not matches or scheme.lower() != b"bearer":
         cause = "The API key is wrong" if authorization else "This server needs an API key"

@@ -1,6 +1,6 @@
-"""uvicorn's connections, with the limits that it lacks: on a request's head, and on a client that stalls.
+"""uvicorn's connections, with the limits that it lacks: on header size, and on a client that stalls.
 
-They are looked at from outside, a few times in each time-out, so writing a token costs nothing more.
+One task checks all connections a few times in each timeout, so writing a token has no extra cost.
 """
 
 import asyncio
@@ -11,13 +11,13 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 MAX_HEAD_BYTES = 64 << 10
-_LOOKS_PER_TIMEOUT = 8
+_CHECKS_PER_TIMEOUT = 8
 
 
 class _Watched(asyncio.Protocol):
     transport: asyncio.Transport
     _unsent_bytes = 0
-    # Since when it is the client that has to act.
+    # When the server began to wait for the client.
     _stalled_at: float | None = None
 
     def awaits_request(self) -> bool:
@@ -37,7 +37,7 @@ class _Watched(asyncio.Protocol):
 
 
 class HttpConnection(_Watched, HttpToolsProtocol):
-    # What has come since the last byte of a body, or the end of a head. The parser keeps all of it.
+    # Bytes received since the last body data or the end of the headers. The parser buffers them all.
     _head_bytes = 0
 
     def awaits_request(self) -> bool:
@@ -63,9 +63,9 @@ class WebSocketConnection(_Watched, WebSocketsSansIOProtocol):
 
 
 async def drop_stalled(connections: Collection[object], seconds: float) -> None:
-    """Runs until it is cancelled. To a request, a connection that is dropped is a client that has left."""
+    """Runs until it is cancelled. A request sees a dropped connection as a client that has left."""
     while True:
-        await asyncio.sleep(seconds / _LOOKS_PER_TIMEOUT)
+        await asyncio.sleep(seconds / _CHECKS_PER_TIMEOUT)
         now = time.monotonic()
         for connection in list(connections):
             if isinstance(connection, _Watched) and connection.stalled_seconds(now) >= seconds:

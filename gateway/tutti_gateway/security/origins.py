@@ -1,7 +1,7 @@
-"""Which web pages may use the API.
+"""Which web pages may use the API: CORS, and checks of the Origin and Host headers.
 
 A browser hides the answers from other sites' pages, but it still sends their form posts and opens their
-WebSockets. A site can also point its own name at this machine (DNS rebinding), and so pass for our own page.
+WebSockets. A site can also point its own name at this machine (DNS rebinding), and pose as our own page.
 """
 
 import ipaddress
@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from tutti.errors import InvalidRequestError, quoted
 from tutti.settings import DoorSettings
 
-# No public DNS gives names that end so.
+# Public DNS has no names with these endings.
 _LOCAL_ENDINGS = (".localhost", ".localdomain", ".local", ".lan", ".internal", ".home.arpa", ".svc")
 
 
@@ -42,7 +42,7 @@ def check_origin(settings: DoorSettings, headers: Headers) -> None:
             f"A page from {quoted(origin)} may not use this server. Add it to --allowed-origins.",
             code="cross_origin",
         )
-    # A page under a false name has no key, and its browser refuses our certificate.
+    # A page that uses DNS rebinding has no key, and its browser refuses our certificate.
     is_exposed = not (settings.api_key or settings.ssl_certfile)
     # On a network, programs use any name that the machine has. Few of them send an origin.
     if is_exposed and (settings.is_loopback or origin) and not _is_known(_name_of(host), settings):
@@ -54,7 +54,7 @@ def check_origin(settings: DoorSettings, headers: Headers) -> None:
 
 
 def _is_own_page(origin: str, host: str, headers: Headers) -> bool:
-    # A proxy may have changed `Host`. The browser's own word holds then too, and no page can set it.
+    # A proxy may have changed `Host`. `Sec-Fetch-Site` still holds then, and only the browser can set it.
     return origin.partition("://")[2].lower() == host or headers.get("sec-fetch-site") == "same-origin"
 
 

@@ -1,4 +1,4 @@
-"""The gateway's certificate, for both doors."""
+"""The gateway's TLS certificate, for HTTP and gRPC."""
 
 import ssl
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Good input for each of our parsers, and seeded ways to spoil it."""
+"""Good input for each of our parsers, and seeded ways to mutate it."""
 
 import base64
 import copy
@@ -116,17 +116,17 @@ _URLS = ["data:", "data:;base64,", "data:;base64,%", "file:///\0", "http://[", "
 _ODD = [*_NUMBERS, *_TEXTS, *_URLS, None, True, [], {}, [[]], [None], [{}], {"": {}}, {"\ud800": 1}]
 
 
-def _places(value):
+def _locations(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key
-        yield from _places(value[key])
+        yield from _locations(value[key])
 
 
-def spoilt(value, rng):
-    """With one or two values replaced, taken away or put in another's place."""
+def mutated(value, rng):
+    """With one or two values replaced, removed or swapped."""
     root = [copy.deepcopy(value)]
     for _ in range(rng.randint(1, 2)):
-        places = list(_places(root))
+        places = list(_locations(root))
         (holder, key), (other, other_key) = rng.choice(places), rng.choice(places)
         draw, old = rng.random(), holder[key]
         if draw < 0.1 and holder is not root:
@@ -134,14 +134,14 @@ def spoilt(value, rng):
         elif draw < 0.2:
             holder[key] = copy.deepcopy(other[other_key])
         elif draw < 0.4 and isinstance(old, str):
-            holder[key] = spoilt_bytes(old.encode(errors="replace"), rng).decode("latin-1")
+            holder[key] = mutated_bytes(old.encode(errors="replace"), rng).decode("latin-1")
         else:
             alike = _TEXTS + _URLS if isinstance(old, str) else _NUMBERS
             holder[key] = copy.deepcopy(rng.choice(alike if draw < 0.7 else _ODD))
     return root[0]
 
 
-def spoilt_bytes(data, rng):
+def mutated_bytes(data, rng):
     """Headers are at the start, so that is hit most."""
     at = int(len(data) * rng.random() ** 2)
     others = b"", rng.randbytes(1), rng.randbytes(4), b"\xff\xff\xff\x7f", data[at : at + 40] * 2
@@ -150,14 +150,14 @@ def spoilt_bytes(data, rng):
     )
 
 
-def spoilt_json(value, rng):
+def mutated_json(value, rng):
     if rng.random() < 0.15:
-        return spoilt_bytes(json.dumps(value).encode(), rng)
+        return mutated_bytes(json.dumps(value).encode(), rng)
     # JSON has no infinity, but a number may be too large for a float.
-    return json.dumps(spoilt(value, rng)).replace("1e+308", rng.choice(("1e308", "1e999"))).encode()
+    return json.dumps(mutated(value, rng)).replace("1e+308", rng.choice(("1e308", "1e999"))).encode()
 
 
-def spoilt_message(message, rng):
+def mutated_message(message, rng):
     """Still valid protobuf, with odd values in a few of its fields, set or not."""
     spoiling = copy.deepcopy(message)
     for _ in range(rng.randint(1, 2)):

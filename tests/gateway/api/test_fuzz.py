@@ -54,22 +54,23 @@ def failed(response):
 async def bodies(apis, rng, count):
     for _ in range(count):
         path, body = rng.choice(fuzzing.BODIES)
-        response = await apis.http.post(path, content=(sent := fuzzing.spoilt_json(body, rng)))
+        response = await apis.http.post(path, content=(sent := fuzzing.mutated_json(body, rng)))
         yield response.is_success, failed(response) and (sent[:600], response.text[-300:])
 
 
 async def forms(apis, rng, count):
     for _ in range(count):
         fields = {
-            name: str(fuzzing.spoilt(x, rng)) if rng.random() < 0.1 else x for name, x in fuzzing.FORM.items()
+            name: str(fuzzing.mutated(x, rng)) if rng.random() < 0.1 else x
+            for name, x in fuzzing.FORM.items()
         }
         fields = {name: x.encode(errors="replace") for name, x in fields.items()}
-        file = fuzzing.spoilt_bytes(fuzzing.WAV[:60], rng) + fuzzing.WAV[60:]
+        file = fuzzing.mutated_bytes(fuzzing.WAV[:60], rng) + fuzzing.WAV[60:]
         charset = rng.choice(["utf-8"] * 9 + ["none", "utf-16", "idna", "hex", "unicode_escape"])
         kind = f"multipart/form-data; charset={charset}; boundary=edge"
         options = {"data": fields, "files": {"file": file}, "headers": {"content-type": kind}}
         sent = httpx.Request("POST", "/", **options).read()
-        sent = fuzzing.spoilt_bytes(sent, rng) if rng.random() < 0.6 else sent
+        sent = fuzzing.mutated_bytes(sent, rng) if rng.random() < 0.6 else sent
         response = await apis.http.post("/v1/audio/transcriptions", content=sent, headers=options["headers"])
         yield response.is_success, failed(response) and (kind, sent[:600], response.text[-300:])
 
@@ -80,7 +81,7 @@ async def events(apis, rng, count):
         async with socket(apis, max_queue=None) as client:
             for _ in range(25):
                 event = rng.choice(fuzzing.EVENTS)
-                sent = fuzzing.spoilt_json(event, rng) if rng.random() < 0.7 else json.dumps(event)
+                sent = fuzzing.mutated_json(event, rng) if rng.random() < 0.7 else json.dumps(event)
                 await client.send(sent)
                 await client.send('{"event_id": "mark"}')
                 answers = []
@@ -93,8 +94,8 @@ async def events(apis, rng, count):
 async def messages(apis, rng, count):
     for _ in range(count):
         method, message = rng.choice(MESSAGES)
-        sent = fuzzing.spoilt_message(message, rng).SerializeToString()
-        sent = fuzzing.spoilt_bytes(sent, rng) if rng.random() < 0.25 else sent
+        sent = fuzzing.mutated_message(message, rng).SerializeToString()
+        sent = fuzzing.mutated_bytes(sent, rng) if rng.random() < 0.25 else sent
         call = apis.channel.unary_stream(f"/tutti.v1.GatewayService/{method}")(sent, timeout=120)
         with contextlib.suppress(grpc.aio.AioRpcError):
             async for _ in call:
@@ -106,7 +107,7 @@ async def messages(apis, rng, count):
 async def fuzz(apis, kind, count, seed=0):
     outcomes = [outcome async for outcome in kind(apis, random.Random(seed), count)]
     assert [fault for _, fault in outcomes if fault] == []
-    # Else it would prove only the first check, or none.
+    # Otherwise it would test only the first check, or none.
     taken = collections.Counter(is_taken for is_taken, _ in outcomes)
     assert min(taken[True], taken[False]) > count // 50, taken
 
@@ -143,9 +144,9 @@ async def test_what_schemathesis_makes_of_our_openapi():
         await asyncio.to_thread(run_schemathesis, apis, 8)
 
 
-def test_a_batch_row_is_sent_or_has_a_reason(tmp_path):
+def test_a_batch_line_is_sent_or_has_a_reason(tmp_path):
     rng, path, outcomes = random.Random(0), tmp_path / "input", collections.Counter()
-    lines = [fuzzing.spoilt_json(rng.choice(fuzzing.ROWS), rng) for _ in range(1500)]
+    lines = [fuzzing.mutated_json(rng.choice(fuzzing.ROWS), rng) for _ in range(1500)]
     path.write_bytes(b"\n".join([b'{"prompt": "Hi"}'] * 20 + lines))
     options = Options({"max_tokens": 2}, speaks=True)
     for row in read_rows(path):

@@ -40,7 +40,7 @@ def test_loud_samples_clip_and_do_not_wrap():
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_bytes_do_not_depend_on_the_cuts_and_come_before_the_end(name):
+def test_bytes_do_not_depend_on_chunk_sizes_and_come_before_the_end(name):
     pieces = streamed(name, tone(22_050), 22_050, [0, 1, 3, 500, 500, 11_000])
     assert b"".join(pieces) == b"".join(streamed(name, tone(22_050), 22_050))
     assert len(pieces[-1]) < sum(map(len, pieces)) / 3

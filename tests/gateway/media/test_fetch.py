@@ -34,7 +34,7 @@ class StubbedFetcher(Fetcher):
 
 
 class TrustsOneAddress(StubbedFetcher):
-    """Takes the first address that it is asked about for a public one."""
+    """Treats the first address that it is asked about as public."""
 
     def permits(self, address):
         return len(self.looked_up) == 1 or super().permits(address)
@@ -118,7 +118,7 @@ async def test_one_private_address_of_a_name_is_enough(addresses):
         await fetch(Unplugged(), "http://media.test/a.wav")
 
 
-async def test_https_holds_the_certificate_to_the_name_and_not_to_the_address(monkeypatch):
+async def test_https_checks_the_certificate_against_the_name_and_not_the_address(monkeypatch):
     authority, trust = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.configure_trust(trust)
     monkeypatch.setattr(fetching, "_tls", lambda: trust)

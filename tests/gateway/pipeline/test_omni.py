@@ -72,11 +72,11 @@ async def test_the_thinkers_notices_are_warnings():
 @pytest.mark.parametrize(
     ("inputs", "words"), [([MODALITY_AUDIO], "Heard."), ([MODALITY_TEXT], "cannot hear")]
 )
-async def test_a_thinker_that_hears_transcribes_with_no_asr_model(inputs, words):
-    async def hear(requests, write):
+async def test_a_thinker_with_audio_input_transcribes_with_no_asr_model(inputs, words):
+    async def transcribe(requests, write):
         await write(HearResponse(segment=Segment(text="Heard.")))
         await write(HearResponse(done=TranscriptDone()))
 
-    async with gateway(Stage("thinker", hear, inputs=inputs)) as apis:
+    async with gateway(Stage("thinker", transcribe, inputs=inputs)) as apis:
         response = await apis.http.post("/v1/audio/transcriptions", files={"file": b"sound"})
     assert words in response.text

@@ -121,7 +121,7 @@ async def test_a_talker_that_finishes_first_loses_none_of_its_frames():
             assert len(base64.b64decode(choice["message"]["audio"]["data"])) == 20 * 1500 * 2
 
 
-async def test_responses_that_come_as_one_are_passed_on_singly_and_in_order():
+async def test_responses_that_come_as_one_are_forwarded_one_by_one_and_in_order():
     async def think(requests, write):
         await write(ACCEPTED["thinker"])
         further = [{"delta": {"text": "B"}}, {"frame": {"text": "b"}}, {"delta": {"text": "C"}}]
@@ -131,15 +131,15 @@ async def test_responses_that_come_as_one_are_passed_on_singly_and_in_order():
 
     async def talk(requests, write):
         await write(ACCEPTED["talker"])
-        heard.extend([request async for request in requests])
+        received.extend([request async for request in requests])
         await write(TalkResponse(done=DONE))
 
-    heard, stages = [], chain(think, talk)
+    received, stages = [], chain(think, talk)
     async with gateway(*stages) as apis:
         answer = (await apis.chat(SPOKEN)).json()
     assert stages[0].starts[0].takes_further
     assert answer["choices"][0]["message"]["content"] == "BCD"
-    assert heard == [TalkRequest(frame={"text": text}) for text in "abc"]
+    assert received == [TalkRequest(frame={"text": text}) for text in "abc"]
 
 
 async def test_a_client_that_reads_nothing_stops_its_thinker_at_a_bound():

@@ -1,7 +1,6 @@
 """What another replica is sent when a stage is lost in mid-reply, and what the client sees of it."""
 
 import io
-import time
 
 import numpy as np
 import pytest
@@ -27,7 +26,7 @@ LOST = UnavailableError("Socket closed")
 
 
 class Chain:
-    """Two replicas of each role that resume as the protocol says. Word n becomes row n, and sample n.
+    """Two replicas of each role that resume as the protocol says. Word n becomes frame n, then chunk n.
 
     `losses` gives the writes, counted over both of a role's replicas, at which a stream is lost.
     """
@@ -56,12 +55,12 @@ class Chain:
         stage = Stage(role, script, **info)
         return stage
 
-    def _pieces(self, role, row):
+    def _pieces(self, role, position):
         kind = np.float32 if self._types[role] == DATA_TYPE_FLOAT32 else np.int32
-        values = tensors.encode(np.full((1, self._width), row, kind))
-        return split_frame(Frame(position=row, tensors={"x": values}))
+        values = tensors.encode(np.full((1, self._width), position, kind))
+        return split_frame(Frame(position=position, tensors={"x": values}))
 
-    async def _rows(self, requests):
+    async def _positions(self, requests):
         position = 0
         async for frame in join_frames(request.frame async for request in requests):
             assert frame.position <= position
@@ -86,15 +85,15 @@ class Chain:
         forced = start.resume.position if self._types["talker"] == DATA_TYPE_INT32 else 0
         assert [frame.position for frame in start.resume.frames] == list(range(forced))
         await write(TalkResponse(credit={"rows": 9}))
-        async for row in self._rows(requests):
-            for piece in self._pieces("talker", row) if row >= start.resume.position else ():
+        async for position in self._positions(requests):
+            for piece in self._pieces("talker", position) if position >= start.resume.position else ():
                 await write(TalkResponse(frame=piece))
         await write(TalkResponse(done=DONE))
 
     async def code2wav(self, start, requests, write):
-        async for row in self._rows(requests):
-            if 1000 * row >= start.resume_sample:
-                samples = tensors.encode(np.full(1000, row / 10, np.float32))
+        async for position in self._positions(requests):
+            if 1000 * position >= start.resume_sample:
+                samples = tensors.encode(np.full(1000, position / 10, np.float32))
                 await write(VocodeResponse(audio={"samples": samples}))
         await write(VocodeResponse(done=DONE))
 
@@ -146,7 +145,7 @@ async def test_a_reply_is_the_same_wherever_a_stage_is_lost(states, codes, width
         (DATA_TYPE_INT32, DATA_TYPE_FLOAT32, "code2wav", [1, 2, 2]),
     ],
 )
-async def test_only_floats_are_made_again(states, codes, lost, streams):
+async def test_only_float_frames_are_recomputed(states, codes, lost, streams):
     chain = Chain(states, codes, **{lost: [5]})
     async with gateway(*chain.stages) as apis:
         await reply(apis)
@@ -156,7 +155,7 @@ async def test_only_floats_are_made_again(states, codes, lost, streams):
     assert {metrics["tutti_stage_latency_seconds_count", role] for role in ROLES} == {1}
 
 
-async def test_what_is_kept_has_a_bound_and_past_it_only_a_loss_is_an_error(monkeypatch):
+async def test_past_the_size_limit_of_the_resume_state_only_a_failover_is_an_error(monkeypatch):
     monkeypatch.setattr(resume, "MAX_KEPT_BYTES", 30)
     chain = Chain(DATA_TYPE_FLOAT32, DATA_TYPE_INT32)
     async with gateway(*chain.stages) as apis:
@@ -167,7 +166,7 @@ async def test_what_is_kept_has_a_bound_and_past_it_only_a_loss_is_an_error(monk
     assert "too long for another replica" in response.json()["error"]["message"]
 
 
-async def test_a_frozen_replica_hands_its_reply_over(monkeypatch):
+async def test_a_frozen_replica_fails_over(monkeypatch):
     monkeypatch.setattr(replica, "_DESCRIBE_SECONDS", 0.5)
     monkeypatch.setattr(replica, "_IDLE_POLL_SECONDS", 0.05)
 
@@ -185,7 +184,10 @@ async def test_a_frozen_replica_hands_its_reply_over(monkeypatch):
     assert [stage["serving"] for stage in health["stages"]] == [False, True]
 
 
-async def test_with_no_replica_a_stream_ends_in_an_error_within_two_seconds():
+async def test_with_no_replica_a_stream_ends_in_an_error_without_waiting_for_a_health_check(monkeypatch):
+    for name in ("_POLL_SECONDS", "_IDLE_POLL_SECONDS", "_DESCRIBE_SECONDS"):
+        monkeypatch.setattr(replica, name, 3600)
+
     async def begin(requests, write):
         await write(ACCEPTED["thinker"])
         await write(ThinkResponse(delta={"text": "Oh"}))
@@ -195,16 +197,16 @@ async def test_with_no_replica_a_stream_ends_in_an_error_within_two_seconds():
     async with gateway(thinker) as apis, apis.stream(QUESTION) as response:
         async for event in events(response):
             if "Oh" in str(event):
-                died = time.monotonic()
                 await thinker.stop()
-        assert time.monotonic() - died < 2
         assert event["error"]["code"] == "stage_unavailable"
+        assert "went down" in event["error"]["message"]
+        assert (await apis.metrics())["tutti_retries_total", "thinker"] == 0
         assert (await apis.http.get("/health")).status_code == 503
 
 
 @pytest.mark.parametrize(("second", "status"), [("abc", 200), ("axc", 503), ("a", 503)])
-async def test_a_transcript_goes_on_only_if_the_other_replica_hears_the_same(second, status):
-    def hears(segments, ends):
+async def test_a_transcript_goes_on_only_if_the_other_replica_gives_the_same_one(second, status):
+    def transcribes(segments, ends):
         async def script(requests, write):
             assert (await anext(requests)).media_piece == b"sound"
             for text in segments:
@@ -215,7 +217,7 @@ async def test_a_transcript_goes_on_only_if_the_other_replica_hears_the_same(sec
 
         return Stage("thinker", script, inputs=[MODALITY_AUDIO])
 
-    stages = hears("ab", ends=False), hears(second, ends=True)
+    stages = transcribes("ab", ends=False), transcribes(second, ends=True)
     async with gateway(*stages) as apis:
         response = await apis.http.post("/v1/audio/transcriptions", files={"file": b"sound"})
     assert response.status_code == status
@@ -224,8 +226,8 @@ async def test_a_transcript_goes_on_only_if_the_other_replica_hears_the_same(sec
     assert stages[0].starts == stages[1].starts
 
 
-async def test_pictures_go_on_from_one_that_was_cut_in_half():
-    def paints(ends):
+async def test_after_a_failover_in_mid_picture_each_step_and_picture_comes_once():
+    def draws(ends):
         async def script(requests, write):
             await write(DrawResponse(progress={"steps": 2}))
             for number in range(2):
@@ -239,7 +241,7 @@ async def test_pictures_go_on_from_one_that_was_cut_in_half():
 
         return Stage("diffusion", script)
 
-    stages = paints(ends=False), paints(ends=True)
+    stages = draws(ends=False), draws(ends=True)
     async with gateway(*stages) as apis:
         request = GatewayServiceDrawRequest(start={"prompt": "A cup", "count": 2})
         given = [event async for event in apis.grpc.Draw(request)]

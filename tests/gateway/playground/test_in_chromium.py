@@ -23,7 +23,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 SENSES = [MODALITY_TEXT, MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_VIDEO]
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-# Notes each piece of sound that the page gives to the sound card, and whether it was cut off.
+# Records each piece of audio that the page gives to the sound card, and whether it was cut off.
 LISTEN = """() => {
   window.played = [];
   const { start, stop } = AudioBufferSourceNode.prototype;

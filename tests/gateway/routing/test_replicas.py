@@ -1,4 +1,4 @@
-"""Which replica gets a request, and what becomes of it when that one is going away."""
+"""Which replica gets a request, and what happens when that replica drains or fails."""
 
 import asyncio
 import base64
@@ -22,6 +22,7 @@ from tests.gateway.scripted import (
 )
 from tutti.errors import UnavailableError
 from tutti.v1.stage_pb2 import MODALITY_TEXT, MODALITY_VIDEO
+from tutti_gateway import server
 from tutti_gateway.routing import pool
 
 
@@ -59,7 +60,7 @@ async def test_idle_replicas_take_turns_even_for_the_same_question():
     assert counts(stages) == [2] * 6
 
 
-async def test_the_requests_of_other_gateways_count_as_work():
+async def test_the_requests_of_other_gateways_count_as_load():
     stages = thinkers()
     stages[0].load.streams = 5
     async with gateway(*stages) as apis:
@@ -84,7 +85,7 @@ async def test_conversations_and_videos_stay_where_they_began():
             assert counts(stages) == expected
 
 
-async def test_a_warm_replica_that_is_much_busier_is_passed_over():
+async def test_cache_affinity_is_ignored_for_a_much_busier_replica():
     stages = thinkers(script=for_ever)
     async with gateway(*stages) as apis:
         asking = []
@@ -96,7 +97,7 @@ async def test_a_warm_replica_that_is_much_busier_is_passed_over():
             task.cancel()
 
 
-async def test_a_name_is_followed_as_its_records_come_and_go(monkeypatch):
+async def test_replicas_follow_their_dns_records(monkeypatch):
     monkeypatch.setattr(pool, "_LOOK_UP_SECONDS", 0.02)
     release, records, asked = asyncio.Event(), [], []
     first = Stage("thinker", held_until(release), host="127.0.0.2")
@@ -122,7 +123,7 @@ async def test_a_name_is_followed_as_its_records_come_and_go(monkeypatch):
         held = asyncio.create_task(apis.chat(QUESTION))
         await until(lambda: first.open_calls)
 
-        # Kubernetes takes a pod's record away as soon as that begins to drain.
+        # Kubernetes removes a pod's record as soon as the pod begins to drain.
         assert await publish("127.0.0.3") == [first.address, second.address]
         await until(lambda: not apis.gateway.stages.problem(["thinker"]))
         assert (await apis.chat(QUESTION)).status_code == 200
@@ -130,7 +131,7 @@ async def test_a_name_is_followed_as_its_records_come_and_go(monkeypatch):
         assert (await held).status_code == 200
         assert await publish("127.0.0.3") == [second.address]
 
-        # A name server that is away takes no replica with it.
+        # No replica is dropped while the DNS server is down.
         assert await publish() == [second.address]
         assert (await apis.chat(QUESTION)).status_code == 200
     assert (counts([first, second]), set(asked)) == ([1, 2], {"thinker.test"})
@@ -192,7 +193,8 @@ async def test_a_call_does_not_move_to_another_model():
     assert counts(stages) == [0, 0]
 
 
-async def test_a_gateway_that_drains_finishes_its_replies_and_takes_no_more():
+async def test_a_gateway_that_drains_finishes_its_replies_and_takes_no_more(monkeypatch):
+    monkeypatch.setattr(server, "_FINISH_SECONDS", 0.05)
     release = asyncio.Event()
     stages = chain(held_until(release))
     async with gateway(*stages) as apis:
@@ -206,7 +208,7 @@ async def test_a_gateway_that_drains_finishes_its_replies_and_takes_no_more():
         assert await apis.grpc.Chat(iter([])).code() == grpc.StatusCode.UNAVAILABLE
         answer = await health_pb2_grpc.HealthStub(apis.channel).Check(health_pb2.HealthCheckRequest())
         assert answer.status == answer.NOT_SERVING
-        await asyncio.sleep(1.5)  # Longer than a gateway that does not drain would wait.
+        await asyncio.sleep(0.3)  # Longer than a gateway that does not drain would wait.
         release.set()
         assert (await held).json()["choices"][0]["message"]["content"] == "Hello there."
         await apis.serving

@@ -1,4 +1,4 @@
-"""Stages that are down, slow to come, or do not fit."""
+"""Stages that are down, still loading, or incompatible."""
 
 import asyncio
 
@@ -11,6 +11,7 @@ from tutti import rpc
 from tutti.v1.gateway_pb2 import GatewayServiceDescribeRequest
 from tutti.v1.stage_pb2 import StageInfo
 from tutti.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_FLOAT32, DATA_TYPE_INT32, TensorSpec
+from tutti_gateway.routing import replica
 from tutti_gateway.routing.compatibility import incompatibility
 
 
@@ -19,7 +20,7 @@ def spec(name="hidden", dtype=DATA_TYPE_FLOAT32, width=8):
 
 
 @pytest.mark.parametrize(
-    ("receiver", "fits"),
+    ("receiver", "is_compatible"),
     [
         ({}, True),
         ({"takes": [spec(dtype=DATA_TYPE_BFLOAT16)]}, True),
@@ -30,13 +31,12 @@ def spec(name="hidden", dtype=DATA_TYPE_FLOAT32, width=8):
         ({"voices": ["ann"]}, False),
     ],
 )
-def test_what_fits(receiver, fits):
-    assert (
-        not incompatibility(StageInfo(gives=[spec()], voices=["ann", "bob"]), StageInfo(**receiver))
-    ) == fits
+def test_compatibility(receiver, is_compatible):
+    sender = StageInfo(gives=[spec()], voices=["ann", "bob"])
+    assert (not incompatibility(sender, StageInfo(**receiver))) == is_compatible
 
 
-async def test_a_misfit_names_both_sides_and_text_still_works():
+async def test_an_incompatibility_names_both_sides_and_text_still_works():
     stages = Stage("thinker", gives=[spec()]), Stage("talker", takes=[spec(width=9)]), Stage("code2wav")
     async with gateway(*stages) as apis:
         refusal, text, health = (
@@ -52,7 +52,7 @@ async def test_a_misfit_names_both_sides_and_text_still_works():
     assert not stages[1].starts
 
 
-async def test_the_replica_that_fits_is_chosen_and_its_tensors_are_asked_for():
+async def test_the_compatible_replica_is_chosen_and_its_tensors_are_asked_for():
     thinker = Stage("thinker", gives=[spec("spare"), spec()])
     talkers = Stage("talker", takes=[spec(width=9)]), Stage("talker", takes=[spec()])
     async with gateway(thinker, *talkers, Stage("code2wav")) as apis:
@@ -87,16 +87,20 @@ async def test_a_stage_loads_serves_dies_and_comes_back():
         assert (await apis.chat(SPOKEN)).status_code == 200
 
 
-async def test_a_frozen_stage_fails_the_request_that_waits_on_it():
+async def test_a_frozen_stage_fails_the_request_that_waits_on_it(monkeypatch):
+    monkeypatch.setattr(replica, "_IDLE_POLL_SECONDS", 0.05)
     thinker = Stage("thinker", for_ever)
     async with gateway(thinker) as apis:
+        asking = asyncio.create_task(apis.chat(QUESTION))
+        await until(lambda: thinker.open_calls)
         thinker.state = "frozen"
-        waiting, later = await apis.chat(QUESTION), await apis.chat(QUESTION)
+        monkeypatch.setattr(replica, "_DESCRIBE_SECONDS", 0.05)
+        waiting, later = await asking, await apis.chat(QUESTION)
     assert (waiting.status_code, later.status_code, len(thinker.starts)) == (503, 503, 1)
     assert "frozen" in waiting.json()["error"]["message"]
 
 
-async def test_requests_go_to_the_replica_with_the_fewest():
+async def test_requests_go_to_the_replica_with_the_fewest_open_ones():
     thinkers = Stage("thinker", for_ever), Stage("thinker", for_ever)
     async with gateway(*thinkers) as apis:
         asking = [asyncio.create_task(apis.chat(QUESTION)) for _ in range(4)]
@@ -113,7 +117,7 @@ async def test_default_modalities():
     assert "audio" not in text.json()["choices"][0]["message"]
 
 
-async def test_the_api_key_guards_both_doors_but_not_health_or_metrics():
+async def test_the_api_key_guards_rest_and_grpc_but_not_health_or_metrics():
     async with gateway(Stage("thinker"), api_key="sesame") as apis:
         for offered, status in (
             (b"", 401),

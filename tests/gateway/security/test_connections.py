@@ -1,4 +1,4 @@
-"""Clients that stall, at every door."""
+"""Clients that stall, on every API."""
 
 import asyncio
 import contextlib
@@ -17,11 +17,11 @@ from tutti.v1.gateway_pb2 import ChatRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse
 
-PATIENCE = 0.5
+TIMEOUT = 0.5
 WORD = "x" * 16_000
 
 
-class Chatterbox(Stage):
+class VerboseThinker(Stage):
     def __init__(self, words=1 << 30):
         super().__init__("thinker", self._talk)
         self.written, self._words = 0, words
@@ -33,7 +33,7 @@ class Chatterbox(Stage):
             self.written += len(WORD)
         await write(ThinkResponse(done=DONE))
 
-    async def is_given_up(self, apis):
+    async def is_cancelled(self, apis):
         await until(lambda: self.written and not self.open_calls)
         await until(lambda: not apis.gateway.shutdown.open_calls)
         # gRPC's windows hold most of this.
@@ -67,20 +67,20 @@ def post(body, missing=0):
 
 async def test_a_rest_client_that_stops_reading_is_dropped():
     async with (
-        gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as apis,
+        gateway(thinker := VerboseThinker(), client_timeout_seconds=TIMEOUT) as apis,
         sending(apis, post({**QUESTION, "stream": True})),
     ):
-        assert await thinker.is_given_up(apis)
+        assert await thinker.is_cancelled(apis)
 
 
-async def test_so_is_one_over_tls_that_leaves_a_whole_answer_unread(tmp_path):
+async def test_a_tls_client_that_leaves_a_whole_answer_unread_is_dropped(tmp_path):
     files = certified(tmp_path)
     tls = {"ssl": ssl.create_default_context(cafile=files.authority), "server_hostname": HOST}
     async with (
-        serving(files, thinker := Chatterbox(500), client_timeout_seconds=PATIENCE) as apis,
+        serving(files, thinker := VerboseThinker(500), client_timeout_seconds=TIMEOUT) as apis,
         sending(apis, post(QUESTION), **tls) as reader,
     ):
-        assert await thinker.is_given_up(apis)
+        assert await thinker.is_cancelled(apis)
         with contextlib.suppress(ConnectionError):
             assert len(await reader.read()) < thinker.written
 
@@ -97,7 +97,7 @@ async def test_a_slow_reader_and_a_slow_stage_are_not_stalls():
                 await asyncio.sleep(len(line) / 1e6)
 
     async with (
-        gateway(Chatterbox(150), client_timeout_seconds=1) as fast,
+        gateway(VerboseThinker(150), client_timeout_seconds=1) as fast,
         gateway(Stage("thinker", slow), client_timeout_seconds=1) as late,
     ):
         _, answer = await asyncio.gather(read_slowly(fast), late.chat(QUESTION))
@@ -105,22 +105,22 @@ async def test_a_slow_reader_and_a_slow_stage_are_not_stalls():
 
 
 async def test_a_grpc_client_that_stops_reading_is_told_why():
-    async with gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as apis:
+    async with gateway(thinker := VerboseThinker(), client_timeout_seconds=TIMEOUT) as apis:
         address = f"{HOST}:{apis.gateway.settings.grpc_port}"
         async with grpc.aio.insecure_channel(address, [("grpc.http2.bdp_probe", 0)]) as channel:
             call = GatewayServiceStub(channel).Chat(iter([ChatRequest(start=START)]))
-            assert await thinker.is_given_up(apis)
+            assert await thinker.is_cancelled(apis)
             with pytest.raises(grpc.aio.AioRpcError, match="read nothing"):
                 async for _ in call:
                     pass
 
 
 async def test_a_realtime_client_that_stops_reading_is_dropped():
-    async with gateway(thinker := Chatterbox(), client_timeout_seconds=PATIENCE) as apis:
+    async with gateway(thinker := VerboseThinker(), client_timeout_seconds=TIMEOUT) as apis:
         client = await websockets.connect(f"ws://{HOST}/v1/realtime", sock=narrow_socket(apis))
         item = {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]}
         await client.send(json.dumps({"type": "response.create", "response": {"input": [item]}}))
-        assert await thinker.is_given_up(apis)
+        assert await thinker.is_cancelled(apis)
         client.transport.abort()
 
 
@@ -139,7 +139,7 @@ async def test_clients_that_stop_sending():
 
     media = {"prompt": {"messages": [{"parts": [{"media": {"size": 9}}]}]}}
     health = b"GET /health HTTP/1.1\r\n"
-    async with gateway(Stage("thinker"), client_timeout_seconds=PATIENCE) as apis:
+    async with gateway(Stage("thinker"), client_timeout_seconds=TIMEOUT) as apis:
         silent, headless, second, bodiless, endless, *calls = await asyncio.gather(
             *map(answer_to, (b"", health, health + b"\r\n" + health, post(QUESTION, missing=1))),
             answer_to(health + b"Cookie: " + b"x" * 70_000),

@@ -72,7 +72,7 @@ async def test_an_allowed_page_can_read_answers_and_errors_but_still_needs_the_k
         ({}, {"host": "app.example."}, "unknown_host"),
     ],
 )
-def test_who_is_let_in(settings, headers, code):
+def test_which_origins_and_hosts_are_allowed(settings, headers, code):
     try:
         found = check_origin(DoorSettings(**settings), Headers(headers))
     except ForbiddenError as error:
@@ -89,7 +89,7 @@ def test_origins_are_read_as_a_browser_spells_them():
             origins(text)
 
 
-def test_only_a_wide_address_without_a_key_is_warned_of(caplog):
+def test_only_a_public_address_without_a_key_gets_a_warning(caplog):
     """Nothing is bound here."""
     for settings, warns in (({}, False), (WIDE, True), (WIDE | {"api_key": "x"}, False)):
         caplog.clear()

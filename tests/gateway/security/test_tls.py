@@ -1,4 +1,4 @@
-"""TLS and the API key, at every door and with every client."""
+"""TLS and the API key, on every API and with every client."""
 
 import argparse
 import asyncio
@@ -67,7 +67,7 @@ async def run_here(command, *words):
 
 
 @pytest.mark.parametrize("one_file", [False, True])
-async def test_every_door_has_tls_and_wants_the_key(tmp_path, one_file):
+async def test_every_api_has_tls_and_needs_the_key(tmp_path, one_file):
     files, key = certified(tmp_path), {"authorization": "Bearer sesame"}
     settings = {"ssl_certfile": files.both, "ssl_keyfile": None} if one_file else {}
     async with serving(files, *chain(), api_key="sesame", **settings) as apis:

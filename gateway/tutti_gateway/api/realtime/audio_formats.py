@@ -1,4 +1,4 @@
-"""The formats of a session's sound. Inside the gateway all of it is 16-bit PCM at 24 kHz."""
+"""A session's audio formats, PCM and G.711. Inside the gateway all audio is 16-bit PCM at 24 kHz."""
 
 import av
 import numpy as np
@@ -21,7 +21,7 @@ def seconds_in(data: bytes, name: str) -> float:
 
 
 class Resampler:
-    """One stream of PCM to another rate. It holds back about a millisecond until `finish`."""
+    """Resamples one PCM stream. It holds back about a millisecond until `finish`."""
 
     def __init__(self, source_rate: int, target_rate: int) -> None:
         self._source_rate = source_rate
@@ -35,7 +35,7 @@ class Resampler:
 
 
 class Decoder:
-    """A client's stream, cut anywhere, to whole samples."""
+    """Decodes a client's stream to whole samples, wherever its chunks were split."""
 
     def __init__(self, name: str) -> None:
         self.name = name

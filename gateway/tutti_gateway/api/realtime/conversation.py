@@ -1,4 +1,4 @@
-"""A session's history. Each change is told to the client."""
+"""A session's history. Each change is sent to the client as an event."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ class Conversation:
         return self.items[self._index(item_id, param)]
 
     def check(self, item: Item) -> None:
-        """Whether a client's item may be added."""
+        """Raises if a client's item may not be added."""
         if item.id == ROOT or self.holds(item.id):
             raise invalid("item.id", f"{quoted(item.id)} is taken. Give another, or none.")
         calls = (other.call.id for other in self.items if other.call)
@@ -54,13 +54,13 @@ class Conversation:
         if after and after != ROOT:
             index = self._index(after, "previous_item_id") + 1
         self.items.insert(index, item)
-        self._tell("conversation.item.added", index)
+        self._send_item("conversation.item.added", index)
 
     def finish(self, item: Item) -> None:
-        """Puts an item's last form in its place."""
+        """Replaces an item with its final form."""
         index = self._index(item.id)
         self.items[index] = item
-        self._tell("conversation.item.done", index)
+        self._send_item("conversation.item.done", index)
 
     def delete(self, item_id: str) -> None:
         del self.items[self._index(item_id)]
@@ -70,8 +70,8 @@ class Conversation:
         index = self._index(item_id)
         item = self.items[index]
         assert item.playback
-        heard = item.playback.seconds if ms >= round(item.playback.seconds * 1000) else ms / 1000
-        self.items[index] = replace(item, content=(item.playback.words_within(heard),))
+        played = item.playback.seconds if ms >= round(item.playback.seconds * 1000) else ms / 1000
+        self.items[index] = replace(item, content=(item.playback.words_within(played),))
         self._sender.send("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=ms)
 
     def _index(self, item_id: str, param: str = "item_id") -> int:
@@ -80,6 +80,6 @@ class Conversation:
                 return index
         raise invalid(param, f"{quoted(item_id)} names no item in this conversation.", "item_not_found")
 
-    def _tell(self, kind: str, index: int) -> None:
+    def _send_item(self, kind: str, index: int) -> None:
         previous = self.items[index - 1].id if index else None
         self._sender.send(kind, previous_item_id=previous, item=self.items[index].json())

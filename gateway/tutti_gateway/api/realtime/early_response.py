@@ -1,4 +1,7 @@
-"""A reply that the stages are making. It may start before it is wanted, and is unseen until it is read."""
+"""Generates a reply into a buffer, so that it can start in the pause before the user's turn ends.
+
+The client sees nothing of it until a `Response` reads it.
+"""
 
 from collections.abc import AsyncGenerator, Sequence
 
@@ -10,7 +13,7 @@ from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
 
-# About five seconds of speech. Until more are read, the stages wait.
+# About five seconds of speech. When this much is unread, the stages wait.
 _UNREAD_BYTES = 256 << 10
 _DOES_NOT_FIT = ("context_length_exceeded", "too_many_items")
 # A prompt should leave a quarter of the context for the reply, but need not leave more than this.
@@ -21,7 +24,7 @@ class EarlyResponse:
     def __init__(self, tasks: SessionTasks, options: Options, items: Sequence[Item]) -> None:
         self.options = options
         self.items = tuple(items)
-        # Those that fit the model's context. Final once `accepted` has come.
+        # The items that fit the model's context. Final once `accepted` has come.
         self.kept = self.items
         self._tasks = tasks
         self._events: ByteQueue[ChatResponse] = ByteQueue(_UNREAD_BYTES)
@@ -62,21 +65,21 @@ class EarlyResponse:
                 if may_shorten and error.code in _DOES_NOT_FIT:
                     return False
                 raise
-            if may_shorten and self._crowds_reply(first.accepted.prompt_tokens):
+            if may_shorten and self._leaves_too_little_context(first.accepted.prompt_tokens):
                 return False
             await self._events.put(first, first.ByteSize())
             async for event in events:
                 await self._events.put(event, event.ByteSize())
         return True
 
-    def _crowds_reply(self, prompt_tokens: int) -> bool:
+    def _leaves_too_little_context(self, prompt_tokens: int) -> bool:
         context = self._tasks.gateway.stages.known("thinker").max_model_len
         wanted = min(context // 4, self.options.max_output_tokens or _REPLY_TOKENS)
         return 0 < context < prompt_tokens + wanted
 
 
 def _without_oldest(items: tuple[Item, ...]) -> tuple[Item, ...]:
-    """Drops a third of the turns at once, since each drop costs the prefix cache. System items stay."""
+    """Drops a third of the turns at once, since each drop invalidates the prefix cache. System items stay."""
     turns = [index for index, item in enumerate(items) if item.role == "user"]
     if len(turns) < 2:
         return items

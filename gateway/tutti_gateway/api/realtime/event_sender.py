@@ -1,12 +1,11 @@
-"""The events on their way to the client.
+"""The queue of server events that wait to be sent to the client.
 
-Sending never waits, so a change of state and the events that tell of it cannot be pulled apart. What makes
-many events waits for room between them.
+`send` never waits, so a state change and the events that report it are atomic. Code that produces many
+events calls `drain_to` between them.
 """
 
 import asyncio
 import uuid
-from collections import deque
 from collections.abc import Awaitable, Callable
 
 from tutti.errors import TuttiError
@@ -19,16 +18,14 @@ def new_id(kind: str) -> str:
 
 class EventSender:
     def __init__(self) -> None:
-        self._texts: deque[str] = deque()
+        self._texts: asyncio.Queue[str] = asyncio.Queue()
         self._unsent_bytes = 0
-        self._filled = asyncio.Event()
         self._shrunk = asyncio.Event()
 
     def send(self, kind: str, /, **fields: object) -> None:
         text = to_json({"type": kind, "event_id": new_id("event"), **fields})
-        self._texts.append(text)
+        self._texts.put_nowait(text)
         self._unsent_bytes += len(text)
-        self._filled.set()
 
     def send_error(self, error: TuttiError, event_id: str | None = None) -> None:
         self.send("error", error={**error_json(error)["error"], "event_id": event_id})
@@ -39,10 +36,7 @@ class EventSender:
             await self._shrunk.wait()
 
     async def deliver(self, write: Callable[[str], Awaitable[None]]) -> None:
-        while await self._filled.wait():
-            self._filled.clear()
-            while self._texts:
-                text = self._texts.popleft()
-                await write(text)
-                self._unsent_bytes -= len(text)
-                self._shrunk.set()
+        while text := await self._texts.get():
+            await write(text)
+            self._unsent_bytes -= len(text)
+            self._shrunk.set()

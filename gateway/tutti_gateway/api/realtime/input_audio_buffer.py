@@ -1,4 +1,4 @@
-"""The input audio buffer, and where turns begin and end in it. Times count from the session's first sound."""
+"""The input audio buffer, with turn detection by VAD. Times count from the session's first audio."""
 
 from dataclasses import dataclass
 
@@ -8,14 +8,14 @@ from tutti_gateway.api.realtime.options import MAX_PADDING_MS, TurnDetection
 from tutti_gateway.api.realtime.voice_activity import WINDOW_MS, VoiceActivity
 
 MAX_TURN_MS = 600_000
-# A silence of this length may be the end of the turn. A turn's sound ends here, however long the wait for
-# more, so that what was worked out at the pause still holds.
+# A silence of this length may be the end of the turn. The turn's audio ends here even if the silence goes
+# on, so that a reply that was started at the pause is still valid.
 PAUSE_MS = 6 * WINDOW_MS
 # A click or a knock is shorter, and must not interrupt a reply.
 _ONSET_MS = 3 * WINDOW_MS
-# Speech goes on until its chance falls this far below the threshold, as Silero's makers advise.
+# Speech goes on until its probability falls this far below the threshold, as Silero's makers advise.
 _HYSTERESIS = 0.15
-_LEAST_COMMIT_MS = 100
+_MIN_COMMIT_MS = 100
 _KEPT_SILENCE_MS = 3 * MAX_PADDING_MS
 
 
@@ -33,12 +33,12 @@ class SpeechStopped:
 class InputAudioBuffer:
     def __init__(self) -> None:
         self._rule: TurnDetection | None = None
-        self._activity: VoiceActivity | None = None
+        self._vad: VoiceActivity | None = None
         self._buffer = bytearray()
         self._dropped_bytes = 0
-        self._judged_ms = self._voiced_ms = self._quiet_ms = 0
+        self._scored_ms = self._voiced_ms = self._quiet_ms = 0
         self._start_ms: int | None = None
-        # How the turn will stop, unless the speaker goes on.
+        # Set during a pause: the turn's end, unless the speaker continues.
         self.pause: SpeechStopped | None = None
 
     @property
@@ -48,8 +48,8 @@ class InputAudioBuffer:
     def set_turn_detection(self, rule: TurnDetection | None) -> None:
         self._rule = rule
         if rule is None:
-            self._activity = None
-            self._forget_turn()
+            self._vad = None
+            self._reset_turn()
 
     def check_room(self, seconds: float) -> None:
         if not self._rule and len(self._buffer) / BYTES_PER_MS + seconds * 1000 > MAX_TURN_MS:
@@ -60,20 +60,20 @@ class InputAudioBuffer:
             )
 
     def add(self, pcm: bytes) -> list[SpeechStarted | SpeechStopped]:
-        if self._rule and not self._activity:
-            self._activity, self._judged_ms = VoiceActivity(), self._end_ms()
+        if self._rule and not self._vad:
+            self._vad, self._scored_ms = VoiceActivity(), self._end_ms()
         self._buffer += pcm
-        if not (self._rule and self._activity):
+        if not (self._rule and self._vad):
             return []
-        marks = [self._judge(chance, self._rule) for chance in self._activity.chances(pcm)]
+        events = [self._add_window(probability, self._rule) for probability in self._vad.probabilities(pcm)]
         if not self.is_in_turn:
-            self._drop_until(self._judged_ms - _KEPT_SILENCE_MS)
-        return [mark for mark in marks if mark]
+            self._drop_until(self._scored_ms - _KEPT_SILENCE_MS)
+        return [event for event in events if event]
 
     def commit(self) -> bytes:
-        if (held := len(self._buffer) // BYTES_PER_MS) < _LEAST_COMMIT_MS:
+        if (held := len(self._buffer) // BYTES_PER_MS) < _MIN_COMMIT_MS:
             raise InvalidRequestError(
-                f"The input audio buffer holds {held} ms. Append at least {_LEAST_COMMIT_MS} ms first.",
+                f"The input audio buffer holds {held} ms. Append at least {_MIN_COMMIT_MS} ms first.",
                 code="input_audio_buffer_commit_empty",
             )
         pcm = bytes(self._buffer)
@@ -83,37 +83,37 @@ class InputAudioBuffer:
     def clear(self) -> None:
         self._dropped_bytes += len(self._buffer)
         self._buffer.clear()
-        self._activity = None
-        self._forget_turn()
+        self._vad = None
+        self._reset_turn()
 
-    def _judge(self, chance: float, rule: TurnDetection) -> SpeechStarted | SpeechStopped | None:
-        self._judged_ms += WINDOW_MS
+    def _add_window(self, probability: float, rule: TurnDetection) -> SpeechStarted | SpeechStopped | None:
+        self._scored_ms += WINDOW_MS
         if self._start_ms is None:
-            return self._await_speech(chance, rule)
-        if chance >= rule.threshold:
+            return self._detect_start(probability, rule)
+        if probability >= rule.threshold:
             self._quiet_ms, self.pause = 0, None
-        elif self._quiet_ms or chance < max(rule.threshold - _HYSTERESIS, rule.threshold / 2):
+        elif self._quiet_ms or probability < max(rule.threshold - _HYSTERESIS, rule.threshold / 2):
             self._quiet_ms += WINDOW_MS
         is_silent = self._quiet_ms >= max(rule.silence_duration_ms, WINDOW_MS)
-        is_over = is_silent or self._judged_ms - self._start_ms >= MAX_TURN_MS
+        is_over = is_silent or self._scored_ms - self._start_ms >= MAX_TURN_MS
         if self.pause is None and (is_over or self._quiet_ms >= PAUSE_MS):
-            self.pause = SpeechStopped(self._judged_ms, bytes(self._buffer[: self._offset(self._judged_ms)]))
+            self.pause = SpeechStopped(self._scored_ms, bytes(self._buffer[: self._offset(self._scored_ms)]))
         if not is_over:
             return None
         stopped = self.pause
-        self._drop_until(self._judged_ms)
-        self._forget_turn()
+        self._drop_until(self._scored_ms)
+        self._reset_turn()
         return stopped
 
-    def _await_speech(self, chance: float, rule: TurnDetection) -> SpeechStarted | None:
-        self._voiced_ms = self._voiced_ms + WINDOW_MS if chance >= rule.threshold else 0
+    def _detect_start(self, probability: float, rule: TurnDetection) -> SpeechStarted | None:
+        self._voiced_ms = self._voiced_ms + WINDOW_MS if probability >= rule.threshold else 0
         if self._voiced_ms < _ONSET_MS:
             return None
-        self._drop_until(self._judged_ms - self._voiced_ms - rule.prefix_padding_ms)
+        self._drop_until(self._scored_ms - self._voiced_ms - rule.prefix_padding_ms)
         self._start_ms = self._dropped_bytes // BYTES_PER_MS
         return SpeechStarted(self._start_ms)
 
-    def _forget_turn(self) -> None:
+    def _reset_turn(self) -> None:
         self.pause = self._start_ms = None
         self._voiced_ms = self._quiet_ms = 0
 

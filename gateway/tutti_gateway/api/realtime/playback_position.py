@@ -1,4 +1,4 @@
-"""Which words of a spoken reply a listener has heard. No talker times its words, so it is a guess."""
+"""Estimates how many words of a spoken reply the client has played. No talker gives word timestamps."""
 
 import re
 import time
@@ -12,20 +12,20 @@ _WORD = re.compile(r"\s*(?:[^\s\u0e00-\u0eff\u2e80-\U0003ffff]+|\S)")
 
 class PlaybackPosition:
     def __init__(self, speed: float, plays_from: float = 0.0) -> None:
-        """`plays_from` is when the sound before it will have been played, on `time.monotonic`'s clock."""
+        """`plays_from` is when the audio before it will have been played, on `time.monotonic`'s clock."""
         self.text = ""
         self.seconds = 0.0
-        # All of the text is in the sound, so the true pace is known.
+        # The audio covers all of the text, so the true speaking rate is known.
         self.is_whole = False
         self._speed = speed
         self.played_out_at = plays_from
 
-    def add_sound(self, seconds: float) -> None:
+    def add_audio(self, seconds: float) -> None:
         self.seconds += seconds
         self.played_out_at = max(self.played_out_at, time.monotonic()) + seconds
 
     def seconds_played(self) -> float:
-        """By a client that plays each piece as soon as it can."""
+        """Assumes a client that plays each chunk as soon as it can."""
         return max(self.seconds - max(self.played_out_at - time.monotonic(), 0), 0)
 
     def words_within(self, seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""One reply, told in Realtime's events, from `response.created` to `response.done`."""
+"""One reply as Realtime events, from `response.created` to `response.done`."""
 
 import asyncio
 import base64
@@ -40,16 +40,16 @@ class Response:
         plays_from: float = 0.0,
     ) -> None:
         self.id = new_id("resp")
-        # The item that holds its words, once there are any.
+        # The item that holds its text, once there is any.
         self.message: Item | None = None
         self.conversation = conversation
-        # Set at its first sound, or its first text if it has no sound.
+        # Set at its first audio, or at its first text if it has no audio.
         self.output_started = asyncio.Event()
         self.ended = asyncio.Event()
         self._early_response, self._options = early, early.options
         self._tasks, self._sender, self._on_end = tasks, sender, on_end
         self._metadata, self._event_id = metadata, event_id
-        self._follows = (conversation and conversation.last_id) or ROOT
+        self._previous_id = (conversation and conversation.last_id) or ROOT
         self._playback = PlaybackPosition(self._options.speed, plays_from)
         self._encoder = Encoder(self._options.output_format)
         self._output: list[Item] = []
@@ -71,17 +71,17 @@ class Response:
             async with contextlib.aclosing(self._early_response.events()) as events:
                 async for event in events:
                     await self._sender.drain_to(_UNSENT_BYTES)
-                    self._take(event)
+                    self._handle(event)
         except Exception as error:
             self._fail(self._tasks.explained(error))
         else:
             self._complete()
 
-    def _take(self, event: ChatResponse) -> None:
+    def _handle(self, event: ChatResponse) -> None:
         match event.WhichOneof("kind"):
             case "accepted":
                 self._summary.prompt_tokens = event.accepted.prompt_tokens
-                self._forget_what_did_not_fit()
+                self._delete_truncated_items()
             case "delta":
                 self._summary.completion_tokens += 1
                 self._calls += event.delta.tool_calls
@@ -89,14 +89,14 @@ class Response:
             case "audio":
                 for start in range(0, len(event.audio), _DELTA_BYTES):
                     pcm = event.audio[start : start + _DELTA_BYTES]
-                    self._playback.add_sound(seconds_of(pcm))
-                    self._send_sound(self._encoder.encode(pcm))
+                    self._playback.add_audio(seconds_of(pcm))
+                    self._send_audio(self._encoder.encode(pcm))
             case "notice":
                 self._notices.append(event.notice)
             case "done":
                 self._summary = event.done
 
-    def _forget_what_did_not_fit(self) -> None:
+    def _delete_truncated_items(self) -> None:
         kept = {item.id for item in self._early_response.kept}
         for item in self._early_response.items:
             if item.id not in kept and self.conversation and self.conversation.holds(item.id):
@@ -106,21 +106,21 @@ class Response:
         if text:
             self._playback.text += text
             kind = "output_audio_transcript" if self._options.speaks else "output_text"
-            self._send_of_part(f"response.{kind}.delta", delta=text)
+            self._send_part_event(f"response.{kind}.delta", delta=text)
             if not self._options.speaks:
                 self.output_started.set()
 
-    def _send_sound(self, data: bytes) -> None:
+    def _send_audio(self, data: bytes) -> None:
         if data:
-            self._send_of_part("response.output_audio.delta", delta=base64.b64encode(data).decode())
+            self._send_part_event("response.output_audio.delta", delta=base64.b64encode(data).decode())
             self.output_started.set()
 
-    def _send_of_part(self, kind: str, **fields: object) -> None:
+    def _send_part_event(self, kind: str, **fields: object) -> None:
         if self.message is None:
             playback = self._playback if self._options.speaks else None
             self.message = Item(new_id("item"), "assistant", playback=playback, status="in_progress")
             self._open(self.message)
-            self._send_of_part("response.content_part.added", part=self._part_json(""))
+            self._send_part_event("response.content_part.added", part=self._part_json(""))
         self._send(kind, item_id=self.message.id, content_index=0, **fields)
 
     def _send(self, kind: str, **fields: object) -> None:
@@ -131,9 +131,9 @@ class Response:
         self._send("response.output_item.added", item=item.json())
         if self.conversation:
             # It goes after what it answers, though the user may have added more since.
-            is_there = self._follows == ROOT or self.conversation.holds(self._follows)
-            self.conversation.add(item, self._follows if is_there else None)
-            self._follows = item.id
+            is_there = self._previous_id == ROOT or self.conversation.holds(self._previous_id)
+            self.conversation.add(item, self._previous_id if is_there else None)
+            self._previous_id = item.id
 
     def _close(self, item: Item) -> None:
         self._send("response.output_item.done", item=item.json())
@@ -144,13 +144,13 @@ class Response:
     def _close_message(self, message: Item, status: str) -> None:
         text = self._playback.text
         if self._options.speaks:
-            self._send_of_part("response.output_audio.done")
-            self._send_of_part("response.output_audio_transcript.done", transcript=text)
+            self._send_part_event("response.output_audio.done")
+            self._send_part_event("response.output_audio_transcript.done", transcript=text)
         else:
-            self._send_of_part("response.output_text.done", text=text)
-        self._send_of_part("response.content_part.done", part=self._part_json(text))
+            self._send_part_event("response.output_text.done", text=text)
+        self._send_part_event("response.content_part.done", part=self._part_json(text))
         if self._options.speaks and not self._playback.is_whole:
-            # The text runs ahead of the sound, and what never became sound was never said.
+            # The text runs ahead of the audio. Keep only the words that were spoken.
             text = self._playback.words_within(self._playback.seconds)
         status = "completed" if status == "completed" else "incomplete"
         self._close(replace(message, content=(text,), status=status))
@@ -171,7 +171,7 @@ class Response:
             self._close(item)
 
     def _complete(self) -> None:
-        self._send_sound(self._encoder.finish())
+        self._send_audio(self._encoder.finish())
         self._playback.is_whole = True
         if self._summary.finish_reason == FINISH_REASON_LENGTH:
             self._end("incomplete", reason="max_output_tokens")
@@ -179,7 +179,7 @@ class Response:
             self._end("completed")
 
     def _fail(self, error: TuttiError) -> None:
-        # A cough is no fault of the client's.
+        # A turn without words, such as a cough, is not the client's error.
         if error.code != NO_SPEECH:
             self._sender.send_error(error, self._event_id)
         self._end("failed", error=error_json(error)["error"])

@@ -1,4 +1,4 @@
-"""A session's requests to the stages. Each is admitted, counted and logged as one from any other door."""
+"""A session's background tasks. Their requests are counted and logged like those of the other APIs."""
 
 import asyncio
 import contextlib
@@ -14,19 +14,19 @@ from tutti_gateway.pipeline.call import Call
 T = TypeVar("T")
 
 API_NAME = "realtime"
-_RECORDINGS_AT_ONCE = 4
+_MAX_CONCURRENT_TRANSCRIPTIONS = 4
 
 
 class SessionTasks:
     def __init__(self, gateway: Gateway, request_id: str) -> None:
         self.gateway = gateway
-        self.transcription_slots = asyncio.Semaphore(_RECORDINGS_AT_ONCE)
+        self.transcription_slots = asyncio.Semaphore(_MAX_CONCURRENT_TRANSCRIPTIONS)
         self._request_id = request_id
         self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def start(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A task that ends with the session at the latest."""
+        """Starts a task that is cancelled when the session ends."""
         task = asyncio.create_task(job)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -1,4 +1,4 @@
-"""Something that the user said. Its transcript is made once, for the client and all later prompts."""
+"""A clip of the user's audio. It is transcribed once, for the client and for all later prompts."""
 
 import asyncio
 
@@ -17,13 +17,13 @@ class AudioClip:
         self.file = whole_file(pcm, "wav")
         self.transcript: str | None = None
         self.hints = hints
-        # Such a thinker would only transcribe the sound again, so it is given the words.
+        # A thinker with an ASR model would only transcribe the audio again, so it gets the transcript.
         self.is_sent_as_text = bool(tasks.gateway.stages.known("thinker").asr_model)
         self._tasks = tasks
         self._transcription: asyncio.Task[TuttiError | None] | None = None
 
     def transcribe(self) -> asyncio.Task[TuttiError | None]:
-        """Begins the transcript, unless it has been begun. The task gives its failure."""
+        """Starts the transcription, unless it has started. The task returns its error, if any."""
         self._transcription = self._transcription or self._tasks.start(self._transcribe())
         return self._transcription
 
@@ -32,7 +32,7 @@ class AudioClip:
             self._transcription.cancel()
 
     async def part(self, is_needed: bool) -> Part:
-        """Its place in a prompt. One that could not be heard fails only a reply that needs it."""
+        """The clip as part of a prompt. A failed transcription fails only a reply that needs it."""
         if not self.is_sent_as_text:
             return Part(media=Media(modality=MODALITY_AUDIO, data=self.file))
         if is_needed and self.transcribe().done() and self.transcript is None:

@@ -1,4 +1,4 @@
-"""The WebSocket: who may open it, and how it ends."""
+"""The Realtime WebSocket: the checks at its handshake, its read and write tasks, and its shutdown."""
 
 import asyncio
 import contextlib
@@ -20,10 +20,10 @@ from tutti_gateway.security.auth import check_key
 from tutti_gateway.security.origins import check_origin
 
 PATH = "/v1/realtime"
-# The largest append, in base64, with room to spare, so that one just past its limit gets an `error` event.
+# Well above the largest append in base64, so that one just over its limit still gets an `error` event.
 MAX_EVENT_BYTES = 32 << 20
 MAX_SESSIONS = 1000
-# A client with more than this to read is not heard until it has.
+# While more than this is unsent, the client's events are not read.
 _UNSENT_BYTES = 8 << 20
 # A browser cannot set a header on a WebSocket, so OpenAI's clients put the key among the subprotocols.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -32,7 +32,7 @@ _SERVICE_RESTART = 1012
 
 
 class RealtimeMiddleware:
-    """Takes every WebSocket, and passes the rest to `app`."""
+    """Handles every WebSocket, and passes other requests to `app`."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
@@ -62,7 +62,7 @@ class RealtimeMiddleware:
                 return
             self._sessions += 1
             try:
-                await _converse(socket, SessionTasks(self._gateway, call.id), call.id)
+                await _run_session(socket, SessionTasks(self._gateway, call.id), call.id)
             except* (WebSocketDisconnect, OSError):
                 pass  # The client has left.
             finally:
@@ -89,7 +89,7 @@ def _authorization(socket: WebSocket) -> str:
     return socket.headers.get("authorization", "")
 
 
-async def _converse(socket: WebSocket, tasks: SessionTasks, request_id: str) -> None:
+async def _run_session(socket: WebSocket, tasks: SessionTasks, request_id: str) -> None:
     protocol = _PROTOCOL if _PROTOCOL in socket.scope["subprotocols"] else None
     await socket.accept(protocol, [(REQUEST_ID_KEY.encode(), request_id.encode())])
     sender = EventSender()

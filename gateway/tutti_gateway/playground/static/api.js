@@ -6,11 +6,11 @@ const BROKEN = "The connection broke before the reply ended. Send it again.";
 
 export class KeyError extends Error {}
 
-export const keepKey = (key) => sessionStorage.setItem(KEY, key);
+export const storeKey = (key) => sessionStorage.setItem(KEY, key);
 
 export function decodeBase64(text) {
   const letters = atob(text);
-  return new Uint8Array(letters.length).map((_, place) => letters.charCodeAt(place));
+  return new Uint8Array(letters.length).map((_, index) => letters.charCodeAt(index));
 }
 
 async function request(path, options = {}) {
@@ -36,7 +36,7 @@ export async function describe() {
   const problems = health.stages.filter((stage) => !infoOf(stage.role)).map((stage) => stage.problem);
   return {
     model: health.model ?? "",
-    // A stage that is down keeps its mode, or a question would be drawn in place of being answered.
+    // A stage that is down keeps its mode, or a question would be drawn in index of being answered.
     modes: Object.keys(MODE_ROLES).filter((mode) => health.stages.some(({ role }) => role === MODE_ROLES[mode])),
     ready: { chat: health.outputs.includes("text"), draw: health.outputs.includes("image") },
     speaks: health.outputs.includes("audio"),

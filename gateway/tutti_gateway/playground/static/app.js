@@ -1,6 +1,6 @@
 // The conversation, and what each key and button does to it.
-import { checkKey, describe, keepKey, KeyError } from "./api.js";
-import { chatOptions, inputs, mode, offer } from "./controls.js";
+import { checkKey, describe, storeKey, KeyError } from "./api.js";
+import { chatOptions, inputs, mode, showModel } from "./controls.js";
 import { byId, element, show } from "./dom.js";
 import { discard, partOf, pauseAll, refusal } from "./media.js";
 import { allowSound } from "./player.js";
@@ -12,11 +12,11 @@ const [text, problem, scroller] = ["text", "problem", "scroller"].map(byId);
 
 let history = [];
 let attached = [];
-// The turn that is being written or heard.
+// The turn that is being generated or played.
 let current = null;
 // Settles once the last turn is in the history.
 let written = Promise.resolve();
-// A promise of the recording under way. It is set before the browser asks for the microphone.
+// A promise of the recording in progress. It is set before the browser asks for the microphone.
 let recording = null;
 let followsEnd = true;
 
@@ -29,7 +29,7 @@ async function send() {
   const [words, files] = [text.value.trim(), attached];
   if (mode() === "draw" && files.length) return show(problem, "A picture is drawn from words alone. Remove the files.");
   if (!words && !files.length) return;
-  fill("", []);
+  setComposer("", []);
   stop();
   const turn = (current = new Turn(words, files));
   byId("welcome").hidden = true;
@@ -54,7 +54,7 @@ async function answer(turn, words, files, messages) {
     if (turn.stopped) return turn.note("Stopped.");
     turn.note(error.message || "This server needs an API key.", "problem");
     byId("announcer").textContent = error.message;
-    if (!text.value && !attached.length) fill(words, files);
+    if (!text.value && !attached.length) setComposer(words, files);
     if (error instanceof KeyError) askForKey(true);
   }
 }
@@ -80,7 +80,7 @@ function stop() {
   pauseAll();
 }
 
-function fill(words, files) {
+function setComposer(words, files) {
   text.value = words;
   attached = files;
   byId("attachments").replaceChildren(...files.map(chip));
@@ -88,7 +88,7 @@ function fill(words, files) {
 
 function chip(file) {
   const onclick = () => {
-    fill(text.value, attached.filter((other) => other !== file));
+    setComposer(text.value, attached.filter((other) => other !== file));
     text.focus();
   };
   const remove = element("button", { type: "button", ariaLabel: `Remove ${file.name}`, onclick }, "×");
@@ -98,7 +98,7 @@ function chip(file) {
 function attach(files) {
   const refusals = files.map((file) => {
     const reason = refusal(file, attached, inputs());
-    if (!reason) fill(text.value, [...attached, file]);
+    if (!reason) setComposer(text.value, [...attached, file]);
     return reason;
   });
   show(problem, refusals.filter(Boolean).join(" "));
@@ -134,7 +134,7 @@ function askForKey(isNeeded) {
   (isNeeded ? byId("key") : text).focus();
 }
 
-async function enter() {
+async function signIn() {
   const error = await checkKey().then(() => null, (failure) => failure);
   show(problem, error instanceof KeyError ? error.message : "");
   askForKey(error instanceof KeyError);
@@ -143,7 +143,7 @@ async function enter() {
 async function watchServer() {
   try {
     const { problem: reason, ...model } = await describe();
-    offer(model);
+    showModel(model);
     show(byId("health"), reason);
   } catch (error) {
     show(byId("health"), error.message);
@@ -157,9 +157,9 @@ byId("composer").onsubmit = (event) => {
 };
 byId("key-form").onsubmit = (event) => {
   event.preventDefault();
-  keepKey(byId("key").value.trim());
+  storeKey(byId("key").value.trim());
   byId("key").value = "";
-  enter();
+  signIn();
 };
 text.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -213,4 +213,4 @@ const follower = new ResizeObserver(() => followsEnd && scroller.scrollTo(0, scr
 for (const growing of [byId("turns"), scroller]) follower.observe(growing);
 
 await watchServer();
-await enter();
+await signIn();

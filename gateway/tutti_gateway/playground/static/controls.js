@@ -22,13 +22,13 @@ export function chatOptions() {
   return { ...sound, modalities: ["text", "audio"], audio: { voice: dataset.voice, format: "pcm16" } };
 }
 
-export function offer(described) {
+export function showModel(described) {
   // Rebuilding a control would close it, or take its focus.
   if (JSON.stringify(described) === JSON.stringify(model)) return;
   model = described;
   byId("model").textContent = byId("model").title = model.model;
   if (model.speaks) listVoices();
-  arrange();
+  updateControls();
 }
 
 function listVoices() {
@@ -44,7 +44,7 @@ function listVoices() {
   if (!select.value) select.selectedIndex = 0;
 }
 
-function arrange() {
+function updateControls() {
   const [draws, takes] = [mode() === "draw", inputs()];
   const shown = {
     modes: model.modes.length > 1,
@@ -60,18 +60,18 @@ function arrange() {
   byId("send").disabled = !ready;
   byId("files").accept = takes.map((kind) => `${kind}/*`).join();
   byId("text").placeholder = draws ? "Describe a picture" : "Ask anything";
-  show(byId("abilities"), ready ? invitation(draws, takes) : "Waiting for the model…");
+  show(byId("abilities"), ready ? welcomeText(draws, takes) : "Waiting for the model…");
   byId("examples").replaceChildren(...(ready ? EXAMPLES[mode()] : []).map((x) => element("button", {}, x)));
 }
 
-function invitation(draws, takes) {
+function welcomeText(draws, takes) {
   if (draws) return "Describe a picture, and watch it being drawn.";
   const ways = takes.includes("audio") ? "Type or speak" : "Type a question";
   const attach = takes.length ? `, or attach ${anyOf(takes)}` : "";
   return `${ways}${attach}.${model.speaks ? " The reply is spoken while it is still being written." : ""}`;
 }
 
-byId("modes").onchange = arrange;
+byId("modes").onchange = updateControls;
 byId("more").onclick = () => {
   byId("options").hidden = !byId("options").hidden;
   byId("more").ariaExpanded = String(!byId("options").hidden);

@@ -7,8 +7,8 @@ export function element(tag, properties = {}, ...children) {
 
 export const byId = (id) => document.getElementById(id);
 
-// Shows a text in its place, or hides the place if there is none.
-export function show(place, text) {
-  if (place.textContent !== text) place.textContent = text;
-  place.hidden = !text;
+// Shows the text in a node, or hides the node if the text is empty.
+export function show(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+  node.hidden = !text;
 }

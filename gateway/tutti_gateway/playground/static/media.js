@@ -30,7 +30,7 @@ export function partOf(file) {
     const reader = new FileReader();
     reader.onload = () => resolve({ type, [type]: { url: reader.result } });
     reader.onerror = () => reject(new Error(`${file.name} cannot be read. Attach it again.`));
-    // Without its type, which may hold a comma. The server goes by the bytes.
+    // Without its type, which may hold a comma. The server detects the format from the bytes.
     reader.readAsDataURL(new Blob([file]));
   });
 }
@@ -45,8 +45,8 @@ export function pauseAll(except) {
   for (const media of document.querySelectorAll("audio, video")) if (media !== except) media.pause();
 }
 
-// Empties a part of the page, and lets the browser forget its files.
-export function discard(place) {
-  for (const media of place.querySelectorAll("[src^='blob:']")) URL.revokeObjectURL(media.src);
-  place.replaceChildren();
+// Empties a part of the page, and frees its blob URLs.
+export function discard(node) {
+  for (const media of node.querySelectorAll("[src^='blob:']")) URL.revokeObjectURL(media.src);
+  node.replaceChildren();
 }

@@ -1,6 +1,6 @@
 // Plays a reply's 16-bit PCM piece by piece, as it arrives.
 const SAMPLE_RATE = 24000;
-// Room for the first piece to reach the sound card whole.
+// A short delay, so that the start of the first piece is not cut off.
 const LEAD_SECONDS = 0.05;
 
 let context;

@@ -4,8 +4,8 @@ import { element } from "./dom.js";
 export const duration = (seconds) =>
   seconds < 0.9995 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(2)} s`;
 
-// A stage counts on its own clock, from its first input, so its first output is what places it on the
-// gateway's. The thinker's is the first token, code2wav's the first audio, and the talker's starts code2wav.
+// Each stage has its own clock, so its first output aligns it with the gateway's. That is the first token
+// for the thinker, the first audio for code2wav, and the start of code2wav for the talker.
 function spansOf(timings) {
   const firstOutputs = { thinker: timings.first_text_seconds, code2wav: timings.first_audio_seconds };
   const spans = [];
@@ -23,14 +23,14 @@ export function replyTimeline(timings) {
     { name: "First token", role: "thinker", at: timings.first_text_seconds },
     { name: "First audio", role: "code2wav", at: timings.first_audio_seconds },
   ].filter((mark) => mark.at !== undefined);
-  const facts = [["Tokens", `${timings.completion_tokens}`]];
-  if (timings.audio_seconds) facts.push(["Speech", duration(timings.audio_seconds)]);
-  return timeline(spansOf(timings), marks, timings.total_seconds, facts);
+  const extras = [["Tokens", `${timings.completion_tokens}`]];
+  if (timings.audio_seconds) extras.push(["Speech", duration(timings.audio_seconds)]);
+  return timeline(spansOf(timings), marks, timings.total_seconds, extras);
 }
 
-export function timeline(spans, marks, total, facts) {
+export function timeline(spans, marks, total, extras) {
   const scale = Math.max(total, ...spans.map((span) => span.start + span.length));
-  const rows = spans.map((span) => {
+  const tracks = spans.map((span) => {
     const pins = marks.map((mark) => placed(`mark ${mark.role}`, mark.at, 0, scale));
     return element(
       "div",
@@ -40,12 +40,12 @@ export function timeline(spans, marks, total, facts) {
       element("span", {}, duration(span.length)),
     );
   });
-  const figures = [...marks.map((x) => [x.name, duration(x.at), x.role]), ["Total", duration(total)], ...facts];
+  const figures = [...marks.map((x) => [x.name, duration(x.at), x.role]), ["Total", duration(total)], ...extras];
   return element(
     "figure",
     { className: "timeline", ariaLabel: "Timeline of the stages" },
     element("dl", {}, ...figures.map(figure)),
-    ...rows,
+    ...tracks,
     element("figcaption", {}, "A bar is pale until its stage's first output."),
   );
 }

@@ -44,10 +44,10 @@ export class Turn {
       if (delta.audio?.data) this.#player.play(decodeBase64(delta.audio.data));
       if (finish_reason === "length") this.note("The reply was cut short: the model's room for it ran out.");
       if (chunk.timings) {
-        // The server hears the whole conversation again, and this turn's recordings come last.
+        // The server transcribes the whole conversation again, and this turn's recordings come last.
         const recordings = this.#question.querySelectorAll("audio").length;
-        for (const heard of recordings ? chunk.transcripts.slice(-recordings) : []) {
-          this.#question.append(element("p", { className: "heard", dir: "auto" }, `Heard: ${heard.trim()}`));
+        for (const transcript of recordings ? chunk.transcripts.slice(-recordings) : []) {
+          this.#question.append(element("p", { className: "heard", dir: "auto" }, `Heard: ${transcript.trim()}`));
         }
         this.#reply.append(replyTimeline(chunk.timings));
       }
@@ -81,7 +81,7 @@ export class Turn {
     }
   }
 
-  // Offers the speech for replay, and waits until it has been heard.
+  // Offers the speech for replay, and waits until it has been played.
   async finish() {
     const speech = this.#player.file();
     if (speech) this.#words.after(view(speech, "The spoken reply"));

@@ -1,4 +1,4 @@
-"""A Realtime client for tests: OpenAI's own, with each event held to the SDK's types."""
+"""A Realtime client for tests: OpenAI's own, with each event checked against the SDK's types."""
 
 import asyncio
 import base64

@@ -1,4 +1,4 @@
-"""/v1/realtime with the default model: real ears, words and voice."""
+"""/v1/realtime with the default model: real ASR, LLM and TTS."""
 
 import subprocess
 import sys

@@ -24,16 +24,20 @@ _SAYINGS = (
 _TOKENS = 10
 
 
-class ClearError(Exception):
-    """The server said that a stage is away."""
+class StageUnavailableError(Exception):
+    """The server reported that a stage is down."""
 
 
 def _raise(error):
-    raise ClearError(error["message"]) if error["code"] == "stage_unavailable" else AssertionError(error)
+    raise (
+        StageUnavailableError(error["message"])
+        if error["code"] == "stage_unavailable"
+        else AssertionError(error)
+    )
 
 
-class Asker(contextlib.AsyncExitStack):
-    # Each kind of request, and how often it comes. Hearing costs the most.
+class Client(contextlib.AsyncExitStack):
+    # Each kind of request, and how often it comes. ASR costs the most.
     MIX = (
         ("text", 4),
         ("text_stream", 5),
@@ -43,7 +47,7 @@ class Asker(contextlib.AsyncExitStack):
         ("grpc_spoken", 3),
         ("speech", 2),
         ("grpc_speech", 2),
-        ("heard", 2),
+        ("audio_question", 2),
         ("realtime", 1),
         ("transcript", 0.3),
         ("grpc_transcript", 0.3),
@@ -73,7 +77,7 @@ class Asker(contextlib.AsyncExitStack):
     def spoken_stream(self, n):
         return self._streamed(_chat(n, speaks=True))
 
-    def heard(self, n):
+    def audio_question(self, n):
         part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(self._sounds[n]).decode()}}
         return self._streamed(_chat(n, speaks=True) | {"messages": [{"role": "user", "content": [part]}]})
 
@@ -106,8 +110,8 @@ class Asker(contextlib.AsyncExitStack):
             try:
                 async for data in response.aiter_bytes():
                     yield data
-            except httpx.RemoteProtocolError as error:  # Raw sound has no other way to tell of a failure.
-                raise ClearError(str(error)) from error
+            except httpx.RemoteProtocolError as error:  # Raw audio has no other way to report a failure.
+                raise StageUnavailableError(str(error)) from error
 
     async def realtime(self, n):
         async with realtime_client.connect(self._url) as client:
