@@ -20,7 +20,9 @@ from tests.support.qwen_media import film
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.media.cancel import never
 from tutti_thinker.media.patches import VisionSpec
-from tutti_thinker.media.video import plan_video, probe_video, video_patches
+from tutti_thinker.media.video.patches import video_patches
+from tutti_thinker.media.video.plan import plan_video
+from tutti_thinker.media.video.probe import probe_video
 
 _PIXELS = 128 * 32 * 32
 _SHORT = 4

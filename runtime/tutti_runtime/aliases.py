@@ -26,7 +26,8 @@ MOVED_MODULES = {
     "tutti_runtime.tiny.qwen_image": "tutti_runtime.families.qwen_image.tiny",
     "tutti_runtime.tokenless": "tutti_runtime.stage.unused_sampling",
     # The thinker
-    "tutti_thinker.encoders": "tutti_thinker.media.encoders",
+    "tutti_thinker.encoders": "tutti_thinker.media.vision_encoder",
+    "tutti_thinker.families.qwen_omni": "tutti_thinker.families.qwen_omni_base",
     "tutti_thinker.layout": "tutti_thinker.prompt.layout",
     # The talker
     "tutti_talker.engine_talker": "tutti_talker.autoregressive.engine_talker",

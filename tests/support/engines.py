@@ -12,11 +12,11 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.stage.clock import Clock
 from tutti_thinker.media.cache import MediaCache
-from tutti_thinker.media.media_encoder import Senses
 from tutti_thinker.media.workers import Workers
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.prompt.layout import lay_out
-from tutti_thinker.prompt.reader import PromptReader
+from tutti_thinker.prompt.media_encoder import Senses
+from tutti_thinker.prompt.processor import PromptReader
 from tutti_thinker.prompt.tokenizer import load_vocabulary
 
 SMOL = catalogue.PRESETS["compact"].checkpoint

@@ -12,7 +12,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.loop import StepLoop, Update
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.output.reply import Reply
-from tutti_thinker.vllm import load_vllm_engine
+from tutti_thinker.vllm.loader import load_vllm_engine
 
 
 class ReplyEngine(Protocol):

@@ -16,7 +16,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
-from tutti_thinker.media.encoders import Eyes, OwnEars
+from tutti_thinker.media.vision_encoder import Eyes, OwnEars
 from tutti_thinker.prompt.layout import Timeline
 
 _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "repetition_penalty")

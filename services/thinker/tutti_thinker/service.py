@@ -25,13 +25,13 @@ from tutti_thinker.asr.transcriber import Ears
 from tutti_thinker.engines import choose_engine
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.media.cache import MediaCache
-from tutti_thinker.media.media_encoder import Senses
 from tutti_thinker.media.workers import Workers
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.output.talker_feed import offered_tensors
 from tutti_thinker.prompt import task_prompts
 from tutti_thinker.prompt.layout import PromptRows, lay_out
-from tutti_thinker.prompt.reader import PromptReader
+from tutti_thinker.prompt.media_encoder import Senses
+from tutti_thinker.prompt.processor import PromptReader
 from tutti_thinker.prompt.tokenizer import load_vocabulary
 
 

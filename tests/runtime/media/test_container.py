@@ -19,7 +19,7 @@ from tests.support.pictures import frames, picture, video
 from tests.support.processes import HOST, clean_environment
 from tutti.errors import InvalidRequestError
 from tutti_runtime.media.audio import decode_audio
-from tutti_thinker.media.video_probe import probe_video
+from tutti_thinker.media.video.probe import probe_video
 
 SCRIPTS = {
     "concat": "ffconcat version 1.0\nfile '{}'\n",

@@ -17,7 +17,7 @@ from tutti_runtime.media.cancel import CancelledError
 from tutti_thinker.asr.pauses import has_sound, loud_span, quietest
 from tutti_thinker.asr.whisper_decode import Reading, Task, Window, repeating_tail
 from tutti_thinker.asr.whisper_model import WhisperModel
-from tutti_thinker.asr.whisper_tokens import Vocabulary
+from tutti_thinker.asr.whisper_tokenizer import Vocabulary
 from tutti_thinker.media import RATE
 
 _FULL_WINDOW = 30 * RATE

@@ -12,7 +12,7 @@ from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import stop_if
 from tutti_thinker.asr.pauses import loud_span
 from tutti_thinker.asr.whisper_model import WhisperModel
-from tutti_thinker.asr.whisper_tokens import SECONDS_PER_TIMESTAMP, Vocabulary
+from tutti_thinker.asr.whisper_tokenizer import SECONDS_PER_TIMESTAMP, Vocabulary
 from tutti_thinker.media import RATE
 
 Logits = NDArray[np.float32]

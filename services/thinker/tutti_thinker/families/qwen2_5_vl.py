@@ -8,7 +8,7 @@ from tutti.hub import ModelFiles
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.media.encoders import VisionEncoder
+from tutti_thinker.media.vision_encoder import VisionEncoder
 from tutti_thinker.prompt.layout import Timeline, marker_ids
 
 

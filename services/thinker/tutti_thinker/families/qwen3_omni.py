@@ -14,7 +14,7 @@ from tutti.hub import ModelFiles
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
-from tutti_thinker.families.qwen_omni import QwenOmniThinker
+from tutti_thinker.families.qwen_omni_base import QwenOmniThinker
 from tutti_thinker.prompt.layout import Timeline, marker_ids
 
 

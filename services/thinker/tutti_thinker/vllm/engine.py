@@ -28,13 +28,13 @@ from tutti_runtime.stage.frames import from_wire
 from tutti_runtime.stage.meter import meter
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.output.reply import FRAME_ROWS, Reply
-from tutti_thinker.vllm import states
+from tutti_thinker.vllm import states_connector
 from tutti_thinker.vllm.arguments import engine_arguments
-from tutti_thinker.vllm.folder import model_folder, spare_rows
-from tutti_thinker.vllm.lifeline import POLL_SECONDS
-from tutti_thinker.vllm.media import engine_input
+from tutti_thinker.vllm.model_folder import model_folder, spare_rows
+from tutti_thinker.vllm.multimodal import engine_input
 from tutti_thinker.vllm.plugin import Sampler, sampling_params
-from tutti_thinker.vllm.reports import Reports
+from tutti_thinker.vllm.stat_logger import Reports
+from tutti_thinker.vllm.watchdog import POLL_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -197,8 +197,8 @@ def _start_vllm(family: ThinkerFamily, files: ModelFiles, reports: Reports) -> A
     _check_names(arguments)
     if family.states_name:
         arguments["kv_transfer_config"] = KVTransferConfig(
-            kv_connector=states.StatesConnector.__name__,
-            kv_connector_module_path=states.__name__,
+            kv_connector=states_connector.StatesConnector.__name__,
+            kv_connector_module_path=states_connector.__name__,
             kv_role="kv_producer",
         )
     try:

@@ -18,8 +18,8 @@ from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.engine.sampler import SampleSpec, sample
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.output.sampling_state import Choices
-from tutti_thinker.vllm.folder import ARCHITECTURE
-from tutti_thinker.vllm.lifeline import follow_stage
+from tutti_thinker.vllm.model_folder import ARCHITECTURE
+from tutti_thinker.vllm.watchdog import follow_stage
 
 follow_stage()
 ModelRegistry.register_model(ARCHITECTURE, "tutti_thinker.vllm.model:MediaThinker")

@@ -16,7 +16,9 @@ from tutti_runtime.media.cancel import never
 from tutti_thinker.media.patches import VisionSpec
 from tutti_thinker.media.picture import picture_patches, plan_picture
 from tutti_thinker.media.truncation import is_truncated
-from tutti_thinker.media.video import plan_video, probe_video, video_patches
+from tutti_thinker.media.video.patches import video_patches
+from tutti_thinker.media.video.plan import plan_video
+from tutti_thinker.media.video.probe import probe_video
 
 SPEC, OPTIONS = VisionSpec(), MediaOptions(max_pixels=4000, max_frames=4)
 SOUND = np.sin(np.arange(6000) / 5) / 2

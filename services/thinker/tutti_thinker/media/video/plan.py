@@ -8,7 +8,7 @@ import torch
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_thinker.media.patches import Plan, Size, VisionSpec, bounds, chosen_size, grown, option, shrunk
-from tutti_thinker.media.video_probe import MAX_FRAMES, VideoInfo
+from tutti_thinker.media.video.probe import MAX_FRAMES, VideoInfo
 
 # The defaults of the models' authors.
 _FPS = 2.0

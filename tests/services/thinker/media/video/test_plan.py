@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_thinker.media.patches import VisionSpec
-from tutti_thinker.media.video import VideoInfo, plan_video
+from tutti_thinker.media.video.plan import plan_video
+from tutti_thinker.media.video.probe import VideoInfo
 
 
 def planned(seconds, max_tokens=None, size=(1080, 1920), patch=14, **options):

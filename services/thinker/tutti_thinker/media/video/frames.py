@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tutti_runtime.media.cancel import Cancelled, stop_if
 from tutti_runtime.media.container import decoded, read_packets
-from tutti_thinker.media.video_probe import Packets, VideoInfo, all_frames, invalid_video, open_video
+from tutti_thinker.media.video.probe import Packets, VideoInfo, all_frames, invalid_video, open_video
 
 Frames = Generator[av.VideoFrame, None, None]
 

@@ -15,11 +15,9 @@ from torch.nn.functional import interpolate
 from tutti_runtime.media.cancel import Cancelled
 from tutti_thinker.media.patches import Pixels, Plan, VisionSpec, step_patches
 from tutti_thinker.media.picture import on_white
-from tutti_thinker.media.video_frames import chosen_frames
-from tutti_thinker.media.video_plan import frame_numbers, plan_video
-from tutti_thinker.media.video_probe import VideoInfo, invalid_video, probe_video
-
-__all__ = ["VideoInfo", "plan_video", "probe_video", "video_patches"]
+from tutti_thinker.media.video.frames import chosen_frames
+from tutti_thinker.media.video.plan import frame_numbers
+from tutti_thinker.media.video.probe import VideoInfo, invalid_video
 
 
 def video_patches(

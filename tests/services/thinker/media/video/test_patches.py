@@ -19,9 +19,12 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.media.audio import decode_audio
 from tutti_runtime.media.cancel import CancelledError, never
-from tutti_thinker.media import video_frames, video_probe
 from tutti_thinker.media.patches import VisionSpec
-from tutti_thinker.media.video import plan_video, probe_video, video_patches
+from tutti_thinker.media.video import frames as video_frames
+from tutti_thinker.media.video import probe as video_probe
+from tutti_thinker.media.video.patches import video_patches
+from tutti_thinker.media.video.plan import plan_video
+from tutti_thinker.media.video.probe import probe_video
 
 SPEC = VisionSpec()
 # Two steps of 8-bit colour: torch and Pillow round differently.

@@ -20,10 +20,12 @@ from tutti_runtime.media.cancel import Cancelled
 from tutti_thinker.asr.transcriber import Ears
 from tutti_thinker.media import RATE
 from tutti_thinker.media.cache import MediaCache
-from tutti_thinker.media.encoders import Eyes, OwnEars, VisionEncoder
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.truncation import is_truncated
-from tutti_thinker.media.video import VideoInfo, plan_video, probe_video, video_patches
+from tutti_thinker.media.video.patches import video_patches
+from tutti_thinker.media.video.plan import plan_video
+from tutti_thinker.media.video.probe import VideoInfo, probe_video
+from tutti_thinker.media.vision_encoder import Eyes, OwnEars, VisionEncoder
 from tutti_thinker.media.workers import Workers
 from tutti_thinker.prompt.layout import Features
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from tutti.errors import InvalidRequestError, quoted
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Modality, Notice
-from tutti_thinker.media.media_encoder import File, Senses
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.prompt.layout import Features, Item, PromptRows, Timeline, lay_out
+from tutti_thinker.prompt.media_encoder import File, Senses
 from tutti_thinker.prompt.tokenizer import Turn, Vocabulary
 
 _ROLES = ("system", "user", "assistant", "tool")
