@@ -55,6 +55,9 @@ MOVED_MODULES = {
 
 # An old MODULE:NAME, and the new one. The old module may have moved, or may still be there.
 RENAMED = {
+    "tutti_thinker.encoders:AudioEncoder": "tutti_thinker.media.audio_encoder:AudioEncoder",
+    "tutti_thinker.encoders:Eyes": "tutti_thinker.media.vision_encoder:VisionEncoderProtocol",
+    "tutti_thinker.encoders:OwnEars": "tutti_thinker.media.audio_encoder:AudioEncoderProtocol",
     "tutti_runtime.engine.sampler:Draw": "tutti_runtime.engine.sampler:SampleSpec",
     # The talker
     "tutti_talker.families.qwen2_5_omni:Qwen25Speech": (

@@ -16,7 +16,8 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
-from tutti_thinker.media.vision_encoder import Eyes, OwnEars
+from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
+from tutti_thinker.media.vision_encoder import VisionEncoderProtocol
 from tutti_thinker.prompt.layout import Timeline
 
 _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "repetition_penalty")
@@ -39,8 +40,8 @@ class ThinkerFamily(ABC):
     around_pictures = ""
     # A family that takes media sets these as it loads.
     timeline: Timeline | None = None
-    vision: Eyes | None = None
-    audio: OwnEars | None = None
+    vision: VisionEncoderProtocol | None = None
+    audio: AudioEncoderProtocol | None = None
 
     def __init__(
         self, files: ModelFiles, backend: Backend, settings: ModelSettings, *, with_decoder: bool = True

@@ -97,9 +97,9 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         clock = Clock()
         clock.mark_input()
         if start.say:
-            task_prompts.read_aloud(start, self._vocabulary, self._family)
+            task_prompts.read_aloud(start, self._vocabulary, self._family.end_ids)
         if start.frames.tensors:
-            task_prompts.prepare_for_speech(start.prompt, self._family)
+            task_prompts.prepare_for_speech(start.prompt, self._family.speech_system_prompt)
         reading = await self._prompts.read(start.prompt)
         clock.mark_prepared()
         start.prompt.ClearField("messages")

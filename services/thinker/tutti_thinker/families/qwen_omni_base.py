@@ -6,7 +6,8 @@ from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.media.vision_encoder import AudioEncoder, VisionEncoder
+from tutti_thinker.media.audio_encoder import AudioEncoder
+from tutti_thinker.media.vision_encoder import VisionEncoder
 
 
 class QwenOmniThinker(ThinkerFamily):

@@ -1,57 +1,33 @@
-"""transformers' vision and audio encoders, on a back end. Each gives [tokens, depth, hidden] on the host.
+"""Vision encoders: pixels in, embeddings [tokens, depth, hidden] on the host out.
 
-A family must load without PyAV and Pillow, as under `make check-gpu`, so only reading a file imports them.
+A family must load without Pillow, as under `make check-gpu`, so it is imported only to read a file.
 """
 
 import math
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import WhisperFeatureExtractor
 
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
-from tutti_runtime.layers.hf_modules import PackedLinear, load_module
-from tutti_thinker.media import RATE
+from tutti_runtime.layers.hf_modules import PackedLinear
+from tutti_thinker.media.encoder_loader import load_encoder
 from tutti_thinker.media.patches import Plan, VisionSpec, step_patches
 
-if TYPE_CHECKING:
-    from tutti_runtime.media.audio import Samples
-
-_HOP = 160
-# Anything shorter would leave no token after the encoder's strides.
-_LEAST_SAMPLES = RATE // 10
-_PIECE_FRAMES = 3000
 _PROBE_TOKENS_A_SIDE = 32
 
 
-def load_encoder(
-    kind: Any, config: dict[str, Any], checkpoint: Checkpoint, name: str, backend: Backend
-) -> Any:
-    settings = kind.config_class.from_dict(config, attn_implementation="sdpa")
-    return load_module(lambda: kind(settings), checkpoint, name, backend)
-
-
-class Eyes(Protocol):
+class VisionEncoderProtocol(Protocol):
     """Those that are a `VisionEncoder` take video too."""
 
     def plan_picture(self, data: bytes, options: MediaOptions, max_tokens: int | None) -> tuple[Plan, str]:
         """The size at which to look at it, and what was given up to come within `max_tokens`."""
 
     def see_picture(self, data: bytes, plan: Plan) -> Tensor: ...
-
-
-class OwnEars(Protocol):
-    @property
-    def tokens_per_second(self) -> float: ...
-
-    def __call__(self, samples: "Samples") -> Iterator[Tensor]:
-        """The features piece by piece."""
 
 
 class VisionEncoder:
@@ -100,45 +76,3 @@ class VisionEncoder:
         place = self._backend.place
         output = self._module(place(patches), place(torch.tensor([[1, *plan.grid[1:]]])))
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())], dim=1).cpu()
-
-
-class AudioEncoder:
-    def __init__(
-        self,
-        kind: Any,
-        config: dict[str, Any],
-        checkpoint: Checkpoint,
-        name: str,
-        backend: Backend,
-        *,
-        tokens_per_second: float,
-        pads_with_silence: bool,
-    ) -> None:
-        self.tokens_per_second = tokens_per_second
-        self._pads_with_silence = pads_with_silence
-        self._backend = backend
-        self._module = load_encoder(kind, config, checkpoint, name, backend)
-        sizes = self._module.config
-        self._extractor = WhisperFeatureExtractor(feature_size=sizes.num_mel_bins)
-        self._window = getattr(sizes, "n_window_infer", 2 * sizes.n_window)
-
-    def __call__(self, samples: "Samples") -> Iterator[Tensor]:
-        """No attention crosses a window, so a cut there changes nothing."""
-        mel, place = self._mel(samples), self._backend.place
-        step = self._window * math.ceil(_PIECE_FRAMES / self._window)
-        # The last piece keeps a whole window, since a shorter one alone would be padded differently.
-        for piece in mel.tensor_split(list(range(step, mel.shape[1] - self._window, step)), dim=1):
-            output = self._module(place(piece), feature_lens=place(torch.tensor([piece.shape[1]])))
-            yield output.last_hidden_state[:, None].cpu()
-
-    def _mel(self, samples: "Samples") -> Tensor:
-        samples = np.pad(samples, (0, max(0, _LEAST_SAMPLES - len(samples))))
-        frames = len(samples) // _HOP
-        if self._pads_with_silence:
-            # The authors pad to 300 s and mask. Only the frames that touch the sound can tell.
-            frames, samples = math.ceil(len(samples) / _HOP), np.pad(samples, (0, 5 * _HOP))
-        found = self._extractor(
-            samples, sampling_rate=RATE, padding="do_not_pad", truncation=False, return_tensors="pt"
-        )
-        mel: Tensor = found.input_features[0, :, :frames]
-        return mel

@@ -19,13 +19,14 @@ from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_runtime.media.cancel import Cancelled
 from tutti_thinker.asr.transcriber import Ears
 from tutti_thinker.media import RATE
+from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.truncation import is_truncated
 from tutti_thinker.media.video.patches import video_patches
 from tutti_thinker.media.video.plan import plan_video
 from tutti_thinker.media.video.probe import VideoInfo, probe_video
-from tutti_thinker.media.vision_encoder import Eyes, OwnEars, VisionEncoder
+from tutti_thinker.media.vision_encoder import VisionEncoder, VisionEncoderProtocol
 from tutti_thinker.media.workers import Workers
 from tutti_thinker.prompt.layout import Features
 
@@ -47,8 +48,8 @@ class _Transcript:
 
 @dataclass(frozen=True)
 class Senses:
-    vision: Eyes | None
-    audio: OwnEars | None
+    vision: VisionEncoderProtocol | None
+    audio: AudioEncoderProtocol | None
     ears: Ears | None
     workers: Workers
     cache: MediaCache

@@ -4,25 +4,23 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Message, Part, Prompt, Recording
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Sampling, StageDone
 from tutti.v1.thinker_pb2 import ThinkStart
-from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.prompt.tokenizer import Vocabulary
 
 # Far above the fastest speech. It only ends a transcript that has fallen into a loop.
 _TRANSCRIPT_TOKENS_PER_SECOND = 20
 
 
-def prepare_for_speech(prompt: Prompt, family: ThinkerFamily) -> None:
-    family_words = family.speech_system_prompt
-    if family_words and prompt.messages and all(message.role != "system" for message in prompt.messages):
-        prompt.messages.insert(0, Message(role="system", parts=[Part(text=family_words)]))
+def prepare_for_speech(prompt: Prompt, system_prompt: str) -> None:
+    if system_prompt and prompt.messages and all(message.role != "system" for message in prompt.messages):
+        prompt.messages.insert(0, Message(role="system", parts=[Part(text=system_prompt)]))
 
 
-def read_aloud(start: ThinkStart, vocabulary: Vocabulary, family: ThinkerFamily) -> None:
+def read_aloud(start: ThinkStart, vocabulary: Vocabulary, model_end_ids: set[int]) -> None:
     """Makes `start.say` the forced answer to a question that asks for just that."""
     if start.HasField("prompt") or start.resume_token_ids:
         raise InvalidRequestError("`say` takes the place of a prompt. Send one or the other.", param="say")
     start.prompt.messages.add(role="user", parts=[Part(text=f"Read this aloud, word for word:\n{start.say}")])
-    end = min(vocabulary.end_ids or family.end_ids)
+    end = min(vocabulary.end_ids or model_end_ids)
     start.resume_token_ids.extend([*vocabulary.encode_text(start.say), end])
 
 

@@ -1,4 +1,4 @@
-"""The thinker on stock vLLM, through its plugin points. Only this file and `arguments` load without vLLM."""
+"""Checks that vLLM can run this thinker, sets its environment, and only then imports it."""
 
 import importlib.util
 import logging
@@ -12,7 +12,7 @@ from tutti_thinker.vllm.arguments import further_arguments
 from tutti_thinker.vllm.watchdog import STAGE_VARIABLE
 
 if TYPE_CHECKING:
-    from tutti_thinker.engines import ReplyEngine
+    from tutti_thinker.vllm.engine import VllmEngine
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ VERSION = "0.32.0"
 _REMEDY = f"Run `pip install vllm=={VERSION}` in the thinker's environment, or leave out --engine vllm."
 
 
-def load_vllm_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> type["ReplyEngine"]:
+def load_vllm_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> type["VllmEngine"]:
     if family.fillers:
         raise SetupError(
             f"--engine vllm cannot run {family.__name__}, which must keep step with its talker: vLLM cannot "

@@ -18,9 +18,9 @@ from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
 from tutti_thinker.media import RATE
+from tutti_thinker.media.encoder_loader import load_encoder
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.picture import read_picture
-from tutti_thinker.media.vision_encoder import load_encoder
 
 T = TypeVar("T")
 
