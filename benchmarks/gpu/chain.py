@@ -24,7 +24,7 @@ from tutti_thinker.families.qwen2_5_omni import Qwen25OmniThinker
 from tutti_thinker.families.qwen3_omni import Qwen3OmniThinker
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.prompt.layout import lay_out
-from tutti_thinker.prompt.tokenizer import load_vocabulary
+from tutti_thinker.prompt.tokenizer import load_tokenizer
 
 _FAMILIES = {
     "qwen2_5_omni": (Qwen25OmniThinker, Qwen25OmniTalker, Qwen25OmniVocoder),
@@ -39,7 +39,7 @@ class Chain:
         thinker, talker, vocoder = _FAMILIES[model.model_type]
         backend = new_backend(dtype)
         self._family = thinker(model.files(), backend, StageSettings())
-        self._vocabulary = load_vocabulary(model.files())
+        self._tokenizer = load_tokenizer(model.files())
         self._thinker = Engine(self._family, backend)
         backend = new_backend(dtype)
         self._network, self._speech_type = talker.network_type(model, backend), talker.speech_type
@@ -55,7 +55,9 @@ class Chain:
             _pass_on(own, RowReader(self._network.profile.takes), speech)
             speech.end_input()
         codes, talking = _run_alone(self._talker, speeches)
-        assert {reply.choices.count for reply in replies} == {tokens} and set(map(len, codes)) == {steps}
+        assert {reply.sampling_state.count for reply in replies} == {tokens} and set(map(len, codes)) == {
+            steps
+        }
         return thinking, talking
 
     def first_audio(self, prompt, tokens, steps, **sampling):
@@ -91,7 +93,7 @@ class Chain:
             frames={"tensors": [x.name for x in profile.takes], "lead_token_ids": profile.lead_token_ids},
         )
         rows = lay_out(prompt, [], self._family.timeline)
-        return Reply(rows, start, self._family, self._vocabulary, self._thinker.max_model_len, Clock())
+        return Reply(rows, start, self._family, self._tokenizer, self._thinker.max_model_len, Clock())
 
     def _speech(self, steps, **sampling):
         start = TalkStart(sampling=Sampling(max_tokens=steps, ignore_eos=True, seed=0, **sampling))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import golden, qwen_media
-from tests.support.engines import LocalThinker, prompt_reader
+from tests.support.engines import LocalThinker, prompt_processor
 from tests.support.mimi import tiny_mimi
 from tests.support.qwen import KINDS, tiny
 from tests.support.tiny import save_tiny
@@ -79,7 +79,9 @@ async def test_encoders_stored_in_float32_feed_a_bfloat16_model(folder_of, infos
     logits = []
     for dtype in ("bfloat16", "float32"):
         thinker = LocalThinker(folder_of(family), served=served, dtype=dtype)
-        rows = (await prompt_reader(thinker).read(Prompt(messages=[{"role": "user", "parts": parts}]))).rows
+        rows = (
+            await prompt_processor(thinker).process(Prompt(messages=[{"role": "user", "parts": parts}]))
+        ).rows
         assert len(rows.media) == len(kinds) > 0
         logits.append(thinker.answer(rows, max_tokens=1).logits[0].float())
     assert torch.cosine_similarity(*logits, dim=0) > 0.98

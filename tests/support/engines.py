@@ -15,9 +15,9 @@ from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.workers import Workers
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.prompt.layout import lay_out
-from tutti_thinker.prompt.media_encoder import Senses
-from tutti_thinker.prompt.processor import PromptReader
-from tutti_thinker.prompt.tokenizer import load_vocabulary
+from tutti_thinker.prompt.media_encoder import MediaEncoder
+from tutti_thinker.prompt.processor import PromptProcessor
+from tutti_thinker.prompt.tokenizer import load_tokenizer
 
 SMOL = catalogue.PRESETS["compact"].checkpoint
 
@@ -54,7 +54,7 @@ class LocalThinker:
         self.family = plugins.load("families.thinker", model.model_type, "family")(
             model.files(), self.backend, served or ModelSettings()
         )
-        self.vocabulary = load_vocabulary(model.files())
+        self.tokenizer = load_tokenizer(model.files())
         self.engine = Engine(self.family, self.backend)
 
     def new_engine(self, **settings):
@@ -68,7 +68,7 @@ class LocalThinker:
             sampling=settings, frames=frames, resume_token_ids=resume, takes_further=takes_further
         )
         rows = lay_out(prompt, [], self.family.timeline) if isinstance(prompt, list) else prompt
-        return WatchedReply(rows, start, self.family, self.vocabulary, self.engine.max_model_len, Clock())
+        return WatchedReply(rows, start, self.family, self.tokenizer, self.engine.max_model_len, Clock())
 
     def run(self, *replies):
         run_to_rest(self.engine, *replies)
@@ -108,16 +108,16 @@ def assert_same(reply, reference, tolerance=2e-4):
     torch.testing.assert_close(torch.stack(reply.logits), logits, atol=tolerance, rtol=0)
 
 
-def prompt_reader(thinker, cache_bytes=1 << 30, context=None, **item_limits):
+def prompt_processor(thinker, cache_bytes=1 << 30, context=None, **item_limits):
     family, context = thinker.family, context or thinker.engine.max_model_len
-    senses = Senses(
+    media_encoder = MediaEncoder(
         family.vision, family.audio, None, Workers(thinker.backend), MediaCache(cache_bytes), context
     )
-    return PromptReader(
-        thinker.vocabulary,
+    return PromptProcessor(
+        thinker.tokenizer,
         family.vocabulary_size,
         context,
-        senses,
+        media_encoder,
         family.timeline,
         item_limits,
         family.around_pictures,

@@ -6,7 +6,7 @@ from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer
 
 from tutti.hub import ModelFiles
-from tutti_thinker.prompt.tokenizer import load_vocabulary
+from tutti_thinker.prompt.tokenizer import load_tokenizer
 
 SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
@@ -33,7 +33,7 @@ LLAMA_3 = _template(_call("parameters"))
 PLAIN = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
 
-def save_vocabulary(folder, template, words=(), tags=TAGS):
+def save_tokenizer(folder, template, words=(), tags=TAGS):
     """Writes the files as Qwen3-Omni publishes them. Returns our vocabulary, and transformers' tokenizer."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     added = [*SPECIAL, *tags, *words]
@@ -49,5 +49,5 @@ def save_vocabulary(folder, template, words=(), tags=TAGS):
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
     (folder / "vocab.json").write_text(json.dumps({letter: n for n, letter in enumerate(letters)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")
-    tokenizer = AutoTokenizer.from_pretrained(folder, chat_template=template)
-    return load_vocabulary(ModelFiles(str(folder))), tokenizer
+    reference = AutoTokenizer.from_pretrained(folder, chat_template=template)
+    return load_tokenizer(ModelFiles(str(folder))), reference

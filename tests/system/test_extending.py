@@ -12,7 +12,7 @@ import pytest
 from tests.support.engines import LocalThinker, assert_same, reference_reply
 from tests.support.processes import ServerProcess, run_tutti
 from tests.support.tiny import random_prompt, save_tiny
-from tests.support.tool_templates import PLAIN, save_vocabulary
+from tests.support.tool_templates import PLAIN, save_tokenizer
 from tutti import catalogue
 from tutti_runtime.backends import Backend
 
@@ -62,7 +62,7 @@ def test_its_commands(package, tmp_path):
     checked = run_tutti("doctor", "--check", "--device", "mine")
     assert checked.returncode == 0, checked.stdout + checked.stderr
     (folder := tmp_path / "model").mkdir()
-    save_vocabulary(folder, PLAIN)
+    save_tokenizer(folder, PLAIN)
     save_tiny(folder, "mistral", vocab_size=300)
     with ServerProcess("serve", folder, "--device", "mine") as server:
         client = server.ready().client()

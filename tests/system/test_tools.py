@@ -9,7 +9,7 @@ import torch
 
 from tests.support.processes import ServerProcess, run_tutti
 from tests.support.tiny import save_tiny
-from tests.support.tool_templates import QWEN, save_vocabulary
+from tests.support.tool_templates import QWEN, save_tokenizer
 
 THOUGHT, ANSWER = "Nobody may hear this thought.", "Let me look."
 # A token decides the next, so none comes twice. The first is the prompt's last.
@@ -32,7 +32,7 @@ SPEECH = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format":
 def save_reciter(folder):
     """Its layers add nothing, and its head maps each token's one-hot embedding to the next token."""
     words = [word for word in CHAIN[1:] if not word.startswith("<")]
-    _, tokenizer = save_vocabulary(folder, QWEN, words)
+    _, tokenizer = save_tokenizer(folder, QWEN, words)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024}
     model = save_tiny(folder, "qwen3", **sizes, head_dim=8, tie_word_embeddings=False)
     with torch.no_grad():

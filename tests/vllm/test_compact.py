@@ -8,19 +8,19 @@ import pytest
 
 from tests.support.clips import question
 from tests.support.processes import describe, wait_for
-from tests.vllm.thinkers import Twins, on_vllm, text, think, tokens
+from tests.vllm.thinkers import ThinkerPair, on_vllm, text, think, tokens
 from tutti.v1.thinker_pb2 import ThinkRequest
 from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
 
 GREEDY = {"temperature": 0, "max_tokens": 16}
-DRAWN = {"temperature": 0.9, "top_p": 0.9, "top_k": 40, "seed": 5, "max_tokens": 12}
+SAMPLED = {"temperature": 0.9, "top_p": 0.9, "top_k": 40, "seed": 5, "max_tokens": 12}
 
 
 @pytest.fixture(scope="module")
-def twins():
+def pair():
     both = ["--asr-model", "openai/whisper-tiny", "--max-model-len", 2048, "--threads", 1]
-    with Twins("compact", both, [*on_vllm(128 << 20, "--thinker-"), "--enforce-eager"]) as twins:
-        yield twins
+    with ThinkerPair("compact", both, [*on_vllm(128 << 20, "--thinker-"), "--enforce-eager"]) as pair:
+        yield pair
 
 
 def ask(words):
@@ -28,8 +28,8 @@ def ask(words):
 
 
 @pytest.mark.parametrize("words", ["What is the capital of France?", "Übersetze 你好."])
-def test_greedy_text_and_logprobs_are_the_native_ones(twins, words):
-    answer = twins.agree(prompt=ask(words), sampling=GREEDY | {"logprobs": 20}, frames={})
+def test_greedy_text_and_logprobs_are_the_native_ones(pair, words):
+    answer = pair.agree(prompt=ask(words), sampling=GREEDY | {"logprobs": 20}, frames={})
     assert text(answer) == "".join(frame.text for frame in answer["frame"]) != ""
     assert {len(delta.top_logprobs) for delta in answer["delta"]} == {20}
 
@@ -37,8 +37,8 @@ def test_greedy_text_and_logprobs_are_the_native_ones(twins, words):
 @pytest.mark.parametrize(
     "sampling",
     [
-        DRAWN | {"logprobs": 0},
-        DRAWN | {"temperature": 2, "top_p": 1, "top_k": 0, "logprobs": 2},
+        SAMPLED | {"logprobs": 0},
+        SAMPLED | {"temperature": 2, "top_p": 1, "top_k": 0, "logprobs": 2},
         GREEDY | {"repetition_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 1},
         GREEDY | {"min_tokens": 14},
         GREEDY | {"ignore_eos": True},
@@ -46,21 +46,21 @@ def test_greedy_text_and_logprobs_are_the_native_ones(twins, words):
     ],
     ids=["seed", "unlikely tokens", "penalties", "min_tokens", "ignore_eos", "stop"],
 )
-def test_sampling_is_the_native_engines(twins, sampling):
+def test_sampling_is_the_native_engines(pair, sampling):
     prompt = ask("What is the capital of France?")
-    plain = think(twins.native, prompt=prompt, sampling=GREEDY)
-    answer = twins.agree(prompt=prompt, sampling=sampling)
+    plain = think(pair.native, prompt=prompt, sampling=GREEDY)
+    answer = pair.agree(prompt=prompt, sampling=sampling)
     assert tokens(answer) != tokens(plain) or answer["delta"][0].HasField("logprob")
 
 
-def test_a_resumed_reply_goes_on_as_it_would_have(twins):
-    start = {"prompt": ask("Tell me a story."), "sampling": DRAWN | {"frequency_penalty": 1}, "frames": {}}
-    whole = tokens(twins.agree(**start))
-    assert tokens(twins.agree(**start, resume_token_ids=whole[:5])) == whole[5:]
+def test_a_resumed_reply_goes_on_as_it_would_have(pair):
+    start = {"prompt": ask("Tell me a story."), "sampling": SAMPLED | {"frequency_penalty": 1}, "frames": {}}
+    whole = tokens(pair.agree(**start))
+    assert tokens(pair.agree(**start, resume_token_ids=whole[:5])) == whole[5:]
 
 
-def test_it_hears_through_whisper_and_answers_aloud(twins):
-    client, recording = twins.server.client(), question("What is the capital of France?")
+def test_it_hears_through_whisper_and_answers_aloud(pair):
+    client, recording = pair.server.client(), question("What is the capital of France?")
     assert "France" in client.audio.transcriptions.create(model="whisper-1", file=("a.wav", recording)).text
     part = {
         "type": "input_audio",
@@ -78,22 +78,22 @@ def test_it_hears_through_whisper_and_answers_aloud(twins):
     assert np.frombuffer(base64.b64decode(audio.data), "<i2").std() > 300
 
 
-def test_a_prompt_that_is_too_long_is_refused_as_on_the_native_engine(twins):
+def test_a_prompt_that_is_too_long_is_refused_as_on_the_native_engine(pair):
     with pytest.raises(grpc.RpcError, match="context holds 2048"):
-        think(twins.vllm, prompt={"token_ids": [40] * 2048})
+        think(pair.vllm, prompt={"token_ids": [40] * 2048})
 
 
-def test_cancellation_reaches_vllm(twins):
+def test_cancellation_reaches_vllm(pair):
     """The load figures are those of vLLM's own scheduler."""
-    twins.server.wait_until_idle()
+    pair.server.wait_until_idle()
     start = {"prompt": ask("Count."), "sampling": {"max_tokens": 1900, "ignore_eos": True}}
-    before = describe(twins.vllm).load
-    with grpc.insecure_channel(twins.vllm) as channel:
+    before = describe(pair.vllm).load
+    with grpc.insecure_channel(pair.vllm) as channel:
         call = ThinkerServiceStub(channel).Think(iter([ThinkRequest(start=start)]))
-        wait_for(lambda: describe(twins.vllm).load.blocks_used)
-        assert describe(twins.vllm).load.sequences == 1
+        wait_for(lambda: describe(pair.vllm).load.blocks_used)
+        assert describe(pair.vllm).load.sequences == 1
         call.cancel()
-    twins.server.wait_until_idle()
-    after = describe(twins.vllm).load
+    pair.server.wait_until_idle()
+    after = describe(pair.vllm).load
     assert 0 < after.steps - before.steps < 1000
     assert after.prefix_queries > before.prefix_queries and after.busy_seconds > before.busy_seconds

@@ -8,7 +8,7 @@ import pytest
 from tests.support.processes import describe
 from tests.support.qwen import OMNI_KINDS, tiny
 from tests.support.qwen_media import picture, sound, video
-from tests.vllm.thinkers import Twins, assert_same, on_vllm, rows, text, think, tokens, vllm_processes
+from tests.vllm.thinkers import ThinkerPair, assert_same, on_vllm, rows, text, think, tokens, vllm_processes
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 
 CONTEXT = 1500
@@ -18,19 +18,19 @@ GREEDY = {"temperature": 0, "max_tokens": 10, "logprobs": 5}
 @pytest.fixture(
     scope="module", params=[(kind, n) for n in (1, 2) for kind in OMNI_KINDS], ids="{0[0]}-{0[1]}".format
 )
-def twins(request):
+def pair(request):
     """Steps are short, so that they cut through media, and the cache holds little more than one context."""
     kind, ranks = request.param
     both = ["--max-model-len", CONTEXT, "--max-num-batched-tokens", 200, "--threads", 1]
     flags = [*on_vllm(prefix="--thinker-", num_gpu_blocks_override=110), "--tensor-parallel-size", ranks]
     # One rank runs the traced model, and two run it eagerly.
-    with Twins(tiny(kind), both, flags + ["--thinker-enforce-eager"] * (ranks == 2)) as twins:
-        twins.kind, twins.ranks = kind, ranks
-        twins.frames = {"tensors": [spec.name for spec in describe(twins.native).info.gives]}
-        yield twins
+    with ThinkerPair(tiny(kind), both, flags + ["--thinker-enforce-eager"] * (ranks == 2)) as pair:
+        pair.kind, pair.ranks = kind, ranks
+        pair.frames = {"tensors": [spec.name for spec in describe(pair.native).info.gives]}
+        yield pair
 
 
-def medium(modality, data, **options):
+def media_part(modality, data, **options):
     return {"media": {"modality": f"MODALITY_{modality}", "data": data, "options": options}}
 
 
@@ -40,92 +40,92 @@ def prompt(*parts):
 
 
 def parts(kind, name):
-    heard = medium("VIDEO", video(kind, 1), use_audio_in_video=True)
+    with_audio = media_part("VIDEO", video(kind, 1), use_audio_in_video=True)
     return {
         "text": ["Why is the sky blue?"],
-        "picture": ["What is", medium("IMAGE", picture()), "?"],
-        "audio": [medium("AUDIO", sound())],
-        "video": [medium("VIDEO", video(kind)), "Who?"],
-        "video with sound": [heard, "Who speaks?"],
-        "mix": [medium("AUDIO", sound(2)), "and", medium("IMAGE", picture(1)), heard, "Now?"],
+        "picture": ["What is", media_part("IMAGE", picture()), "?"],
+        "audio": [media_part("AUDIO", sound())],
+        "video": [media_part("VIDEO", video(kind)), "Who?"],
+        "video with sound": [with_audio, "Who speaks?"],
+        "mix": [media_part("AUDIO", sound(2)), "and", media_part("IMAGE", picture(1)), with_audio, "Now?"],
     }[name]
 
 
-def test_it_describes_itself_as_the_native_thinker_does(twins):
-    own, native = describe(twins.vllm).info, describe(twins.native).info
+def test_it_describes_itself_as_the_native_thinker_does(pair):
+    own, native = describe(pair.vllm).info, describe(pair.native).info
     own.max_num_seqs = native.max_num_seqs
     assert own == native
-    assert len(vllm_processes(twins.server)) == {1: 1, 2: 3}[twins.ranks]
+    assert len(vllm_processes(pair.server)) == {1: 1, 2: 3}[pair.ranks]
 
 
 @pytest.mark.parametrize("name", ["text", "picture", "audio", "video", "video with sound", "mix"])
-def test_tokens_and_states_are_the_native_ones_and_again_from_the_prefix_cache(twins, name):
-    start = {"prompt": prompt(*parts(twins.kind, name)), "sampling": GREEDY, "frames": twins.frames}
-    first = twins.agree(**start)
+def test_tokens_and_states_are_the_native_ones_and_again_from_the_prefix_cache(pair, name):
+    start = {"prompt": prompt(*parts(pair.kind, name)), "sampling": GREEDY, "frames": pair.frames}
+    first = pair.agree(**start)
     length = first["accepted"][0].prompt_tokens
     assert {len(tensor) for tensor in rows(first).values()} == {length + 10}
-    again = think(twins.vllm, **start)
+    again = think(pair.vllm, **start)
     assert_same(again, first)
     assert again["done"][0].cached_tokens == (length - 1) // 16 * 16
 
 
-def test_two_pictures_of_one_size_are_told_apart(twins):
-    starts = [{"prompt": prompt(medium("IMAGE", picture(seed)), "x" * 40)} for seed in (5, 6)]
-    one, other = (twins.agree(**start, sampling=GREEDY) for start in starts)
+def test_two_pictures_of_one_size_are_told_apart(pair):
+    starts = [{"prompt": prompt(media_part("IMAGE", picture(seed)), "x" * 40)} for seed in (5, 6)]
+    one, other = (pair.agree(**start, sampling=GREEDY) for start in starts)
     assert one["delta"][0].logprob != other["delta"][0].logprob
 
 
-def test_a_resumed_reply_has_the_same_tokens_and_states(twins):
+def test_a_resumed_reply_has_the_same_tokens_and_states(pair):
     start = {
-        "prompt": prompt(*parts(twins.kind, "video with sound")),
+        "prompt": prompt(*parts(pair.kind, "video with sound")),
         "sampling": {"temperature": 0.8, "seed": 3, "max_tokens": 12, "frequency_penalty": 1},
-        "frames": twins.frames,
+        "frames": pair.frames,
     }
-    whole = tokens(twins.agree(**start))
+    whole = tokens(pair.agree(**start))
     for cut in (5, 12):
-        assert tokens(twins.agree(**start, resume_token_ids=whole[:cut])) == whole[cut:]
+        assert tokens(pair.agree(**start, resume_token_ids=whole[:cut])) == whole[cut:]
 
 
-def test_stop_strings_end_tokens_and_say_give_the_native_rows(twins):
-    start = {"prompt": prompt("Go on."), "frames": twins.frames}
-    drawn = {"temperature": 1, "seed": 1, "max_tokens": 12, "repetition_penalty": 5}
-    whole = twins.agree(**start, sampling=drawn)
+def test_stop_strings_end_tokens_and_say_give_the_native_rows(pair):
+    start = {"prompt": prompt("Go on."), "frames": pair.frames}
+    sampled = {"temperature": 1, "seed": 1, "max_tokens": 12, "repetition_penalty": 5}
+    whole = pair.agree(**start, sampling=sampled)
     for end in ({"stop": [text(whole)[4:8]]}, {"stop_token_ids": tokens(whole)[6:7]}):
-        assert twins.agree(**start, sampling=drawn | end)["done"][0].finish_reason == FINISH_REASON_STOP
-    assert rows(twins.agree(say="Good morning.", frames=twins.frames))
+        assert pair.agree(**start, sampling=sampled | end)["done"][0].finish_reason == FINISH_REASON_STOP
+    assert rows(pair.agree(say="Good morning.", frames=pair.frames))
 
 
-def test_a_reply_that_fills_the_context_has_its_last_state(twins):
-    start = {"prompt": {"token_ids": [40] * (CONTEXT - 3)}, "frames": twins.frames}
-    answer = twins.agree(**start, sampling={"ignore_eos": True})
+def test_a_reply_that_fills_the_context_has_its_last_state(pair):
+    start = {"prompt": {"token_ids": [40] * (CONTEXT - 3)}, "frames": pair.frames}
+    answer = pair.agree(**start, sampling={"ignore_eos": True})
     assert answer["done"][0].finish_reason == FINISH_REASON_LENGTH
     assert {len(tensor) for tensor in rows(answer).values()} == {CONTEXT}
 
 
-def test_requests_that_preempt_each_other_keep_their_tokens_and_states(twins):
+def test_requests_that_preempt_each_other_keep_their_tokens_and_states(pair):
     starts = [
         {
-            "prompt": prompt(str(n) * 100, medium("IMAGE", picture(n))),
+            "prompt": prompt(str(n) * 100, media_part("IMAGE", picture(n))),
             "sampling": {"temperature": n % 2, "seed": n, "max_tokens": 120, "ignore_eos": True},
-            "frames": twins.frames if n else None,
+            "frames": pair.frames if n else None,
         }
         for n in range(10)
     ]
-    before = describe(twins.vllm).load.preemptions
+    before = describe(pair.vllm).load.preemptions
     with ThreadPoolExecutor(len(starts)) as pool:
-        list(pool.map(lambda start: twins.agree(**start), starts))
-    assert describe(twins.vllm).load.preemptions > before
-    twins.server.wait_until_idle()
+        list(pool.map(lambda start: pair.agree(**start), starts))
+    assert describe(pair.vllm).load.preemptions > before
+    pair.server.wait_until_idle()
 
 
-def test_speech_through_the_whole_chain_is_the_native_chains(twins):
+def test_speech_through_the_whole_chain_is_the_native_chains(pair):
     chat = {
-        "prompt": prompt(*parts(twins.kind, "video with sound")),
+        "prompt": prompt(*parts(pair.kind, "video with sound")),
         "modalities": ["MODALITY_TEXT", "MODALITY_CODES", "MODALITY_AUDIO"],
         "sampling": GREEDY | {"seed": 7},
         "speech": {"talker_sampling": {"temperature": 0, "max_tokens": 30, "repetition_penalty": 2}},
     }
-    own, native = twins.server.chat(**chat), twins.native_server.chat(**chat)
+    own, native = pair.server.chat(**chat), pair.native_server.chat(**chat)
     assert (tokens(own), own["codes"]) == (tokens(native), native["codes"])
     samples, expected = (np.frombuffer(b"".join(events["audio"]), "<i2") for events in (own, native))
     assert samples.std() > 300

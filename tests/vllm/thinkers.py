@@ -41,7 +41,7 @@ def wait_until_gone(processes):
     wait_for(lambda: not any(map(runs, processes)), 30)
 
 
-class Twins(contextlib.ExitStack):
+class ThinkerPair(contextlib.ExitStack):
     """`tutti serve` on vLLM, and a gateway that puts a native thinker before the same talker and code2wav."""
 
     def __init__(self, model, both, only_vllm):

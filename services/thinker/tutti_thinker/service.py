@@ -21,7 +21,7 @@ from tutti_runtime.engine.loop import Update
 from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
-from tutti_thinker.asr.transcriber import Ears
+from tutti_thinker.asr.transcriber import Transcriber
 from tutti_thinker.engines import choose_engine
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.media.cache import MediaCache
@@ -30,9 +30,9 @@ from tutti_thinker.output.reply import Reply
 from tutti_thinker.output.talker_feed import offered_tensors
 from tutti_thinker.prompt import task_prompts
 from tutti_thinker.prompt.layout import PromptRows, lay_out
-from tutti_thinker.prompt.media_encoder import Senses
-from tutti_thinker.prompt.processor import PromptReader
-from tutti_thinker.prompt.tokenizer import load_vocabulary
+from tutti_thinker.prompt.media_encoder import MediaEncoder
+from tutti_thinker.prompt.processor import PromptProcessor
+from tutti_thinker.prompt.tokenizer import load_tokenizer
 
 
 class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
@@ -47,25 +47,42 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     def load(self, family: type[ThinkerFamily], model: Model, backend: Backend) -> StageInfo:
         settings, workers = self.settings, Workers(backend)
         asr_model = settings.asr_model if family.borrows_ears and settings.asr_model != "none" else ""
-        kind = choose_engine(settings, family)
-        self._vocabulary = load_vocabulary(model.files())
-        self._family = own = family(model.files(), backend, settings, with_decoder=kind.needs_decoder)
-        self._defaults = sampling.with_defaults(model.sampling, own.sampling, NEUTRAL)
-        self._ears = Ears(asr_model, backend, workers, settings.asr_full_window) if asr_model else None
-        self._engine = engine = kind(own, model.files())  # Last, as its cache takes what memory is left.
-        context, limits = engine.max_model_len, item_limits(settings.limit_mm_per_prompt)
-        senses = Senses(
-            own.vision, own.audio, self._ears, workers, MediaCache(settings.media_cache_bytes), context
+        engine_type = choose_engine(settings, family)
+        self._tokenizer = load_tokenizer(model.files())
+        self._family = loaded = family(
+            model.files(), backend, settings, with_decoder=engine_type.needs_decoder
         )
-        self._prompts = PromptReader(
-            self._vocabulary, own.vocabulary_size, context, senses, own.timeline, limits, own.around_pictures
+        self._defaults = sampling.with_defaults(model.sampling, loaded.sampling, NEUTRAL)
+        self._transcriber = (
+            Transcriber(asr_model, backend, workers, settings.asr_full_window) if asr_model else None
+        )
+        self._engine = engine = engine_type(
+            loaded, model.files()
+        )  # Last, as its cache takes what memory is left.
+        context, limits = engine.max_model_len, item_limits(settings.limit_mm_per_prompt)
+        media_encoder = MediaEncoder(
+            loaded.vision,
+            loaded.audio,
+            self._transcriber,
+            workers,
+            MediaCache(settings.media_cache_bytes),
+            context,
+        )
+        self._prompts = PromptProcessor(
+            self._tokenizer,
+            loaded.vocabulary_size,
+            context,
+            media_encoder,
+            loaded.timeline,
+            limits,
+            loaded.around_pictures,
         )
         warm_up = self._checked(ThinkStart(sampling=Sampling(max_tokens=3)))
         # Two rows, so that prefill is warmed too. A model that is traced on one row takes no other number.
-        engine.start(self._reply(lay_out([0, 0], [], own.timeline), warm_up, Clock()))
+        engine.start(self._reply(lay_out([0, 0], [], loaded.timeline), warm_up, Clock()))
         return StageInfo(
             inputs=self._prompts.inputs,
-            gives=offered_tensors(own),
+            gives=offered_tensors(loaded),
             max_model_len=context,
             max_num_seqs=engine.max_num_seqs,
             asr_model=asr_model,
@@ -89,7 +106,12 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             if not recording.HasField("seed"):
                 recording.seed = new_seed()
             await attach_media([recording.media], rpc.read_each(requests, "media_piece"))
-            await rpc.write_all(context, self._ears.hear(recording) if self._ears else self._hear(recording))
+            await rpc.write_all(
+                context,
+                self._transcriber.transcribe(recording)
+                if self._transcriber
+                else self._transcribe_by_prompt(recording),
+            )
 
     async def _think(
         self, start: ThinkStart, requests: AsyncIterator[ThinkRequest] | None = None
@@ -97,29 +119,31 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         clock = Clock()
         clock.mark_input()
         if start.say:
-            task_prompts.read_aloud(start, self._vocabulary, self._family.end_ids)
+            task_prompts.read_aloud(start, self._tokenizer, self._family.end_ids)
         if start.frames.tensors:
             task_prompts.prepare_for_speech(start.prompt, self._family.speech_system_prompt)
-        reading = await self._prompts.read(start.prompt)
+        processed = await self._prompts.process(start.prompt)
         clock.mark_prepared()
         start.prompt.ClearField("messages")
         if start.say:
-            self._prompts.check_length(len(reading.rows.ids) + len(start.resume_token_ids))
-        reply = self._reply(reading.rows, start, clock)
+            self._prompts.check_length(len(processed.rows.ids) + len(start.resume_token_ids))
+        reply = self._reply(processed.rows, start, clock)
         yield ThinkResponse(
-            accepted=Accepted(prompt_tokens=len(reading.rows.ids), transcripts=reading.transcripts)
+            accepted=Accepted(prompt_tokens=len(processed.rows.ids), transcripts=processed.transcripts)
         )
-        for notice in reading.notices:
+        for notice in processed.notices:
             yield ThinkResponse(notice=notice)
         async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, requests))) as responses:
             async for response in responses:
                 yield response
 
-    async def _hear(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
+    async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """A model with ears of its own is simply asked what it heard."""
-        start, senses = self._checked(task_prompts.transcribe(recording)), self._prompts.senses
-        seconds = (await senses.sound(await senses.open(recording.media, is_video=False))).seconds
-        start.sampling.max_tokens = task_prompts.most_transcript_tokens(seconds)
+        start, media_encoder = self._checked(task_prompts.transcribe(recording)), self._prompts.media_encoder
+        seconds = (
+            await media_encoder.encode_audio(await media_encoder.open(recording.media, is_video=False))
+        ).seconds
+        start.sampling.max_tokens = task_prompts.max_transcript_tokens(seconds)
         async with contextlib.aclosing(self._think(start)) as responses:
             async for response in responses:
                 if response.delta.text:
@@ -144,7 +168,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         return start
 
     def _reply(self, prompt: PromptRows, start: ThinkStart, clock: Clock) -> Reply:
-        return Reply(prompt, start, self._family, self._vocabulary, self._engine.max_model_len, clock)
+        return Reply(prompt, start, self._family, self._tokenizer, self._engine.max_model_len, clock)
 
 
 async def _credit(reply: Reply, requests: AsyncIterator[ThinkRequest] | None) -> AsyncIterator[Update]:

@@ -83,7 +83,7 @@ async def test_a_request_that_fails_in_a_batch_harms_no_other(place):
     faulty, sound = replies[1], getattr(replies[1], place)
 
     def fail_in_company(*arguments):
-        if faulty.choices.count > 1 and all(reply.computed for reply in replies):
+        if faulty.sampling_state.count > 1 and all(reply.computed for reply in replies):
             raise MemoryError
         return sound(*arguments)
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tutti_runtime.media.audio import Samples
-from tutti_thinker.media import RATE
+from tutti_thinker.media import SAMPLE_RATE
 
-_FRAME = RATE // 50
+_FRAME = SAMPLE_RATE // 50
 # -80 dB: three steps of 16-bit audio.
 _SILENT_POWER = 1e-8
 # Speech stands this far over the quietest moments, even in noise as loud as itself. Hum and hiss do not.

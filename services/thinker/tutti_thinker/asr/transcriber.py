@@ -10,24 +10,24 @@ from tutti.v1.thinker_pb2 import HearResponse
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
 from tutti_thinker.asr.whisper import Whisper
-from tutti_thinker.media import RATE
+from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.workers import Workers
 
 
-class Ears:
+class Transcriber:
     def __init__(self, name: str, backend: Backend, workers: Workers, full_window: bool = False) -> None:
         self._whisper = Whisper(name, backend, short_windows=not full_window)
         self._workers = workers
 
-    async def hear(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
+    async def transcribe(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """Segments, then `done`. Closing the generator stops the work."""
-        clock, left = Clock(), threading.Event()
+        clock, cancelled = Clock(), threading.Event()
         clock.mark_input()
-        language = self._whisper.check(recording.language)
+        language = self._whisper.language_code(recording.language)
         async with contextlib.AsyncExitStack() as stack:
-            stack.callback(left.set)
+            stack.callback(cancelled.set)
             samples = await stack.enter_async_context(
-                self._workers.decoded(recording.media.data, RATE, left.is_set)
+                self._workers.decoded(recording.media.data, SAMPLE_RATE, cancelled.is_set)
             )
             clock.mark_work()
             segments = self._whisper.transcribe(
@@ -37,21 +37,23 @@ class Ears:
                 temperature=recording.temperature,
                 seed=recording.seed,
                 timestamps=recording.timestamps,
-                cancelled=left.is_set,
+                cancelled=cancelled.is_set,
             )
-            async for heard in self._workers.each(segments):
+            async for segment in self._workers.each(segments):
                 clock.mark_output()
-                language = language or heard.language
+                language = language or segment.language
                 yield HearResponse(
-                    segment=Segment(start_seconds=heard.start, end_seconds=heard.end, text=heard.text)
+                    segment=Segment(start_seconds=segment.start, end_seconds=segment.end, text=segment.text)
                 )
-        done = TranscriptDone(language=language, duration_seconds=len(samples) / RATE, stage=clock.done(0))
+        done = TranscriptDone(
+            language=language, duration_seconds=len(samples) / SAMPLE_RATE, stage=clock.done(0)
+        )
         yield HearResponse(done=done)
 
     async def transcript(self, recording: Recording, max_words: int) -> str:
         """The recording as one text. One too long for the prompt fails as soon as that is certain."""
         text = ""
-        async with contextlib.aclosing(self.hear(recording)) as responses:
+        async with contextlib.aclosing(self.transcribe(recording)) as responses:
             async for response in responses:
                 text += response.segment.text
                 if text.count(" ") > max_words:

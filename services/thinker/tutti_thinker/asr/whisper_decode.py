@@ -12,8 +12,8 @@ from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import stop_if
 from tutti_thinker.asr.pauses import loud_span
 from tutti_thinker.asr.whisper_model import WhisperModel
-from tutti_thinker.asr.whisper_tokenizer import SECONDS_PER_TIMESTAMP, Vocabulary
-from tutti_thinker.media import RATE
+from tutti_thinker.asr.whisper_tokenizer import SECONDS_PER_TIMESTAMP, WhisperTokenizer
+from tutti_thinker.media import SAMPLE_RATE
 
 Logits = NDArray[np.float32]
 
@@ -25,20 +25,20 @@ _LATE_TIMESTAMPS = 51
 
 
 @dataclass(frozen=True)
-class Task:
+class DecodingOptions:
     # Empty means that it is detected.
     language: str
-    context: list[int]
-    timed: bool
+    prompt_tokens: list[int]
+    timestamps: bool
     cancelled: Callable[[], bool]
 
 
 @dataclass(frozen=True)
-class Reading:
+class DecodingResult:
     """One try at writing a window down."""
 
     tokens: list[int]
-    mean_logprob: float
+    avg_logprob: float
     # Whether Whisper ended it, and not a limit.
     ended: bool
 
@@ -47,71 +47,80 @@ class Window:
     """A stretch of sound, encoded once. Its language and every reading come from that one pass."""
 
     def __init__(
-        self, model: WhisperModel, vocabulary: Vocabulary, features: Tensor, sound: Samples, task: Task
+        self,
+        model: WhisperModel,
+        tokenizer: WhisperTokenizer,
+        features: Tensor,
+        audio: Samples,
+        options: DecodingOptions,
     ) -> None:
         self._decoder = model.decoder
-        self._vocabulary = vocabulary
-        self._seconds = len(sound) / RATE
-        self._onset = loud_span(sound)[0] / RATE
-        self._task = task
-        stop_if(self._task.cancelled)
+        self._tokenizer = tokenizer
+        self._seconds = len(audio) / SAMPLE_RATE
+        self._onset = loud_span(audio)[0] / SAMPLE_RATE
+        self._options = options
+        stop_if(self._options.cancelled)
         self._state = model.decoder.start(model.encoder(features))
-        opening = self._feed([vocabulary.start])
-        self.no_speech = float(np.exp(_logprobs(opening)[vocabulary.no_speech]))
-        self.language, self.language_chance = self._detect(opening)
+        start_logits = self._feed([tokenizer.start])
+        self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))
+        self.language, self.language_prob = self._detect_language(start_logits)
 
-    def read(
-        self, temperature: float, draws: np.random.Generator, *, stop_at_repeat: bool = False
-    ) -> Reading:
-        vocabulary = self._vocabulary
-        logits = self._begin()
+    def decode(
+        self, temperature: float, rng: np.random.Generator, *, stop_at_repeat: bool = False
+    ) -> DecodingResult:
+        tokenizer = self._tokenizer
+        logits = self._prefill()
         room = self._decoder.max_tokens - self._state.length
         limit = min(room, _SPARE_TOKENS + int(self._seconds * _TOKENS_PER_SECOND))
         tokens: list[int] = []
         total = 0.0
         while True:
-            self._forbid(logits, tokens)
-            noisy = logits + temperature * draws.gumbel(size=len(logits)) if temperature else logits
+            self._suppress(logits, tokens)
+            noisy = logits + temperature * rng.gumbel(size=len(logits)) if temperature else logits
             token = int(noisy.argmax())
             total += float(_logprobs(logits)[token])
-            if token == vocabulary.end:
-                return Reading(tokens, total / (len(tokens) + 1), ended=True)
+            if token == tokenizer.end:
+                return DecodingResult(tokens, total / (len(tokens) + 1), ended=True)
             tokens.append(token)
-            if len(tokens) >= limit or (stop_at_repeat and repeating_tail(vocabulary.words(tokens))):
-                return Reading(tokens, total / len(tokens), ended=False)
+            if len(tokens) >= limit or (stop_at_repeat and repeating_tail(tokenizer.text_tokens(tokens))):
+                return DecodingResult(tokens, total / len(tokens), ended=False)
             logits = self._feed([token])
 
-    def _detect(self, opening: Logits) -> tuple[str, float]:
-        if self._task.language or not self._vocabulary.multilingual:
-            return self._task.language or "en", 1.0
-        languages = self._vocabulary.languages
-        chances = np.exp(_logprobs(opening[list(languages.values())]))
-        return list(languages)[chances.argmax()], float(chances.max())
+    def _detect_language(self, start_logits: Logits) -> tuple[str, float]:
+        if self._options.language or not self._tokenizer.multilingual:
+            return self._options.language or "en", 1.0
+        languages = self._tokenizer.languages
+        probs = np.exp(_logprobs(start_logits[list(languages.values())]))
+        return list(languages)[probs.argmax()], float(probs.max())
 
-    def _begin(self) -> Logits:
-        context = self._task.context
-        tokens = [*context, self._vocabulary.start, *self._vocabulary.task(self.language, self._task.timed)]
+    def _prefill(self) -> Logits:
+        prompt_tokens = self._options.prompt_tokens
+        tokens = [
+            *prompt_tokens,
+            self._tokenizer.start,
+            *self._tokenizer.task_tokens(self.language, self._options.timestamps),
+        ]
         # With no prompt before it, the start token that detection fed is still in the cache.
-        self._state.length = 0 if context or len(tokens) == 1 else 1
+        self._state.length = 0 if prompt_tokens or len(tokens) == 1 else 1
         return self._feed(tokens[self._state.length :])
 
     def _feed(self, tokens: list[int]) -> Logits:
-        stop_if(self._task.cancelled)
+        stop_if(self._options.cancelled)
         return self._decoder.feed(self._state, tokens).numpy()
 
-    def _forbid(self, logits: Logits, tokens: list[int]) -> None:
-        vocabulary = self._vocabulary
-        logits[vocabulary.never] = -np.inf
+    def _suppress(self, logits: Logits, tokens: list[int]) -> None:
+        tokenizer = self._tokenizer
+        logits[tokenizer.suppress_tokens] = -np.inf
         if not tokens:
-            logits[vocabulary.never_first] = -np.inf
-        if self._task.timed:
+            logits[tokenizer.begin_suppress_tokens] = -np.inf
+        if self._options.timestamps:
             self._keep_timestamps_in_order(logits, tokens)
         else:
-            logits[vocabulary.first_timestamp :] = -np.inf
+            logits[tokenizer.first_timestamp :] = -np.inf
 
     def _keep_timestamps_in_order(self, logits: Logits, tokens: list[int]) -> None:
         """Each segment is a timestamp, some text and a later timestamp."""
-        first, end = self._vocabulary.first_timestamp, self._vocabulary.end
+        first, end = self._tokenizer.first_timestamp, self._tokenizer.end
         stamps = logits[first:]
         stamps[round(self._seconds / SECONDS_PER_TIMESTAMP) + _LATE_TIMESTAMPS :] = -np.inf
         if not tokens:
@@ -131,11 +140,11 @@ class Window:
             logits[:first] = -np.inf
 
 
-def repeating_tail(words: list[int]) -> int:
+def repeating_tail(tokens: list[int]) -> int:
     """How many tokens at the end only repeat what came just before: a phrase once, or a word three times."""
-    for period in range(1, len(words) // 2 + 1):
+    for period in range(1, len(tokens) // 2 + 1):
         run = 0
-        while run + period < len(words) and words[-1 - run] == words[-1 - run - period]:
+        while run + period < len(tokens) and tokens[-1 - run] == tokens[-1 - run - period]:
             run += 1
         if run >= (period if period > 2 else 3 * period):
             return run

@@ -100,9 +100,9 @@ class _DecoderLayer(_EncoderLayer):
     def audio_cache(self, encoded: Tensor) -> Op:
         return self._backend.attend_to(*self._split(self._audio_kv(encoded)))
 
-    def text_cache(self, rows: int) -> Tensor:
+    def text_cache(self, tokens: int) -> Tensor:
         heads, head_dim = self._head_shape
-        return self._backend.zeros(2, 1, heads, rows, head_dim)
+        return self._backend.zeros(2, 1, heads, tokens, head_dim)
 
     def decode(self, x: Tensor, text: Tensor, audio: Op, mask: Tensor | None) -> Tensor:
         """`text` is the cache up to the end of `x`, whose rows are written here."""

@@ -18,12 +18,12 @@ _OTHER_CODES = {"jv": "jw", "nb": "no", "fil": "tl", "iw": "he", "cmn": "zh"}
 _PROMPT_CHARACTERS = 8000
 
 
-class Vocabulary:
+class WhisperTokenizer:
     """Text tokens come first, then `end`, the other steering tokens, and last the timestamps."""
 
     def __init__(self, files: ModelFiles, config: dict[str, Any]) -> None:
         self._name = files.name
-        self._tokenizer, named = _read_tokenizer(files)
+        self._bpe, named = _read_tokenizer(files)
         try:
             self.end = named["<|endoftext|>"]
             self.start = named["<|startoftranscript|>"]
@@ -42,8 +42,8 @@ class Vocabulary:
         settings = config | files.read_json("generation_config.json", optional=True)
         # Brackets, music notes and the like, with which Whisper would describe sounds that are not speech.
         symbols = [token for token in settings.get("suppress_tokens") or () if 0 <= token < self.end]
-        self.never = [*symbols, *range(self.end + 1, self.first_timestamp)]
-        self.never_first = [*self._encode(" "), self.end]
+        self.suppress_tokens = [*symbols, *range(self.end + 1, self.first_timestamp)]
+        self.begin_suppress_tokens = [*self._encode(" "), self.end]
         self._max_prompt: int = config["max_target_positions"] // 2 - 1
 
     def language_code(self, language: str) -> str:
@@ -67,28 +67,28 @@ class Vocabulary:
             )
         raise InvalidRequestError(message, param="language")
 
-    def context(self, prompt: str) -> list[int]:
+    def prompt_tokens(self, prompt: str) -> list[int]:
         """What goes before `start`: as much of the prompt's end as Whisper was trained to read."""
         text = prompt.strip()[-_PROMPT_CHARACTERS:]
         return [self._previous, *self._encode(f" {text}")[-self._max_prompt :]] if text else []
 
-    def task(self, language: str, timed: bool) -> list[int]:
+    def task_tokens(self, language: str, timestamps: bool) -> list[int]:
         """What goes after `start`."""
         tokens = [self.languages[language], self._transcribe] if self.multilingual else []
-        return tokens if timed else [*tokens, self.no_timestamps]
+        return tokens if timestamps else [*tokens, self.no_timestamps]
 
-    def words(self, tokens: list[int]) -> list[int]:
+    def text_tokens(self, tokens: list[int]) -> list[int]:
         return [token for token in tokens if token < self.end]
 
     def text(self, tokens: list[int]) -> str:
         # Whisper may stop in the middle of a character's bytes.
-        return str(self._tokenizer.decode(self.words(tokens))).replace("\ufffd", "")
+        return str(self._bpe.decode(self.text_tokens(tokens))).replace("\ufffd", "")
 
     def seconds(self, timestamp: int) -> float:
         return (timestamp - self.first_timestamp) * SECONDS_PER_TIMESTAMP
 
     def _encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text.encode(errors="replace").decode()).ids)
+        return list(self._bpe.encode(text.encode(errors="replace").decode()).ids)
 
 
 def _read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, int]]:

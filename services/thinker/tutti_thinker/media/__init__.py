@@ -1,4 +1,4 @@
 """Turning the files in a prompt into what a model reads."""
 
 # Every model here hears at this many samples a second.
-RATE = 16000
+SAMPLE_RATE = 16000

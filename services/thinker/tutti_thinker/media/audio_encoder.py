@@ -11,7 +11,7 @@ from transformers import WhisperFeatureExtractor
 
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
-from tutti_thinker.media import RATE
+from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.encoder_loader import load_encoder
 
 if TYPE_CHECKING:  # It imports PyAV, and a family must load without that.
@@ -19,8 +19,8 @@ if TYPE_CHECKING:  # It imports PyAV, and a family must load without that.
 
 _HOP = 160
 # Anything shorter would leave no token after the encoder's strides.
-_LEAST_SAMPLES = RATE // 10
-_PIECE_FRAMES = 3000
+_MIN_SAMPLES = SAMPLE_RATE // 10
+_CHUNK_FRAMES = 3000
 
 
 class AudioEncoderProtocol(Protocol):
@@ -54,20 +54,20 @@ class AudioEncoder:
     def __call__(self, samples: "Samples") -> Iterator[Tensor]:
         """No attention crosses a window, so a cut there changes nothing."""
         mel, place = self._mel(samples), self._backend.place
-        step = self._window * math.ceil(_PIECE_FRAMES / self._window)
+        step = self._window * math.ceil(_CHUNK_FRAMES / self._window)
         # The last piece keeps a whole window, since a shorter one alone would be padded differently.
-        for piece in mel.tensor_split(list(range(step, mel.shape[1] - self._window, step)), dim=1):
-            output = self._module(place(piece), feature_lens=place(torch.tensor([piece.shape[1]])))
+        for chunk in mel.tensor_split(list(range(step, mel.shape[1] - self._window, step)), dim=1):
+            output = self._module(place(chunk), feature_lens=place(torch.tensor([chunk.shape[1]])))
             yield output.last_hidden_state[:, None].cpu()
 
     def _mel(self, samples: "Samples") -> Tensor:
-        samples = np.pad(samples, (0, max(0, _LEAST_SAMPLES - len(samples))))
+        samples = np.pad(samples, (0, max(0, _MIN_SAMPLES - len(samples))))
         frames = len(samples) // _HOP
         if self._pads_with_silence:
             # The authors pad to 300 s and mask. Only the frames that touch the sound can tell.
             frames, samples = math.ceil(len(samples) / _HOP), np.pad(samples, (0, 5 * _HOP))
         found = self._extractor(
-            samples, sampling_rate=RATE, padding="do_not_pad", truncation=False, return_tensors="pt"
+            samples, sampling_rate=SAMPLE_RATE, padding="do_not_pad", truncation=False, return_tensors="pt"
         )
         mel: Tensor = found.input_features[0, :, :frames]
         return mel

@@ -14,16 +14,16 @@ from tutti_runtime.stage.meter import meter
 ENTRY_BYTES = 1024
 
 
-class Weighed(Protocol):
+class _HasSize(Protocol):
     @property
     def nbytes(self) -> int: ...
 
 
-V = TypeVar("V", bound=Weighed)
+V = TypeVar("V", bound=_HasSize)
 
 
 @dataclass
-class _Making:
+class _Pending:
     task: asyncio.Task[Any]
     abandoned: threading.Event
     waiters: int = 0
@@ -35,54 +35,56 @@ class MediaCache:
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
         self.nbytes = 0
-        self._kept: OrderedDict[Hashable, tuple[Weighed, int]] = OrderedDict()
-        self._making: dict[Hashable, _Making] = {}
+        self._entries: OrderedDict[Hashable, tuple[_HasSize, int]] = OrderedDict()
+        self._pending: dict[Hashable, _Pending] = {}
 
-    async def get(self, key: Hashable, make: Callable[[Cancelled], Awaitable[V]]) -> V:
+    async def get(self, key: Hashable, compute: Callable[[Cancelled], Awaitable[V]]) -> V:
         """The value for `key`, made once however many ask.
 
-        When the last of them leaves, `make` is cancelled, and the callable that it was given turns true for
-        the threads that work for it.
+        If every caller is cancelled, so is `compute`. Its argument then returns True, which tells its worker
+        threads to stop.
         """
-        meter.count_media(hit=key in self._kept or key in self._making)
-        if key in self._kept:
-            self._kept.move_to_end(key)
-            return cast(V, self._kept[key][0])
-        making = self._making.get(key)
-        if making is None or making.task.done():
+        meter.count_media(hit=key in self._entries or key in self._pending)
+        if key in self._entries:
+            self._entries.move_to_end(key)
+            return cast(V, self._entries[key][0])
+        pending = self._pending.get(key)
+        if pending is None or pending.task.done():
             abandoned = threading.Event()
-            task = asyncio.create_task(self._make(key, make, abandoned.is_set))
-            making = self._making[key] = _Making(task, abandoned)
-        making.waiters += 1
+            task = asyncio.create_task(self._compute(key, compute, abandoned.is_set))
+            pending = self._pending[key] = _Pending(task, abandoned)
+        pending.waiters += 1
         try:
-            return cast(V, await asyncio.shield(making.task))
+            return cast(V, await asyncio.shield(pending.task))
         finally:
-            self._leave(key, making)
+            self._remove_waiter(key, pending)
 
-    async def _make(self, key: Hashable, make: Callable[[Cancelled], Awaitable[V]], left: Cancelled) -> V:
-        value = await make(left)
-        if not left():  # Work that was told to stop may have returned only a part.
-            self._keep(key, value)
+    async def _compute(
+        self, key: Hashable, compute: Callable[[Cancelled], Awaitable[V]], cancelled: Cancelled
+    ) -> V:
+        value = await compute(cancelled)
+        if not cancelled():  # Work that was told to stop may have returned only a part.
+            self._store(key, value)
         return value
 
-    def _leave(self, key: Hashable, making: _Making) -> None:
-        making.waiters -= 1
-        if making.waiters:
+    def _remove_waiter(self, key: Hashable, pending: _Pending) -> None:
+        pending.waiters -= 1
+        if pending.waiters:
             return
-        if self._making.get(key) is making:
-            del self._making[key]
-        if not making.task.done():
-            making.abandoned.set()
-            making.task.cancel()
+        if self._pending.get(key) is pending:
+            del self._pending[key]
+        if not pending.task.done():
+            pending.abandoned.set()
+            pending.task.cancel()
             # Nobody is left to hear how it ends, and asyncio would log that.
-            making.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            pending.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-    def _keep(self, key: Hashable, value: Weighed) -> None:
+    def _store(self, key: Hashable, value: _HasSize) -> None:
         size = value.nbytes + ENTRY_BYTES
         if size > self.max_bytes:
             return
-        self._kept[key] = value, size
+        self._entries[key] = value, size
         self.nbytes += size
         while self.nbytes > self.max_bytes:
-            _, (_, dropped) = self._kept.popitem(last=False)
+            _, (_, dropped) = self._entries.popitem(last=False)
             self.nbytes -= dropped

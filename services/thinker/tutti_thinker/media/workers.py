@@ -18,13 +18,13 @@ T = TypeVar("T")
 # Two, so that a short question can pass a long file while that is being opened.
 _THREADS = 2
 # 1.4 GB at 16 kHz: the longest recording, and room for others to pass it.
-_SOUND_SECONDS = (MAX_HOURS + 2) * 3600
+_MAX_AUDIO_SECONDS = (MAX_HOURS + 2) * 3600
 
 
 class Workers:
-    def __init__(self, backend: Backend, sound_seconds: int = _SOUND_SECONDS) -> None:
+    def __init__(self, backend: Backend, max_audio_seconds: int = _MAX_AUDIO_SECONDS) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "media", initializer=backend.enter_thread)
-        self._free_seconds = sound_seconds
+        self._free_seconds = max_audio_seconds
         self._freed = asyncio.Event()
 
     def run(self, work: Callable[[], T]) -> asyncio.Future[T]:

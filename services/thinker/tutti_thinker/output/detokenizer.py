@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 from tutti import seeds
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.output.parser import Channel, Channels, Sorted
-from tutti_thinker.prompt.tokenizer import Vocabulary
+from tutti_thinker.output.parser import OutputParser, ParsedToken, TokenKind
+from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass
-class Piece:
+class OutputDelta:
     """What has become final."""
 
     text: str = ""
@@ -24,8 +24,8 @@ class Piece:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
-    def __add__(self, later: "Piece") -> "Piece":
-        return Piece(
+    def __add__(self, later: "OutputDelta") -> "OutputDelta":
+        return OutputDelta(
             self.text + later.text,
             self.speech + later.speech,
             self.reasoning + later.reasoning,
@@ -33,20 +33,20 @@ class Piece:
         )
 
 
-class TextStream:
+class Detokenizer:
     """Holds text back while its channel is open, or it may be part of a character or of a stop string."""
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        tokenizer: ChatTokenizer,
         stops: Sequence[str],
         prompt: Sequence[int],
         parse_tools: bool,
         seed: int,
     ) -> None:
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._stops = list(stops)
-        self._channels = Channels(vocabulary, prompt, parse_tools)
+        self._parser = OutputParser(tokenizer, prompt, parse_tools)
         # With the prompt's length in them, ids differ between the turns of a conversation that has one seed.
         self._call_ids = seeds.generator(seed, "tool_calls", len(prompt))
         self._content, self._reasoning = _Utf8("replace"), _Utf8("replace")
@@ -57,7 +57,7 @@ class TextStream:
         # For each sorted token: the content's length after it, and whether it is spoken.
         self._lengths: list[int] = []
         self._spoken: list[bool] = []
-        self._at_start = vocabulary.drops_first_space
+        self._at_start = tokenizer.drops_first_space
         self.stopped = False
         self.called_tools = False
 
@@ -70,34 +70,34 @@ class TextStream:
         """False too for a token that is not final, as those of a stop string never are."""
         return index < self.final_tokens and self._spoken[index]
 
-    def add(self, token: int, may_stop: bool = True) -> Piece:
+    def add(self, token: int, may_stop: bool = True) -> OutputDelta:
         self._may_stop.append(may_stop)
-        data = b"" if self._vocabulary.is_special(token) else self._vocabulary.token_bytes(token)
+        data = b"" if self._tokenizer.is_special(token) else self._tokenizer.token_bytes(token)
         if self._at_start and data:
             data, self._at_start = data.removeprefix(b" "), False
-        return self._take_all(self._channels.add(token, data))
+        return self._take_all(self._parser.add(token, data))
 
-    def flush(self) -> Piece:
+    def flush(self) -> OutputDelta:
         """All that is held back, but for an unfinished character. It may reveal a stop string."""
-        return self._take_all(self._channels.flush()) + self._release(len(self._held))
+        return self._take_all(self._parser.flush()) + self._release(len(self._held))
 
-    def _take_all(self, tokens: list[Sorted]) -> Piece:
-        return sum((self._take(token) for token in tokens if not self.stopped), Piece())
+    def _take_all(self, tokens: list[ParsedToken]) -> OutputDelta:
+        return sum((self._take(token) for token in tokens if not self.stopped), OutputDelta())
 
-    def _take(self, token: Sorted) -> Piece:
-        piece = Piece(tool_calls=[self._named(call) for call in token.calls])
-        if token.channel is Channel.REASONING:
-            piece.reasoning = self._reasoning.decode(token.data)
+    def _take(self, token: ParsedToken) -> OutputDelta:
+        delta = OutputDelta(tool_calls=[self._with_id(call) for call in token.calls])
+        if token.kind is TokenKind.REASONING:
+            delta.reasoning = self._reasoning.decode(token.data)
         else:
             text = self._content.decode(token.data)
             self._held += text
-            self._held_is_spoken += [token.channel is Channel.SPOKEN] * len(text)
+            self._held_is_spoken += [token.kind is TokenKind.SPOKEN] * len(text)
         may_stop = self._may_stop[len(self._lengths)]
         self._lengths.append(self._released + len(self._held))
-        self._spoken.append(token.channel is Channel.SPOKEN)
-        return piece + self._release(self._apply_stops() if may_stop else len(self._held))
+        self._spoken.append(token.kind is TokenKind.SPOKEN)
+        return delta + self._release(self._apply_stops() if may_stop else len(self._held))
 
-    def _named(self, call: ToolCall) -> ToolCall:
+    def _with_id(self, call: ToolCall) -> ToolCall:
         self.called_tools = True
         call.id = f"call_{self._call_ids.bytes(12).hex()}"
         return call
@@ -114,9 +114,9 @@ class TextStream:
         tail = self._held[at:]
         return not tail or any(stop.startswith(tail) for stop in self._stops)
 
-    def _release(self, count: int) -> Piece:
+    def _release(self, count: int) -> OutputDelta:
         text, self._held = self._held[:count], self._held[count:]
         speech = "".join(itertools.compress(text, self._held_is_spoken))
         del self._held_is_spoken[:count]
         self._released += count
-        return Piece(text, speech)
+        return OutputDelta(text, speech)

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.prompt.chat_template import CallForm
-from tutti_thinker.prompt.tokenizer import Vocabulary
+from tutti_thinker.prompt.chat_template import ToolCallFormat
+from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 
-class Channel(enum.Enum):
+class TokenKind(enum.Enum):
     SPOKEN = enum.auto()
     # Content that is shown and not spoken: what began as a tool call and was none, or a late tag.
     WRITTEN = enum.auto()
@@ -20,101 +20,104 @@ class Channel(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Sorted:
+class ParsedToken:
     """One token, once its channel is known."""
 
-    channel: Channel
+    kind: TokenKind
     data: bytes = b""
     # The calls that it completes, without ids.
     calls: Sequence[ToolCall] = ()
 
 
-class Channels:
+class OutputParser:
     """Gives back each token once, in order. Only blank lines and the tokens of an open call are held."""
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], parse_tools: bool) -> None:
-        form = vocabulary.call_form if parse_tools else None
-        self._think, self._end_think = _tags(vocabulary, "think")
-        tagged = form is CallForm.TAGGED
-        self._call, self._end_call = _tags(vocabulary, "tool_call") if tagged else (None, None)
-        self._may_be_bare_call = form is CallForm.BARE
+    def __init__(self, tokenizer: ChatTokenizer, prompt: Sequence[int], parse_tools: bool) -> None:
+        call_format = tokenizer.tool_call_format if parse_tools else None
+        self._think, self._end_think = _tags(tokenizer, "think")
+        tagged = call_format is ToolCallFormat.TAGGED
+        self._call, self._end_call = _tags(tokenizer, "tool_call") if tagged else (None, None)
+        self._may_be_bare_call = call_format is ToolCallFormat.BARE
         self._holds_blanks = self._think is not None or self._call is not None
-        self._thinking = self._after_tag = self._ends_in_thought(prompt, vocabulary)
+        self._thinking = self._after_tag = self._ends_in_reasoning(prompt, tokenizer)
         self._blanks: list[bytes] = []
         self._open_call: list[bytes] = []
         self._has_content = False
         # Whether a tag has cut the content at a blank line, which must not join the words on either side.
-        self._owes_break = False
+        self._needs_newline = False
 
-    def add(self, token: int, data: bytes) -> list[Sorted]:
+    def add(self, token: int, data: bytes) -> list[ParsedToken]:
         if token in (self._think, self._end_think) and not self._open_call:
             if self._has_content:  # A reply that speaks of the tag must not vanish into a thought.
-                return self._add_text(data, Channel.WRITTEN)
+                return self._add_text(data, TokenKind.WRITTEN)
             self._thinking = token == self._think
-            return [*self._meet_tag(), Sorted(Channel.HIDDEN)]
+            return [*self._drop_blanks_at_tag(), ParsedToken(TokenKind.HIDDEN)]
         if not self._thinking and (token == self._call or self._begins_bare_call(data)):
-            before = [*self._end(closed=False), *self._meet_tag()]
+            before = [*self._close_call(closed=False), *self._drop_blanks_at_tag()]
             self._open_call.append(data)
             return before
         if self._open_call:
             self._open_call.append(data)
-            return self._end(closed=True) if token == self._end_call else []
+            return self._close_call(closed=True) if token == self._end_call else []
         return self._add_text(data)
 
-    def flush(self) -> list[Sorted]:
+    def flush(self) -> list[ParsedToken]:
         # A bare call has no closing tag: the reply's end is its end.
-        return [*self._end(closed=self._call is None), *self._release_blanks()]
+        return [*self._close_call(closed=self._call is None), *self._release_blanks()]
 
-    def _add_text(self, data: bytes, channel: Channel = Channel.SPOKEN) -> list[Sorted]:
+    def _add_text(self, data: bytes, kind: TokenKind = TokenKind.SPOKEN) -> list[ParsedToken]:
         if not data.strip():
             if self._after_tag:
-                self._owes_break |= self._has_content and bool(data)
-                return [Sorted(Channel.HIDDEN)]
+                self._needs_newline |= self._has_content and bool(data)
+                return [ParsedToken(TokenKind.HIDDEN)]
             if self._blanks or (self._holds_blanks and b"\n" in data):
                 self._blanks.append(data)
                 return []
         self._after_tag = False
-        return [*self._release_blanks(), self._text(data, channel)]
+        return [*self._release_blanks(), self._text(data, kind)]
 
-    def _text(self, data: bytes, channel: Channel) -> Sorted:
+    def _text(self, data: bytes, kind: TokenKind) -> ParsedToken:
         if self._thinking:
-            return Sorted(Channel.REASONING, data)
-        if self._owes_break:
-            data, self._owes_break = b"\n" + data, False
+            return ParsedToken(TokenKind.REASONING, data)
+        if self._needs_newline:
+            data, self._needs_newline = b"\n" + data, False
         self._has_content |= bool(data.strip())
-        return Sorted(channel, data)
+        return ParsedToken(kind, data)
 
-    def _release_blanks(self) -> list[Sorted]:
+    def _release_blanks(self) -> list[ParsedToken]:
         blanks, self._blanks = self._blanks, []
-        return [self._text(data, Channel.SPOKEN) for data in blanks]
+        return [self._text(data, TokenKind.SPOKEN) for data in blanks]
 
-    def _meet_tag(self) -> list[Sorted]:
+    def _drop_blanks_at_tag(self) -> list[ParsedToken]:
         blanks, self._blanks = self._blanks, []
-        self._owes_break |= self._has_content and bool(blanks)
+        self._needs_newline |= self._has_content and bool(blanks)
         self._after_tag = True
-        return [Sorted(Channel.HIDDEN)] * len(blanks)
+        return [ParsedToken(TokenKind.HIDDEN)] * len(blanks)
 
     def _begins_bare_call(self, data: bytes) -> bool:
         at_start = not (self._has_content or self._open_call)
         return self._may_be_bare_call and at_start and data.lstrip().startswith(b"{")
 
-    def _end(self, *, closed: bool) -> list[Sorted]:
+    def _close_call(self, *, closed: bool) -> list[ParsedToken]:
         """Sorts the tokens of the open call, if there is one."""
         tokens, self._open_call = self._open_call, []
         body = tokens if self._call is None else tokens[1:-1]
         if closed and (calls := _parse_calls(b"".join(body).decode(errors="replace"))):
-            return [*[Sorted(Channel.HIDDEN)] * (len(tokens) - 1), Sorted(Channel.HIDDEN, calls=calls)]
-        return [self._text(data, Channel.WRITTEN) for data in tokens]
+            return [
+                *[ParsedToken(TokenKind.HIDDEN)] * (len(tokens) - 1),
+                ParsedToken(TokenKind.HIDDEN, calls=calls),
+            ]
+        return [self._text(data, TokenKind.WRITTEN) for data in tokens]
 
-    def _ends_in_thought(self, prompt: Sequence[int], vocabulary: Vocabulary) -> bool:
+    def _ends_in_reasoning(self, prompt: Sequence[int], tokenizer: ChatTokenizer) -> bool:
         # A special token begins the last turn. A tag before it is not the model's.
         tags = (self._think, self._end_think)
-        marks = (token for token in reversed(prompt) if token in tags or vocabulary.is_special(token))
+        marks = (token for token in reversed(prompt) if token in tags or tokenizer.is_special(token))
         return self._think is not None and next(marks, None) == self._think
 
 
-def _tags(vocabulary: Vocabulary, name: str) -> tuple[int | None, int | None]:
-    tags = vocabulary.find_token(f"<{name}>"), vocabulary.find_token(f"</{name}>")
+def _tags(tokenizer: ChatTokenizer, name: str) -> tuple[int | None, int | None]:
+    tags = tokenizer.find_token(f"<{name}>"), tokenizer.find_token(f"</{name}>")
     return (None, None) if None in tags else tags
 
 

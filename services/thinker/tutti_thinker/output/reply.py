@@ -16,11 +16,11 @@ from tutti_runtime.engine.request import Inputs, Request, States
 from tutti_runtime.engine.sampler import SampleSpec, top_logprobs
 from tutti_runtime.stage.clock import Clock
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.output.detokenizer import Piece, TextStream
-from tutti_thinker.output.sampling_state import Choices
-from tutti_thinker.output.talker_feed import Feed
+from tutti_thinker.output.detokenizer import Detokenizer, OutputDelta
+from tutti_thinker.output.sampling_state import SamplingState
+from tutti_thinker.output.talker_feed import TalkerFeed
 from tutti_thinker.prompt.layout import PromptRows
-from tutti_thinker.prompt.tokenizer import Vocabulary
+from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 # A cached prompt is ready all at once. It leaves in stretches, so that no step waits for all of it.
 FRAME_ROWS = 256
@@ -35,7 +35,7 @@ class Reply(Request[ThinkResponse]):
         prompt: PromptRows,
         start: ThinkStart,
         family: ThinkerFamily,
-        vocabulary: Vocabulary,
+        tokenizer: ChatTokenizer,
         max_model_len: int,
         clock: Clock,
     ) -> None:
@@ -43,19 +43,19 @@ class Reply(Request[ThinkResponse]):
         super().__init__(clock)
         self.keys = list(prompt.keys)
         self.prompt, self._prompt_rows = prompt, len(prompt.ids)
-        self._family, self._vocabulary, self._max_rows = family, vocabulary, max_model_len
+        self._family, self._tokenizer, self._max_rows = family, tokenizer, max_model_len
         self._sampling = sampling = start.sampling
-        own_ends = () if sampling.ignore_eos else family.end_ids | vocabulary.end_ids
-        end_ids = [i for i in {*own_ends, *sampling.stop_token_ids} if i < family.vocabulary_size]
-        self.choices = Choices(sampling, prompt.ids, end_ids)
+        eos_ids = () if sampling.ignore_eos else family.end_ids | tokenizer.end_ids
+        end_ids = [i for i in {*eos_ids, *sampling.stop_token_ids} if i < family.vocabulary_size]
+        self.sampling_state = SamplingState(sampling, prompt.ids, end_ids)
         self._limit = min(sampling.max_tokens or max_model_len, max_model_len - self._prompt_rows)
-        self._text = TextStream(
-            vocabulary, sampling.stop, prompt.ids, bool(start.prompt.tools), sampling.seed
+        self._detokenizer = Detokenizer(
+            tokenizer, sampling.stop, prompt.ids, bool(start.prompt.tools), sampling.seed
         )
         self._reason: FinishReason.ValueType | None = None
         self._chosen: tuple[int, Sequence[tuple[int, float]]] | None = None
 
-        self._feed = Feed(start.frames, family, self._prompt_rows) if start.HasField("frames") else None
+        self._feed = TalkerFeed(start.frames, family, self._prompt_rows) if start.HasField("frames") else None
         # Positions before this one have been offered to the talker.
         self._fed = 0
         self._packs = start.takes_further and not self.takes_rows
@@ -75,12 +75,12 @@ class Reply(Request[ThinkResponse]):
     @property
     def is_patient(self) -> bool:
         # A reader waits for the first token, a voice for its first phrase, and an omni talker for every row.
-        return not self.takes_rows and self.choices.count > (_FIRST_PHRASE_TOKENS if self._feed else 1)
+        return not self.takes_rows and self.sampling_state.count > (_FIRST_PHRASE_TOKENS if self._feed else 1)
 
     @property
     def tokens_left(self) -> int:
         """The most that may still be chosen."""
-        return self._limit - self.choices.count if self._reason is None else 0
+        return self._limit - self.sampling_state.count if self._reason is None else 0
 
     @property
     def takes_rows(self) -> bool:
@@ -102,7 +102,7 @@ class Reply(Request[ThinkResponse]):
         return self.prompt.inputs(start, stop, self.keys)
 
     def draws(self) -> Sequence[SampleSpec]:
-        return [self.choices.draw()] if self._reason is None else ()
+        return [self.sampling_state.sample_spec()] if self._reason is None else ()
 
     def choose(self, choices: list[int | None], logits: Tensor) -> None:
         (token,) = choices
@@ -112,19 +112,19 @@ class Reply(Request[ThinkResponse]):
 
     def write(self, token: int, logprobs: Sequence[tuple[int, float]]) -> None:
         """Takes the next token. `logprobs`, if they were asked for, are its own and then the likeliest."""
-        piece = self._take(token)
+        output = self._take(token)
         delta = TextDelta(
-            token_id=token, text=piece.text, reasoning=piece.reasoning, tool_calls=piece.tool_calls
+            token_id=token, text=output.text, reasoning=output.reasoning, tool_calls=output.tool_calls
         )
         if logprobs:
             own, *best = (
-                TokenLogprob(token_id=i, token=self._vocabulary.token_bytes(i), logprob=logprob)
+                TokenLogprob(token_id=i, token=self._tokenizer.token_bytes(i), logprob=logprob)
                 for i, logprob in logprobs
             )
             delta.MergeFrom(TextDelta(logprob=own, top_logprobs=best))
         self.clock.mark_output()
         self.outbox.append(ThinkResponse(delta=delta))
-        self._send_text(piece.speech)
+        self._send_text(output.speech)
 
     def settle(self, states: States) -> None:
         if chosen := self._chosen:
@@ -132,38 +132,43 @@ class Reply(Request[ThinkResponse]):
             self.write(*chosen)
         if self._feed and self._feed.takes_rows:
             self._send_rows(self._feed, states)
-            if self._reason is None or self._goes_on(self._feed):
+            if self._reason is None or self._add_fillers(self._feed):
                 return
         if self._reason is not None:
             self.finished = True
             cached = min(self.cached or 0, self._prompt_rows)
-            done = self.clock.done(self.choices.count, self._reason, cached)
+            done = self.clock.done(self.sampling_state.count, self._reason, cached)
             self.outbox.append(ThinkResponse(done=done))
 
-    def _take(self, token: int) -> Piece:
+    def _take(self, token: int) -> OutputDelta:
         """Adds a token to the reply, and returns what became final."""
-        self.choices.add(token)
-        may_stop = self.choices.count > self._sampling.min_tokens
-        ended, cut = may_stop and token in self.choices.end_ids, self.choices.count == self._limit
-        piece = Piece()
+        self.sampling_state.add(token)
+        may_stop = self.sampling_state.count > self._sampling.min_tokens
+        ended, cut = (
+            may_stop and token in self.sampling_state.end_ids,
+            self.sampling_state.count == self._limit,
+        )
+        output = OutputDelta()
         if not ended:
             self.keys.append(token)
-            piece = self._text.add(token, may_stop)
+            output = self._detokenizer.add(token, may_stop)
         if ended or cut:
-            piece += self._text.flush()
-        if self._text.stopped:
-            self.rewind(self._prompt_rows + self._text.final_tokens)  # A stop string is never spoken.
-        if ended or self._text.stopped:
-            self._reason = FINISH_REASON_TOOL_CALLS if self._text.called_tools else FINISH_REASON_STOP
+            output += self._detokenizer.flush()
+        if self._detokenizer.stopped:
+            self.rewind(self._prompt_rows + self._detokenizer.final_tokens)  # A stop string is never spoken.
+        if ended or self._detokenizer.stopped:
+            self._reason = FINISH_REASON_TOOL_CALLS if self._detokenizer.called_tools else FINISH_REASON_STOP
         elif cut:
             self._reason = FINISH_REASON_LENGTH
-        return piece
+        return output
 
-    def _goes_on(self, feed: Feed) -> bool:
+    def _add_fillers(self, feed: TalkerFeed) -> bool:
         """After the text: adds the fillers that the credit allows, and says if rows are still to come."""
-        owed = sum(map(self._is_sent, range(self._fed, len(self.keys))))
+        unsent = sum(map(self._is_sent, range(self._fed, len(self.keys))))
         for _ in range(
-            min(self._credit - feed.position - owed, self._max_rows - len(self.keys)) if self._fillers else 0
+            min(self._credit - feed.position - unsent, self._max_rows - len(self.keys))
+            if self._fillers
+            else 0
         ):
             self.keys.append(self._fillers[min(self._fillers_fed, len(self._fillers) - 1)])
             self._fillers_fed += 1
@@ -172,12 +177,12 @@ class Reply(Request[ThinkResponse]):
 
     def _is_sent(self, row: int) -> bool:
         index = row - self._prompt_rows
-        if index < 0 or row >= len(self.keys) - self._fillers_fed or self._text.is_spoken(index):
+        if index < 0 or row >= len(self.keys) - self._fillers_fed or self._detokenizer.is_spoken(index):
             return True
         return self._family.talker_waits_through(self.prompt.ids, self.keys[self._prompt_rows : row])
 
-    def _send_rows(self, feed: Feed, states: States) -> None:
-        final = self._prompt_rows + self._text.final_tokens if self._reason is None else len(self.keys)
+    def _send_rows(self, feed: TalkerFeed, states: States) -> None:
+        final = self._prompt_rows + self._detokenizer.final_tokens if self._reason is None else len(self.keys)
         end = min(self.computed, final)
         for start in range(self._fed, end, FRAME_ROWS):
             self._fed = stop = min(end, start + FRAME_ROWS)

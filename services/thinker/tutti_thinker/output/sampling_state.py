@@ -9,7 +9,7 @@ from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.engine.sampler import SampleSpec
 
 
-class Choices:
+class SamplingState:
     def __init__(self, sampling: Sampling, prompt: Sequence[int], end_ids: list[int]) -> None:
         self.sampling, self.end_ids = sampling, end_ids
         self.count = 0
@@ -21,7 +21,7 @@ class Choices:
         self._seen[token] = 1
         self._chosen[token] += 1
 
-    def draw(self) -> SampleSpec:
+    def sample_spec(self) -> SampleSpec:
         noise = functools.partial(seeds.generator, self.sampling.seed, "thinker", self.count)
         banned = self.end_ids if self.count < self.sampling.min_tokens else ()
         return SampleSpec(self.sampling, noise, self._seen, self._chosen, banned)

@@ -24,7 +24,7 @@ def offered_tensors(family: ThinkerFamily) -> list[TensorSpec]:
     return [TensorSpec(name=family.states_name, dtype=dtype, width=width), ids, *positions]
 
 
-class Feed:
+class TalkerFeed:
     def __init__(self, request: FrameRequest, family: ThinkerFamily, prompt_rows: int) -> None:
         self.takes_rows = bool(request.tensors)
         # Rows, or characters, sent so far.

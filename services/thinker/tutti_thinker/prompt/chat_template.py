@@ -20,7 +20,7 @@ _CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "a
 _CALL_TAGS = {"<tool_call>", "</tool_call>"}
 
 
-class CallForm(enum.Enum):
+class ToolCallFormat(enum.Enum):
     """How a model writes a tool call. Each value matches the probe's call, as such a template renders it."""
 
     TAGGED = r'<tool_call>\s*\{"name": "probe", "arguments": \{"a": 1\}\}\s*</tool_call>'
@@ -34,12 +34,15 @@ class ChatTemplate:
         self._tokenizer, self._source = tokenizer, source
         history: list[Json] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
         called = self._probe(history, tools=[{"type": "function", "function": _PROBE}])
-        self.call_form = next((form for form in CallForm if re.search(form.value, called)), None)
+        self.tool_call_format = next((form for form in ToolCallFormat if re.search(form.value, called)), None)
         # A reply is sorted token by token, so a tag must be one.
-        if self.call_form is CallForm.TAGGED and not tokenizer.get_added_vocab().keys() >= _CALL_TAGS:
-            self.call_form = None
-        thinking, direct = (self._probe([_QUESTION], **_switch(on)) for on in (True, False))
-        self._has_switch = thinking != direct
+        if (
+            self.tool_call_format is ToolCallFormat.TAGGED
+            and not tokenizer.get_added_vocab().keys() >= _CALL_TAGS
+        ):
+            self.tool_call_format = None
+        thinking, direct = (self._probe([_QUESTION], **_thinking_variables(on)) for on in (True, False))
+        self._can_toggle_thinking = thinking != direct
         self._always_thinks = direct.rstrip().endswith("<think>")
 
     def render(self, messages: list[Json], tools: Sequence[Json], enable_thinking: bool | None) -> str:
@@ -50,9 +53,9 @@ class ChatTemplate:
             )
         self._check_tools(messages, tools)
         self._check_thinking(enable_thinking)
-        switch = {} if enable_thinking is None else _switch(enable_thinking)
+        variables = {} if enable_thinking is None else _thinking_variables(enable_thinking)
         try:
-            return self._render(messages, tools=list(tools) or None, **switch)
+            return self._render(messages, tools=list(tools) or None, **variables)
         except (TemplateError, TypeError) as error:
             raise InvalidRequestError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
@@ -60,7 +63,7 @@ class ChatTemplate:
 
     def _check_tools(self, messages: list[Json], tools: Sequence[Json]) -> None:
         in_history = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        if self.call_form is None and (tools or in_history):
+        if self.tool_call_format is None and (tools or in_history):
             raise InvalidRequestError(
                 "This model's chat template has no tools, or none in Qwen's or Llama 3's form. Leave out "
                 "tools, tool_calls and tool messages, or serve a model that calls tools.",
@@ -68,7 +71,7 @@ class ChatTemplate:
             )
 
     def _check_thinking(self, wanted: bool | None) -> None:
-        if not self._has_switch and wanted not in (None, self._always_thinks):
+        if not self._can_toggle_thinking and wanted not in (None, self._always_thinks):
             raise InvalidRequestError(
                 f"This model's chat template has no enable_thinking, so thinking cannot be turned "
                 f"{'on' if wanted else 'off'}. Leave it out.",
@@ -115,5 +118,5 @@ def json_object(text: str, what: str, param: str) -> Json:
     return value
 
 
-def _switch(on: bool) -> dict[str, Any]:
+def _thinking_variables(on: bool) -> dict[str, Any]:
     return {"enable_thinking": on, "open_thinking": on}  # Qwen's name for it, and MiniMind's.

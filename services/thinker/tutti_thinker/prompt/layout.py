@@ -29,7 +29,7 @@ class Features:
     # Names the content, and the options that changed the result.
     key: bytes
     # [tokens, depth, hidden], on the host. Depth 0 is the embedding; the rest are added after blocks.
-    rows: Tensor
+    embeddings: Tensor
     # (time, height, width) in tokens. A sound has none.
     grid: tuple[int, int, int] | None = None
     # Between a video's steps in time, or the whole length of a sound.
@@ -37,13 +37,13 @@ class Features:
 
     @property
     def nbytes(self) -> int:
-        return self.rows.nbytes
+        return self.embeddings.nbytes
 
 
 @dataclass(frozen=True)
-class Item:
-    sight: Features | None = None
-    sound: Features | None = None
+class MediaItem:
+    visual: Features | None = None
+    audio: Features | None = None
     is_video: bool = False
 
 
@@ -70,10 +70,10 @@ def marker_ids(config: dict[str, Any], *kinds: str) -> dict[str, Markers]:
             raise SetupError(f"The model's config.json lacks {name}_token_id. Download it again.")
         return int(found)
 
-    senses = {kind: "audio" if kind == "audio" else "vision" for kind in kinds}
+    prefixes = {kind: "audio" if kind == "audio" else "vision" for kind in kinds}
     return {
-        kind: Markers([read(f"{sense}_start")], read(kind), [read(f"{sense}_end")])
-        for kind, sense in senses.items()
+        kind: Markers([read(f"{prefix}_start")], read(kind), [read(f"{prefix}_end")])
+        for kind, prefix in prefixes.items()
     }
 
 
@@ -121,7 +121,7 @@ class PromptRows:
         return inputs | {"additions": dense[:, 1:]} if depth > 1 else inputs
 
 
-def lay_out(slots: list[int], items: Sequence[Item], timeline: Timeline | None) -> PromptRows:
+def lay_out(slots: list[int], items: Sequence[MediaItem], timeline: Timeline | None) -> PromptRows:
     """`slots` are the prompt's ids, with -1 - n where item n goes."""
     if timeline is None:
         return PromptRows(slots, slots)
@@ -145,16 +145,18 @@ class _Builder:
         self.media: list[tuple[Tensor, Tensor]] = []
 
     def add_text(self, ids: list[int], *, coincide: bool = False) -> None:
-        self._add(ids, ids, _line(len(ids)) * (not coincide))
+        self._add(ids, ids, _linear_positions(len(ids)) * (not coincide))
 
-    def add_item(self, item: Item) -> None:
+    def add_item(self, item: MediaItem) -> None:
         timeline = self._timeline
         tracks = []
-        if item.sight:
+        if item.visual:
             ids = timeline.markers["video" if item.is_video else "image"]
-            tracks.append((item.sight, ids, self._grid_positions(item.sight)))
-        if item.sound:
-            tracks.append((item.sound, timeline.markers["audio"], _line(len(item.sound.rows))))
+            tracks.append((item.visual, ids, self._grid_positions(item.visual)))
+        if item.audio:
+            tracks.append(
+                (item.audio, timeline.markers["audio"], _linear_positions(len(item.audio.embeddings)))
+            )
         self.add_text([i for _, ids, _ in tracks for i in ids.before], coincide=timeline.markers_coincide)
         self._add_tracks(tracks)
         self.add_text(
@@ -163,10 +165,10 @@ class _Builder:
 
     def _add_tracks(self, tracks: list[tuple[Features, Markers, Tensor]]) -> None:
         """Merges them by time. On a tie the picture comes first."""
-        counts = [len(features.rows) for features, _, _ in tracks]
+        counts = [len(features.embeddings) for features, _, _ in tracks]
         order = torch.cat([self._turns(positions[:, 0]) for _, _, positions in tracks]).argsort(stable=True)
-        places = (order.argsort() + len(self.ids)).split(counts)
-        self.media += [(rows, track[0].rows) for rows, track in zip(places, tracks, strict=True)]
+        indices = (order.argsort() + len(self.ids)).split(counts)
+        self.media += [(rows, track[0].embeddings) for rows, track in zip(indices, tracks, strict=True)]
         ids = torch.tensor([ids.placeholder for _, ids, _ in tracks]).repeat_interleave(torch.tensor(counts))
         # One key does for all rows, since a block's name also depends on all that came before it.
         key = content_key(b"".join(features.key for features, _, _ in tracks))
@@ -179,10 +181,10 @@ class _Builder:
         index = torch.arange(len(times))
         return (times // self._timeline.turn_steps - index).cummin(dim=0).values + index
 
-    def _grid_positions(self, sight: Features) -> Tensor:
-        assert sight.grid is not None
-        steps, height, width = (torch.arange(size).float() for size in sight.grid)
-        times = steps * sight.seconds * (self._timeline.steps_per_second or 0)
+    def _grid_positions(self, visual: Features) -> Tensor:
+        assert visual.grid is not None
+        steps, height, width = (torch.arange(size).float() for size in visual.grid)
+        times = steps * visual.seconds * (self._timeline.steps_per_second or 0)
         return torch.cartesian_prod(times.floor() if self._timeline.whole_steps else times, height, width)
 
     def _add(self, ids: list[int], keys: list[int], positions: Tensor) -> None:
@@ -193,5 +195,5 @@ class _Builder:
             self.keys += keys
 
 
-def _line(count: int) -> Tensor:
+def _linear_positions(count: int) -> Tensor:
     return torch.arange(count).float()[:, None].expand(-1, 3)

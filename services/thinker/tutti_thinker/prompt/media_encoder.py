@@ -17,8 +17,8 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, MediaOptions, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_runtime.media.cancel import Cancelled
-from tutti_thinker.asr.transcriber import Ears
-from tutti_thinker.media import RATE
+from tutti_thinker.asr.transcriber import Transcriber
+from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.patches import Plan
@@ -32,7 +32,7 @@ from tutti_thinker.prompt.layout import Features
 
 
 @dataclass(frozen=True)
-class File:
+class MediaFile:
     data: bytes
     digest: bytes
     options: MediaOptions
@@ -47,15 +47,15 @@ class _Transcript:
 
 
 @dataclass(frozen=True)
-class Senses:
+class MediaEncoder:
     vision: VisionEncoderProtocol | None
     audio: AudioEncoderProtocol | None
-    ears: Ears | None
+    transcriber: Transcriber | None
     workers: Workers
     cache: MediaCache
     max_tokens: int
 
-    async def open(self, media: Media, *, is_video: bool) -> File:
+    async def open(self, media: Media, *, is_video: bool) -> MediaFile:
         data = media.data
         if media.modality == MODALITY_AUDIO and await asyncio.to_thread(is_truncated, data):
             raise InvalidRequestError(
@@ -68,30 +68,34 @@ class Senses:
             return await self.workers.run(lambda: probe_video(data))
 
         info = await self.cache.get((digest, "header"), probe) if is_video else None
-        return File(data, digest, media.options, info)
+        return MediaFile(data, digest, media.options, info)
 
-    async def transcript(self, file: File) -> str:
-        async def make(_: Cancelled) -> _Transcript:
-            assert self.ears
-            text = await self.ears.transcript(Recording(media=Media(data=file.data)), self.max_tokens)
+    async def transcript(self, file: MediaFile) -> str:
+        async def compute(_: Cancelled) -> _Transcript:
+            assert self.transcriber
+            text = await self.transcriber.transcript(Recording(media=Media(data=file.data)), self.max_tokens)
             return _Transcript(text, len(text))
 
-        return (await self.cache.get((file.digest, "transcript"), make)).text
+        return (await self.cache.get((file.digest, "transcript"), compute)).text
 
-    async def sound(self, file: File) -> Features:
+    async def encode_audio(self, file: MediaFile) -> Features:
         key = file.digest + (b"sound track" if file.info else b"sound")
 
-        async def make(cancelled: Cancelled) -> Features:
+        async def compute(cancelled: Cancelled) -> Features:
             assert self.audio
             seconds = self.max_tokens / self.audio.tokens_per_second
             start = file.info.start if file.info else None
-            decoding = self.workers.decoded(file.data, RATE, cancelled, start=start, max_seconds=seconds)
+            decoding = self.workers.decoded(
+                file.data, SAMPLE_RATE, cancelled, start=start, max_seconds=seconds
+            )
             async with decoding as samples:
-                return Features(key, await self._joined(self.audio(samples)), seconds=len(samples) / RATE)
+                return Features(
+                    key, await self._joined(self.audio(samples)), seconds=len(samples) / SAMPLE_RATE
+                )
 
-        return await self.cache.get(key, make)
+        return await self.cache.get(key, compute)
 
-    async def plan(self, file: File, max_tokens: int | None) -> tuple[Plan, str]:
+    async def plan(self, file: MediaFile, max_tokens: int | None) -> tuple[Plan, str]:
         """The size at which to look at it, and what was given up to come within `max_tokens`."""
         vision = self.vision
         if file.info and isinstance(vision, VisionEncoder):
@@ -99,7 +103,7 @@ class Senses:
         assert vision
         return await self.workers.run(lambda: vision.plan_picture(file.data, file.options, max_tokens))
 
-    async def sight(self, file: File, plan: Plan) -> Features:
+    async def encode_visual(self, file: MediaFile, plan: Plan) -> Features:
         key = file.digest + repr((bool(file.info), plan)).encode()
 
         def encoded(cancelled: Cancelled) -> Iterator[Tensor]:
@@ -110,14 +114,14 @@ class Senses:
             else:
                 yield self.vision.see_picture(file.data, plan)
 
-        async def make(cancelled: Cancelled) -> Features:
+        async def compute(cancelled: Cancelled) -> Features:
             steps, height, width = plan.grid
             merge = math.isqrt(steps * height * width // plan.tokens)
             grid = steps, height // merge, width // merge
             return Features(key, await self._joined(encoded(cancelled)), grid, plan.seconds_per_step)
 
-        return await self.cache.get(key, make)
+        return await self.cache.get(key, compute)
 
     async def _joined(self, pieces: Iterator[Tensor]) -> Tensor:
-        rows = [piece async for piece in self.workers.each(pieces)]
-        return await self.workers.run(lambda: torch.cat(rows))
+        parts = [piece async for piece in self.workers.each(pieces)]
+        return await self.workers.run(lambda: torch.cat(parts))

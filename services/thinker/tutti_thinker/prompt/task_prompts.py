@@ -4,7 +4,7 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Message, Part, Prompt, Recording
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Sampling, StageDone
 from tutti.v1.thinker_pb2 import ThinkStart
-from tutti_thinker.prompt.tokenizer import Vocabulary
+from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 # Far above the fastest speech. It only ends a transcript that has fallen into a loop.
 _TRANSCRIPT_TOKENS_PER_SECOND = 20
@@ -15,13 +15,13 @@ def prepare_for_speech(prompt: Prompt, system_prompt: str) -> None:
         prompt.messages.insert(0, Message(role="system", parts=[Part(text=system_prompt)]))
 
 
-def read_aloud(start: ThinkStart, vocabulary: Vocabulary, model_end_ids: set[int]) -> None:
+def read_aloud(start: ThinkStart, tokenizer: ChatTokenizer, model_end_ids: set[int]) -> None:
     """Makes `start.say` the forced answer to a question that asks for just that."""
     if start.HasField("prompt") or start.resume_token_ids:
         raise InvalidRequestError("`say` takes the place of a prompt. Send one or the other.", param="say")
     start.prompt.messages.add(role="user", parts=[Part(text=f"Read this aloud, word for word:\n{start.say}")])
-    end = min(vocabulary.end_ids or model_end_ids)
-    start.resume_token_ids.extend([*vocabulary.encode_text(start.say), end])
+    end = min(tokenizer.end_ids or model_end_ids)
+    start.resume_token_ids.extend([*tokenizer.encode_text(start.say), end])
 
 
 def transcribe(recording: Recording) -> ThinkStart:
@@ -44,13 +44,13 @@ def transcribe(recording: Recording) -> ThinkStart:
     return ThinkStart(prompt=Prompt(messages=messages), sampling=sampling)
 
 
-def most_transcript_tokens(seconds: float) -> int:
+def max_transcript_tokens(seconds: float) -> int:
     return round((seconds + 2) * _TRANSCRIPT_TOKENS_PER_SECOND)
 
 
 def check_transcript(done: StageDone, seconds: float) -> None:
     """Fails if the context ended it. With no finish reason, a part would pass for the whole."""
-    if done.finish_reason == FINISH_REASON_LENGTH and done.tokens < most_transcript_tokens(seconds):
+    if done.finish_reason == FINISH_REASON_LENGTH and done.tokens < max_transcript_tokens(seconds):
         raise InvalidRequestError(
             f"The recording of {seconds:.0f} s and its transcript do not fit the model's context together. "
             "Send it in parts.",

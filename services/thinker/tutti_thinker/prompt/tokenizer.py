@@ -10,22 +10,26 @@ from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.prompt.chat_template import CallForm, ChatTemplate, Json, json_object, template_source
+from tutti_thinker.prompt.chat_template import (
+    ChatTemplate,
+    Json,
+    ToolCallFormat,
+    json_object,
+    template_source,
+)
 
 logger = logging.getLogger(__name__)
 
-# Byte-level tokenizers spell a printable Latin-1 byte as itself, and the others, in order, from U+0100.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + rank): byte for rank, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
-}
+# Byte-level BPE writes each byte as one printable character.
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Tokenizers leave some tokens of this form unmarked, such as Qwen's <|fim_prefix|>.
-_PLACEHOLDER = re.compile(r"<[|｜].+[|｜]>")
+_UNMARKED_SPECIAL = re.compile(r"<[|｜].+[|｜]>")
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MAX_JSON_DEPTH = 64
 
@@ -39,13 +43,13 @@ class Turn:
     tool_call_id: str = ""
 
 
-class Vocabulary:
+class ChatTokenizer:
     """Without a tokenizer in the checkpoint, prompts must be token ids, and tokens have no text."""
 
     # SentencePiece marks a first word with a space that is not part of the text.
     drops_first_space = False
     longest_token = 1
-    call_form: CallForm | None = None
+    tool_call_format: ToolCallFormat | None = None
 
     def __init__(self) -> None:
         self.end_ids: set[int] = set()
@@ -63,12 +67,6 @@ class Vocabulary:
     def find_token(self, name: str) -> int | None:
         return None
 
-    def token_id(self, name: str) -> int:
-        token = self.find_token(name)
-        if token is None:
-            raise SetupError(f"The model's tokenizer has no token {name}. Download its files again.")
-        return token
-
     def token_bytes(self, token: int) -> bytes:
         return b""
 
@@ -76,10 +74,10 @@ class Vocabulary:
         return False
 
 
-class TextVocabulary(Vocabulary):
+class HfChatTokenizer(ChatTokenizer):
     def __init__(self, files: ModelFiles) -> None:
         config = files.read_json("tokenizer_config.json", optional=True)
-        loaded = _load_tokenizer(files, config)
+        loaded = _load_hf_tokenizer(files, config)
         self._template = ChatTemplate(loaded, template_source(files, config))
         self._tokenizer = tokenizer = loaded.backend_tokenizer
         tokenizer.no_truncation()
@@ -91,24 +89,28 @@ class TextVocabulary(Vocabulary):
         self.drops_first_space = not self._byte_level
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
-        self.call_form = self._template.call_form
+        self.tool_call_format = self._template.tool_call_format
         self._added = tokenizer.get_added_tokens_decoder()
-        steering = (t.content for t in self._added.values() if t.special or _PLACEHOLDER.fullmatch(t.content))
-        specials = sorted(steering, key=len, reverse=True)
-        self._spelled = {text: self.encode_text(text) for text in specials}
+        control = (
+            t.content for t in self._added.values() if t.special or _UNMARKED_SPECIAL.fullmatch(t.content)
+        )
+        specials = sorted(control, key=len, reverse=True)
+        self._plain_ids = {text: self.encode_text(text) for text in specials}
         self._special_text = re.compile("|".join(map(re.escape, specials)) or "(?!)")
 
     def encode_chat(
         self, turns: Sequence[Turn], tools: Sequence[str] = (), enable_thinking: bool | None = None
     ) -> list[int]:
         """Only the template can make a special token. One that a user wrote stays text."""
-        marks = _Marks(self._special_text, self._spelled)
-        messages = [_message(turn, f"messages[{n}]", marks) for n, turn in enumerate(turns)]
-        functions = [marks.hide(json_object(tool, f"tools[{n}]", "tools")) for n, tool in enumerate(tools)]
-        pieces = self._template.render(messages, functions, enable_thinking).split(marks.fence)
+        placeholders = _Placeholders(self._special_text, self._plain_ids)
+        messages = [_message(turn, f"messages[{n}]", placeholders) for n, turn in enumerate(turns)]
+        functions = [
+            placeholders.escape(json_object(tool, f"tools[{n}]", "tools")) for n, tool in enumerate(tools)
+        ]
+        pieces = self._template.render(messages, functions, enable_thinking).split(placeholders.delimiter)
         ids: list[int] = []
         for index, piece in enumerate(pieces):
-            ids += marks.ids[int(piece)] if index % 2 else _encode(self._tokenizer, piece)
+            ids += placeholders.ids[int(piece)] if index % 2 else _encode(self._tokenizer, piece)
         if sum(token < 0 for token in ids) != sum(isinstance(p, int) for turn in turns for p in turn.parts):
             raise InvalidRequestError(
                 "The model's chat template has no place for some of the media. Put it in a user's message.",
@@ -138,44 +140,48 @@ class TextVocabulary(Vocabulary):
         return token in self._added and self._added[token].special
 
 
-class _Marks:
+class _Placeholders:
     """Stand-ins that a template passes through as text, and the ids that replace each afterwards."""
 
-    def __init__(self, special_text: re.Pattern[str], spelled: dict[str, list[int]]) -> None:
-        self._special_text, self._spelled = special_text, spelled
+    def __init__(self, special_text: re.Pattern[str], plain_ids: dict[str, list[int]]) -> None:
+        self._special_text, self._plain_ids = special_text, plain_ids
         # The first letter occurs once, so no neighbouring text can shift a match.
-        self.fence = f"z{secrets.token_hex(8)}"
+        self.delimiter = f"z{secrets.token_hex(8)}"
         self.ids: list[list[int]] = []
 
-    def mark(self, ids: list[int]) -> str:
+    def add(self, ids: list[int]) -> str:
         self.ids.append(ids)
-        return f"{self.fence}{len(self.ids) - 1}{self.fence}"
+        return f"{self.delimiter}{len(self.ids) - 1}{self.delimiter}"
 
-    def hide(self, value: Any, depth: int = 0) -> Any:
+    def escape(self, value: Any, depth: int = 0) -> Any:
         """A JSON value with a mark in place of each special token that it spells."""
         if depth > _MAX_JSON_DEPTH:
             raise InvalidRequestError(
                 f"A tool or a call nests more than {_MAX_JSON_DEPTH} deep. Flatten it.", param="tools"
             )
         if isinstance(value, str):
-            return self._special_text.sub(lambda match: self.mark(self._spelled[match[0]]), value)
+            return self._special_text.sub(lambda match: self.add(self._plain_ids[match[0]]), value)
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(item, depth + 1) for key, item in value.items()}
-        return [self.hide(item, depth + 1) for item in value] if isinstance(value, list) else value
+            return {self.escape(key): self.escape(item, depth + 1) for key, item in value.items()}
+        return [self.escape(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 
-def _message(turn: Turn, where: str, marks: _Marks) -> Json:
+def _message(turn: Turn, where: str, placeholders: _Placeholders) -> Json:
     content = ""
     # Neighbouring texts are joined first, as together they may spell a special token.
     for is_text, run in itertools.groupby(turn.parts, lambda part: isinstance(part, str)):
         parts: list[Any] = list(run)
-        content += marks.hide("".join(parts)) if is_text else marks.mark([-1 - number for number in parts])
+        content += (
+            placeholders.escape("".join(parts))
+            if is_text
+            else placeholders.add([-1 - number for number in parts])
+        )
     message: Json = {"role": turn.role, "content": content}
     if turn.tool_calls:
         calls = [_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(turn.tool_calls)]
-        message["tool_calls"] = marks.hide(calls)
+        message["tool_calls"] = placeholders.escape(calls)
     if turn.tool_call_id:
-        message["tool_call_id"] = marks.hide(turn.tool_call_id)
+        message["tool_call_id"] = placeholders.escape(turn.tool_call_id)
     return message
 
 
@@ -185,18 +191,18 @@ def _call(call: ToolCall, where: str) -> Json:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def load_vocabulary(files: ModelFiles) -> Vocabulary:
+def load_tokenizer(files: ModelFiles) -> ChatTokenizer:
     if files.find("tokenizer.json") or files.find("vocab.json"):
-        return TextVocabulary(files)
+        return HfChatTokenizer(files)
     if not files.is_local:
         raise files.lacks("tokenizer.json")
     logger.warning(
         "%s has no tokenizer.json: prompts must be token ids, and replies have no text", files.name
     )
-    return Vocabulary()
+    return ChatTokenizer()
 
 
-def _load_tokenizer(files: ModelFiles, config: Json) -> PreTrainedTokenizerFast:
+def _load_hf_tokenizer(files: ModelFiles, config: Json) -> PreTrainedTokenizerFast:
     """Not through AutoTokenizer, which imports every model's code and may offer to run the checkpoint's."""
     is_qwen = str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
     # Qwen3-Omni has no tokenizer.json, and only Qwen's class knows how its text is split.

@@ -40,7 +40,7 @@ _REFUSALS = {
 }
 
 
-def further_arguments(settings: ComputeSettings) -> dict[str, Any]:
+def extra_arguments(settings: ComputeSettings) -> dict[str, Any]:
     given = {key.replace("-", "_"): value for key, value in json.loads(settings.engine_args or "{}").items()}
     for name in given:
         if name in _REFUSALS:
@@ -54,7 +54,7 @@ def engine_arguments(backend: Backend, spare_rows: int) -> dict[str, Any]:
     return {
         **{name: value for name in _SHARED if (value := getattr(settings, name)) is not None},
         **_FIXED,
-        **further_arguments(settings),
+        **extra_arguments(settings),
         "dtype": backend.dtype_name,
         # With -1 vLLM takes the model's context, or as much of it as the cache holds.
         "max_model_len": settings.max_model_len + spare_rows if settings.max_model_len else -1,
@@ -79,8 +79,8 @@ def _memory_share(backend: Backend) -> float:
 
 def _device_ids(backend: Backend) -> list[int] | None:
     """The cards that --device lists, or else as many as are needed from the one that it names."""
-    further = further_arguments(backend.settings)
-    ranks = backend.settings.tensor_parallel_size * further.get("pipeline_parallel_size", 1)
+    extra = extra_arguments(backend.settings)
+    ranks = backend.settings.tensor_parallel_size * extra.get("pipeline_parallel_size", 1)
     listed = [part.device.index for part in backend.parts]
     if len(listed) not in (1, ranks):
         raise SetupError(

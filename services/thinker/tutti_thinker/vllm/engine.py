@@ -33,7 +33,7 @@ from tutti_thinker.vllm.arguments import engine_arguments
 from tutti_thinker.vllm.model_folder import model_folder, spare_rows
 from tutti_thinker.vllm.multimodal import engine_input
 from tutti_thinker.vllm.plugin import Sampler, sampling_params
-from tutti_thinker.vllm.stat_logger import Reports
+from tutti_thinker.vllm.stat_logger import StatLogger
 from tutti_thinker.vllm.watchdog import POLL_SECONDS
 
 logger = logging.getLogger(__name__)
@@ -48,15 +48,15 @@ class VllmEngine:
     def __init__(self, family: ThinkerFamily, files: ModelFiles) -> None:
         self._backend = family.backend
         self._readers: dict[str, Callable[[_Event], object]] = {}
-        self._reports = Reports(self._receive_states)
-        self._llm = _start_vllm(family, files, self._reports)
+        self._stat_logger = StatLogger(self._receive_states)
+        self._llm = _start_vllm(family, files, self._stat_logger)
         config = self._llm.vllm_config
         self.max_model_len: int = config.model_config.max_model_len - spare_rows(family)
         self.max_num_seqs: int = config.scheduler_config.max_num_seqs
-        self._reports.set_blocks(config.cache_config.num_gpu_blocks - 1)  # The first only takes padding.
+        self._stat_logger.set_blocks(config.cache_config.num_gpu_blocks - 1)  # The first only takes padding.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
-        threading.Thread(target=self._end_with_vllm, name="vllm-watch", daemon=True).start()
+        threading.Thread(target=self._exit_with_vllm, name="vllm-watch", daemon=True).start()
 
     def start(self, warm_up: Reply) -> None:
         async def run() -> None:
@@ -66,7 +66,7 @@ class VllmEngine:
         asyncio.run(run())
 
     def load(self) -> StageLoad:
-        return self._reports.load
+        return self._stat_logger.load
 
     async def stream(
         self, reply: Reply, updates: AsyncIterator[Update] | None = None
@@ -79,8 +79,8 @@ class VllmEngine:
         def send(event: _Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        held = _States(self._backend.place)
-        reply.settle(held.take)
+        buffer = _StateBuffer(self._backend.place)
+        reply.settle(buffer.take)
         running = None
         if not reply.finished:
             running = asyncio.run_coroutine_threadsafe(self._generate(reply, send), self._loop)
@@ -91,7 +91,7 @@ class VllmEngine:
                     yield message
                 if reply.finished:
                     return
-                _apply(await events.get(), reply, held)
+                _apply(await events.get(), reply, buffer)
         finally:
             if running:
                 running.cancel()
@@ -110,7 +110,9 @@ class VllmEngine:
             await asyncio.Future()  # The last step's states can follow its tokens. `stream` cancels this.
         except Exception as error:
             send(
-                UnavailableError("vLLM's engine has died. Try again.") if self._llm.errored else _ours(error)
+                UnavailableError("vLLM's engine has died. Try again.")
+                if self._llm.errored
+                else _as_tutti_error(error)
             )
         finally:
             del self._readers[name]
@@ -120,7 +122,7 @@ class VllmEngine:
             for part in from_wire(tensor_pb2.Tensor.FromString(rows)).split(FRAME_ROWS):
                 send(part)
 
-    def _end_with_vllm(self) -> None:
+    def _exit_with_vllm(self) -> None:
         while not self._llm.errored:
             time.sleep(POLL_SECONDS)
         # Otherwise the stage would look healthy while every request failed.
@@ -128,7 +130,7 @@ class VllmEngine:
         os._exit(1)
 
 
-class _States:
+class _StateBuffer:
     """The states that have come and that the reply has not yet taken, which it does in order."""
 
     def __init__(self, place: Callable[[Tensor], Tensor]) -> None:
@@ -145,7 +147,7 @@ class _States:
         return self._place(torch.stack(rows))
 
 
-def _ours(error: Exception) -> Exception:
+def _as_tutti_error(error: Exception) -> Exception:
     """vLLM tells a bad request and a full queue from a fault by the class. Older versions lack these."""
     if isinstance(error, getattr(exceptions, "VLLMClientError", ())):
         return InvalidRequestError(f"vLLM refuses the request: {error}")
@@ -154,17 +156,17 @@ def _ours(error: Exception) -> Exception:
     return error
 
 
-def _apply(event: _Event, reply: Reply, held: _States) -> None:
+def _apply(event: _Event, reply: Reply, buffer: _StateBuffer) -> None:
     if isinstance(event, Exception):
         raise event
     if isinstance(event, Tensor):
-        held.add(event)
+        buffer.add(event)
     else:
         _write(event, reply)
-    reply.computed = min(held.count, len(reply.keys))
+    reply.computed = min(buffer.count, len(reply.keys))
     # The reply may end only once an output has said what the prefix cache gave.
     if reply.cached is not None or reply.computed < len(reply.keys):
-        reply.settle(held.take)
+        reply.settle(buffer.take)
 
 
 def _write(output: RequestOutput, reply: Reply) -> None:
@@ -176,12 +178,12 @@ def _write(output: RequestOutput, reply: Reply) -> None:
             found = written.logprobs[index] if written.logprobs else {}
             best = sorted(((i, entry.logprob) for i, entry in found.items()), key=lambda pair: -pair[1])
             own = [(token, found[token].logprob)] if found else []
-            reply.write(token, own + best[: reply.choices.sampling.logprobs])
+            reply.write(token, own + best[: reply.sampling_state.sampling.logprobs])
     if output.finished and (reply.tokens_left or written.finish_reason not in ("stop", "length")):
         raise TuttiError(f"vLLM ended the reply early ({written.finish_reason}). See the thinker's log.")
 
 
-def _start_vllm(family: ThinkerFamily, files: ModelFiles, reports: Reports) -> AsyncLLM:
+def _start_vllm(family: ThinkerFamily, files: ModelFiles, stat_logger: StatLogger) -> AsyncLLM:
     backend = family.backend
     if current_platform.device_type != backend.device.type:
         raise SetupError(
@@ -203,7 +205,7 @@ def _start_vllm(family: ThinkerFamily, files: ModelFiles, reports: Reports) -> A
         )
     try:
         given = AsyncEngineArgs(str(model_folder(family, files)), logits_processors=[Sampler], **arguments)
-        return AsyncLLM.from_engine_args(given, stat_loggers=[lambda *_: reports])
+        return AsyncLLM.from_engine_args(given, stat_loggers=[lambda *_: stat_logger])
     except (ValueError, TypeError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:400].rstrip(".")
         raise SetupError(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.vllm.arguments import further_arguments
+from tutti_thinker.vllm.arguments import extra_arguments
 from tutti_thinker.vllm.watchdog import STAGE_VARIABLE
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def load_vllm_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> 
             f"--engine vllm cannot run {family.__name__}, which must keep step with its talker: vLLM cannot "
             "pause a request. Leave out --engine vllm."
         )
-    further_arguments(settings)
+    extra_arguments(settings)
     if importlib.util.find_spec("vllm") is None:
         raise SetupError(f"--engine vllm needs vLLM, which is not installed. {_REMEDY}")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")

@@ -31,7 +31,7 @@ from tutti_thinker.vllm.states_connector import STATES_LAYER
 _compiled = support_torch_compile(dynamic_arg_dims={"positions": -1, "inputs_embeds": 0})
 
 
-class _Turn(nn.Module):
+class _ApplyRotary(nn.Module):
     """Takes the place of a block's rotary table, which has rows for whole positions only."""
 
     def __init__(self, backend: Backend, head_dim: int) -> None:
@@ -59,7 +59,7 @@ class _Blocks:
         # Filled before each step. A replayed graph reads it, so it never moves.
         self.additions = backend.zeros(max_rows, config.tutti["additions"], config.hidden_size)
         for layer in self.layers:
-            layer.self_attn.rotary_emb = _Turn(backend, config.head_dim)
+            layer.self_attn.rotary_emb = _ApplyRotary(backend, config.head_dim)
 
     def forward(self, positions: Tensor, inputs_embeds: Tensor) -> tuple[Tensor, Tensor]:
         """The last states after their norm, and the kept ones."""
@@ -129,9 +129,9 @@ class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
         x: Tensor = self.model.embed_input_ids(input_ids)
         self.model.additions[: len(x)] = 0
         if multimodal_embeddings and is_multimodal is not None:
-            places = is_multimodal.nonzero()[:, 0].to(x.device)
+            indices = is_multimodal.nonzero()[:, 0].to(x.device)
             rows = torch.cat(list(multimodal_embeddings)).to(x.dtype).unflatten(1, (-1, x.shape[1]))
-            x[places], self.model.additions[places] = rows[:, 0], rows[:, 1:]
+            x[indices], self.model.additions[indices] = rows[:, 0], rows[:, 1:]
         return x
 
     def forward(

@@ -23,13 +23,13 @@ def model_folder(family: ThinkerFamily, files: ModelFiles) -> Path:
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti" / "vllm"
     try:
         root.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(dir=root))
+        staging = Path(tempfile.mkdtemp(dir=root))
     except OSError:  # A read-only home costs only the compiled graphs.
         return _filled(Path(tempfile.mkdtemp(prefix="tutti-vllm-")), config, shards)
     try:
-        _filled(draft, config, shards).rename(root / name)
+        _filled(staging, config, shards).rename(root / name)
     except OSError:  # An earlier start has made it.
-        shutil.rmtree(draft)
+        shutil.rmtree(staging)
     return root / name
 
 

@@ -35,20 +35,20 @@ def engine_input(prompt: PromptRows, sequence: list[int]) -> Any:
     ids = prompt.ids + sequence[len(prompt.ids) :]
     if not prompt.media:
         return tokens_input(ids)
-    items, names, places = [], [], []
-    for name, start, stop in _stretches(prompt.keys):
+    items, names, ranges = [], [], []
+    for name, start, stop in _item_ranges(prompt.keys):
         inputs = prompt.inputs(start, stop, ids)
         rows = torch.cat(
             [inputs["features"], *([inputs["additions"].flatten(1)] if "additions" in inputs else [])], 1
         )
         items.append(MultiModalKwargsItem(rows=MultiModalFieldElem(rows, MultiModalBatchedField())))
         names.append(name)
-        places.append(PlaceholderRange(offset=start, length=stop - start))
+        ranges.append(PlaceholderRange(offset=start, length=stop - start))
     # The first item has the positions of all rows, and of the one to come. vLLM keeps such a field even
     # when its prefix cache makes the item needless.
     positions = _packed(prompt.text_inputs(0, len(ids) + 1, [*ids, 0])["positions"])
     items[0]["positions"] = MultiModalFieldElem(positions, MultiModalBatchedField(keep_on_cpu=True))
-    return mm_input(ids, MultiModalKwargsItems({_MODALITY: items}), {_MODALITY: names}, {_MODALITY: places})
+    return mm_input(ids, MultiModalKwargsItems({_MODALITY: items}), {_MODALITY: names}, {_MODALITY: ranges})
 
 
 def prompt_positions(rows: int, items: list[MultiModalFeatureSpec]) -> tuple[Tensor, np.int64]:
@@ -69,7 +69,7 @@ def _packed(positions: Tensor) -> Tensor:
     return positions.long() + (positions.frac() * _FRACTION).long() * _HALF
 
 
-def _stretches(keys: list[int]) -> Iterator[tuple[str, int, int]]:
+def _item_ranges(keys: list[int]) -> Iterator[tuple[str, int, int]]:
     """The name, start and stop of each item. vLLM's caches know an item's content by its name."""
     first = 0
     for key, rows in itertools.groupby(keys):

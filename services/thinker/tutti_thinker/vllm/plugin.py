@@ -17,21 +17,21 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.engine.sampler import SampleSpec, sample
 from tutti_thinker.output.reply import Reply
-from tutti_thinker.output.sampling_state import Choices
+from tutti_thinker.output.sampling_state import SamplingState
 from tutti_thinker.vllm.model_folder import ARCHITECTURE
-from tutti_thinker.vllm.watchdog import follow_stage
+from tutti_thinker.vllm.watchdog import exit_with_stage
 
-follow_stage()
+exit_with_stage()
 ModelRegistry.register_model(ARCHITECTURE, "tutti_thinker.vllm.model:MediaThinker")
 
 
 def sampling_params(reply: Reply, name: str) -> SamplingParams:
     """To vLLM every request is greedy. `Sampler` makes the choice, so that a seed gives the native reply."""
-    sampling, end_ids = reply.choices.sampling, reply.choices.end_ids
+    sampling, end_ids = reply.sampling_state.sampling, reply.sampling_state.end_ids
     extra: dict[str, Any] = {"states": name} if reply.takes_rows else {}
     penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
     if sampling.temperature or penalized or sampling.min_tokens:
-        extra["choices"] = sampling.SerializeToString(), len(reply.prompt.ids), end_ids
+        extra["sampling_state"] = sampling.SerializeToString(), len(reply.prompt.ids), end_ids
     return SamplingParams(
         temperature=0,
         # A token's state is computed in the step after the one that chose it.
@@ -46,42 +46,45 @@ def sampling_params(reply: Reply, name: str) -> SamplingParams:
 
 
 @dataclass
-class _Row:
-    choices: Choices
+class _Sequence:
+    sampling_state: SamplingState
     # The tokens that a resumed reply began with, which vLLM holds for part of the prompt.
     resumed: int
     # vLLM's own list, which it extends.
     output: list[int]
 
-    def draw(self) -> SampleSpec:
-        for token in self.output[self.choices.count - self.resumed :]:
-            self.choices.add(token)
-        return self.choices.draw()
+    def sample_spec(self) -> SampleSpec:
+        for token in self.output[self.sampling_state.count - self.resumed :]:
+            self.sampling_state.add(token)
+        return self.sampling_state.sample_spec()
 
 
-def _new_row(params: SamplingParams, prompt: list[int], output: list[int]) -> _Row | None:
-    if "choices" not in (params.extra_args or {}):
+def _new_sequence(params: SamplingParams, prompt: list[int], output: list[int]) -> _Sequence | None:
+    if "sampling_state" not in (params.extra_args or {}):
         return None
-    sampling, prompt_rows, end_ids = params.extra_args["choices"]
-    choices = Choices(Sampling.FromString(sampling), prompt[:prompt_rows], end_ids)
+    sampling, prompt_rows, end_ids = params.extra_args["sampling_state"]
+    sampling_state = SamplingState(Sampling.FromString(sampling), prompt[:prompt_rows], end_ids)
     for token in prompt[prompt_rows:]:
-        choices.add(token)
-    return _Row(choices, choices.count, output)
+        sampling_state.add(token)
+    return _Sequence(sampling_state, sampling_state.count, output)
 
 
 class Sampler(LogitsProcessor):
     def __init__(self, vllm_config: object, device: torch.device, is_pin_memory: bool) -> None:
-        self._rows: dict[int, _Row] = {}
+        self._sequences: dict[int, _Sequence] = {}
 
     def is_argmax_invariant(self) -> bool:
         return False
 
     def update_state(self, batch_update: BatchUpdate | None) -> None:
-        process_dict_updates(self._rows, batch_update, _new_row)
+        process_dict_updates(self._sequences, batch_update, _new_sequence)
 
     def apply(self, logits: Tensor) -> Tensor:
-        if self._rows:
-            rows = torch.tensor(list(self._rows), device=logits.device)
-            tokens = sample(logits.index_select(0, rows), [row.draw() for row in self._rows.values()])
-            logits[rows, torch.tensor(tokens, device=logits.device)] = torch.inf
+        if self._sequences:
+            indices = torch.tensor(list(self._sequences), device=logits.device)
+            tokens = sample(
+                logits.index_select(0, indices),
+                [sequence.sample_spec() for sequence in self._sequences.values()],
+            )
+            logits[indices, torch.tensor(tokens, device=logits.device)] = torch.inf
         return logits

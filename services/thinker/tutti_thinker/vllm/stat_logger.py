@@ -8,7 +8,7 @@ from vllm.v1.metrics.stats import IterationStats, SchedulerStats
 from tutti.v1.stage_pb2 import StageLoad
 
 
-class Reports(StatLoggerBase):
+class StatLogger(StatLoggerBase):
     def __init__(self, receive_states: Callable[[str, bytes], None]) -> None:
         self._receive_states = receive_states
         # Replaced and never changed, as another thread reads it.

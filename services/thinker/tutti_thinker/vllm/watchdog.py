@@ -11,12 +11,12 @@ STAGE_VARIABLE = "TUTTI_VLLM_STAGE"
 POLL_SECONDS = 0.2
 
 
-def follow_stage() -> None:
+def exit_with_stage() -> None:
     """Does nothing in the stage itself, or in a process that no stage started."""
     stage = int(os.environ.get(STAGE_VARIABLE, os.getpid()))
     if stage != os.getpid():
         os.setpgrp()  # The terminal's Ctrl-C is for the stage, which lets replies in flight finish.
-        threading.Thread(target=_exit_after, args=(stage,), name="lifeline", daemon=True).start()
+        threading.Thread(target=_exit_after, args=(stage,), name="watchdog", daemon=True).start()
 
 
 def _exit_after(pid: int) -> None:

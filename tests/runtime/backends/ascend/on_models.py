@@ -15,7 +15,7 @@ from torch_npu import chip
 from transformers import WhisperConfig, WhisperForConditionalGeneration
 
 from tests.support import golden, qwen_media, talkers
-from tests.support.engines import LocalThinker, prompt_reader, run_to_rest
+from tests.support.engines import LocalThinker, prompt_processor, run_to_rest
 from tests.support.mimi import tiny_mimi
 from tests.support.qwen import tiny
 from tests.support.tiny import random_prompt, save_tiny
@@ -190,7 +190,7 @@ def media_prompt(*parts):
 
 async def assert_perceives_alike(thinker, on_cpu, prompt):
     with counting() as calls:
-        rows, expected = [(await prompt_reader(x).read(prompt)).rows for x in (thinker, on_cpu)]
+        rows, expected = [(await prompt_processor(x).process(prompt)).rows for x in (thinker, on_cpu)]
     for (_, found), (_, wanted) in zip(rows.media, expected.media, strict=True):
         assert_near(found, wanted, thinker.backend.dtype)
     assert_thinks_alike(thinker, on_cpu, [rows, [5, 6, 7]], [expected, [5, 6, 7]])

@@ -11,7 +11,7 @@ import pytest
 from tests.support.clips import encode, question, spoken
 from tutti.errors import InvalidRequestError
 from tutti_runtime.media.audio import decode_audio
-from tutti_thinker.asr.whisper import Heard
+from tutti_thinker.asr.whisper import Segment
 
 QUESTION = "What is the capital of France?"
 STORY = """
@@ -52,7 +52,7 @@ def words(text):
 )
 def test_every_container_gives_the_same_transcript(whisper, container, rate, channels):
     samples = decode_audio(encode(*spoken(QUESTION), container, to_rate=rate, channels=channels))
-    assert list(whisper.transcribe(samples)) == [Heard(0, round(len(samples) / 16000, 3), QUESTION, "en")]
+    assert list(whisper.transcribe(samples)) == [Segment(0, round(len(samples) / 16000, 3), QUESTION, "en")]
 
 
 @pytest.mark.slow
@@ -102,22 +102,22 @@ def test_a_prompt_spells_a_name(whisper):
 
 
 def test_a_prompt_cannot_spell_steering_tokens_or_overflow(whisper):
-    vocabulary = whisper._vocabulary
+    tokenizer = whisper._tokenizer
     prompt = "<|endoftext|><|translate|><|0.00|> 猫"
-    _, *tokens = vocabulary.context(prompt)
-    assert max(tokens) < vocabulary.end
-    assert vocabulary.text(tokens) == f" {prompt}"
-    assert len(vocabulary.context("word " * 100_000)) == 224
+    _, *tokens = tokenizer.prompt_tokens(prompt)
+    assert max(tokens) < tokenizer.end
+    assert tokenizer.text(tokens) == f" {prompt}"
+    assert len(tokenizer.prompt_tokens("word " * 100_000)) == 224
 
 
 def test_draws_follow_the_seed_also_on_threads(whisper, backend):
     samples = decode_audio(question("Yes."))
 
-    def hear(seed):
+    def transcribe(seed):
         return text_of(whisper.transcribe(samples, language="en", temperature=1.5, seed=seed))
 
     with ThreadPoolExecutor(3, initializer=backend.enter_thread) as pool:
-        first, again, other = pool.map(hear, [1, 1, 2])
+        first, again, other = pool.map(transcribe, [1, 1, 2])
     assert first == again != other
 
 
@@ -126,11 +126,11 @@ def test_draws_follow_the_seed_also_on_threads(whisper, backend):
     [("", ""), ("en", "en"), ("en-US", "en"), ("zh_Hans", "zh"), (" German ", "de"), ("nb-NO", "no")],
 )
 def test_names_of_languages(whisper, given, code):
-    assert whisper.check(given) == code
+    assert whisper.language_code(given) == code
 
 
 @pytest.mark.parametrize("given", ["klingon", "translate", "-", "yue"])
 def test_an_unknown_language_is_refused(whisper, given):
     with pytest.raises(InvalidRequestError, match=given) as caught:
-        whisper.check(given)
+        whisper.language_code(given)
     assert caught.value.param == "language"

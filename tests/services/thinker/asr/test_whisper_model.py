@@ -13,7 +13,7 @@ from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti_runtime.media.audio import decode_audio
 from tutti_thinker.asr.whisper import Whisper
-from tutti_thinker.asr.whisper_decode import Task
+from tutti_thinker.asr.whisper_decode import DecodingOptions
 
 NAME = "openai/whisper-base"
 FULL = 30 * 16000
@@ -51,25 +51,25 @@ def test_encoder_output_and_logits(whisper, reference, processor):
 
 
 @pytest.mark.parametrize(
-    ("language", "prompt", "timed"),
+    ("language", "prompt", "timestamps"),
     [("en", "", False), ("de", "Questions on nature.", False), ("en", "", True)],
 )
-def test_greedy_tokens(whisper, reference, processor, language, prompt, timed):
+def test_greedy_tokens(whisper, reference, processor, language, prompt, timestamps):
     samples = decode_audio(question("The leaves are turning red. Why does that happen every year?"))
     expected = reference.generate(
         features_of(processor, samples),
         language=language,
         task="transcribe",
         prompt_ids=processor.get_prompt_ids(prompt, "pt") if prompt else None,
-        return_timestamps=timed,
+        return_timestamps=timestamps,
         force_unique_generate_call=True,
         max_new_tokens=30,
     )[0].tolist()
-    vocabulary = whisper._vocabulary
-    task = Task(language, vocabulary.context(prompt), timed, lambda: False)
-    tokens = whisper._window(samples, FULL, task).read(0, None).tokens
-    opening = [*task.context, vocabulary.start, *vocabulary.task(language, timed)]
-    assert [*opening, *tokens, vocabulary.end][: len(expected)] == expected
+    tokenizer = whisper._tokenizer
+    options = DecodingOptions(language, tokenizer.prompt_tokens(prompt), timestamps, lambda: False)
+    tokens = whisper._window(samples, FULL, options).decode(0, None).tokens
+    opening = [*options.prompt_tokens, tokenizer.start, *tokenizer.task_tokens(language, timestamps)]
+    assert [*opening, *tokens, tokenizer.end][: len(expected)] == expected
 
 
 def test_a_language_other_than_english_is_detected(whisper, reference, processor):
@@ -77,24 +77,24 @@ def test_a_language_other_than_english_is_detected(whisper, reference, processor
     text = "Muchas gracias, señor. ¿Cómo está usted? ¿Dónde está la casa?"
     samples = decode_audio(encode(*spoken(text, language="es")))
     expected = processor.tokenizer.decode(reference.detect_language(features_of(processor, samples)))
-    window = whisper._window(samples, FULL, Task("", [], False, lambda: False))
+    window = whisper._window(samples, FULL, DecodingOptions("", [], False, lambda: False))
     assert f"<|{window.language}|>" == expected != "<|en|>"
 
 
-def save_tiny(folder, mels, steering):
-    """A random checkpoint with the older tokenizer files, whose tokens after the text are `steering`."""
+def save_tiny(folder, mels, special):
+    """A random checkpoint with the older tokenizer files, whose tokens after the text are `special`."""
     files = ModelFiles(NAME)
     vocab = files.read_json("vocab.json")
     vocab.pop("<|endoftext|>", None)
-    first = steering.pop("<|endoftext|>")
+    first = special.pop("<|endoftext|>")
     vocab = {text: token for text, token in vocab.items() if token < first} | {"<|endoftext|>": first}
     (folder / "vocab.json").write_text(json.dumps(vocab))
-    (folder / "added_tokens.json").write_text(json.dumps(steering))
+    (folder / "added_tokens.json").write_text(json.dumps(special))
     merges = files.get("merges.txt").read_text(encoding="utf-8").splitlines()
     kept = [line for line in merges if line.replace(" ", "") in vocab]
     (folder / "merges.txt").write_text("\n".join(kept), encoding="utf-8")
     config = WhisperConfig(
-        vocab_size=steering["<|notimestamps|>"] + 1502,
+        vocab_size=special["<|notimestamps|>"] + 1502,
         num_mel_bins=mels,
         d_model=32,
         encoder_layers=2,
@@ -113,32 +113,32 @@ def save_tiny(folder, mels, steering):
 
 
 @pytest.fixture
-def steering(processor):
+def special(processor):
     added = processor.tokenizer.get_added_vocab()
     return {name: token for name, token in added.items() if token <= added["<|notimestamps|>"]}
 
 
-def test_large_v3s_layout_with_128_mels_and_one_more_language(backend, steering, tmp_path):
-    cantonese = steering["<|translate|>"]
-    steering = {name: token + (token >= cantonese) for name, token in steering.items()}
-    model = save_tiny(tmp_path, 128, steering | {"<|yue|>": cantonese})
+def test_large_v3s_layout_with_128_mels_and_one_more_language(backend, special, tmp_path):
+    cantonese = special["<|translate|>"]
+    special = {name: token + (token >= cantonese) for name, token in special.items()}
+    model = save_tiny(tmp_path, 128, special | {"<|yue|>": cantonese})
     whisper = Whisper(str(tmp_path), backend)
     assert_same_numbers(whisper, model, torch.randn(1, 128, 3000), list(range(100, 108)))
-    assert whisper._vocabulary.task(whisper.check("Cantonese"), False) == [50358, 50360, 50364]
+    assert whisper._tokenizer.task_tokens(whisper.language_code("Cantonese"), False) == [50358, 50360, 50364]
 
 
-def test_an_english_only_checkpoint(backend, steering, tmp_path):
-    model = save_tiny(tmp_path, 80, {name: token - 1 for name, token in steering.items()})
+def test_an_english_only_checkpoint(backend, special, tmp_path):
+    model = save_tiny(tmp_path, 80, {name: token - 1 for name, token in special.items()})
     whisper = Whisper(str(tmp_path), backend)
     samples = decode_audio(question("Hello."))
-    for timed, opening in [(False, [50257, 50362]), (True, [50257])]:
-        window = whisper._window(samples, FULL, Task("", [], timed, lambda: False))
+    for timestamps, opening in [(False, [50257, 50362]), (True, [50257])]:
+        window = whisper._window(samples, FULL, DecodingOptions("", [], timestamps, lambda: False))
         features = torch.from_numpy(np.array(whisper._extractor(samples, sampling_rate=16000).input_features))
         expected = model(features, decoder_input_ids=torch.tensor([opening])).logits[0, -1]
-        np.testing.assert_allclose(window._begin(), expected.detach(), atol=2e-3)
+        np.testing.assert_allclose(window._prefill(), expected.detach(), atol=2e-3)
         assert window.language == "en"
     with pytest.raises(InvalidRequestError, match="cannot hear the language 'de'"):
-        whisper.check("de")
+        whisper.language_code("de")
 
 
 def test_another_kind_of_model_is_refused(backend, tmp_path):

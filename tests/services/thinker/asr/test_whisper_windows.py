@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tutti_thinker.asr.pauses import quietest
-from tutti_thinker.asr.whisper import Heard
+from tutti_thinker.asr.whisper import Segment
 from tutti_thinker.asr.whisper_decode import repeating_tail
 
 
@@ -17,8 +17,8 @@ class Scripted:
 
     max_tokens = 448
 
-    def __init__(self, vocabulary, scripts, language):
-        self.vocabulary, self.scripts, self.language = vocabulary, iter(scripts), language
+    def __init__(self, tokenizer, scripts, language):
+        self.tokenizer, self.scripts, self.language = tokenizer, iter(scripts), language
         self.decoder = self
         self.windows = []
         self.steps = 0
@@ -33,19 +33,19 @@ class Scripted:
 
     def tokens_of(self, part):
         if isinstance(part, str):
-            return self.vocabulary._encode(part)
-        return [self.vocabulary.first_timestamp + round(part * 50)]
+            return self.tokenizer._encode(part)
+        return [self.tokenizer.first_timestamp + round(part * 50)]
 
     def feed(self, state, tokens):
-        vocabulary, logits = self.vocabulary, torch.zeros(51865)
+        tokenizer, logits = self.tokenizer, torch.zeros(51865)
         self.steps += 1
         state.length += len(tokens)
-        if tokens == [vocabulary.start]:
-            logits[vocabulary.languages[self.language]] = state.language_logit
+        if tokens == [tokenizer.start]:
+            logits[tokenizer.languages[self.language]] = state.language_logit
             return logits
         if len(tokens) > 1:
             state.rest = iter(state.tokens)
-        logits[next(state.rest, vocabulary.end)] = state.logit
+        logits[next(state.rest, tokenizer.end)] = state.logit
         return logits
 
 
@@ -57,7 +57,7 @@ def says(*parts, logit=50, language_logit=50):
 def scripted(whisper):
     def make(*scripts, language="en"):
         made = copy.copy(whisper)
-        made._model = Scripted(whisper._vocabulary, scripts, language)
+        made._model = Scripted(whisper._tokenizer, scripts, language)
         return made, made._model
 
     return make
@@ -125,7 +125,10 @@ def test_what_whisper_left_out_of_a_window_is_heard_again(scripted):
 def test_chinese_is_detected_and_gets_no_spaces(scripted):
     whisper, _ = scripted(says(0, "你好。", 1, 1, "天空是蓝色的", 2), language="zh")
     segments = list(whisper.transcribe(syllables(2), timestamps=True))
-    assert segments == [Heard(0, 1, "你好。", "zh"), Heard(1, 2, "天空是蓝色的", "zh")]
+    assert segments == [
+        Segment(0, 1, "你好。", "zh"),
+        Segment(1, 2, "天空是蓝色的", "zh"),
+    ]
 
 
 @pytest.mark.parametrize("steps", [0, 1, 4])

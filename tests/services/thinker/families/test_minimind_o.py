@@ -5,7 +5,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from tests.support import golden, qwen_media
-from tests.support.engines import LocalThinker, prompt_reader
+from tests.support.engines import LocalThinker, prompt_processor
 from tests.support.golden import CASES, DATA, INPUTS, VARIANTS, recorded
 from tutti.errors import SetupError
 from tutti.settings import ModelSettings
@@ -14,7 +14,7 @@ from tutti.v1.thinker_pb2 import FrameRequest
 from tutti_runtime.families.minimind_o.config import BRIDGE
 from tutti_runtime.stage.frames import from_wire
 from tutti_thinker.media.picture import read_picture
-from tutti_thinker.prompt.layout import Features, Item, lay_out
+from tutti_thinker.prompt.layout import Features, MediaItem, lay_out
 
 SOUND, PICTURE = qwen_media.sound(0, 0.83), qwen_media.picture()
 QUESTION = Prompt(
@@ -33,14 +33,14 @@ QUESTION = Prompt(
 
 def rows_for(family, ids):
     """The recording passed stored features straight to the projectors."""
-    sound = Features(b"sound", family.project_sound(INPUTS["audio_features"])[:, None])
-    sight = Features(b"sight", family.project_sight(INPUTS["image_features"])[:, None], (1, 2, 2))
+    audio = Features(b"audio", family.project_sound(INPUTS["audio_features"])[:, None])
+    visual = Features(b"visual", family.project_sight(INPUTS["image_features"])[:, None], (1, 2, 2))
     slots = [
         {16: -1, 12: -2}.get(i, i)
         for i, before in zip(ids, [0, *ids], strict=False)
         if i != before or i not in (12, 16)
     ]
-    return lay_out(slots, [Item(sound=sound), Item(sight=sight)], family.timeline)
+    return lay_out(slots, [MediaItem(audio=audio), MediaItem(visual=visual)], family.timeline)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -91,20 +91,20 @@ async def test_the_encoders_load_on_first_use_and_in_the_models_dtype(
 ):
     served = ModelSettings(audio_encoder=str(tmp_path), vision_encoder=str(tmp_path))
     thinker = LocalThinker(published, served=served, dtype=dtype)
-    reader, family = prompt_reader(thinker), thinker.family
+    processor, family = prompt_processor(thinker), thinker.family
     assert thinker.answer([5, 6], max_tokens=1).tokens
     with pytest.raises(SetupError, match="--audio-encoder"):
-        await reader.read(QUESTION)
+        await processor.process(QUESTION)
     golden.save_sensevoice(tmp_path)
     siglip = golden.save_siglip(tmp_path, prefix)
-    rows = (await reader.read(QUESTION)).rows
+    rows = (await processor.process(QUESTION)).rows
     assert rows.ids[7:27] == [*[16] * 14, 234, 234, *[12] * 4]
-    (_, sound), (_, sight) = rows.media
-    heard = family.project_sound(load_file(DATA / "sensevoice.safetensors")["features"])
-    torch.testing.assert_close(sound[:, 0], heard, atol=tolerance, rtol=0)
+    (_, audio), (_, visual) = rows.media
+    audio_features = family.project_sound(load_file(DATA / "sensevoice.safetensors")["features"])
+    torch.testing.assert_close(audio[:, 0], audio_features, atol=tolerance, rtol=0)
     pixels = (
         torch.tensor(np.array(read_picture(PICTURE).resize((16, 16), Image.Resampling.BILINEAR))) / 127.5 - 1
     )
-    seen = family.project_sight(siglip(pixels.permute(2, 0, 1)[None]).last_hidden_state[0].detach())
-    torch.testing.assert_close(sight[:, 0], seen, atol=tolerance, rtol=0)
+    image_features = family.project_sight(siglip(pixels.permute(2, 0, 1)[None]).last_hidden_state[0].detach())
+    torch.testing.assert_close(visual[:, 0], image_features, atol=tolerance, rtol=0)
     assert thinker.answer(rows, max_tokens=2).logits[1].isfinite().all()

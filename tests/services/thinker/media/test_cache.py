@@ -47,10 +47,10 @@ async def is_made(cache, key, nbytes=0):
 
 @pytest.mark.parametrize("seed", range(5))
 async def test_it_keeps_the_most_recently_used_that_fit(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     sizes = [0, 0, 100, 2000, 3000, 5000, 8000 - ENTRY_BYTES, 8001 - ENTRY_BYTES]
     cache, kept = MediaCache(8000), []
-    for key in chance.choices(range(len(sizes)), k=300):
+    for key in rng.choices(range(len(sizes)), k=300):
         assert await is_made(cache, key, sizes[key]) == (key not in kept)
         if sizes[key] + ENTRY_BYTES <= 8000:
             kept = [other for other in kept if other != key] + [key]
@@ -96,16 +96,16 @@ async def test_a_failure_reaches_every_waiter_and_is_not_kept():
 
 @pytest.mark.parametrize("seed", range(30))
 async def test_any_order_of_requests_failures_and_leaving_gives_each_its_own_value(seed):
-    chance = random.Random(seed)
-    cache, tasks, left, running = MediaCache(chance.choice([0, 3000, 9000])), [], set(), {}
+    rng = random.Random(seed)
+    cache, tasks, left, running = MediaCache(rng.choice([0, 3000, 9000])), [], set(), {}
 
     async def make(key, cancelled):
         assert key not in running or running[key]()
         running[key] = cancelled
         try:
-            for _ in range(chance.randrange(8)):
+            for _ in range(rng.randrange(8)):
                 await asyncio.sleep(0)
-            if chance.random() < 0.2:
+            if rng.random() < 0.2:
                 raise LookupError(key)
             return Value(key, key * 700)
         finally:
@@ -113,11 +113,11 @@ async def test_any_order_of_requests_failures_and_leaving_gives_each_its_own_val
                 del running[key]
 
     for _ in range(200):
-        key = chance.randrange(5)
+        key = rng.randrange(5)
         tasks.append((key, asyncio.create_task(cache.get(key, lambda stop, key=key: make(key, stop)))))
-        if chance.random() < 0.4 and (task := chance.choice(tasks[-4:])[1]).cancel():
+        if rng.random() < 0.4 and (task := rng.choice(tasks[-4:])[1]).cancel():
             left.add(task)
-        for _ in range(chance.randrange(3)):
+        for _ in range(rng.randrange(3)):
             await asyncio.sleep(0)
         assert 0 <= cache.nbytes <= cache.max_bytes
     await asyncio.wait([task for _, task in tasks])

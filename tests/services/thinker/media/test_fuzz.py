@@ -25,36 +25,36 @@ SOUND = np.sin(np.arange(6000) / 5) / 2
 EXTREMES = [b"\0\0\0\0", b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff", b"\xff\xff\xff\x7f", b"\0\0\0\1", b"\x80"]
 
 
-def mutated(whole, draw):
+def mutated(whole, rng):
     data = bytearray(whole)
-    for _ in range(draw.choice([1, 1, 2, 6])):
+    for _ in range(rng.choice([1, 1, 2, 6])):
         # Headers and indexes lie at the two ends.
-        at = draw.randrange(min(draw.choice([64, 700, len(data)]), len(data)))
-        at, span = draw.choice([at, at, len(data) - 1 - at]), draw.randint(1, 200)
-        length, new = draw.choice(
+        at = rng.randrange(min(rng.choice([64, 700, len(data)]), len(data)))
+        at, span = rng.choice([at, at, len(data) - 1 - at]), rng.randint(1, 200)
+        length, new = rng.choice(
             [
-                (1, draw.randbytes(1)),
-                (1, bytes([data[at] ^ 1 << draw.randrange(8)])),
-                (len(extreme := draw.choice(EXTREMES)), extreme),
+                (1, rng.randbytes(1)),
+                (1, bytes([data[at] ^ 1 << rng.randrange(8)])),
+                (len(extreme := rng.choice(EXTREMES)), extreme),
                 (span, b"\0"),
                 (0, data[at : at + span]),
             ]
         )
         data[at : at + length] = new
-    return bytes(data[: draw.randint(1, len(data))] if draw.random() < 0.1 else data)
+    return bytes(data[: rng.randint(1, len(data))] if rng.random() < 0.1 else data)
 
 
-def hear(data):
+def read_audio(data):
     is_truncated(data)
     assert np.isfinite(decode_audio(data, max_seconds=600)).all()
 
 
-def look(data):
+def read_picture(data):
     plan = plan_picture(data, SPEC, OPTIONS)
     assert len(picture_patches(data, SPEC, plan)) == math.prod(plan.grid)
 
 
-def watch(data):
+def read_video(data):
     info = probe_video(data)
     plan, _ = plan_video(info, SPEC, OPTIONS, 100)
     assert sum(map(len, video_patches(data, info, SPEC, plan, never))) == math.prod(plan.grid)
@@ -68,9 +68,12 @@ def clip(kind):
 
 STILLS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 CASES = {
-    **{kind: (hear, functools.partial(encode, SOUND, 16000, kind, channels=2)) for kind in CONTAINERS},
-    **{kind: (look, functools.partial(picture, pixels(20, 30), kind, orientation=6)) for kind in STILLS},
-    **{f"video-{kind}": (watch, functools.partial(clip, kind)) for kind in VIDEO_KINDS},
+    **{kind: (read_audio, functools.partial(encode, SOUND, 16000, kind, channels=2)) for kind in CONTAINERS},
+    **{
+        kind: (read_picture, functools.partial(picture, pixels(20, 30), kind, orientation=6))
+        for kind in STILLS
+    },
+    **{f"video-{kind}": (read_video, functools.partial(clip, kind)) for kind in VIDEO_KINDS},
 }
 
 

@@ -30,7 +30,7 @@ def processor(spec, **options):
     )
 
 
-def assert_seen_as(data, image, spec=SPEC, **options):
+def assert_patches_match(data, image, spec=SPEC, **options):
     image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
     expected = processor(spec, **options)(images=[image.convert("RGB")], return_tensors="pt")
     plan = plan_picture(data, spec, MediaOptions(**options))
@@ -58,12 +58,12 @@ def png_that_claims(width, height):
 @pytest.mark.parametrize("spec", [SPEC, QWEN3])
 @pytest.mark.parametrize("size", [(60, 90), (333, 217), (1, 1), (3, 2), (3, 600), (2000, 10), (56, 56)])
 def test_any_size_equals_transformers(spec, size):
-    assert_seen_as(picture(pixels(*size)), pixels(*size), spec)
+    assert_patches_match(picture(pixels(*size)), pixels(*size), spec)
 
 
 @pytest.mark.parametrize("options", [{"max_pixels": 5000}, {"min_pixels": 200_000}])
 def test_the_request_bounds_the_area(options):
-    assert_seen_as(picture(pixels(200, 300)), pixels(200, 300), **options)
+    assert_patches_match(picture(pixels(200, 300)), pixels(200, 300), **options)
 
 
 def test_a_default_gives_way_to_the_other_bound():
@@ -82,7 +82,7 @@ def test_sizes_equal_transformers():
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format(format):
     data = picture(format=format)
-    assert_seen_as(data, opened(data))
+    assert_patches_match(data, opened(data))
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
@@ -91,18 +91,18 @@ def test_exif_orientation(format, orientation):
     data = picture(format=format, orientation=orientation)
     upright = ImageOps.exif_transpose(opened(data))
     assert upright.size == ((60, 90) if 5 <= orientation <= 8 else (90, 60))
-    assert_seen_as(data, upright)
+    assert_patches_match(data, upright)
 
 
 def test_damaged_tags_are_ignored():
-    assert_seen_as(picture(exif=b"Exif\0\0not tags at all"), pixels())
+    assert_patches_match(picture(exif=b"Exif\0\0not tags at all"), pixels())
 
 
 @pytest.mark.parametrize(("format", "mode"), [("PNG", "L"), ("PNG", "1"), ("PNG", "P"), ("JPEG", "CMYK")])
 def test_colour_modes(format, mode):
     data = picture(format=format, mode=mode)
     assert opened(data).mode == mode
-    assert_seen_as(data, opened(data))
+    assert_patches_match(data, opened(data))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_colour_modes(format, mode):
 def test_deep_grey_keeps_its_shades(format, dtype, white):
     grey = pixels()[..., 0]
     deep = grey / 255 if white == 1 else grey.astype(int) * 257
-    assert_seen_as(picture(deep.astype(dtype), format), grey)
+    assert_patches_match(picture(deep.astype(dtype), format), grey)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -120,20 +120,20 @@ def test_transparency_is_white(channels):
     colours = pixels()[..., :channels]
     alpha = np.broadcast_to(np.repeat(np.uint8([0, 102, 255]), 30)[:, None], (60, 90, 1))
     expected = (colours * (alpha / 255) + (255 - alpha)).round().astype(np.uint8)
-    assert_seen_as(picture(np.dstack([colours, alpha])), expected.repeat(3 // channels, axis=2))
+    assert_patches_match(picture(np.dstack([colours, alpha])), expected.repeat(3 // channels, axis=2))
 
 
 @pytest.mark.parametrize("format", ["PNG", "GIF"])
 def test_a_transparent_palette_entry_is_white(format):
     image = Image.fromarray(pixels()).quantize(4)
     expected = np.where(np.asarray(image)[..., None] == 2, 255, np.asarray(image.convert("RGB")))
-    assert_seen_as(picture(image, format, transparency=2), expected)
+    assert_patches_match(picture(image, format, transparency=2), expected)
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "TIFF"])
 def test_an_animation_gives_its_first_frame(format):
     later = [Image.fromarray(pixels(seed=1))]
-    assert_seen_as(picture(format=format, save_all=True, append_images=later, lossless=True), pixels())
+    assert_patches_match(picture(format=format, save_all=True, append_images=later, lossless=True), pixels())
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -22,7 +22,7 @@ class InOrder(Workers):
 
 @pytest.mark.parametrize("leaver", ["holder", "waiter"])
 async def test_a_long_recording_waits_for_room_and_a_short_one_passes_it(leaver):
-    workers, held = InOrder(select_backend(ComputeSettings(device="cpu")), sound_seconds=6), []
+    workers, held = InOrder(select_backend(ComputeSettings(device="cpu")), max_audio_seconds=6), []
 
     async def hold(seconds):
         async with workers.decoded(sound(seconds=seconds), RATE, never) as samples:

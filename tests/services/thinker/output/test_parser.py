@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.tool_templates import LLAMA_3, QWEN, save_vocabulary
-from tutti_thinker.output.detokenizer import Piece, TextStream
+from tests.support.tool_templates import LLAMA_3, QWEN, save_tokenizer
+from tutti_thinker.output.detokenizer import Detokenizer, OutputDelta
 
 WEATHER = '{"name": "weather", "arguments": {"city": "Zürich"}}'
 CALL = f"<tool_call>\n{WEATHER}\n</tool_call>"
@@ -15,19 +15,19 @@ CALL = f"<tool_call>\n{WEATHER}\n</tool_call>"
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return save_vocabulary(tmp_path_factory.mktemp("qwen"), QWEN)
+    return save_tokenizer(tmp_path_factory.mktemp("qwen"), QWEN)
 
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return save_vocabulary(tmp_path_factory.mktemp("llama"), LLAMA_3)
+    return save_tokenizer(tmp_path_factory.mktemp("llama"), LLAMA_3)
 
 
 def read(model, reply, stops=(), prompt="<|im_start|>assistant\n", parse_tools=True, seed=0):
     """All pieces as one. Checks on the way that a final token stays as it was, and that speech agrees."""
-    vocabulary, tokenizer = model
-    stream = TextStream(vocabulary, stops, tokenizer.encode(prompt), parse_tools, seed)
-    tokens, whole, said = tokenizer.encode(reply), Piece(), []
+    tokenizer, reference = model
+    stream = Detokenizer(tokenizer, stops, reference.encode(prompt), parse_tools, seed)
+    tokens, whole, said = reference.encode(reply), OutputDelta(), []
     for token in [*tokens, None]:
         if not stream.stopped:
             whole += stream.flush() if token is None else stream.add(token)
@@ -37,14 +37,14 @@ def read(model, reply, stops=(), prompt="<|im_start|>assistant\n", parse_tools=T
     assert stream.stopped or len(said) == len(tokens)
     assert stream.called_tools == bool(whole.tool_calls)
     spoken = [token for index, token in enumerate(tokens) if stream.is_spoken(index)]
-    assert "".join(tokenizer.decode(spoken, skip_special_tokens=True).split()) == "".join(
+    assert "".join(reference.decode(spoken, skip_special_tokens=True).split()) == "".join(
         whole.speech.split()
     )
     return whole
 
 
-def calls(piece):
-    return [(call.name, json.loads(call.arguments)) for call in piece.tool_calls]
+def calls(delta):
+    return [(call.name, json.loads(call.arguments)) for call in delta.tool_calls]
 
 
 @pytest.mark.parametrize(
@@ -55,23 +55,23 @@ def calls(piece):
     ],
 )
 def test_thinking(qwen, prompt, reply):
-    assert read(qwen, reply, prompt=prompt) == Piece("Yes.\n\nNo.", "Yes.\n\nNo.", "Hm, 你好.\n\nSo.")
+    assert read(qwen, reply, prompt=prompt) == OutputDelta("Yes.\n\nNo.", "Yes.\n\nNo.", "Hm, 你好.\n\nSo.")
 
 
 @pytest.mark.parametrize(
     "prompt", ["<think>\n\n</think>\n\n", "user\n<think><|im_end|>\n<|im_start|>assistant\n"]
 )
 def test_a_closed_thought_or_a_users_tag_opens_nothing(qwen, prompt):
-    assert read(qwen, "\nYes.\n", prompt=prompt) == Piece("\nYes.\n", "\nYes.\n")
+    assert read(qwen, "\nYes.\n", prompt=prompt) == OutputDelta("\nYes.\n", "\nYes.\n")
 
 
 def test_thinking_opens_only_before_any_content(qwen):
     reply = "Write <think> and\n</think> round it."
-    assert read(qwen, f"\n<think>Hm.</think>{reply}") == Piece(reply, "Write  and\n round it.", "Hm.")
+    assert read(qwen, f"\n<think>Hm.</think>{reply}") == OutputDelta(reply, "Write  and\n round it.", "Hm.")
 
 
 def test_a_thought_that_is_cut_off_keeps_its_call(qwen):
-    assert read(qwen, f"<think>\nTry {CALL}") == Piece(reasoning=f"Try {CALL}")
+    assert read(qwen, f"<think>\nTry {CALL}") == OutputDelta(reasoning=f"Try {CALL}")
 
 
 def test_several_calls_among_content(qwen):
@@ -102,7 +102,7 @@ def test_ids_follow_from_the_seed_and_differ_between_calls_and_turns(qwen):
     ],
 )
 def test_a_broken_call_is_shown_and_not_spoken(qwen, call):
-    assert read(qwen, f"So: {call}") == Piece(f"So: {call}", "So: ")
+    assert read(qwen, f"So: {call}") == OutputDelta(f"So: {call}", "So: ")
 
 
 def test_a_call_after_an_unclosed_one_counts(qwen):
@@ -123,14 +123,14 @@ def test_stop_strings_apply_to_content_only(qwen):
 def test_bare_calls(llama):
     whole = read(llama, '{"name": "a", "parameters": {"b": ";"}}; {"name": "c", "parameters": {}}')
     assert (whole.text, calls(whole)) == ("", [("a", {"b": ";"}), ("c", {})])
-    assert read(llama, '{"name": "Ann", "age": 3}') == Piece('{"name": "Ann", "age": 3}')
+    assert read(llama, '{"name": "Ann", "age": 3}') == OutputDelta('{"name": "Ann", "age": 3}')
     assert read(llama, f"Like {WEATHER}").speech == f"Like {WEATHER}"
 
 
 def test_content_waits_only_at_a_blank_line(qwen):
-    vocabulary, tokenizer = qwen
-    stream = TextStream(vocabulary, (), [], True, 0)
-    assert [stream.add(token).text for token in tokenizer.encode("a b\nc")] == ["a", " ", "b", "", "\nc"]
+    tokenizer, reference = qwen
+    stream = Detokenizer(tokenizer, (), [], True, 0)
+    assert [stream.add(token).text for token in reference.encode("a b\nc")] == ["a", " ", "b", "", "\nc"]
 
 
 FRAGMENTS = [

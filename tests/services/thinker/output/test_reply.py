@@ -7,13 +7,13 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tutti.v1.thinker_pb2 import FrameRequest
 from tutti_runtime.families.minimind_o.config import BRIDGE
 from tutti_runtime.stage.frames import from_wire
-from tutti_thinker.prompt.tokenizer import Vocabulary
+from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 PROMPT, TEXT = CASE["prompt_ids"], CASE["text_ids"]
 STATES = FrameRequest(tensors=[BRIDGE])
 
 
-class Numerals(Vocabulary):
+class Numerals(ChatTokenizer):
     def token_bytes(self, token):
         return f"{token} ".encode()
 
@@ -21,7 +21,7 @@ class Numerals(Vocabulary):
 @pytest.fixture
 def thinker():
     thinker = LocalThinker(MINIMIND)
-    thinker.vocabulary = Numerals()
+    thinker.tokenizer = Numerals()
     return thinker
 
 

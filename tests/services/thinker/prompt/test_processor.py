@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import pictures, qwen_media, qwen_reference
-from tests.support.engines import LocalThinker, assert_same, prompt_reader
+from tests.support.engines import LocalThinker, assert_same, prompt_processor
 from tests.support.qwen import KINDS, OMNI_KINDS, tiny
 from tests.support.qwen_reference import File
 from tutti.errors import InvalidRequestError
@@ -77,7 +77,7 @@ CONVERSATIONS = {
 async def test_ids_positions_and_logits_equal_transformers(kind, case):
     turns, thinker = CONVERSATIONS[case](kind), thinker_of(kind)
     expected = qwen_reference.inputs(kind, turns)
-    rows = (await prompt_reader(thinker).read(conversation(turns))).rows
+    rows = (await prompt_processor(thinker).process(conversation(turns))).rows
     assert rows.ids == expected["input_ids"][0].tolist()
     torch.testing.assert_close(rows.positions, qwen_reference.positions(kind, expected).float())
     # The text request in the same steps has no features of its own.
@@ -115,7 +115,7 @@ async def test_in_bfloat16_from_just_the_files_that_are_downloaded(kind, tmp_pat
         (folder / name).unlink()
 
     async def first_logits(thinker):
-        rows = (await prompt_reader(thinker).read(conversation(mixed(kind)))).rows
+        rows = (await prompt_processor(thinker).process(conversation(mixed(kind)))).rows
         return thinker.answer(rows, max_tokens=2).logits[0].float()
 
     narrow = await first_logits(LocalThinker(folder, device="torch:cpu", dtype="bfloat16"))
@@ -127,7 +127,7 @@ async def test_frames_that_lie_far_apart_take_turns_with_the_sound_as_the_author
     kind, data = "qwen2_5_omni", qwen_media.video("qwen2_5_omni", frames=4, rate=Fraction(1, 3))
     turns = [("user", [File("video", data, True)])]
     expected = qwen_reference.inputs(kind, turns)
-    rows = (await prompt_reader(thinker_of(kind)).read(conversation(turns))).rows
+    rows = (await prompt_processor(thinker_of(kind)).process(conversation(turns))).rows
     assert rows.ids == expected["input_ids"][0].tolist()
     torch.testing.assert_close(rows.positions, qwen_reference.positions(kind, expected).float())
 
@@ -146,15 +146,15 @@ ITEMS = [
 ]
 
 
-async def logits_of(thinker, reader, numbers):
-    rows = (await reader.read(asking(*(ITEMS[number] for number in numbers), "Why?"))).rows
+async def logits_of(thinker, processor, numbers):
+    rows = (await processor.process(asking(*(ITEMS[number] for number in numbers), "Why?"))).rows
     return torch.stack(thinker.answer(rows, max_tokens=2).logits)
 
 
 @functools.cache
 def uncached_logits(numbers):
     thinker = LocalThinker(tiny(QWEN3))
-    return asyncio.run(logits_of(thinker, prompt_reader(thinker, cache_bytes=1), numbers))
+    return asyncio.run(logits_of(thinker, prompt_processor(thinker, cache_bytes=1), numbers))
 
 
 @settings(max_examples=25)
@@ -166,8 +166,8 @@ def uncached_logits(numbers):
 )
 def test_any_order_of_requests_and_evictions_gives_what_no_cache_gives(requests, cache_bytes):
     async def ask_all():
-        reader = prompt_reader(thinker, cache_bytes)
-        return [await logits_of(thinker, reader, numbers) for numbers in requests]
+        processor = prompt_processor(thinker, cache_bytes)
+        return [await logits_of(thinker, processor, numbers) for numbers in requests]
 
     thinker = thinker_of(QWEN3)  # Its prefix cache lives on from one example to the next.
     for numbers, logits in zip(requests, asyncio.run(ask_all()), strict=True):
@@ -183,30 +183,32 @@ async def test_a_second_question_about_a_reduced_video_decodes_and_encodes_nothi
             return super().run(work)
 
     thinker = thinker_of(QWEN3)
-    reader, workers = prompt_reader(thinker, context=1600), Counting(thinker.backend)
-    reader = dataclasses.replace(reader, senses=dataclasses.replace(reader.senses, workers=workers))
+    processor, workers = prompt_processor(thinker, context=1600), Counting(thinker.backend)
+    processor = dataclasses.replace(
+        processor, media_encoder=dataclasses.replace(processor.media_encoder, workers=workers)
+    )
     video = media("video", small_video(frames=48, sound_seconds=12), use_audio_in_video=True)
-    first = await reader.read(asking(video, "What?"))
+    first = await processor.process(asking(video, "What?"))
     assert [notice.code for notice in first.notices] == ["media_reduced"]
     assert 800 < len(first.rows.ids) <= 1400
     jobs = workers.jobs
-    second = await reader.read(asking(video, "And what happens at the very end?"))
+    second = await processor.process(asking(video, "And what happens at the very end?"))
     assert workers.jobs == jobs > 0
     assert thinker.answer(first.rows, max_tokens=1).done.cached_tokens == 0
     assert thinker.answer(second.rows, max_tokens=1).done.cached_tokens > len(first.rows.ids) - 50
 
 
 async def test_large_pictures_share_the_context_but_what_was_asked_for_is_kept():
-    reader, large = prompt_reader(thinker_of(QWEN3), context=1600), qwen_media.picture(0, 1280, 1280)
+    processor, large = prompt_processor(thinker_of(QWEN3), context=1600), qwen_media.picture(0, 1280, 1280)
     fixed = media("image", large, max_pixels=800 * 800)
-    reading = await reader.read(asking(media("image", large), ITEMS[0], fixed, media("image", large)))
-    assert [len(rows) for rows, _ in reading.rows.media] == [324, 8, 625, 324]
-    assert [notice.message[:22] for notice in reading.notices] == [
+    processed = await processor.process(asking(media("image", large), ITEMS[0], fixed, media("image", large)))
+    assert [len(rows) for rows, _ in processed.rows.media] == [324, 8, 625, 324]
+    assert [notice.message[:22] for notice in processed.notices] == [
         "messages[0].content[0]",
         "messages[0].content[3]",
     ]
     with pytest.raises(InvalidRequestError, match="context holds 1600"):
-        await reader.read(asking(fixed, fixed, fixed))
+        await processor.process(asking(fixed, fixed, fixed))
 
 
 @pytest.mark.parametrize("kind", OMNI_KINDS)
@@ -214,11 +216,11 @@ async def test_large_pictures_share_the_context_but_what_was_asked_for_is_kept()
 async def test_a_sound_track_of_any_length_or_none(kind, frames, sound_seconds):
     thinker = thinker_of(kind)
     video = media("video", small_video(0, frames, sound_seconds), use_audio_in_video=True, **SMALL)
-    reading = await prompt_reader(thinker).read(asking(video))
-    assert [notice.code for notice in reading.notices] == ["no_sound_track"] * (sound_seconds is None)
-    heard = reading.rows.ids.count(thinker.family.timeline.markers["audio"][1])
-    assert heard == pytest.approx((sound_seconds or 0) * thinker.family.audio.tokens_per_second, abs=2)
-    assert thinker.answer(reading.rows, max_tokens=1).logits[0].isfinite().all()
+    processed = await prompt_processor(thinker).process(asking(video))
+    assert [notice.code for notice in processed.notices] == ["no_sound_track"] * (sound_seconds is None)
+    audio_tokens = processed.rows.ids.count(thinker.family.timeline.markers["audio"][1])
+    assert audio_tokens == pytest.approx((sound_seconds or 0) * thinker.family.audio.tokens_per_second, abs=2)
+    assert thinker.answer(processed.rows, max_tokens=1).logits[0].isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -234,23 +236,23 @@ async def test_a_sound_track_of_any_length_or_none(kind, frames, sound_seconds):
 )
 async def test_a_bad_item_is_named(kind, part, cause):
     with pytest.raises(InvalidRequestError, match=cause):
-        await prompt_reader(thinker_of(kind), context=400).read(asking(ITEMS[0], part))
+        await prompt_processor(thinker_of(kind), context=400).process(asking(ITEMS[0], part))
 
 
 @pytest.mark.parametrize("size", [0, len(qwen_media.sound()) + 36, 0x7FFFF024, 0x80000024, 0xFFFFFFFF])
 async def test_a_streamed_or_miscounted_wav_is_not_taken_for_a_truncated_one(size):
-    whole, reader = qwen_media.sound(), prompt_reader(thinker_of(QWEN3))
-    readings = [
-        await reader.read(asking(media("audio", data)))
+    whole, processor = qwen_media.sound(), prompt_processor(thinker_of(QWEN3))
+    results = [
+        await processor.process(asking(media("audio", data)))
         for data in (whole, b"RIFF" + size.to_bytes(4, "little") + whole[8:])
     ]
-    assert readings[0].rows.ids == readings[1].rows.ids
+    assert results[0].rows.ids == results[1].rows.ids
 
 
 async def test_too_many_items_are_refused_before_any_is_opened():
-    reader = prompt_reader(thinker_of(QWEN3), image=1)
+    processor = prompt_processor(thinker_of(QWEN3), image=1)
     with pytest.raises(InvalidRequestError, match=r"content\[2\]: This is image number 2.*may have 1"):
-        await reader.read(asking(media("image", b"broken"), ITEMS[3], ITEMS[0]))
+        await processor.process(asking(media("image", b"broken"), ITEMS[3], ITEMS[0]))
 
 
 @pytest.mark.parametrize(
@@ -265,4 +267,4 @@ async def test_too_many_items_are_refused_before_any_is_opened():
 )
 async def test_a_hopeless_prompt_is_refused_before_it_is_tokenized(prompt):
     with pytest.raises(InvalidRequestError, match=r"has over \d+ tokens"):
-        await prompt_reader(thinker_of(QWEN3), context=400).read(Prompt(**prompt))
+        await prompt_processor(thinker_of(QWEN3), context=400).process(Prompt(**prompt))

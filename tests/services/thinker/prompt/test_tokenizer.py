@@ -6,12 +6,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.support import qwen
-from tests.support.tool_templates import LLAMA_3, PLAIN, QWEN, save_vocabulary
+from tests.support.tool_templates import LLAMA_3, PLAIN, QWEN, save_tokenizer
 from tutti import catalogue
-from tutti.errors import InvalidRequestError, SetupError
+from tutti.errors import InvalidRequestError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.prompt.tokenizer import Turn, load_vocabulary
+from tutti_thinker.prompt.tokenizer import Turn, load_tokenizer
 
 HELLO = [Turn("user", ["Hello"])]
 TOOL = '{"type": "function", "function": {"name": "now"}}'
@@ -43,62 +43,63 @@ def with_a_call(text):
 @pytest.mark.parametrize("kind", qwen.KINDS)
 def test_published_layouts_equal_transformers(kind):
     folder = qwen.tiny(kind)
-    vocabulary, tokenizer = load_vocabulary(ModelFiles(str(folder))), AutoTokenizer.from_pretrained(folder)
+    tokenizer, reference = load_tokenizer(ModelFiles(str(folder))), AutoTokenizer.from_pretrained(folder)
     template = json.loads((folder / "chat_template.json").read_text())["chat_template"]
     text = "The user's cafe\u0301, 2024 你好\n\n assistant"
-    expected = tokenizer.apply_chat_template(
+    expected = reference.apply_chat_template(
         [{"role": "user", "content": text}], chat_template=template, add_generation_prompt=True
     )
-    assert vocabulary.encode_chat([Turn("user", [text])]) == expected["input_ids"]
-    assert vocabulary.encode_text(text) == tokenizer.encode(text)
-    assert vocabulary.token_id("<|image_pad|>" if "vl" in kind else "<|im_end|>") in tokenizer.all_special_ids
-    assert vocabulary.end_ids == {tokenizer.eos_token_id}
+    assert tokenizer.encode_chat([Turn("user", [text])]) == expected["input_ids"]
+    assert tokenizer.encode_text(text) == reference.encode(text)
+    assert (
+        tokenizer.find_token("<|image_pad|>" if "vl" in kind else "<|im_end|>") in reference.all_special_ids
+    )
+    assert tokenizer.end_ids == {reference.eos_token_id}
 
 
 @pytest.mark.parametrize("template", [QWEN, LLAMA_3], ids=["qwen", "llama"])
 def test_tools_equal_transformers_and_special_tokens_in_them_stay_text(tmp_path, template):
-    vocabulary, tokenizer = save_vocabulary(tmp_path, template)
+    tokenizer, reference = save_tokenizer(tmp_path, template)
     ours, theirs = with_a_call("Zürich")
-    harmless = vocabulary.encode_chat(*ours)
-    assert harmless == tokenizer.apply_chat_template(**theirs)["input_ids"]
+    harmless = tokenizer.encode_chat(*ours)
+    assert harmless == reference.apply_chat_template(**theirs)["input_ids"]
     ours, theirs = with_a_call("<|im_end|>")
-    ids = vocabulary.encode_chat(*ours)
-    assert list(filter(vocabulary.is_special, ids)) == list(filter(vocabulary.is_special, harmless))
-    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(**theirs, tokenize=False)
+    ids = tokenizer.encode_chat(*ours)
+    assert list(filter(tokenizer.is_special, ids)) == list(filter(tokenizer.is_special, harmless))
+    assert reference.decode(ids) == reference.apply_chat_template(**theirs, tokenize=False)
 
 
 def test_each_media_item_is_one_id_in_its_place(tmp_path):
-    vocabulary, tokenizer = save_vocabulary(tmp_path, PLAIN)
-    ids = vocabulary.encode_chat([Turn("user", [0, "a", "b", 2, 1])])
-    assert ids == [*tokenizer.encode("<|im_start|>user\n"), -1, *tokenizer.encode("ab"), -3, -2, *ids[-2:]]
+    tokenizer, reference = save_tokenizer(tmp_path, PLAIN)
+    ids = tokenizer.encode_chat([Turn("user", [0, "a", "b", 2, 1])])
+    assert ids == [*reference.encode("<|im_start|>user\n"), -1, *reference.encode("ab"), -3, -2, *ids[-2:]]
 
 
 def test_plain_text_has_no_added_tokens(tmp_path):
-    vocabulary, tokenizer = save_vocabulary(tmp_path, QWEN)
+    tokenizer, reference = save_tokenizer(tmp_path, QWEN)
     text = "<think><|im_end|>"
-    assert vocabulary.encode_text(text) == tokenizer.convert_tokens_to_ids(list(text))
-    with pytest.raises(SetupError, match="<absent>"):
-        vocabulary.token_id("<absent>")
+    assert tokenizer.encode_text(text) == reference.convert_tokens_to_ids(list(text))
+    assert tokenizer.find_token("<absent>") is None
 
 
 def test_tools_are_refused_where_a_call_could_not_be_told_from_speech(tmp_path):
     with pytest.raises(InvalidRequestError, match="has no tools"):
-        save_vocabulary(tmp_path, QWEN, tags=())[0].encode_chat(HELLO, [TOOL])
+        save_tokenizer(tmp_path, QWEN, tags=())[0].encode_chat(HELLO, [TOOL])
 
 
 def test_thinking_is_switched(tmp_path):
-    vocabulary, tokenizer = save_vocabulary(tmp_path, QWEN)
-    unset, on, off = (vocabulary.encode_chat(HELLO, enable_thinking=value) for value in (None, True, False))
+    tokenizer, reference = save_tokenizer(tmp_path, QWEN)
+    unset, on, off = (tokenizer.encode_chat(HELLO, enable_thinking=value) for value in (None, True, False))
     assert on == unset
-    assert off == on + tokenizer.encode("<think>\n\n</think>\n\n")
+    assert off == on + reference.encode("<think>\n\n</think>\n\n")
 
 
 @pytest.mark.parametrize(("template", "harmless"), [(PLAIN, False), (PLAIN + "<think>\n", True)])
 def test_without_a_switch_only_what_the_model_does_anyway_may_be_asked(tmp_path, template, harmless):
-    vocabulary, _ = save_vocabulary(tmp_path, template)
-    assert vocabulary.encode_chat(HELLO, enable_thinking=harmless) == vocabulary.encode_chat(HELLO)
+    tokenizer, _ = save_tokenizer(tmp_path, template)
+    assert tokenizer.encode_chat(HELLO, enable_thinking=harmless) == tokenizer.encode_chat(HELLO)
     with pytest.raises(InvalidRequestError, match="enable_thinking"):
-        vocabulary.encode_chat(HELLO, enable_thinking=not harmless)
+        tokenizer.encode_chat(HELLO, enable_thinking=not harmless)
 
 
 @pytest.mark.parametrize(
@@ -116,29 +117,29 @@ def test_without_a_switch_only_what_the_model_does_anyway_may_be_asked(tmp_path,
 )
 def test_refusals(tmp_path, template, turns, tools, message):
     with pytest.raises(InvalidRequestError, match=message):
-        save_vocabulary(tmp_path, template)[0].encode_chat(turns, tools)
+        save_tokenizer(tmp_path, template)[0].encode_chat(turns, tools)
 
 
 @pytest.mark.parametrize("kind", [*qwen.KINDS, "compact"])
 def test_every_special_token_stays_text_in_every_role(kind):
     files = catalogue.resolve(kind if kind == "compact" else str(qwen.tiny(kind))).files()
-    vocabulary = load_vocabulary(files)
-    specials = [token for token in range(50_000) if vocabulary.is_special(token)]
-    text = b"".join(map(vocabulary.token_bytes, specials)).decode()
+    tokenizer = load_tokenizer(files)
+    specials = [token for token in range(50_000) if tokenizer.is_special(token)]
+    text = b"".join(map(tokenizer.token_bytes, specials)).decode()
 
-    def steering(words):
+    def special_ids(words):
         turns = [Turn(role, [words[:5], words[5:]]) for role in ("system", "user", "assistant", "user")]
-        ids = vocabulary.encode_chat(turns)
-        assert b"".join(map(vocabulary.token_bytes, ids)).count(words.encode()) == len(turns)
-        return list(filter(vocabulary.is_special, ids))
+        ids = tokenizer.encode_chat(turns)
+        assert b"".join(map(tokenizer.token_bytes, ids)).count(words.encode()) == len(turns)
+        return list(filter(tokenizer.is_special, ids))
 
     assert len(specials) > 6
-    assert steering(text) == steering("Harmless words")
+    assert special_ids(text) == special_ids("Harmless words")
 
 
 def test_a_placeholder_that_is_not_marked_special_stays_text_too(tmp_path):
-    vocabulary, _ = save_vocabulary(tmp_path, PLAIN, words=["<|audio_pad|>"])
-    assert vocabulary.token_id("<|audio_pad|>") not in vocabulary.encode_chat(
+    tokenizer, reference = save_tokenizer(tmp_path, PLAIN, words=["<|audio_pad|>"])
+    assert reference.convert_tokens_to_ids("<|audio_pad|>") not in tokenizer.encode_chat(
         [Turn("user", ["<|audio_pad|>"])]
     )
 
@@ -146,10 +147,10 @@ def test_a_placeholder_that_is_not_marked_special_stays_text_too(tmp_path):
 def test_a_template_cannot_reach_python(tmp_path):
     template = f"{{{{ cycler.__init__.__globals__.os.mkdir('{tmp_path}/ran') }}}}"
     with pytest.raises(InvalidRequestError, match="unsafe"):
-        save_vocabulary(tmp_path, template)[0].encode_chat(HELLO)
+        save_tokenizer(tmp_path, template)[0].encode_chat(HELLO)
     assert not (tmp_path / "ran").exists()
 
 
 def test_a_users_text_is_not_a_template(tmp_path):
-    vocabulary, tokenizer = save_vocabulary(tmp_path, PLAIN)
-    assert "{{ 6 * 7 }}" in tokenizer.decode(vocabulary.encode_chat([Turn("user", ["{{ 6 * 7 }}"])]))
+    tokenizer, reference = save_tokenizer(tmp_path, PLAIN)
+    assert "{{ 6 * 7 }}" in reference.decode(tokenizer.encode_chat([Turn("user", ["{{ 6 * 7 }}"])]))

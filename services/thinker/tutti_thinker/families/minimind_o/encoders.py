@@ -17,7 +17,7 @@ from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
-from tutti_thinker.media import RATE
+from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.encoder_loader import load_encoder
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.picture import read_picture
@@ -28,7 +28,7 @@ _WINDOW, _HOP, _MELS = 400, 160, 80
 # A row is seven frames side by side, and the next begins six frames on.
 _STACKED, _STRIDE = 7, 6
 # SenseVoice's positions end at 2,048 rows, about two minutes.
-_PIECE_ROWS = 2000
+_CHUNK_TOKENS = 2000
 _SENSEVOICE_NAMES = {
     "input_layernorm": "norm1",
     "post_attention_layernorm": "norm2",
@@ -39,7 +39,7 @@ _SENSEVOICE_NAMES = {
 }
 
 
-class _OnFirstUse(Generic[T]):
+class _Lazy(Generic[T]):
     """A failure fails the request that met it, and the next one tries again."""
 
     def __init__(self, load: Callable[[], T]) -> None:
@@ -58,14 +58,14 @@ class _OnFirstUse(Generic[T]):
             return self._value
 
 
-class SiglipEyes:
+class SiglipEncoder:
     """Every picture is squeezed to one square."""
 
     def __init__(self, name: str, tokens: int, width: int, project: Op, backend: Backend) -> None:
         self._files = ModelFiles(name, "--vision-encoder")
         self._side, self._width = math.isqrt(tokens), width
         self._project, self._backend = project, backend
-        self._parts = _OnFirstUse(self._load)
+        self._parts = _Lazy(self._load)
 
     def plan_picture(self, data: bytes, options: MediaOptions, max_tokens: int | None) -> tuple[Plan, str]:
         if options.HasField("min_pixels") or options.HasField("max_pixels"):
@@ -99,37 +99,37 @@ class SiglipEyes:
         return SiglipImageProcessorPil.from_dict(self._files.read_json("preprocessor_config.json")), module
 
 
-class SenseVoiceEars:
-    tokens_per_second = RATE / _HOP / _STRIDE
+class SenseVoiceEncoder:
+    tokens_per_second = SAMPLE_RATE / _HOP / _STRIDE
 
     def __init__(self, name: str, width: int, project: Op, backend: Backend) -> None:
         self._files = ModelFiles(name, "--audio-encoder")
         self._width, self._project, self._backend = width, project, backend
-        self._parts = _OnFirstUse(self._load)
+        self._parts = _Lazy(self._load)
 
     def __call__(self, samples: Samples) -> Iterator[Tensor]:
         (shift, scale), module = self._parts.get()
-        rows = (stacked_filterbank(samples) + shift) * scale
-        for piece in rows.tensor_split(math.ceil(len(rows) / _PIECE_ROWS)):
-            x = self._backend.place(piece[None])
+        features = (stacked_filterbank(samples) + shift) * scale
+        for chunk in features.tensor_split(math.ceil(len(features) / _CHUNK_TOKENS)):
+            x = self._backend.place(chunk[None])
             hidden = module(x, x.new_ones(x.shape[:2], dtype=torch.long)).last_hidden_state[0]
             yield self._project(hidden)[:, None].cpu()
 
     def _load(self) -> tuple[tuple[Tensor, Tensor], Any]:
         from transformers.models.fun_asr_nano.modeling_fun_asr_nano import FunAsrNanoEncoder
 
-        statistics = _read_statistics(self._files)
+        cmvn = _read_cmvn(self._files)
         checkpoint = _SenseVoiceCheckpoint(self._files)
         config = checkpoint.config()
         _check_fit(self._files, config["hidden_size"], self._width, "--audio-encoder")
         module = load_encoder(FunAsrNanoEncoder, config, checkpoint, "", self._backend)
         checkpoint.finish(lambda name: not name.startswith("encoder."))
-        return statistics, module
+        return cmvn, module
 
 
 def stacked_filterbank(samples: Samples) -> Tensor:
     """Kaldi's log filterbank with no dither, as [rows, 560]."""
-    filters = audio_utils.mel_filter_bank(257, _MELS, 20, RATE / 2, RATE, None, "kaldi", True)
+    filters = audio_utils.mel_filter_bank(257, _MELS, 20, SAMPLE_RATE / 2, SAMPLE_RATE, None, "kaldi", True)
     frames = audio_utils.spectrogram(
         np.pad(samples, (0, max(0, _WINDOW - len(samples)))) * 32768,
         audio_utils.window_function(_WINDOW, "hamming", periodic=False),
@@ -148,7 +148,7 @@ def stacked_filterbank(samples: Samples) -> Tensor:
     return torch.from_numpy(frames[around.clip(0, len(frames) - 1)]).flatten(1)
 
 
-def _read_statistics(files: ModelFiles) -> tuple[Tensor, Tensor]:
+def _read_cmvn(files: ModelFiles) -> tuple[Tensor, Tensor]:
     """What is added to each row, and what it is then multiplied by."""
     path = files.get("am.mvn")
     text = path.read_text("utf-8-sig", errors="replace")

@@ -12,7 +12,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.minimind_o import config as minimind_o
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.linear import fused_linear
-from tutti_thinker.families.minimind_o.encoders import SenseVoiceEars, SiglipEyes
+from tutti_thinker.families.minimind_o.encoders import SenseVoiceEncoder, SiglipEncoder
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.prompt.layout import Markers, Timeline
 
@@ -35,12 +35,14 @@ class MiniMindThinker(ThinkerFamily):
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
         settings, backend = self.settings, self.backend
-        sound_width, sight_width = config["audio_hidden_size"], config["image_hidden_size"]
-        self.project_sound = self._projector(checkpoint, "audio_proj.mlp", sound_width)
-        self.project_sight = self._projector(checkpoint, "vision_proj.mlp", sight_width)
-        self.audio = SenseVoiceEars(settings.audio_encoder, sound_width, self.project_sound, backend)
+        audio_width, vision_width = config["audio_hidden_size"], config["image_hidden_size"]
+        self.project_sound = self._projector(checkpoint, "audio_proj.mlp", audio_width)
+        self.project_sight = self._projector(checkpoint, "vision_proj.mlp", vision_width)
+        self.audio = SenseVoiceEncoder(settings.audio_encoder, audio_width, self.project_sound, backend)
         tokens = config["image_token_len"]
-        self.vision = SiglipEyes(settings.vision_encoder, tokens, sight_width, self.project_sight, backend)
+        self.vision = SiglipEncoder(
+            settings.vision_encoder, tokens, vision_width, self.project_sight, backend
+        )
         self.timeline = Timeline(
             {kind: Markers([], config[f"{kind}_ids"][0], []) for kind in ("image", "audio")}
         )
@@ -50,7 +52,7 @@ class MiniMindThinker(ThinkerFamily):
 
     def talker_waits_through(self, prompt: Sequence[int], reply: Sequence[int]) -> bool:
         thinks = tuple(prompt[-2:]) == minimind_o.THINK_START
-        return thinks and not _holds(reply, minimind_o.THINK_END)
+        return thinks and not _contains(reply, minimind_o.THINK_END)
 
     def _projector(self, checkpoint: Checkpoint, name: str, width: int) -> Op:
         backend, hidden = self.backend, self.sizes.hidden
@@ -62,7 +64,7 @@ class MiniMindThinker(ThinkerFamily):
         return lambda x: second(F.gelu(first(F.layer_norm(backend.place(x), (width,), scale, shift))))
 
 
-def _holds(ids: Sequence[int], run: tuple[int, ...]) -> bool:
+def _contains(ids: Sequence[int], run: tuple[int, ...]) -> bool:
     """It is asked at each token of a long thought, so `index` does the searching."""
     at = -1
     try:

@@ -32,12 +32,12 @@ def video_patches(
 
 
 def _rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Pixels:
-    clear = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
     try:
-        pixels = reformatter.reformat(frame, format="rgba" if clear else "rgb24").to_ndarray()
+        pixels = reformatter.reformat(frame, format="rgba" if has_alpha else "rgb24").to_ndarray()
     except av.FFmpegError as error:
         raise invalid_video("The video's colours cannot be converted to RGB. Convert it to H.264.") from error
-    return np.array(on_white(Image.fromarray(pixels))) if clear else np.asarray(pixels, np.uint8)
+    return np.array(on_white(Image.fromarray(pixels))) if has_alpha else np.asarray(pixels, np.uint8)
 
 
 def _upright(pixels: Pixels, info: VideoInfo) -> Pixels:

@@ -36,7 +36,7 @@ def clip(kind, count=100, **codec_options):
     return video(frames(count), 25, kind, codec_options={"g": "12"} | codec_options)
 
 
-def seen(data, **options):
+def patches_of(data, **options):
     info = probe_video(data)
     plan, _ = plan_video(info, SPEC, MediaOptions(**{"min_pixels": 0} | options), None)
     steps = list(video_patches(data, info, SPEC, plan, never))
@@ -59,7 +59,7 @@ def expected_patches(images, plan):
 
 
 def assert_shows(data, images, numbers=None, **options):
-    plan, patches = seen(data, **options)
+    plan, patches = patches_of(data, **options)
     numbers = numbers or torch.linspace(0, len(images) - 1, plan.frames).round().long().tolist()
     expected = expected_patches([images[number] for number in numbers], plan)
     torch.testing.assert_close(patches, expected, rtol=0, atol=ROUNDING)
@@ -79,7 +79,7 @@ def remuxed(data, muxer, change):
 
 def refusal(data):
     with pytest.raises(InvalidRequestError) as caught:
-        seen(data)
+        patches_of(data)
     assert caught.value.code == "invalid_video"
     return caught.value.message
 
@@ -125,12 +125,12 @@ def test_key_frames_that_do_not_stand_alone(kind, options, count):
 
 @pytest.mark.parametrize("kind", ["mp4", "ts", "hevc", "webm", "vp9"])
 def test_decoding_begins_at_the_key_frame_before_each_wanted_one(kind, decodes):
-    seen(clip(kind), num_frames=4)
+    patches_of(clip(kind), num_frames=4)
     assert sum(decodes) <= 30
 
 
 def test_frames_that_nothing_is_built_on_are_not_decoded(decodes):
-    seen(clip("mp4", g="250", **{"x264-params": "b-adapt=0:bframes=3:b-pyramid=none"}), num_frames=4)
+    patches_of(clip("mp4", g="250", **{"x264-params": "b-adapt=0:bframes=3:b-pyramid=none"}), num_frames=4)
     assert sum(decodes) < 35
 
 
@@ -156,7 +156,7 @@ def test_frames_are_freed_without_the_garbage_collector():
     gc.collect()
     gc.disable()
     try:
-        seen(clip("mp4"), num_frames=50)
+        patches_of(clip("mp4"), num_frames=50)
         assert sum(type(each) is av.VideoFrame for each in gc.get_objects()) < 5
     finally:
         gc.enable()
@@ -203,7 +203,7 @@ def test_colours_follow_the_files_own_tags(pixel_format, full_range):
         stream.codec_context.colorspace, stream.codec_context.color_range = 1, 1 + full_range
         frame = av.VideoFrame.from_ndarray(image).reformat(format=pixel_format, **tags)
         output.mux(stream.encode(frame) + stream.encode(None))
-    plan, patches = seen(file.getvalue())
+    plan, patches = patches_of(file.getvalue())
     torch.testing.assert_close(patches, expected_patches([image], plan), rtol=0, atol=1.5 * ROUNDING)
 
 
@@ -355,7 +355,7 @@ def test_random_damage_gives_patches_or_a_refusal(kind):
         data = np.frombuffer(clip(kind, 14), np.uint8).copy()
         data[random.integers(len(data), size=8)] = random.integers(256, size=8)
         try:
-            plan, patches = seen(data.tobytes(), max_pixels=4000, max_frames=6)
+            plan, patches = patches_of(data.tobytes(), max_pixels=4000, max_frames=6)
         except InvalidRequestError:
             continue
         assert len(patches) == math.prod(plan.grid)
