@@ -1,15 +1,9 @@
-"""What a user's file holds. Its bytes tell, since its name may be wrong."""
+"""Tells what a user's file contains from its bytes, since its name may be wrong."""
 
-import codecs
 import io
+import json
 import re
 
-_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PICTURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(avif|heic|heix|mif1)",
     re.DOTALL,
@@ -17,8 +11,8 @@ _PICTURE = re.compile(
 
 
 def text_encoding(data: bytes) -> str:
-    """For a text that begins with these bytes."""
-    return next((name for mark, name in _ENCODINGS if data.startswith(mark)), "utf-8-sig")
+    """The Unicode encoding (UTF-8, -16 or -32) of a text that begins with these bytes."""
+    return json.detect_encoding(data)
 
 
 def media_kind(data: bytes) -> str | None:

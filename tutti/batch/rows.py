@@ -1,5 +1,6 @@
 """A file of prompts or of JSON lines, read one row at a time."""
 
+import io
 import itertools
 import json
 from collections.abc import Iterator
@@ -56,9 +57,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise SetupError(f"{quoted(str(path), 200)} is not a file. Give a file of prompts, or of JSON lines.")
     try:
         with path.open("rb") as raw:
-            encoding = text_encoding(raw.read(4))
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            # Files that were joined have a mark at the start of each.
+            # With this error handler, a bad byte fails only its own line.
+            file = io.TextIOWrapper(raw, text_encoding(raw.peek(4)), "surrogateescape")
+            # Concatenated files have a byte order mark at the start of each part.
             stripped = (text.lstrip("\ufeff").strip() for text in file)
             yield from ((line, text) for line, text in enumerate(stripped, 1) if text)
     except (OSError, UnicodeError) as error:

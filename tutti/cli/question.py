@@ -1,5 +1,6 @@
 """The words and files of a command line as the parts of one message."""
 
+import io
 import os
 import re
 import sys
@@ -94,7 +95,7 @@ def _part_of(data: bytes, name: str) -> Part:
 
 def _as_text(data: bytes) -> str | None:
     try:
-        text = data.decode(text_encoding(data))
+        text = io.TextIOWrapper(io.BytesIO(data), text_encoding(data)).read()
     except UnicodeDecodeError:
         return None
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
+    return None if "\0" in text else text
