@@ -1,84 +1,102 @@
 """Which checkpoint a model's name stands for, and which family runs it in each stage."""
 
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tutti import plugins
 from tutti.errors import SetupError, quoted
-from tutti.hub import BareWeights, ModelFiles
+from tutti.families import installed
+from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
 
-# Speaks for every thinker that has no talker of its own.
-_LENT_VOICE = "piper"
 PIPELINE_INDEX = "model_index.json"
-# Runs every pipeline that has no family of its own.
-_STOCK_PIPELINE = "DiffusionPipeline"
-# MiniMind-O alone is also published as bare weights. They share the tokenizer of its hub checkpoint.
-_BARE_SUFFIX, _BARE_TYPE, _BARE_SIBLING = ".pth", "minimind-o", "jingyaogong/minimind-3o"
-# How stages on one card divide its memory.
-_MEMORY_WEIGHTS = {"thinker": 15, "talker": 3, "code2wav": 2}
-# Qwen3-Omni's thinker is nine tenths of its weights, and the whole only just fits an 80 GB card.
-_OWN_MEMORY_WEIGHTS = {"qwen3_omni_moe": {"thinker": 88, "talker": 11, "code2wav": 1}}
+# The family that gives speech (TTS) to a thinker with no talker of its own.
+_FALLBACK_TTS = "piper"
+# The family that runs a diffusers pipeline with no family of its own.
+_FALLBACK_PIPELINE = "DiffusionPipeline"
 
 
 @dataclass(frozen=True)
 class Model:
     checkpoint: str
     model_type: str
-    # The thinker's defaults, ahead of the checkpoint's own.
+    # The thinker's sampling defaults. They override those of the checkpoint.
     sampling: Sampling = field(default_factory=Sampling)
     # False for a checkpoint that was published without its family's talker.
     has_talker: bool = True
-    # True for a pipeline of diffusers. Its `model_type` is the pipeline's class.
+    # True for an image generation model: a diffusers pipeline, whose class name is the `model_type`.
     draws: bool = False
-    # Whether its loss in int8 was measured and found small, so that `--quantization auto` may choose that.
+    # Whether int8 was measured to lose little quality, so that `--quantization auto` may choose it.
     suits_int8: bool = False
 
+    @classmethod
+    def of_family(cls, checkpoint: str, model_type: str) -> "Model":
+        return cls(checkpoint, model_type, draws=model_type in plugins.names("families.diffusion"))
+
     def files(self) -> ModelFiles:
-        if self.checkpoint.endswith(_BARE_SUFFIX):
-            return BareWeights(self.checkpoint, _BARE_SIBLING)
-        return ModelFiles(self.checkpoint)
+        found = _match_weight_file(self.checkpoint)
+        return (found[1] if found else ModelFiles)(self.checkpoint)
 
     def families(self, text_only: bool = False) -> dict[str, str]:
-        """The family for each stage that this model uses, in the order of the chain."""
+        """The family for each stage that this model uses, in pipeline order."""
         if self.draws:
             has_own = self.model_type in plugins.names("families.diffusion")
-            return {"diffusion": self.model_type if has_own else _STOCK_PIPELINE}
+            return {"diffusion": self.model_type if has_own else _FALLBACK_PIPELINE}
         if text_only:
             return {"thinker": self.model_type}
         speaks = self.has_talker and self.model_type in plugins.names("families.talker")
-        speech = self.model_type if speaks else _LENT_VOICE
+        speech = self.model_type if speaks else _FALLBACK_TTS
         chain = {"thinker": self.model_type, "talker": speech, "code2wav": speech}
         return {role: name for role, name in chain.items() if name in plugins.names(f"families.{role}")}
 
     def memory_weights(self, text_only: bool = False) -> dict[str, int]:
-        """A lent voice has none: it is small enough for what the thinker leaves free."""
-        weights, families = (
-            _OWN_MEMORY_WEIGHTS.get(self.model_type, _MEMORY_WEIGHTS),
-            self.families(text_only),
-        )
+        """The fallback TTS gets no share: it is small enough for the memory that the thinker leaves free."""
+        weights, families = installed().spec(self.model_type).memory_weights, self.families(text_only)
         return {role: weight for role, weight in weights.items() if families.get(role) == self.model_type}
 
 
-PRESETS = {
-    # The checkpoint names no sampling defaults, and at temperature 1 so small a model writes nonsense.
-    "compact": Model(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "llama", Sampling(temperature=0.5, top_p=0.9), suits_int8=True
-    ),
-}
+@functools.cache
+def presets() -> dict[str, Model]:
+    return {
+        name: replace(Model.of_family(preset.checkpoint, model_type), **vars(preset))
+        for model_type, spec in installed().specs.items()
+        for name, preset in spec.presets.items()
+    }
+
+
+def __getattr__(name: str) -> dict[str, Model]:
+    """`PRESETS` is built on first use, so that importing this module imports no plugin."""
+    if name == "PRESETS":
+        return presets()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _match_weight_file(name: str) -> tuple[str, Callable[[str], ModelFiles]] | None:
+    """The model type of a weights file, and what opens it. The longest matching pattern wins."""
+    matches = {
+        pattern: (model_type, open_files)
+        for model_type, spec in installed().specs.items()
+        for pattern, open_files in spec.weight_files.items()
+        if fnmatchcase(name.rpartition("/")[2], pattern)
+    }
+    return matches[max(matches, key=len)] if matches else None
 
 
 def resolve(name: str) -> Model:
-    """`name` is a preset, a hub name or a folder."""
-    if name in PRESETS:
-        return PRESETS[name]
-    if name.endswith(_BARE_SUFFIX):
-        return Model(name, _BARE_TYPE)
+    """`name` is a preset, a hub name, a folder, or a weights file that a family recognises."""
+    if name in presets():
+        return presets()[name]
+    if found := _match_weight_file(name):
+        return Model.of_family(name, found[0])
     if "/" not in name and not Path(name).is_dir():
-        raise SetupError(
-            f"The model {quoted(name)} is not a preset ({', '.join(PRESETS)}) or a folder. "
+        message = (
+            f"The model {quoted(name)} is not a preset ({', '.join(presets())}) or a folder. "
             "A name on the hub has the form OWNER/MODEL."
         )
+        raise SetupError(installed().with_errors(message))
     files = ModelFiles(name)
     if "model_type" not in files.read_json("config.json", optional=True) and files.find(PIPELINE_INDEX):
         return resolve_pipeline(name, "--model")
@@ -90,9 +108,12 @@ def resolve(name: str) -> Model:
             f"The model {name} has the model_type {quoted(model_type)}, which Tutti does not serve. "
             f"Choose a model of one of these types: {', '.join(supported)}."
         )
+    installed().spec(str(model_type))  # Raises if the family's spec is broken.
     return Model(name, str(model_type), has_talker=config.get("enable_audio_output", True))
 
 
 def resolve_pipeline(name: str, flag: str = "--image-model") -> Model:
     """`name` is a hub name or a folder, in the layout that diffusers saves."""
-    return Model(name, str(ModelFiles(name, flag).read_json(PIPELINE_INDEX).get("_class_name")), draws=True)
+    class_name = str(ModelFiles(name, flag).read_json(PIPELINE_INDEX).get("_class_name"))
+    installed().spec(class_name)  # Raises if the family's spec is broken.
+    return Model(name, class_name, draws=True)

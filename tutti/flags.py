@@ -6,66 +6,93 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tutti import families
 from tutti.errors import SetupError, quoted
-from tutti.settings import switch
+from tutti.settings import Flag, ModelSettings, declared_flags, switch
 
 S = TypeVar("S")
 
 
 def add_flags(group: argparse._ActionsContainer, kind: Any, prefix: str = "") -> None:
-    """A flag for each field of the settings class. Those with a prefix are left out of the help."""
-    for field in dataclasses.fields(kind):
-        name, parse = prefix + field.name, field.metadata["parse"]
-        text = field.metadata["help"] + (f" (default: {_text(field.default)})" if field.default else "")
+    """Adds the flags of a settings class. Those with a prefix are left out of the help."""
+    for flag in _flags_of(kind):
+        name = prefix + flag.name
+        text = flag.help + (f" (default: {_text(flag.default)})" if flag.default else "")
         options: dict[str, Any] = {
             "dest": name,
             "default": None,
-            "help": argparse.SUPPRESS if prefix else text,
+            "help": argparse.SUPPRESS if prefix else text.replace("%", "%%"),
         }
-        if parse is switch:
+        if flag.parse is switch:
             options.update(action="store_true")
         else:
-            options.update(type=explained(parse), metavar=field.metadata["metavar"])
-        group.add_argument(_flag(name), **options)
+            options.update(type=explained(flag.parse), metavar=flag.metavar)
+        group.add_argument("--" + name.replace("_", "-"), **options)
         if "_" in name:
             group.add_argument(f"--{name}", **{**options, "help": argparse.SUPPRESS})
 
 
 def read_flags(args: argparse.Namespace, kind: Any, prefix: str = "") -> dict[str, Any]:
-    """The fields that were given: by a flag, or else by a variable."""
+    """Arguments for the settings class, from the flags that were given, or else from the variables."""
     given = {}
-    for field in dataclasses.fields(kind):
-        name = prefix + field.name
+    for flag in _flags_of(kind):
+        name = prefix + flag.name
         if getattr(args, name) is not None:
-            given[field.name] = getattr(args, name)
+            given[flag.name] = getattr(args, name)
         elif text := os.environ.get(variable(name), "").strip():
-            try:
-                given[field.name] = field.metadata["parse"](text)
-            except ValueError as error:
-                raise SetupError(f"{variable(name)} is {quoted(text)}: {error}.") from error
-    return given
+            given[flag.name] = _parse(flag, text, f"{variable(name)} is {quoted(text)}")
+    return _as_arguments(given, kind)
+
+
+def pop_keywords(keywords: dict[str, Any], kind: Any, prefix: str = "") -> dict[str, Any]:
+    """Arguments for the settings class, removed from `keywords` and checked in the same way as flags."""
+    given = {}
+    for flag in _flags_of(kind):
+        if (value := keywords.pop(prefix + flag.name, None)) is not None:
+            given[flag.name] = _parse(flag, _text(value), f"{prefix}{flag.name} is {value!r}")
+    return _as_arguments(given, kind)
 
 
 def to_flags(settings: Any) -> list[str]:
-    """The flags that give these settings."""
-    changed = [f.name for f in dataclasses.fields(settings) if getattr(settings, f.name) != f.default]
-    values = {_flag(name): getattr(settings, name) for name in changed}
-    return [flag if value is True else f"{flag}={_text(value)}" for flag, value in values.items()]
+    """The command-line flags that give these settings."""
+    values = vars(settings) | dict(getattr(settings, "family_flags", {}))
+    return [
+        flag.option if flag.parse is switch else f"{flag.option}={_text(value)}"
+        for flag in _flags_of(type(settings))
+        if (value := values.get(flag.name, flag.default)) != flag.default
+    ]
 
 
 def variable(name: str) -> str:
     return f"TUTTI_{name.upper()}"
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _flags_of(kind: Any) -> list[Flag[Any]]:
+    return declared_flags(kind) + (families.installed().flags() if issubclass(kind, ModelSettings) else [])
+
+
+def _as_arguments(given: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """Values that have no field of their own go in `family_flags`."""
+    names = {field.name for field in dataclasses.fields(kind)}
+    others = {name: value for name, value in given.items() if name not in names}
+    arguments = {name: value for name, value in given.items() if name in names}
+    return arguments | {"family_flags": others} if others else arguments
+
+
+def _parse(flag: Flag[S], text: str, source: str) -> S:
+    try:
+        return flag.parse(text)
+    except ValueError as error:
+        raise SetupError(f"{source}: {error}.") from error
 
 
 def _text(value: object) -> str:
-    return ",".join(value) if isinstance(value, tuple) else str(value)
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def explained(parse: Callable[[str], S]) -> Callable[[str], S]:
+    """Wraps a parser so that argparse shows its error message."""
+
     def parse_flag(text: str) -> S:
         try:
             return parse(text)

@@ -122,7 +122,7 @@ def _status_of(error: BaseException | None) -> int | None:
 class BareWeights(ModelFiles):
     """A file of weights with no config, on this machine or as OWNER/REPOSITORY/FILE on the hub.
 
-    Its tokenizer is the one beside it, or in ../model as in MiniMind-O's own tree, or else `sibling`'s.
+    Its tokenizer comes from the same folder, or from ../model, or else from the hub model `sibling`.
     """
 
     def __init__(self, name: str, sibling: str) -> None:

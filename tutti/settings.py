@@ -3,9 +3,9 @@
 import ipaddress
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -16,6 +16,33 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_HTTP_PORT = 8000
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_MEMORY_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Flag(Generic[T]):
+    """A setting named `max_size` is the flag --max-size, and the variable TUTTI_MAX_SIZE."""
+
+    name: str
+    default: T
+    # Raises ValueError("must be ...") for bad text. It must accept `str(value)`, which a child process gets.
+    parse: Callable[[str], T]
+    metavar: str
+    help: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name):
+            raise ValueError(f"the flag's name {self.name!r} must have the form max_size")
+        if self.parse is switch and self.default:
+            raise ValueError(f"the switch {self.option} must be off by default")
+
+    @property
+    def option(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+def declared_flags(kind: Any) -> list[Flag[Any]]:
+    """The flags that a settings class declares itself, without those of the model families."""
+    return [Flag(each.name, each.default, **each.metadata) for each in fields(kind) if each.metadata]
 
 
 def _setting(default: T, parse: Callable[[str], Any], metavar: str, text: str) -> T:
@@ -138,16 +165,11 @@ class ModelSettings:
         "the voices, the default first. For Piper: names, .onnx files or folders (default: "
         "en_US-ljspeech-medium). For MiniMind-O: NAME=RECORDING, or .pt files of its authors' voices",
     )
-    audio_encoder: str = _setting(
-        "FunAudioLLM/SenseVoiceSmall", str, "MODEL", "the speech encoder that MiniMind-O hears with"
-    )
-    vision_encoder: str = _setting(
-        "jingyaogong/siglip2-base-p32-256-ve", str, "MODEL", "the picture encoder that MiniMind-O sees with"
-    )
-    codec_model: str = _setting("kyutai/mimi", str, "MODEL", "the codec that MiniMind-O speaks through")
-    speaker_model: str = _setting(
-        "funasr/campplus", str, "MODEL", "what describes a recorded voice to MiniMind-O, or 'none'"
-    )
+    # MiniMind-O's spec declares these four flags. They are also fields, because that API is released.
+    audio_encoder: str = "FunAudioLLM/SenseVoiceSmall"
+    vision_encoder: str = "jingyaogong/siglip2-base-p32-256-ve"
+    codec_model: str = "kyutai/mimi"
+    speaker_model: str = "funasr/campplus"
     text_only: bool = _setting(False, switch, "", "answer in text alone, with no speech and no pictures")
     limit_mm_per_prompt: tuple[str, ...] = _setting(
         (), limits, "KIND=N[,…]", "the most items of image, video or audio in one prompt (default: 256 each)"
@@ -167,6 +189,12 @@ class ModelSettings:
     )
     max_image_pixels: int = _setting(2048 * 2048, count, "N", "the most pixels in a picture that is drawn")
     vae_use_tiling: bool = _setting(False, switch, "", "decode every picture in tiles, to save memory")
+    # The values of the model families' own flags, by name. Read one with `value_of`.
+    family_flags: Mapping[str, Any] = field(default_factory=dict, kw_only=True, hash=False)
+
+    def value_of(self, flag: Flag[T]) -> T:
+        value: T = self.family_flags.get(flag.name, vars(self).get(flag.name, flag.default))
+        return value
 
 
 @dataclass(frozen=True)

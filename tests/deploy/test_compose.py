@@ -3,6 +3,7 @@
 import dataclasses
 
 from tests.deploy.deployment import ROOT, SERVICES, STAGES, Deployment, read_compose
+from tutti.families import installed
 from tutti.flags import variable
 from tutti.settings import GatewaySettings, StageSettings
 
@@ -49,7 +50,8 @@ def test_every_setting_reaches_its_container_and_no_variable_is_misspelt():
         if name in SERVICES:
             fields = {
                 f.name for f in dataclasses.fields(StageSettings if name in STAGES else GatewaySettings)
-            }
+            } - {"family_flags"}
+            fields |= {flag.name for flag in installed().flags() if name in STAGES}
             passed = {key for key in service["environment"] if key.startswith("TUTTI_")}
             assert set(map(variable, fields - left_out)) <= passed <= set(map(variable, fields)), name
 

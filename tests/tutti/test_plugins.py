@@ -12,6 +12,7 @@ import pytest
 from tests.support.processes import run_tutti
 from tutti import catalogue, plugins
 from tutti.errors import SetupError
+from tutti.families import FamilySpec
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -24,7 +25,8 @@ POINTS = [
 
 @pytest.mark.parametrize(("group", "name"), POINTS)
 def test_every_entry_point_loads(group, name):
-    assert callable(plugins.load(group, name, "part"))
+    loaded = plugins.load(group, name, "part")
+    assert isinstance(loaded, FamilySpec) if group == "families" else callable(loaded)
 
 
 def test_a_family_that_cannot_be_imported_is_an_error_and_not_a_model_that_is_unknown(tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> int:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:
-        args = _parser().parse_args(argv)
+        args = _parse(sys.argv[1:] if argv is None else argv)
         name = getattr(args, "role", args.command)
         import_module("tutti.logs").start(name)  # Only now, since it imports gRPC.
         try:
@@ -50,12 +50,23 @@ def main(argv: list[str] | None = None) -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _parser(argv[0] if argv and argv[0] in _COMMANDS else None)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        message = f"unrecognized arguments: {' '.join(unknown)}"
+        if args.command in ("serve", "stage", "batch"):
+            message = import_module("tutti.families").installed().with_errors(message)
+        parser.error(message)
+    return args
+
+
+def _parser(only: str | None = None) -> argparse.ArgumentParser:
+    """With `only`, other commands are not imported, so `tutti gateway` loads no model family."""
     parser = argparse.ArgumentParser(prog="tutti", description="A server for omni models.")
     parser.add_argument("--version", action="version", version=f"tutti {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (summary, example) in _COMMANDS.items():
-        module = import_module(f"tutti.cli.{name}")
         command = commands.add_parser(
             name,
             help=summary,
@@ -64,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        if only in (None, name):
+            module = import_module(f"tutti.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
     return parser

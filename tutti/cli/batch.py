@@ -54,7 +54,8 @@ def run(args: argparse.Namespace) -> int:
     total = sum(1 for _ in read_rows(args.file))
     served, compute = read_flags(args, ModelSettings), read_flags(args, ComputeSettings)
     overrides = stage_overrides(args)
-    own_flags = [name for name in (*served, *compute) if name not in _FOR_ANY_SERVER]
+    names = (*served, *served.get("family_flags", ()), *compute)
+    own_flags = [name for name in names if name not in (*_FOR_ANY_SERVER, "family_flags")]
     own_flags += [f"{role}_{name}" for role, given in overrides.items() for name in given]
     if args.url and (given := [name for name in own_flags if getattr(args, name) is not None]):
         raise SetupError(

@@ -13,7 +13,7 @@ from pathlib import Path
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
 from tutti_runtime.doctor.conformance import CHECKS, Outcome, attempt
-from tutti_runtime.doctor.model_checks import TRIALS
+from tutti_runtime.doctor.model_checks import model_checks
 
 # Enough for a first run, which compiles kernels.
 _PATIENCE_SECONDS = 600
@@ -28,7 +28,7 @@ def all_checks() -> Checks:
         return run(backend(settings))
 
     operations: Checks = {check.name: functools.partial(on_device, check.run) for check in CHECKS}
-    return operations | {trial.name: trial.run for trial in TRIALS}
+    return operations | {check.name: check.run for check in model_checks()}
 
 
 def examine(

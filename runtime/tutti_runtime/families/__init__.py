@@ -1,1 +1,1 @@
-"""What two or more stages of one model family share."""
+"""For each model family: its `FamilySpec`, its tiny checkpoint, and the code that its stages share."""

@@ -8,13 +8,15 @@ import pytest
 
 from tests.runtime.doctor.faulty import hanging_checks
 from tests.support.processes import run_tutti
+from tutti.catalogue import Model
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend
 from tutti_runtime.doctor.check_runner import all_checks, examine
 from tutti_runtime.doctor.machine import Device
-from tutti_runtime.doctor.model_fit import KNOWN, verdict
+from tutti_runtime.doctor.model_fit import verdict
 from tutti_runtime.doctor.report import run_doctor
+from tutti_runtime.families.qwen_omni.spec import QWEN3_OMNI
 
 ENTRY_POINTS = """[tutti.backends]
 abacus = tests.runtime.doctor.faulty:Abacus
@@ -90,8 +92,8 @@ def test_what_cannot_be_checked_is_an_error(doctor, device, only, words):
     [(85, 1, "fits"), (78, 1, "text only"), (48, 1, "too large"), (48, 2, "over 2 cards")],
 )
 def test_whether_qwen3_omni_fits(gigabytes, cards, expected):
-    (known,) = (known for known in KNOWN if known.model_type == "qwen3_omni_moe")
-    assert verdict(known, Device("card:0", "", Backend, gigabytes * 10**9), cards) == expected
+    model, device = Model("", "qwen3_omni_moe"), Device("card:0", "", Backend, gigabytes * 10**9)
+    assert verdict(model, QWEN3_OMNI.sizes[0], device, cards) == expected
 
 
 @pytest.mark.slow

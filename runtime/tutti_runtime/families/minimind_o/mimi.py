@@ -8,6 +8,7 @@ from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
 from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.families.minimind_o.spec import CODEC_MODEL
 
 CODES = "mimi.codes"
 # MiniMind-O uses the first 8 of Mimi's 32 codebooks.
@@ -28,7 +29,7 @@ _REQUIRED = {
 
 def open_mimi(settings: ModelSettings) -> tuple[Any, Checkpoint]:
     """Its config and its weights."""
-    files = ModelFiles(settings.codec_model, "--codec-model")
+    files = ModelFiles(settings.value_of(CODEC_MODEL), "--codec-model")
     stored = files.read_json("config.json")
     for key, wanted in {"model_type": "mimi", **_REQUIRED}.items():
         if (value := stored.get(key, _REQUIRED.get(key))) != wanted:

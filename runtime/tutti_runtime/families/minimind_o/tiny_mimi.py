@@ -43,6 +43,10 @@ def save_mimi(folder: Path, **sizes: Any) -> Path:
     return folder
 
 
+def save_tiny_mimi(folder: Path) -> Path:
+    return save_mimi(folder, **TINY)
+
+
 def _published(name: str) -> str:
     """The files predate the split of transformers' model into two halves."""
     return re.sub(r"^(encoder|decoder)\.", "", name).replace("_seanet", "")

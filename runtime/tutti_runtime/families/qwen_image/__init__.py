@@ -1,1 +1,1 @@
-"""Qwen-Image: its entry in the catalogue, and its tiny checkpoint."""
+"""Qwen-Image's spec and tiny checkpoint."""

@@ -4,6 +4,7 @@ A weight depends only on its name and shape, so an override of the config leaves
 """
 
 import copy
+import functools
 import itertools
 import json
 import re
@@ -58,6 +59,11 @@ def save_checkpoint(folder: Path, kind: str, overrides: Json, dtype: torch.dtype
     if kind == "qwen2_5_omni":
         torch.save(_voices(config["token2wav_config"]["dit_config"]), folder / "spk_dict.pt")
     return folder
+
+
+save_qwen2_5_vl = functools.partial(save_checkpoint, kind="qwen2_5_vl", overrides={})
+save_qwen2_5_omni = functools.partial(save_checkpoint, kind="qwen2_5_omni", overrides={})
+save_qwen3_omni = functools.partial(save_checkpoint, kind="qwen3_omni_moe", overrides={})
 
 
 def weight_shapes(config: Json) -> Shapes:
