@@ -1,5 +1,5 @@
 # `docker compose up` serves the default model on a CPU: the API on port 8000, and Grafana on 3000.
-# docs/deployment.md lists the variables. One that is given no value here comes from the shell or from .env.
+# docs/deployment.md lists the variables. A variable with no value here comes from the shell or from .env.
 name: tutti
 
 x-service: &service
@@ -14,7 +14,7 @@ x-tutti: &tutti
   <<: *service
   pull_policy: never # Built here, and published nowhere.
   init: true
-  # Only a limit: a service exits once its replies have ended, or after TUTTI_DRAIN_SECONDS.
+  # An upper limit: a service exits once its replies have ended, or after TUTTI_DRAIN_SECONDS.
   stop_grace_period: ${TUTTI_STOP_GRACE:-130s}
 
 x-build: &build
@@ -78,7 +78,7 @@ services:
     environment:
       <<: *process-settings
       TUTTI_GRPC_PORT: "50051"
-      # A service's name has one record for each replica. An empty variable leaves the stage out.
+      # A service's name has one DNS record for each replica. An empty variable leaves the stage out.
       TUTTI_THINKER: ${TUTTI_THINKER-thinker:50061}
       TUTTI_TALKER: ${TUTTI_TALKER-talker:50062}
       TUTTI_CODE2WAV: ${TUTTI_CODE2WAV-code2wav:50063}
@@ -157,7 +157,7 @@ services:
       TUTTI_DEVICE: ${TUTTI_DIFFUSION_DEVICE:-${TUTTI_DEVICE:-cpu}}
       TUTTI_MAX_NUM_SEQS: ${TUTTI_DIFFUSION_MAX_NUM_SEQS:-${TUTTI_MAX_NUM_SEQS:-}}
       TUTTI_THREADS: ${TUTTI_DIFFUSION_THREADS:-${TUTTI_THREADS:-}}
-      TUTTI_BACKGROUND: ${TUTTI_BACKGROUND:-true} # Download and load at the first picture.
+      TUTTI_BACKGROUND: ${TUTTI_BACKGROUND:-true} # Download and load at the first image request.
     healthcheck:
       <<: *health
       test: [CMD, python, -m, tutti.probe, "127.0.0.1:50064"]

@@ -1,3 +1,3 @@
-"""What every Tutti process shares: the wire, errors, settings and the command line. No torch."""
+"""What every Tutti process shares: gRPC stubs, errors, settings and the command line. No torch."""
 
 __version__ = "0.1.0"

@@ -27,7 +27,7 @@ class TuttiError(Exception):
         self.message = message
         self.param = param
         self.code = code
-        # In the gateway: the role at which it arose.
+        # In the gateway: the role of the stage that failed.
         self.stage = stage
 
     def details(self) -> str:
@@ -39,7 +39,7 @@ class TuttiError(Exception):
 
 
 class SetupError(TuttiError):
-    """A process cannot start as it was told to."""
+    """A process cannot start with the settings that it was given."""
 
 
 class InvalidRequestError(TuttiError):
@@ -128,7 +128,7 @@ def outcome_of(error: BaseException | None) -> str:
 
 
 def cause_of(error: BaseException | None) -> str | None:
-    """One of CAUSES, unless the request ended well or was cancelled."""
+    """One of CAUSES, or None if the request succeeded or was cancelled."""
     if not isinstance(error, Exception):
         return None
     known = explained(error)
@@ -136,7 +136,7 @@ def cause_of(error: BaseException | None) -> str | None:
 
 
 def explained(error: Exception) -> TuttiError:
-    """What the caller is told of any error."""
+    """Turns any exception into the error that the caller sees."""
     if isinstance(error, TuttiError):
         return error
     # torch's allocator for the host raises a plain RuntimeError.
@@ -162,12 +162,12 @@ def from_rpc_error(error: grpc.aio.AioRpcError) -> TuttiError:
 
 
 def retry_seconds(retry_after: str) -> int:
-    """A proxy may give a date, or nothing, or a time that nobody would wait."""
+    """A Retry-After header in seconds. From a proxy it may be a date, empty, or far too long."""
     is_number = retry_after.isdecimal() and len(retry_after) < 10
     return min(max(int(retry_after), 1), _LONGEST_RETRY_SECONDS) if is_number else 1
 
 
 def quoted(text: object, limit: int = 60) -> str:
-    """A user's value as it may stand in a message or a log: short, and with control characters escaped."""
+    """A user's value for a message or a log: shortened, and with control characters escaped."""
     shown = repr(text)
     return shown if len(shown) <= limit else f"{shown[:limit]}…"

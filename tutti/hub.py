@@ -16,12 +16,12 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENO
 class ModelFiles:
     """Fetches each file when it is first asked for, so a stage downloads only what it uses.
 
-    What is in the cache is used without asking the hub. That keeps start-up quick, with or without a
-    network, and a running deployment on the revision that it began with.
+    A cached file is used without asking the hub. So start-up is fast, with or without a network, and a
+    running deployment stays on the revision that it began with.
     """
 
     def __init__(self, name: str, flag: str = "--model") -> None:
-        """`flag` is how a user points at a folder instead."""
+        """`flag` is the flag that names this model, for error messages."""
         self.name = name
         self._flag = flag
         path = Path(name).expanduser()
@@ -41,8 +41,8 @@ class ModelFiles:
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:
-            # Offline, a file that the cache lacks cannot be told from one that the model lacks.
-            # Some mirrors, too, give one answer for a missing file and for a missing model.
+            # Offline, a file that is not cached looks the same as one that the model does not have.
+            # Some mirrors also give the same answer for a missing file and for a missing model.
             if (is_offline_mode() or _status_of(error) == 404) and self._has_config():
                 return None
             raise self._download_failed(error) from error
@@ -97,7 +97,7 @@ class ModelFiles:
 
 
 def _explained(error: Exception) -> tuple[str, str]:
-    """Why a download failed, and what to do. huggingface_hub has already retried what may pass."""
+    """Why a download failed, and what to do. huggingface_hub has already retried temporary failures."""
     cause, status = error.__cause__ or error, _status_of(error)
     words = next(iter(str(cause).strip().splitlines()), type(cause).__name__)[:200].rstrip(".")
     if isinstance(error, HFValidationError):
@@ -133,12 +133,18 @@ class BareWeights(ModelFiles):
         self._home = ModelFiles(home)
         self._folder = self._home._folder
         nearby = [folder for folder in (Path(home), Path(home).parent / "model") if path.exists()]
-        self._rest = ModelFiles(next((str(f) for f in nearby if (f / "tokenizer.json").exists()), sibling))
+        self._other_files = ModelFiles(
+            next((str(f) for f in nearby if (f / "tokenizer.json").exists()), sibling)
+        )
 
     def find(self, filename: str) -> Path | None:
         if filename == "pytorch_model.bin":
             return self._home.get(self._filename)
-        return None if filename == "config.json" or "safetensors" in filename else self._rest.find(filename)
+        return (
+            None
+            if filename == "config.json" or "safetensors" in filename
+            else self._other_files.find(filename)
+        )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A supervised child's end of its line to the supervisor, which is a socket on its standard input."""
+"""A child process's heartbeat and connection to the supervisor: a socket on its standard input."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,10 @@ BEAT_SECONDS = 1.0
 
 
 def follow_supervisor() -> None:
-    """Exits when the line closes. The kernel closes it however the supervisor dies, SIGKILL included."""
+    """Exits when the socket closes. The kernel closes it however the supervisor dies, SIGKILL included."""
 
     def wait() -> None:
-        with contextlib.suppress(ConnectionResetError):  # It left some beats unread.
+        with contextlib.suppress(ConnectionResetError):  # The supervisor left some heartbeats unread.
             while os.read(sys.stdin.fileno(), 1):
                 pass
         os._exit(0)
@@ -25,10 +25,10 @@ def follow_supervisor() -> None:
 
 
 async def beat() -> None:
-    """Shows the supervisor that the event loop runs."""
+    """Sends heartbeats, which show the supervisor that the event loop is running."""
     if os.environ.get(SUPERVISED):
-        with socket.socket(fileno=os.dup(sys.stdin.fileno())) as line:
+        with socket.socket(fileno=os.dup(sys.stdin.fileno())) as connection:
             while True:
                 with contextlib.suppress(OSError):
-                    line.send(b".", socket.MSG_DONTWAIT)
+                    connection.send(b".", socket.MSG_DONTWAIT)
                 await asyncio.sleep(BEAT_SECONDS)

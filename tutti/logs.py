@@ -1,4 +1,4 @@
-"""Log lines, as text or as JSON. None holds what a user sent or was told."""
+"""Log lines, as text or as JSON. They never contain a prompt or a reply."""
 
 import json
 import logging
@@ -30,13 +30,13 @@ def start(process: str, log_format: str = "text", log_requests: bool = True) -> 
 
 
 def request(request_id: str, error: BaseException | None, fields: Fields) -> None:
-    """The one line of a request. An error's message and parameter may quote the user, so they stay out."""
+    """Logs one line for a request, without the error's message and parameter, which may quote the user."""
     outcome = outcome_of(error)
     head = {"id": request_id, "outcome": outcome, "cause": cause_of(error)}
     if isinstance(error, TuttiError):
         head |= {"code": error.code, "failed_stage": error.stage}
     level = logging.WARNING if outcome == "error" else logging.INFO
-    _requests.log(level, "request", extra={"fields": _tidied(head | fields)})
+    _requests.log(level, "request", extra={"fields": _compact(head | fields)})
 
 
 def timings(done: StageDone) -> Fields:
@@ -44,19 +44,19 @@ def timings(done: StageDone) -> Fields:
 
 
 def bug(request_id: str, error: BaseException) -> None:
-    """Where an unforeseen error arose. Its message stays out, as any library's may quote its input."""
+    """Logs an unexpected error's traceback. Its message is left out, since it may quote the user's input."""
     trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     fields = {"id": request_id or None, "error": type(error).__name__}
-    logger.error("internal error\n%s", trace, extra={"fields": _tidied(fields)})
+    logger.error("internal error\n%s", trace, extra={"fields": _compact(fields)})
 
 
-def _tidied(fields: Fields) -> Fields:
-    def tidy(value: Any) -> Any:
+def _compact(fields: Fields) -> Fields:
+    def rounded(value: Any) -> Any:
         if isinstance(value, dict):
-            return _tidied(value)
+            return _compact(value)
         return round(value, 4) if isinstance(value, float) else value
 
-    return {name: tidy(value) for name, value in fields.items() if value not in (None, {})}
+    return {name: rounded(value) for name, value in fields.items() if value not in (None, {})}
 
 
 class _Json(logging.Formatter):

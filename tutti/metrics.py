@@ -23,7 +23,7 @@ class Registry(CollectorRegistry):
         ProcessCollector(registry=self)
 
     def counter(self, name: str, text: str, **labels: Iterable[str]) -> Counter:
-        """Each series begins at 0, since `rate()` misses the first rise of one that did not exist."""
+        """Each series begins at 0, since `rate()` misses the first increase of a new series."""
         counter = Counter(f"tutti_{name}", text, labels, registry=self)
         for values in itertools.product(*labels.values()) if labels else ():
             counter.labels(*values)
@@ -37,7 +37,7 @@ class Registry(CollectorRegistry):
 
 
 class StageTimes:
-    """What stages say of the requests that they finished, each on its own clock."""
+    """The timings that stages report for finished requests, each measured on the stage's own clock."""
 
     def __init__(self, registry: Registry, prefix: str, roles: Sequence[str]) -> None:
         self._latency, self._first_output, self._queue = histograms = [

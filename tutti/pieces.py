@@ -23,7 +23,7 @@ def split_frame(frame: Frame) -> Iterator[Frame]:
         tensor.ClearField("data")
     yield head
     for name, tensor in frame.tensors.items():
-        for data in _cut(tensor.data):
+        for data in _split_bytes(tensor.data):
             yield Frame(tensors={name: Tensor(data=data)}, continues=True)
     yield Frame()
 
@@ -66,7 +66,7 @@ def detach_media(items: Iterable[Media]) -> list[bytes]:
         data = media.data
         media.size = len(data)
         media.ClearField("data")
-        pieces.extend(_cut(data))
+        pieces.extend(_split_bytes(data))
     return pieces
 
 
@@ -95,5 +95,5 @@ async def attach_media(items: list[Media], pieces: AsyncIterator[bytes]) -> None
         del spare[:missing]
 
 
-def _cut(data: bytes) -> Iterator[bytes]:
+def _split_bytes(data: bytes) -> Iterator[bytes]:
     return (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))

@@ -11,7 +11,7 @@ from pathlib import Path
 from tutti.errors import SetupError, quoted
 from tutti.sound import FORMATS, SAMPLE_RATE, whole_file
 
-# The arguments that make each play raw PCM from its standard input.
+# The arguments that make each player read raw PCM from its standard input.
 _PLAYERS = {
     "ffplay": f"-nodisp -autoexit -loglevel error -probesize 32 -f s16le -sample_rate {SAMPLE_RATE} -i -",
     "paplay": f"--raw --format=s16le --rate={SAMPLE_RATE} --channels=1",
@@ -56,7 +56,7 @@ class StreamPlayer:
         self._process = subprocess.Popen(
             [name, *_PLAYERS[name].split()], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
         )
-        # A player reads at the pace of speech, and the text must not wait for it.
+        # A player reads in real time, and the text must not wait for it.
         self._feeder = ThreadPoolExecutor(1)
 
     def write(self, pcm: bytes) -> None:

@@ -11,7 +11,7 @@ def names(group: str) -> list[str]:
 
 
 def load(group: str, name: str, what: str) -> Any:
-    """The object registered as `name`. `what` is the word for it in an error."""
+    """The object registered as `name`. `what` is what an error message calls it."""
     points = entry_points(group=f"tutti.{group}")
     if name not in points.names:
         raise SetupError(f"There is no {what} {quoted(name)}. Choose from: {', '.join(names(group))}.")
@@ -22,7 +22,7 @@ def load(group: str, name: str, what: str) -> Any:
             f"The {what} {name!r} cannot be imported: {error}. Install what it needs."
         ) from error
     except RuntimeError as error:
-        # torch imports each vendor's extension as it starts, and wraps whatever stops that.
+        # torch imports each vendor's extension as it starts, and wraps any failure in a RuntimeError.
         if "backend extension" not in str(error):
             raise
         raise SetupError(

@@ -1,4 +1,4 @@
-"""A container's health check: `python -m tutti.probe HOST:PORT [SERVICE]`. It imports only gRPC."""
+"""A container's health check: `python -m tutti.probe HOST:PORT [SERVICE]`. It imports little."""
 
 import argparse
 import os
@@ -20,7 +20,8 @@ _THIS_MACHINE = ("127.0.0.1", "localhost", "[::1]")
 def problem(address: str, service: str = "", *identities: stage_tls.Identity) -> str:
     """Why the server is not healthy, or "".
 
-    A gateway has the settings for mutual TLS too, but not for its own port. So each way is tried.
+    A gateway has the mutual TLS settings too, but its own port does not use them. So this tries each
+    identity, and then no TLS.
     """
     failures = []
     for own in (*identities, None):
@@ -35,7 +36,7 @@ def problem(address: str, service: str = "", *identities: stage_tls.Identity) ->
 def _serves(address: str, service: str, identity: stage_tls.Identity | None) -> bool:
     options: list[tuple[str, object]] = [("grpc.enable_http_proxy", 0)]
     if identity and address.rpartition(":")[0] in _THIS_MACHINE:
-        # A container probes itself, and its certificate names it as others know it.
+        # A container probes itself, but its certificate has only the name that others use.
         options += [("grpc.default_authority", name) for name in identity.names()[:1]]
     with (
         grpc.secure_channel(address, identity.for_channel(), options)
@@ -58,7 +59,7 @@ def main() -> str:
     try:
         mutual = stage_tls.identity(ProcessSettings(**{name: getattr(args, name) for name in _STAGE_FILES}))
         identities = [mutual] if mutual else []
-        if own := args.ssl_certfile:  # The gateway's own certificate is all that need be trusted.
+        if own := args.ssl_certfile:  # Trusting the gateway's own certificate is enough.
             identities.insert(0, stage_tls.Identity(own, args.ssl_keyfile or own, own))
         return problem(args.address, args.service, *identities)
     except SetupError as error:

@@ -1,4 +1,4 @@
-"""The client's side of an OpenAI-style REST server, for the commands that ask one."""
+"""The client's side of an OpenAI-style REST server, for the commands that call one."""
 
 import base64
 import contextlib
@@ -37,7 +37,7 @@ _ERRORS: dict[int, type[TuttiError]] = {
     401: UnauthenticatedError,
     404: NotFoundError,
     413: TooLargeError,
-    # Each of these may pass, from Tutti or from a proxy before it.
+    # These may be temporary, and may come from a proxy in front of Tutti.
     429: UnavailableError,
     502: UnavailableError,
     503: UnavailableError,
@@ -67,13 +67,13 @@ def client_options(url: str, api_key: str | None, ca_certs: str | None = None) -
         "timeout": httpx.Timeout(None, connect=_CONNECT_SECONDS),
         "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None),
         "trust_env": parsed.host not in _LOOPBACK,  # A proxy cannot reach this machine's loopback.
-        "verify": _trust(parsed.scheme, ca_certs),
+        "verify": _ssl_context(parsed.scheme, ca_certs),
     }
 
 
-def _trust(scheme: str, ca_certs: str | None) -> ssl.SSLContext:
+def _ssl_context(scheme: str, ca_certs: str | None) -> ssl.SSLContext:
     if scheme != "https":
-        # It trusts nobody. Loading the usual authorities takes longer than a short reply.
+        # Plain HTTP needs no CA certificates, and loading them takes longer than a short reply.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
         return ssl.create_default_context(cafile=ca_certs) if ca_certs else httpx.create_ssl_context()
@@ -113,7 +113,7 @@ def answer_of(response: httpx.Response) -> Json:
 def events(
     url: str, route: str, body: Json, api_key: str | None, ca_certs: str | None = None
 ) -> Iterator[Json]:
-    """The events of one streamed request. A server that is past its capacity is asked again when it says."""
+    """The events of one streamed request. After a 429 it waits for Retry-After, and tries again."""
     with reaching(url), httpx.Client(**client_options(url, api_key, ca_certs)) as client:
         request = client.build_request("POST", route, content=json.dumps(body))
         response = client.send(request, stream=True)
@@ -143,7 +143,7 @@ async def async_events(client: httpx.AsyncClient, route: str, body: bytes) -> As
 
 
 class _EventReader:
-    """Cuts lines itself: httpx also cuts at U+2028 and its like, which JSON may hold unescaped."""
+    """Reads server-sent events. httpx's own line splitting also splits at U+2028, which JSON may contain."""
 
     def __init__(self, response: httpx.Response) -> None:
         self._response = response
@@ -174,14 +174,14 @@ def _object(text: bytes | bytearray, response: httpx.Response) -> Json:
     with contextlib.suppress(ValueError):
         if isinstance(found := json.loads(text), dict):
             return found
-    raise _foreign(response)
+    raise _unexpected_response(response)
 
 
 def _error(body: Json, response: httpx.Response) -> TuttiError:
     error = body.get("error", body)
     fields = error if isinstance(error, dict) else {"message": error}
     if not isinstance(message := fields.get("message"), str):
-        return _foreign(response)
+        return _unexpected_response(response)
     code, param = (x if isinstance(x := fields.get(name), str) else None for name in ("code", "param"))
     if response.status_code == 429:
         return OverloadedError(message, retry_after=retry_after(response), code=code)
@@ -192,7 +192,7 @@ def retry_after(response: httpx.Response) -> int:
     return retry_seconds(response.headers.get(RETRY_AFTER, ""))
 
 
-def _foreign(response: httpx.Response) -> TuttiError:
+def _unexpected_response(response: httpx.Response) -> TuttiError:
     return _ERRORS.get(response.status_code, TuttiError)(
         f"{response.url} answered {response.status_code}, and not as Tutti does. Check --url."
     )

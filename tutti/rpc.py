@@ -1,4 +1,4 @@
-"""What every gRPC server here does alike: ports, health, reflection, request ids and errors."""
+"""What all of Tutti's gRPC servers share: ports, health, reflection, request ids and errors."""
 
 import asyncio
 import contextlib
@@ -24,21 +24,21 @@ M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 REQUEST_ID_KEY = "x-request-id"
-# The health service that serves for as long as the process answers, while it loads or drains too.
+# This health service reports SERVING whenever the process responds, even while it loads or drains.
 LIVENESS = "liveness"
 
-# Pings find a peer whose host has gone without a word. Its streams would otherwise live to their deadlines.
+# Pings detect a peer whose host has vanished. Its streams would otherwise stay open until their deadlines.
 KEEP_ALIVE = (
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 20_000),
-    # gRPC times a ping with this one, whatever its guide says of the last.
+    # gRPC uses this as the ping timeout, though its guide names the option above.
     ("grpc.http2.ping_timeout_ms", 20_000),
     # By default a stream that only receives sends two pings, and then no more.
     ("grpc.http2.max_pings_without_data", 0),
 )
 _SERVER_OPTIONS = (
     *KEEP_ALIVE,
-    # By default a server hangs up on a client that pings more than once in five minutes.
+    # By default a server disconnects a client that pings more than once in five minutes.
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.keepalive_permit_without_calls", 1),
     # With port reuse on, a second server would silently take half of the calls.
@@ -64,7 +64,7 @@ def run(main: Coroutine[Any, Any, None]) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would ask the system anew for each large message's memory, which doubles the time of a hop."""
+    """By default glibc maps new memory for each large message, which doubles the transfer time."""
     if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
         trim_threshold, mmap_threshold = -1, -3
         set_option(trim_threshold, 32 << 20)
@@ -104,7 +104,7 @@ class Server:
         flag: str = "--port",
         credentials: grpc.ServerCredentials | None = None,
     ) -> None:
-        # gRPC's own bind failure is a screenful that does not give the cause.
+        # gRPC's own error for a busy port is long and does not give the cause.
         self.address = address(host, free_port(host, port, flag))
         self.grpc = grpc.aio.server(options=_SERVER_OPTIONS)
         if credentials:
@@ -112,7 +112,7 @@ class Server:
         else:
             self.grpc.add_insecure_port(self.address)
         self._services = list(services)
-        self._heart: asyncio.Task[None] | None = None
+        self._heartbeat: asyncio.Task[None] | None = None
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         reflection.enable_server_reflection(
@@ -125,9 +125,9 @@ class Server:
         await self.grpc.start()
 
     async def set_serving(self, serving: bool) -> None:
-        # No sooner: loading a model may hold the interpreter's lock for long.
-        if serving and not self._heart:
-            self._heart = asyncio.create_task(lifeline.beat())
+        # The heartbeat starts only here, since loading a model can hold the GIL for a long time.
+        if serving and not self._heartbeat:
+            self._heartbeat = asyncio.create_task(lifeline.beat())
         answer = health_pb2.HealthCheckResponse
         for name in ("", *self._services):
             await self._health.set(name, answer.SERVING if serving else answer.NOT_SERVING)
@@ -167,7 +167,7 @@ def caller_left(context: Context, error: BaseException) -> bool:
 
 
 async def write_all(context: Context, responses: AsyncGenerator[Any, None]) -> None:
-    """Closes the generator at once if the caller leaves, which gRPC itself would put off until later."""
+    """Closes the generator at once if the caller leaves, which gRPC itself would do only later."""
     async with contextlib.aclosing(responses):
         async for response in responses:
             await context.write(response)
@@ -193,9 +193,9 @@ async def read_each(requests: AsyncIterator[Any], field: str) -> AsyncIterator[A
 
 
 async def _await_any_cancel() -> None:
-    """grpc.aio ends a cancelled call's input as if it were whole, and cancels the task only afterwards.
+    """grpc.aio ends a cancelled call's input as if it were complete, and cancels the task only afterwards.
 
-    The word of the cancel is already queued, so it arrives before the answer to one more read.
+    The cancellation is already queued, so it arrives before the result of one more read.
     """
     if context := _context.get(None):
         await context.read()

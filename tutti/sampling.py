@@ -46,7 +46,7 @@ def _check_range(name: str, value: float) -> None:
 
 
 def refuse(sampling: Sampling, names: tuple[str, ...], who: str) -> None:
-    """Fails if any of `names` asks for something, since `who` cannot honour them."""
+    """Fails if any parameter in `names` is in use, since the stage `who` does not support them."""
     for name in given(sampling):
         if name in names and (name == "logprobs" or getattr(sampling, name)):
             raise InvalidRequestError(

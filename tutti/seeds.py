@@ -1,4 +1,4 @@
-"""Randomness as a function of the seed, the stage and the position, so that any draw can be made again."""
+"""Random numbers that depend only on the seed, the stage and the position, so they can be reproduced."""
 
 import secrets
 import zlib

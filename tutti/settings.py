@@ -121,7 +121,7 @@ def addresses(text: str) -> tuple[str, ...]:
 
 
 def origins(text: str) -> tuple[str, ...]:
-    """As a browser spells them, from a list with commas, or from a JSON list, which is how vLLM takes it."""
+    """Origins in the form that a browser sends. `text` has commas between them, or is JSON as for vLLM."""
     items = listed(re.sub(r"^\s*\[(.*)\]\s*$", r"\1", text.lower()).replace('"', ""))
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+/?", item) for item in items):
         raise ValueError("must be * or origins such as https://app.example:8443, with commas between")
@@ -146,17 +146,20 @@ def item_limits(pairs: tuple[str, ...]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """What is served. All stages of a chain must agree on these."""
+    """What is served. All stages of one model must agree on these."""
 
     model: str = _setting(DEFAULT_MODEL, str, "MODEL", "a preset, a hub name or a folder")
     asr_model: str = _setting(
         "openai/whisper-base",
         str,
         "MODEL",
-        "the Whisper that hears for a model without ears: a hub name, a folder, or 'none'",
+        "the Whisper (ASR) for a model with no audio encoder: a hub name, a folder, or 'none'",
     )
     asr_full_window: bool = _setting(
-        False, switch, "", "hear even a short question in Whisper's full 30 s, which takes four times as long"
+        False,
+        switch,
+        "",
+        "always pad audio to Whisper's full 30 s, which is four times slower on short audio",
     )
     voice: tuple[str, ...] = _setting(
         (),
@@ -170,7 +173,7 @@ class ModelSettings:
     vision_encoder: str = "jingyaogong/siglip2-base-p32-256-ve"
     codec_model: str = "kyutai/mimi"
     speaker_model: str = "funasr/campplus"
-    text_only: bool = _setting(False, switch, "", "answer in text alone, with no speech and no pictures")
+    text_only: bool = _setting(False, switch, "", "reply with text only: no speech and no images")
     limit_mm_per_prompt: tuple[str, ...] = _setting(
         (), limits, "KIND=N[,…]", "the most items of image, video or audio in one prompt (default: 256 each)"
     )
@@ -179,16 +182,16 @@ class ModelSettings:
         DEFAULT_IMAGE_MODEL,
         str,
         "MODEL",
-        "the diffusers pipeline that draws: a hub name, a folder, or 'none'",
+        "the diffusers pipeline for images: a hub name, a folder, or 'none'",
     )
     image_offload: str = _setting(
         "none",
         one_of("none", "encoder", "all"),
         "PARTS",
-        "which of the image model's weights wait in host memory: none, encoder or all",
+        "which of the image model's weights stay in host memory: none, encoder or all",
     )
-    max_image_pixels: int = _setting(2048 * 2048, count, "N", "the most pixels in a picture that is drawn")
-    vae_use_tiling: bool = _setting(False, switch, "", "decode every picture in tiles, to save memory")
+    max_image_pixels: int = _setting(2048 * 2048, count, "N", "the most pixels in a generated image")
+    vae_use_tiling: bool = _setting(False, switch, "", "decode every image in tiles, to save memory")
     # The values of the model families' own flags, by name. Read one with `value_of`.
     family_flags: Mapping[str, Any] = field(default_factory=dict, kw_only=True, hash=False)
 
@@ -229,12 +232,14 @@ class ComputeSettings:
         None, share, "SHARE", "the share of a card's memory to use (default: 0.9, split between its stages)"
     )
     kv_cache_memory_bytes: int | None = _setting(None, count, "BYTES", "the size of the KV cache")
-    enforce_eager: bool = _setting(False, switch, "", "never replay steps as graphs")
+    enforce_eager: bool = _setting(False, switch, "", "do not use CUDA or NPU graphs")
     threads: int | None = _setting(None, count, "N", "CPU threads (default: this stage's share of the cores)")
     engine: str = _setting(
         "native", one_of("native", "vllm"), "NAME", "what runs the thinker: native or vllm"
     )
-    tensor_parallel_size: int = _setting(1, count, "N", "with --engine vllm, the cards that share each layer")
+    tensor_parallel_size: int = _setting(
+        1, count, "N", "with --engine vllm, the cards for tensor parallelism"
+    )
     engine_args: str | None = _setting(
         None, json_object, "JSON", "with --engine vllm, further engine arguments, as one object"
     )
@@ -272,7 +277,7 @@ class StageSettings(ComputeSettings, ModelSettings, ProcessSettings):
 
 @dataclass(frozen=True)
 class DoorSettings(ProcessSettings):
-    """How clients reach the gateway."""
+    """How clients reach the gateway: its ports, authentication and limits."""
 
     host: str = _setting(DEFAULT_HOST, str, "HOST", "the address to listen on")
     grpc_port: int | None = _setting(
@@ -289,11 +294,11 @@ class DoorSettings(ProcessSettings):
         None,
         count,
         "N",
-        "the most replies, and the most pictures, that are made at once (default: twice the --max-num-seqs "
+        "the most replies, and the most images, in progress at once (default: twice the --max-num-seqs "
         "of all thinkers, or diffusion stages, and at least 32)",
     )
     max_queued_requests: int = _setting(1024, number, "N", "how many more may wait; the rest get 429")
-    max_queue_seconds: int = _setting(300, count, "SECONDS", "the longest wait, after which one gets 429")
+    max_queue_seconds: int = _setting(300, count, "SECONDS", "the longest wait in the queue, before 429")
     client_timeout_seconds: int = _setting(
         120, count, "SECONDS", "how long a client may stop sending its request, or reading its reply"
     )

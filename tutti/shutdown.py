@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 logger = logging.getLogger(__name__)
 
-# The code with which a server that drains refuses a call. Nothing was done, so another may be asked.
+# The error code of a call that a draining server refuses. It is safe to retry on another replica.
 DRAINING = "draining"
 
 

@@ -1,4 +1,4 @@
-"""Sound files, written from 16-bit mono PCM at 24 kHz."""
+"""Audio files, written from 16-bit mono PCM at 24 kHz."""
 
 import io
 from dataclasses import dataclass, field
@@ -19,11 +19,11 @@ class Format:
     codec: str
     bit_rate: int = 0
     options: dict[str, str] = field(default_factory=dict)
-    # Its header holds the length, which a stream has to leave open.
+    # Its header holds the length, which is unknown while streaming.
     states_length: bool = False
 
 
-# By their file names' extensions.
+# By file name extension.
 FORMATS = {
     "pcm": Format("audio/pcm", "s16le", "pcm_s16le"),
     "wav": Format("audio/wav", "wav", "pcm_s16le", states_length=True),
@@ -31,7 +31,7 @@ FORMATS = {
         "audio/flac", "flac", "flac", options={"metadata_header_padding": "0"}, states_length=True
     ),
     "mp3": Format("audio/mpeg", "mp3", "libmp3lame", 64_000),
-    # Ogg would otherwise hold back a second of sound for each page.
+    # Ogg would otherwise buffer a second of audio for each page.
     "opus": Format("audio/ogg", "ogg", "libopus", 48_000, {"page_duration": "60000"}),
     "aac": Format("audio/aac", "adts", "aac", 64_000),
     "ogg": Format("audio/ogg", "ogg", "libopus", 48_000),

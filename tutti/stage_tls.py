@@ -1,4 +1,4 @@
-"""Mutual TLS between the gateway and the stages. It imports only gRPC, as the probe must."""
+"""Mutual TLS between the gateway and the stages. It imports little, so the health probe starts fast."""
 
 import contextlib
 import ssl
@@ -37,13 +37,13 @@ class Identity:
         return grpc.ssl_channel_credentials(authority, key, certificate)
 
     def names(self) -> list[str]:
-        """Hosts that the certificate is good for."""
-        names = self._meet_itself(None).get("subjectAltName", ())
+        """The hosts that the certificate is valid for."""
+        names = self._self_handshake(None).get("subjectAltName", ())
         return [name.replace("*", "any") for kind, name in names if kind in ("DNS", "IP Address")]
 
     def check_for_both_ends(self, host: str) -> None:
-        """For `tutti serve`, whose gateway and stages share it. They would otherwise never get ready."""
-        self._meet_itself(host)
+        """Under `tutti serve` one certificate must work for both client and server, or nothing gets ready."""
+        self._self_handshake(host)
 
     def _read(self) -> list[bytes]:
         return [Path(path).read_bytes() for path in (self.certfile, self.keyfile, self.ca_certs)]
@@ -51,23 +51,24 @@ class Identity:
     def _context(self, protocol: Any = ssl.PROTOCOL_TLS_SERVER) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
         context.check_hostname, context.verify_mode = False, ssl.CERT_REQUIRED
-        with _blaming(_CA_CERTS, self.ca_certs, "a certificate in PEM"):
+        with _naming_flag(_CA_CERTS, self.ca_certs, "a certificate in PEM"):
             context.load_verify_locations(self.ca_certs)
-        with _blaming(_CERTFILE, self.certfile, "a certificate in PEM"):
+        with _naming_flag(_CERTFILE, self.certfile, "a certificate in PEM"):
             ssl.SSLContext(protocol).load_verify_locations(self.certfile)
-        with _blaming(_KEYFILE, self.keyfile, f"the key of {_CERTFILE}, in PEM and with no password"):
+        with _naming_flag(_KEYFILE, self.keyfile, f"the key of {_CERTFILE}, in PEM and with no password"):
             context.load_cert_chain(self.certfile, self.keyfile, password="")
         return context
 
-    def _meet_itself(self, host: str | None) -> dict[str, Any]:
+    def _self_handshake(self, host: str | None) -> dict[str, Any]:
         """The certificate, as its peer sees it after a handshake in memory."""
-        there, back, dialing = ssl.MemoryBIO(), ssl.MemoryBIO(), self._context(ssl.PROTOCOL_TLS_CLIENT)
-        dialing.check_hostname = bool(host)
-        dialing.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        client = dialing.wrap_bio(back, there, server_hostname=host)
-        serving = self._context()
-        serving.verify_mode = ssl.CERT_REQUIRED if host else ssl.CERT_NONE
-        server = serving.wrap_bio(there, back, server_side=True)
+        to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client_context = self._context(ssl.PROTOCOL_TLS_CLIENT)
+        client_context.check_hostname = bool(host)
+        client_context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        client = client_context.wrap_bio(to_client, to_server, server_hostname=host)
+        server_context = self._context()
+        server_context.verify_mode = ssl.CERT_REQUIRED if host else ssl.CERT_NONE
+        server = server_context.wrap_bio(to_server, to_client, server_side=True)
         try:
             for end in (client, server) * _HANDSHAKE_ROUNDS:
                 with contextlib.suppress(ssl.SSLWantReadError):
@@ -94,7 +95,7 @@ def identity(settings: ProcessSettings) -> Identity | None:
 
 
 def refusal(details: str, has_tls: bool) -> str:
-    """What gRPC's account of a failed connection says of TLS, to end the sentence "The talker ..."."""
+    """The TLS problem in gRPC's `details` of a failed connection. It ends the sentence "The talker ..."."""
     if "failed to connect" not in details:
         return ""
     if "Hostname Verification" in details or "not in peer certificate" in details:
@@ -103,7 +104,7 @@ def refusal(details: str, has_tls: bool) -> str:
         return f"has a certificate that has expired, is not for a server, or is not signed by {_CA_CERTS}"
     if "WRONG_VERSION_NUMBER" in details:
         return "does not speak TLS, and needs the three --stage-ssl flags too"
-    # A server does not say why it hangs up.
+    # A server does not say why it disconnects.
     if any(sign in details for sign in ("Socket closed", "handshake failed", "reset by peer", "Broken pipe")):
         if has_tls:
             return f"is down or hangs up, as it does on a certificate that its {_CA_CERTS} did not sign"
@@ -112,7 +113,7 @@ def refusal(details: str, has_tls: bool) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(flag: str, path: str, wanted: str) -> Iterator[None]:
+def _naming_flag(flag: str, path: str, wanted: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:

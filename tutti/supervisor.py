@@ -43,24 +43,24 @@ class _Child:
     def __init__(self, name: str, arguments: list[str], variables: Mapping[str, str]) -> None:
         self.name = name
         self._command = [sys.executable, "-P", "-m", "tutti", *arguments]
-        # A child gets its settings from us alone: TUTTI_PORT, say, is the gateway's and not a stage's.
+        # A child gets its settings only from us: TUTTI_PORT, for example, is the gateway's and not a stage's.
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("TUTTI_")}
         self._variables = {**inherited, **variables, lifeline.SUPERVISED: "1"}
         self._pause = 1.0
         self._start()
 
     def _start(self) -> None:
-        self._line, its_end = socket.socketpair()
+        self._socket, child_socket = socket.socketpair()
         # In a session of its own, the child does not see the terminal's Ctrl-C. We stop it.
-        with its_end:
+        with child_socket:
             self.process = subprocess.Popen(
                 self._command,
-                stdin=its_end.fileno(),
+                stdin=child_socket.fileno(),
                 stdout=sys.stderr,
                 env=self._variables,
                 start_new_session=True,
             )
-        # Counted in polls, so that a machine that slept has no frozen children. None until its first beat.
+        # Counted in polls, so that system sleep does not look like a freeze. None until the first heartbeat.
         self._silent_polls: int | None = None
         self._started = time.monotonic()
         self._restart_at: float | None = None
@@ -69,7 +69,7 @@ class _Child:
         if self.process.poll() is not None:
             return
         try:
-            self._line.recv(4096, socket.MSG_DONTWAIT)
+            self._socket.recv(4096, socket.MSG_DONTWAIT)
             self._silent_polls = 0
         except OSError:
             if self._silent_polls is not None:
@@ -86,15 +86,16 @@ class _Child:
             stayed_up = now - self._started > 2 * _LONGEST_PAUSE_SECONDS
             self._pause = 1 if stayed_up else min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
             self._restart_at = now + self._pause
-            logger.warning("the %s %s; starting it again in %.0f s", self.name, self.fate(), self._pause)
+            reason = self.exit_reason()
+            logger.warning("the %s %s; starting it again in %.0f s", self.name, reason, self._pause)
             self.reap()
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         status = self.process.returncode
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def reap(self) -> None:
-        with self.process, self._line:  # Closes the lifeline, and waits.
+        with self.process, self._socket:  # Closes the lifeline, and waits.
             try:
                 self.process.wait(_STOP_SECONDS)
             except subprocess.TimeoutExpired:
@@ -104,7 +105,8 @@ class _Child:
 class Supervisor:
     """Entering starts every process and waits until the gateway is healthy. Leaving stops them.
 
-    In between, one that dies or freezes is replaced. Without a `door`, the ports are free ones on loopback.
+    In between, a process that dies or freezes is restarted. `door` holds the gateway's ports and limits.
+    Without it, the gateway takes free ports on loopback.
     """
 
     def __init__(
@@ -114,8 +116,8 @@ class Supervisor:
         compute: ComputeSettings | None = None,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        door = door or _private_door()
-        # A busy port should not cost a download first.
+        door = door or _loopback_settings()
+        # Report a busy port before anything is downloaded.
         rpc.free_port(door.host, door.port)
         if door.grpc_port:
             rpc.free_port(door.host, door.grpc_port, "--grpc-port")
@@ -128,13 +130,13 @@ class Supervisor:
         self._stages = {role: dataclasses.replace(stage, **common) for role, stage in planned.items()}
         self._children: list[_Child] = []
         self._stopping = threading.Event()
-        self._keeper = threading.Thread(target=self._keep_running, name="supervisor", daemon=True)
+        self._monitor = threading.Thread(target=self._keep_running, name="supervisor", daemon=True)
 
     def __enter__(self) -> Self:
         try:
             self._start()
             self._wait_until_healthy()
-            self._keeper.start()
+            self._monitor.start()
         except BaseException:
             self.__exit__()
             raise
@@ -143,7 +145,7 @@ class Supervisor:
     def __exit__(self, *_: object) -> None:
         self._stop_restarting()
         for child in self._children:
-            # SIGTERM ends one that is still starting, quietly. SIGINT tells one that serves not to drain.
+            # SIGTERM quietly ends a child that is starting. SIGINT tells a serving child not to drain.
             child.process.terminate()
             child.process.send_signal(signal.SIGINT)
         for child in self._children:
@@ -159,8 +161,8 @@ class Supervisor:
 
     def _stop_restarting(self) -> None:
         self._stopping.set()
-        if self._keeper.is_alive():
-            self._keeper.join()
+        if self._monitor.is_alive():
+            self._monitor.join()
 
     def _keep_running(self) -> None:
         while not self._stopping.wait(_POLL_SECONDS):
@@ -184,7 +186,7 @@ class Supervisor:
                 time.sleep(_POLL_SECONDS)
                 for child in self._children:
                     if child.process.poll() is not None:
-                        raise SetupError(f"The {child.name} {child.fate()} before it was ready.")
+                        raise SetupError(f"The {child.name} {child.exit_reason()} before it was ready.")
                 with contextlib.suppress(httpx.TransportError):
                     if client.get(f"{self.url}/health").is_success:
                         return
@@ -197,7 +199,7 @@ def plan_stages(
     model = catalogue.resolve(served.model)
     families = model.families(served.text_only)
     common = StageSettings(**dataclasses.asdict(served), **dataclasses.asdict(compute))
-    # Only the thinker can be split. Its first card also holds its encoders, so the others take the last.
+    # Only the thinker can be split. Its first card also holds its encoders, so other stages take the last.
     single = dataclasses.replace(common, device=common.device.rpartition(",")[2].strip())
     stages = {
         role: dataclasses.replace(common if role == "thinker" else single, **overrides.get(role, {}))
@@ -220,12 +222,12 @@ def plan_stages(
 
 
 def _cards(stage: StageSettings) -> set[str]:
-    """One name for all the ways to say a card, as "auto", "cuda" and "cuda:0"."""
+    """The stage's cards by index, so that "auto", "cuda" and "cuda:0" are the same card."""
     indices = (device.rpartition(":")[2] for device in listed(stage.device))
     return {index if index.isdecimal() or index == "cpu" else "0" for index in indices}
 
 
-def _private_door() -> DoorSettings:
+def _loopback_settings() -> DoorSettings:
     with rpc.listen(DEFAULT_HOST, 0) as http, rpc.listen(DEFAULT_HOST, 0) as grpc:
         port, grpc_port = http.getsockname()[1], grpc.getsockname()[1]
     return DoorSettings(port=port, grpc_port=grpc_port, disable_log_requests=True)

@@ -1,4 +1,4 @@
-"""Arrays to and from the wire's `Tensor`."""
+"""Converts arrays to and from the protobuf message `Tensor`."""
 
 import math
 from typing import Any
@@ -31,7 +31,7 @@ _MAX_AXES = 8
 
 
 def wire_type(name: str) -> DataType.ValueType:
-    """The wire's type for a name such as "bfloat16"."""
+    """The protobuf `DataType` for a name such as "bfloat16"."""
     if name not in _WIRE_TYPES:
         raise ValueError(f"A tensor cannot travel as {name}. Cast it to one of {', '.join(_WIRE_TYPES)}.")
     return _WIRE_TYPES[name]
@@ -73,5 +73,5 @@ def decode(tensor: Tensor) -> Array:
         )
     try:
         return np.frombuffer(data, dtype).reshape(shape)
-    except ValueError:  # One side of 0 lets the others pass the check above.
+    except ValueError:  # With one axis of length 0, the others can be huge and pass the check above.
         raise InvalidRequestError(f"A tensor cannot be {list(shape)}. Correct its shape.") from None

@@ -53,7 +53,7 @@ def test_its_preset_and_memory_share(package):
 
 def test_its_flag_reaches_the_thinkers_process(package, tmp_path):
     (folder := tmp_path / "model").mkdir()
-    save_vocabulary(folder, PLAIN)
+    save_tokenizer(folder, PLAIN)
     save_tiny(folder, "mistral", vocab_size=300)
     with serve(str(folder), device="mine", text_only=True, asr_model="none", mistral_window=48) as client:
         (thinker,) = client.describe().stages

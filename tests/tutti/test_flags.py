@@ -21,7 +21,7 @@ def test_a_flag_wins_over_a_variable_and_an_empty_variable_is_unset(monkeypatch)
     )
 
 
-def test_settings_survive_the_way_to_a_child():
+def test_settings_reach_a_child_process_unchanged():
     settings = StageSettings(
         model="-odd name", voice=("a", "b"), enforce_eager=True, gpu_memory_utilization=0.5
     )

@@ -75,7 +75,7 @@ def test_a_mirrors_plain_404_for_the_first_file_means_only_that_file(mirror):
 
 
 @pytest.mark.parametrize("offline", ["0", "1"])
-def test_a_failed_download_names_the_model_and_the_way_round(mirror, offline):
+def test_a_failed_download_names_the_model_and_the_remedy(mirror, offline):
     result = run_tutti(
         "serve", "org/typo", "--port", free_port(HOST), env=mirror.variables | {"HF_HUB_OFFLINE": offline}
     )

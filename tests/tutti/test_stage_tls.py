@@ -48,7 +48,7 @@ def flags(settings):
     return to_flags(ProcessSettings(**settings))
 
 
-async def test_each_address_of_a_name_is_held_to_that_name(issue):
+async def test_each_address_of_a_host_name_is_verified_against_that_name(issue):
     first = Stage("thinker", host="127.0.0.2", tls=identity(issue("thinker.test")).for_server())
     second, impostor = (
         Stage("thinker", host=host, port=first.port, tls=identity(issue(name)).for_server())

@@ -1,1 +1,1 @@
-"""Answering a file of requests, so that a run that is killed can go on."""
+"""Offline batch inference: answers a file of requests, and can resume a run that was killed."""

@@ -1,4 +1,4 @@
-"""A row's body as it is sent: parts in OpenAI's form, with the files that they name inside."""
+"""Turns a batch line's message parts into OpenAI's form, and embeds the media files that they name."""
 
 import contextlib
 import hashlib
@@ -43,7 +43,7 @@ class Attached:
         with _reading():
             return list(map(_digest, self._files))
 
-    # What is malformed passes unchanged, for the server to name.
+    # Malformed input is sent unchanged, so that the server reports it.
 
     def _turn(self, turn: Any) -> Any:
         if isinstance(turn, dict) and isinstance(turn.get("content"), list):
@@ -61,12 +61,12 @@ class Attached:
                 return part | {"type": f"{kind}_url", f"{kind}_url": located}
         return {"type": "text", **part}
 
-    def _locate(self, place: Any, kind: str) -> str | Path:
-        if not isinstance(place, str):
-            raise InvalidRequestError(f"A part's {kind} is {quoted(place)}. Give one path or URL.")
-        if _FETCHED_BY_THE_SERVER.match(place):
-            return place
-        name = place.removeprefix("file://")
+    def _locate(self, location: Any, kind: str) -> str | Path:
+        if not isinstance(location, str):
+            raise InvalidRequestError(f"A part's {kind} is {quoted(location)}. Give one path or URL.")
+        if _FETCHED_BY_THE_SERVER.match(location):
+            return location
+        name = location.removeprefix("file://")
         # Qwen's tools write file: URLs unescaped, and Windows writes backslashes.
         for spelling in (name, unquote(name), name.replace("\\", "/")):
             try:
@@ -77,7 +77,7 @@ class Attached:
             except (OSError, RuntimeError):
                 continue
         raise InvalidRequestError(
-            f"There is no file {quoted(place, 200)}. A path is relative to the input file's folder."
+            f"There is no file {quoted(location, 200)}. A path is relative to the input file's folder."
         )
 
 

@@ -1,4 +1,4 @@
-"""Sends the rows, many at a time, and records each as it ends."""
+"""Sends the batch lines concurrently, and records each result as it arrives."""
 
 import asyncio
 import base64
@@ -19,14 +19,14 @@ from tutti.rest import CHAT, Json, answer_of, reaching, retry_after
 
 # The files of all open requests together. The gateway and the thinker each hold a copy too.
 _MOST_OPEN_BYTES = 512 << 20
-# A row that brings a stage down takes its neighbours with it. So after these, a row has one try by itself.
+# A request that crashes a stage also fails the others in flight. So after these tries, it is sent alone.
 _SHARED_TRIES = 2
 _POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Options:
-    # Fields of a request, for the rows that do not set them.
+    # Fields of a request, for the batch lines that do not set them.
     defaults: Json
     speaks: bool
     voice: str | None = None
@@ -44,7 +44,7 @@ class Options:
         return body | {"stream": False, "include_timings": True}
 
     def fingerprint(self, row: Row, model: str, folder: Path) -> str:
-        """Reads the row's files, which are relative to `folder`."""
+        """Reads the batch line's files, which are relative to `folder`."""
         body = self.body(row)
         try:
             return fingerprint(body | {"model": model}, Attached(body, folder).digests())
@@ -67,14 +67,14 @@ class Job:
         self._folder, self._model, self._patience = folder, model, patience
         self._open_bytes = 0
         self._served_at = time.monotonic()
-        self._room = asyncio.Condition()
-        # First come, first served, or small requests would keep a large one out for ever.
+        self._bytes_freed = asyncio.Condition()
+        # First come, first served, or small requests would starve a large one.
         self._queue = asyncio.Lock()
 
     async def run(
         self, rows: Iterator[Row], concurrency: int, report: Callable[[Row, Json | TuttiError], None]
     ) -> None:
-        """`report` gets each row's timings, or its error."""
+        """`report` gets each batch line's timings, or its error."""
 
         async def work() -> None:
             for row in rows:
@@ -94,21 +94,21 @@ class Job:
             if row.problem:
                 raise TuttiError(row.problem, code="bad_row")
             request = Attached(self._options.body(row), self._folder)
-            # Before it is sent, so that a file that changes meanwhile is not taken for answered.
-            mark = await asyncio.to_thread(self._options.fingerprint, row, self._model, self._folder)
+            # Computed first, so that a file that changes during the request does not count as answered.
+            digest = await asyncio.to_thread(self._options.fingerprint, row, self._model, self._folder)
             response = await self._send(request)
             completion = answer_of(response)
         except (SetupError, UnauthenticatedError):
-            raise  # No other row would fare better.
+            raise  # Every other request would fail too.
         except TuttiError as error:
             failure = {"error": {"code": error.code, "message": error.message}}
             self._results.add(row, failure | _openai_fields(row, response, failure))
             return error
-        self._record(row, completion, response, mark)
+        self._record(row, completion, response, digest)
         timings: Json = completion["timings"]
         return timings
 
-    def _record(self, row: Row, completion: Json, response: httpx.Response, mark: str) -> None:
+    def _record(self, row: Row, completion: Json, response: httpx.Response, digest: str) -> None:
         choice = completion["choices"][0]
         message = choice["message"]
         sound = message.get("audio", {}).pop("data", None)
@@ -125,19 +125,19 @@ class Job:
             "usage": completion["usage"],
             "error": None,
             **_openai_fields(row, response, completion),
-            "fingerprint": mark,
+            "fingerprint": digest,
         }
         self._results.add(row, fields, None if sound is None else base64.b64decode(sound))
 
     async def _send(self, request: Attached) -> httpx.Response:
-        # Even a row without files takes some room, so that none is open beside one that has it all.
-        async with self._holding(request.file_bytes + 1):
+        # A request without files reserves one byte, so that it waits while another is sent alone.
+        async with self._reserving(request.file_bytes + 1):
             for _ in range(_SHARED_TRIES):
                 with contextlib.suppress(UnavailableError):
                     if (response := await self._post(request)).status_code not in (502, 503):
                         return response
                 await self._until_healthy()
-        async with self._holding(_MOST_OPEN_BYTES):
+        async with self._reserving(_MOST_OPEN_BYTES):
             await self._until_healthy()
             return await self._post(request)
 
@@ -155,7 +155,7 @@ class Job:
                 raise SetupError(
                     f"The server has had no room for {self._patience:g} s. Later, the same command goes on."
                 )
-            # Rows that were refused together should not come back together.
+            # Jitter, so that requests that were refused together do not retry together.
             await asyncio.sleep(retry_after(response) * random.uniform(1, 1.5))
 
     async def _until_healthy(self) -> None:
@@ -171,16 +171,16 @@ class Job:
         )
 
     @contextlib.asynccontextmanager
-    async def _holding(self, size: int) -> AsyncIterator[None]:
-        async with self._queue, self._room:
-            await self._room.wait_for(lambda: self._open_bytes + size <= _MOST_OPEN_BYTES)
+    async def _reserving(self, size: int) -> AsyncIterator[None]:
+        async with self._queue, self._bytes_freed:
+            await self._bytes_freed.wait_for(lambda: self._open_bytes + size <= _MOST_OPEN_BYTES)
             self._open_bytes += size
         try:
             yield
         finally:
-            async with self._room:
+            async with self._bytes_freed:
                 self._open_bytes -= size
-                self._room.notify_all()
+                self._bytes_freed.notify_all()
 
 
 def _openai_fields(row: Row, response: httpx.Response | None, body: Json) -> Json:

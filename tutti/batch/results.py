@@ -1,4 +1,4 @@
-"""The output folder. A row is done once its line is whole in results.jsonl, so that is written last."""
+"""The output folder. A request is done once results.jsonl has its whole line, so that is written last."""
 
 import contextlib
 import fcntl
@@ -29,12 +29,12 @@ def fingerprint(request: Json, files: list[str]) -> str:
 
 
 class Results:
-    """Holds eight bytes for each row, and nothing of its content."""
+    """Keeps only a file offset in memory for each batch line."""
 
     def __init__(self, folder: Path, rows: int) -> None:
         self.path = folder / RESULTS
         self._folder = folder
-        # Where each row's line starts, or -1.
+        # Where each batch line's result starts in the file, or -1.
         self._offsets = array("q", [-1]) * rows
 
     def __enter__(self) -> Self:
@@ -56,25 +56,25 @@ class Results:
         os.close(self._lock)
 
     def resume(self, rows: Iterable[Row], fingerprint_of: Callable[[Row], str]) -> int:
-        """Keeps earlier answers, unless they failed or their files changed. Gives how many rows are done."""
+        """Keeps earlier answers, unless they failed or their files changed. Returns how many are kept."""
         for offset, record in self._earlier():
             if record.get("error"):
                 continue
             if record["row"] > len(self._offsets):
-                raise self._foreign(f"it has a row {record['row']}")
+                raise self._other_run_error(f"it has a row {record['row']}")
             self._offsets[record["row"] - 1] = offset
         self._rewrite(self._kept((row for row in rows if self.has(row.number)), fingerprint_of))
         return sum(offset >= 0 for offset in self._offsets)
 
     def _kept(self, rows: Iterable[Row], fingerprint_of: Callable[[Row], str]) -> Iterator[tuple[int, bytes]]:
-        """Each has its row's own fields as they are now: a label may have been corrected."""
+        """The user's own fields are read again from the input, since a label may have been corrected."""
         for row in rows:
             record = json.loads(self._line(row.number))
             request, _, files = str(record.get("fingerprint")).partition("-")
             request_now, _, files_now = fingerprint_of(row).partition("-")
             if request != request_now:
-                raise self._foreign(f"row {row.number} was another request")
-            # Files that have been deleted since take nothing from the answer.
+                raise self._other_run_error(f"row {row.number} was another request")
+            # An answer stays valid if its files have been deleted.
             if files and files_now and files != files_now:
                 self._offsets[row.number - 1] = -1
             else:
@@ -99,27 +99,27 @@ class Results:
             self._file.flush()
 
     def sort(self) -> None:
-        """Rewrites the file in the order of the input, with one line for each row."""
+        """Rewrites the file in the order of the input, with one result for each batch line."""
         done = filter(self.has, range(1, len(self._offsets) + 1))
         self._rewrite((number, self._line(number)) for number in done)
 
     def _rewrite(self, lines: Iterable[tuple[int, bytes]]) -> None:
-        draft = self.path.with_suffix(".tmp")
+        temporary = self.path.with_suffix(".tmp")
         with self._writing(), contextlib.ExitStack() as stack:
-            stack.callback(draft.unlink, missing_ok=True)
-            with draft.open("wb") as file:
+            stack.callback(temporary.unlink, missing_ok=True)
+            with temporary.open("wb") as file:
                 for number, line in lines:
                     self._offsets[number - 1] = file.tell()
                     file.write(line)
                 file.flush()
                 os.fsync(file.fileno())
             self._file.close()
-            self._file = draft.replace(self.path).open("a+b")
+            self._file = temporary.replace(self.path).open("a+b")
 
     def _earlier(self) -> Iterator[tuple[int, Json]]:
         offset = self._file.seek(0)
         for number, line in enumerate(self._file, 1):
-            # A last line without its end was cut off by a kill.
+            # A last line without a newline was cut off by a kill.
             if line.endswith(b"\n") and line.strip():
                 yield offset, self._record(line, number)
             offset += len(line)
@@ -129,13 +129,13 @@ class Results:
             record: Json = json.loads(line)
             if isinstance(record["row"], int) and record["row"] > 0:
                 return record
-        raise self._foreign(f"its line {number} is not a result")
+        raise self._other_run_error(f"its line {number} is not a result")
 
     def _line(self, number: int) -> bytes:
         self._file.seek(self._offsets[number - 1])
         return self._file.readline()
 
-    def _foreign(self, reason: str) -> SetupError:
+    def _other_run_error(self, reason: str) -> SetupError:
         return SetupError(
             f"{self.path} is from another input, model or set of options: {reason}. "
             "Choose another --output-dir, or delete that file."
@@ -152,16 +152,16 @@ class Results:
 
 
 def _line_of(row: Row, fields: Json) -> bytes:
-    place = {"row": row.number, "line": row.line}
+    position = {"row": row.number, "line": row.line}
     named = {"id": f"batch_req_{row.number}"} if row.is_openai else {}
     extras = {f"input_{name}" if name in _OWN_FIELDS else name: item for name, item in row.extras.items()}
-    record = place | named | extras | {name: item for name, item in fields.items() if name not in place}
-    # Half of a surrogate pair, which JSON can spell and UTF-8 cannot, stays an escape.
+    record = position | named | extras | {name: item for name, item in fields.items() if name not in position}
+    # Half of a surrogate pair, which UTF-8 cannot encode, is written as a JSON escape.
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Through to the disk, or after a power cut the row's line could name a file that is empty."""
+    """Syncs to disk, or after a power cut a result could name an empty file."""
     with path.open("wb") as file:
         file.write(data)
         file.flush()

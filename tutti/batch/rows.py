@@ -1,4 +1,4 @@
-"""A file of prompts or of JSON lines, read one row at a time."""
+"""Reads a batch file of prompts or JSON lines, one line at a time."""
 
 import io
 import itertools
@@ -13,7 +13,7 @@ from tutti.files import text_encoding
 from tutti.rest import CHAT, Json
 from tutti.v1.stage_pb2 import Sampling
 
-# The fields of a row that go to the server. Any other is the user's own.
+# The fields of a batch line that go to the server. Any other field is copied to the result.
 _REQUEST_FIELDS = frozenset(
     {field.name for field in Sampling.DESCRIPTOR.fields}
     | {"messages", "modalities", "audio", "voice", "speaker", "max_completion_tokens", "top_logprobs"}
@@ -21,31 +21,33 @@ _REQUEST_FIELDS = frozenset(
     | {"reasoning_effort", "response_format", "mm_processor_kwargs", "use_audio_in_video", "extra_body"}
 )
 MEDIA_KINDS = ("image", "video", "audio")
-_LINES_TO_TELL_BY = 20
+_LINES_TO_SNIFF = 20
 
 
 @dataclass(frozen=True)
 class Row:
-    # Both count from 1. Blank lines are not rows.
+    """One batch line: a request from the input file."""
+
+    # Both count from 1. `number` skips blank lines.
     number: int
     line: int
     # A chat completion request whose media may still be paths.
     body: Json = field(default_factory=dict)
     extras: Json = field(default_factory=dict)
-    # Whether it is a line of OpenAI's batch format, which is answered in kind.
+    # Whether it is a line of OpenAI's batch format, whose result has that format too.
     is_openai: bool = False
     # Why it cannot be sent.
     problem: str = ""
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    first = [text for _, text in itertools.islice(_lines(path), _LINES_TO_TELL_BY)]
+    first = [text for _, text in itertools.islice(_lines(path), _LINES_TO_SNIFF)]
     _check_start(path, first)
     is_json = any(map(_looks_like_json, first))
     for number, (line, text) in enumerate(_lines(path), 1):
         try:
             text.encode()
-            yield _json_row(number, line, text) if is_json else Row(number, line, asking(text))
+            yield _parse_json_line(number, line, text) if is_json else Row(number, line, asking(text))
         except UnicodeEncodeError:
             yield Row(number, line, problem="This line is not UTF-8. Save the file as UTF-8.")
         except InvalidRequestError as error:
@@ -85,7 +87,7 @@ def _looks_like_json(text: str) -> bool:
     return text[:80].replace(" ", "").startswith(('{"', '[{"', "{'", "[{'"))
 
 
-def _json_row(number: int, line: int, text: str) -> Row:
+def _parse_json_line(number: int, line: int, text: str) -> Row:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -108,7 +110,7 @@ def _json_row(number: int, line: int, text: str) -> Row:
 
 
 def _request_fields(row: Json) -> set[str]:
-    # `audio` is OpenAI's voice and format if it is an object, and else the user's file.
+    # `audio` is OpenAI's voice and format if it is an object. Otherwise it names an input file.
     return set(_REQUEST_FIELDS) - (set() if isinstance(row.get("audio"), dict) else {"audio"})
 
 
@@ -134,16 +136,16 @@ def _listed(value: Any) -> list[Any]:
 
 
 def with_defaults(body: Json, defaults: Json) -> Json:
-    """A server refuses a field that has two values, so a default yields to each spelling of its field."""
+    """A server refuses a field that has two values, so a default is dropped if any alias of it is set."""
     given = _set_in(body.get("extra_body")) | _set_in(body)
     if isinstance(given.get("extra_body"), dict):
         del given["extra_body"]
     stages = given.get("sampling_params_list")
     thinker = stages[0] if isinstance(stages, list) and stages else None
-    said = {*given, *_set_in(thinker), *_set_in(given.get("mm_processor_kwargs"))}
-    if "max_completion_tokens" in said:
-        said.add("max_tokens")
-    return {name: value for name, value in defaults.items() if name not in said} | given
+    present = {*given, *_set_in(thinker), *_set_in(given.get("mm_processor_kwargs"))}
+    if "max_completion_tokens" in present:
+        present.add("max_tokens")
+    return {name: value for name, value in defaults.items() if name not in present} | given
 
 
 def _set_in(fields: Any) -> Json:

@@ -1,4 +1,4 @@
-"""The two ways to load a server, and the figures that come of either."""
+"""Sends requests at a fixed concurrency or at a fixed rate, and summarises the measurements."""
 
 import asyncio
 import collections
@@ -47,10 +47,10 @@ def summarize(measurements: Sequence[Measurement], seconds: float) -> Json:
         "failed": len(measurements) - len(good),
         "errors": dict(collections.Counter(x.error for x in measurements if x.error).most_common()),
         "seconds": seconds,
-        "first_token_seconds": _spread(x.first_token for x in good),
-        "first_audio_seconds": _spread(x.first_audio for x in good),
-        "end_to_end_seconds": _spread(x.total for x in good),
-        "real_time_factor": _spread(x.real_time_factor for x in good),
+        "first_token_seconds": _statistics(x.first_token for x in good),
+        "first_audio_seconds": _statistics(x.first_audio for x in good),
+        "end_to_end_seconds": _statistics(x.total for x in good),
+        "real_time_factor": _statistics(x.real_time_factor for x in good),
         "underruns": sum(x.underruns for x in good),
         "underrun_seconds": sum(x.underrun_seconds for x in good),
         "requests_with_underruns": sum(x.underruns > 0 for x in good),
@@ -60,7 +60,7 @@ def summarize(measurements: Sequence[Measurement], seconds: float) -> Json:
     }
 
 
-def _spread(values: Iterable[float | None]) -> Json | None:
+def _statistics(values: Iterable[float | None]) -> Json | None:
     if not (known := [value for value in values if value is not None]):
         return None
     percentiles = {f"p{rank}": float(np.percentile(known, rank)) for rank in PERCENTILES}

@@ -1,4 +1,4 @@
-"""One streamed request, timed as its listener would feel it."""
+"""Times one streamed request at the client: TTFT, time to first audio, and playback underruns."""
 
 import base64
 import io
@@ -25,7 +25,7 @@ class Measurement:
     # The server's count, or else the chunks that had text.
     tokens: int = 0
     audio_seconds: float = 0.0
-    # How often a player that starts at the first sound runs dry, and for how long in all.
+    # How often a player that starts at the first audio has nothing to play, and for how long in all.
     underruns: int = 0
     underrun_seconds: float = 0.0
     error: str | None = None
@@ -35,6 +35,7 @@ class Measurement:
         return self.total / self.audio_seconds if self.audio_seconds else None
 
     def hear(self, seconds: float, now: float) -> None:
+        """Records that `seconds` of audio arrived at the time `now`."""
         if self.first_audio is None:
             self.first_audio = now
         elif (gap := now - self.first_audio - self.audio_seconds - self.underrun_seconds) > 0:
@@ -44,15 +45,17 @@ class Measurement:
 
 
 async def measure(client: httpx.AsyncClient, body: bytes, due: float | None = None) -> Measurement:
-    """`due` is on `time.perf_counter`'s clock. A request that is sent late is not excused the wait."""
+    """`due` is on `time.perf_counter`'s clock. If the request is sent late, that delay counts."""
     start = time.perf_counter() if due is None else due
     result, counted, has_finished = Measurement(), 0, False
     try:
         async for chunk in async_events(client, CHAT, body):
-            # vLLM-Omni puts a count of 0 on its chunks of sound.
+            # vLLM-Omni puts a count of 0 on its audio chunks.
             counted = max(counted, (chunk.get("usage") or {}).get("completion_tokens") or 0)
             for choice in chunk.get("choices") or ():
-                _note(result, choice.get("delta") or {}, chunk.get("modality"), time.perf_counter() - start)
+                _record_delta(
+                    result, choice.get("delta") or {}, chunk.get("modality"), time.perf_counter() - start
+                )
                 has_finished |= bool(choice.get("finish_reason"))
         if not has_finished:
             result.error = "The stream ended without a finish_reason."
@@ -64,9 +67,9 @@ async def measure(client: httpx.AsyncClient, body: bytes, due: float | None = No
     return result
 
 
-def _note(result: Measurement, delta: Json, modality: str | None, now: float) -> None:
+def _record_delta(result: Measurement, delta: Json, modality: str | None, now: float) -> None:
     audio, content = delta.get("audio") or {}, delta.get("content")
-    # vLLM-Omni sends sound in place of the text.
+    # vLLM-Omni sends audio in place of the text.
     sound, text = (content, None) if modality == "audio" and content else (audio.get("data"), content)
     if (
         text
@@ -84,6 +87,6 @@ def _seconds(sound: bytes) -> float:
     if not sound.startswith(b"RIFF"):
         return len(sound) / _PCM_BYTES_A_SECOND
     with wave.open(io.BytesIO(sound)) as file:
-        # A streamed header leaves the length open, so it is read and not believed.
+        # A streamed header has no valid length, so count the samples.
         size = len(file.readframes(len(sound)))
         return size / float(file.getsampwidth() * file.getnchannels() * file.getframerate())

@@ -14,7 +14,7 @@ _TIMES = ("last night", "this morning", "at lunch", "on Sunday", "on the bus", "
 
 
 def natural_prompts(seed: int) -> Iterator[str]:
-    """About 32 tokens each. They differ from their first words, so a prefix cache has only the template."""
+    """About 32 tokens each. Their first words differ, so only the chat template hits the prefix cache."""
     choices = list(itertools.product(_PEOPLE.split(), THINGS, _TIMES))
     random.Random(seed).shuffle(choices)
     for person, thing, when in itertools.cycle(choices):

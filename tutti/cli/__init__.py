@@ -16,14 +16,17 @@ _COMMANDS = {
     "gateway": ("run the gateway alone", "tutti gateway --thinker 127.0.0.1:50061"),
     "ask": ("ask one question", 'tutti ask "Why is the sky blue?" --output answer.wav --timings'),
     "batch": ("answer a file of questions", "tutti batch questions.jsonl --output-dir answers"),
-    "bench": ("load a server and time it", "tutti bench --concurrency 8 --speech --json figures.json"),
-    "image": ("draw a picture", 'tutti image "a cup of coffee on the table" --seed 42 --output coffee.png'),
-    "doctor": ("say what this machine can run, and check a device", "tutti doctor --check --device cuda:0"),
+    "bench": ("run a load test against a server", "tutti bench --concurrency 8 --speech --json figures.json"),
+    "image": (
+        "generate an image",
+        'tutti image "a cup of coffee on the table" --seed 42 --output coffee.png',
+    ),
+    "doctor": ("show what this machine can run, and check a device", "tutti doctor --check --device cuda:0"),
 }
 
 # Libraries read these when they are imported, so they are set before any is.
 _ENVIRONMENT = {
-    # Thread pools that spin while they wait would starve the other stages on the same cores.
+    # Thread pools that busy-wait would starve the other stages on the same cores.
     "GOMP_SPINCOUNT": "10000",
     "KMP_BLOCKTIME": "0",
     "OPENBLAS_NUM_THREADS": "1",

@@ -32,12 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=int, metavar="N", help="the most tokens in the reply")
     add("--temperature", type=float, metavar="T", help="0 always takes the most likely token")
     add("--seed", type=int, metavar="N", help="the same seed gives the same text and speech")
-    add("--use-audio-in-video", action="store_true", help="let the model hear each video's sound track")
+    add("--use-audio-in-video", action="store_true", help="also use each video's audio track")
     add("--fps", type=float, metavar="N", help="frames to take from each second of video")
     add("--output", "-o", type=Path, metavar="FILE", help="write the speech; the extension gives the format")
-    add("--play", action="store_true", help="play the speech as it comes")
+    add("--play", action="store_true", help="play the speech as it arrives")
     add("--voice", help="the voice for --output and --play (default: the model's own)")
-    add("--timings", action="store_true", help="show what each stage and each hop took")
+    add("--timings", action="store_true", help="show the time of each stage and transfer")
     add("--model", default=os.environ.get("TUTTI_MODEL"), help=f"(default: the server's, or {DEFAULT_MODEL})")
     add_server_arguments(parser)
 
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             with gateway(args.url, lambda url: serves(url, args.model), lambda: Supervisor(served)) as url:
                 timings = _show(events(url, CHAT, body, args.api_key, args.ssl_ca_certs), listeners)
         except BrokenPipeError:
-            # The reader has had enough, as `head` does. Python would fail again as it flushes on exit.
+            # The reader closed the pipe, as `head` does. Python would fail again as it flushes on exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         if timings:
@@ -82,7 +82,7 @@ def _request_body(args: argparse.Namespace) -> Json:
 
 
 class _Lines:
-    """Writes to streams that may share a terminal, and so ends one's line before it turns to another."""
+    """Streams may share a terminal, so this ends one stream's line before it writes to another."""
 
     def __init__(self) -> None:
         self._open: TextIO | None = None
@@ -115,7 +115,7 @@ def _show(chunks: Iterator[Json], listeners: list[Listener]) -> Json | None:
             warnings += [warning["message"] for warning in chunk.get("warnings", ())]
             timings = chunk.get("timings", timings)
     finally:
-        # Warnings wait for the end, so that none lands inside a sentence.
+        # Warnings wait for the end, so that none appears inside a sentence.
         lines.end()
         for warning in warnings:
             print(f"tutti ask: warning: {harmless(warning)}", file=sys.stderr)

@@ -23,7 +23,7 @@ from tutti.rest import Json, answer_of, client_options, reaching
 from tutti.settings import NO_MODEL, ComputeSettings, ModelSettings, count, seconds
 from tutti.supervisor import Supervisor
 
-# These say what to ask for too, so they apply to a server that is running already.
+# These also affect the requests, so they are allowed with a server that is already running.
 _FOR_ANY_SERVER = ("model", "voice", "text_only")
 
 
@@ -32,7 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="a prompt, or a JSON object, on each line")
     add("--output-dir", "--output_dir", "-o", type=Path, required=True, metavar="DIR", help="for the results")
-    add("--concurrency", type=explained(count), default=32, metavar="N", help="open requests (default: 32)")
+    add(
+        "--concurrency",
+        type=explained(count),
+        default=32,
+        metavar="N",
+        help="parallel requests (default: 32)",
+    )
     add(
         "--patience",
         type=explained(seconds),
@@ -41,11 +47,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="how long to wait for a server that is down (default: 900)",
     )
     add_server_arguments(parser)
-    add = parser.add_argument_group("for rows that do not say").add_argument
+    add = parser.add_argument_group("defaults for each request").add_argument
     add("--max-tokens", type=explained(count), metavar="N", help="the most tokens in a reply")
     add("--temperature", type=float, metavar="T", help="0 always takes the most likely token")
     add("--seed", type=int, metavar="N", help="the same seed gives the same text and speech")
-    add("--use-audio-in-video", action="store_true", default=None, help="let the model hear each video")
+    add("--use-audio-in-video", action="store_true", default=None, help="also use each video's audio track")
     add_flags(parser.add_argument_group("model"), ModelSettings)
     add_stage_arguments(parser)
 
@@ -65,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     voice = served["voice"][0] if served.get("voice") else None
 
     def own() -> Supervisor:
-        # A server of our own has the first of --voice as its default, whatever kind of name that is.
+        # On our own server the first --voice is the default. It may be a path, so do not send it.
         nonlocal voice
         voice = None
         model = dataclasses.replace(ModelSettings(**served), image_model=NO_MODEL)
@@ -75,15 +81,15 @@ def run(args: argparse.Namespace) -> int:
         Results(args.output_dir, total) as results,
         gateway(args.url, lambda url: not own_flags and serves(url, served.get("model")), own) as url,
     ):
-        tally = asyncio.run(_run(args, served, voice, url, results, total))
+        progress = asyncio.run(_run(args, served, voice, url, results, total))
         results.sort()
-    print(tally.summary(results.path))
-    return 1 if tally.failed else 0
+    print(progress.summary(results.path))
+    return 1 if progress.failed else 0
 
 
 async def _run(
     args: argparse.Namespace, served: Json, voice: str | None, url: str, results: Results, total: int
-) -> "_Tally":
+) -> "_Progress":
     async with httpx.AsyncClient(**client_options(url, args.api_key, args.ssl_ca_certs)) as client:
         model, has_speech = await _served(client, served.get("model"))
         names = ("max_tokens", "temperature", "seed", "use_audio_in_video")
@@ -95,10 +101,10 @@ async def _run(
         with tqdm(
             total=total, initial=done, unit="row", mininterval=0.1 if sys.stderr.isatty() else 30
         ) as bar:
-            tally = _Tally(bar, done)
+            progress = _Progress(bar, done)
             job = Job(client, results, options, args.file.parent, model, args.patience)
-            await job.run(read_rows(args.file), args.concurrency, tally.add)
-    return tally
+            await job.run(read_rows(args.file), args.concurrency, progress.add)
+    return progress
 
 
 async def _served(client: httpx.AsyncClient, wanted: str | None) -> tuple[str, bool]:
@@ -114,7 +120,7 @@ async def _served(client: httpx.AsyncClient, wanted: str | None) -> tuple[str, b
         raise SetupError(f"{client.base_url} is not Tutti. Check --url.") from None
 
 
-class _Tally:
+class _Progress:
     def __init__(self, bar: "tqdm[Any]", earlier: int) -> None:
         self.failed = self._answered = 0
         self._bar, self._earlier, self._began = bar, earlier, time.monotonic()

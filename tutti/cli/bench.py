@@ -37,7 +37,7 @@ _ERRORS_SHOWN = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, number = parser.add_argument, explained(count)
     load = parser.add_mutually_exclusive_group().add_argument
-    load("--concurrency", type=number, default=1, metavar="N", help="clients that ask in turn (default: 1)")
+    load("--concurrency", type=number, default=1, metavar="N", help="parallel clients (default: 1)")
     load("--rate", type=explained(_rate), metavar="N", help="instead: requests a second, at random times")
     add("--requests", type=number, metavar="N", help="how many (default: 4 for each client, and at least 16)")
     add(
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=number, default=64, metavar="N", help="the most in a reply (default: 64)")
     add("--ignore-eos", action="store_true", help="make every reply that long")
     add("--extra-body", type=explained(json_object), default="{}", metavar="JSON", help="more fields to send")
-    add("--timeout", type=number, default=600, metavar="SECONDS", help="the longest silence (default: 600)")
+    add("--timeout", type=number, default=600, metavar="SECONDS", help="the read timeout (default: 600)")
     add("--seed", type=int, metavar="N", help="fixes the built-in questions and the arrival times")
     add("--json", type=Path, metavar="FILE", help="also write the figures, and each request's; - for stdout")
     add("--model", help="(default: the first that the server lists)")
@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     to_stdout = str(args.json) == "-"
     if args.json and not to_stdout:
-        _write(args.json, "", "a")  # A path that cannot be written should not cost a run first.
+        _write(args.json, "", "a")  # Report a bad path before the run.
     settings, measurements, seconds = asyncio.run(_run(args))
     summary = summarize(measurements, seconds)
     report = json.dumps(
@@ -118,18 +118,18 @@ def _distinct_bodies(args: argparse.Namespace, model: str, seed: int) -> Iterato
             raise SetupError(f"{args.prompts}, line {row.line}: {error.message}") from None
 
 
-def _body(args: argparse.Namespace, model: str, row: Json, folder: Path) -> bytes:
+def _body(args: argparse.Namespace, model: str, request: Json, folder: Path) -> bytes:
     defaults: Json = {"modalities": ["text"], "max_tokens": args.max_tokens}
     if args.ignore_eos:
         defaults["ignore_eos"] = True
     if args.speech:
         defaults |= {"modalities": ["text", "audio"], "audio": {"voice": args.voice}}
     extra = json.loads(args.extra_body)
-    body = with_defaults(row | extra, defaults)
+    body = with_defaults(request | extra, defaults)
     if isinstance(body.get("audio"), dict):
-        body["audio"] = body["audio"] | {"format": "pcm16"}  # Only its length tells how long it plays.
+        body["audio"] = body["audio"] | {"format": "pcm16"}  # For raw PCM, the size gives the duration.
     body |= {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-    # A null in --extra-body takes a field away.
+    # A null in --extra-body removes a field.
     body |= {name: value for name, value in extra.items() if name != "audio" or value is None}
     return Attached({name: value for name, value in body.items() if value is not None}, folder).encode()
 

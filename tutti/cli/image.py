@@ -1,4 +1,4 @@
-"""`tutti image`: pictures from a prompt, over REST."""
+"""`tutti image`: images from a prompt, over REST."""
 
 import argparse
 import base64
@@ -22,11 +22,11 @@ _FORMATS = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".webp": "webp"}
 _BAR_WIDTH = 30
 # The flags that go into the request: each one's field there, its type and its help.
 _FIELDS = {
-    "negative-prompt": ("negative_prompt", str, "what to steer away from"),
-    "seed": ("seed", int, "picture i is drawn from seed + i"),
-    "cfg-scale": ("true_cfg_scale", float, "how hard to steer away from the negative prompt"),
-    "guidance-scale": ("guidance_scale", float, "for models with guidance of their own"),
-    "num-images-per-prompt": ("n", int, "how many pictures (default: 1)"),
+    "negative-prompt": ("negative_prompt", str, "what the image should not show"),
+    "seed": ("seed", int, "image i uses seed + i"),
+    "cfg-scale": ("true_cfg_scale", float, "classifier-free guidance (CFG) with the negative prompt"),
+    "guidance-scale": ("guidance_scale", float, "for models with built-in guidance"),
+    "num-images-per-prompt": ("n", int, "how many images (default: 1)"),
     "num-inference-steps": ("num_inference_steps", int, "(default: the model's)"),
     "height": ("height", int, "in pixels (default: the model's)"),
     "width": ("width", int, "in pixels (default: the model's)"),
@@ -59,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "image-offload",
         choices=("none", "encoder", "all"),
-        help="start one with these weights in host memory",
+        help="start a server with these weights in host memory",
     )
 
 
@@ -100,7 +100,7 @@ def _request_body(args: argparse.Namespace) -> Json:
 
 
 def _prepare(output: Path) -> None:
-    """A path that cannot be written should not cost a picture first."""
+    """Reports a bad path before an image is generated."""
     with _writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
     if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
@@ -116,7 +116,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _gateway(args: argparse.Namespace) -> contextlib.AbstractContextManager[str]:
-    def draws(url: str) -> bool:
+    def has_image_model(url: str) -> bool:
         stages = (x for x in health(url).get("stages", ()) if x["role"] == "diffusion" and x["serving"])
         return any(args.model in (None, stage["info"]["model"]) for stage in stages)
 
@@ -128,7 +128,7 @@ def _gateway(args: argparse.Namespace) -> contextlib.AbstractContextManager[str]
     is_custom = args.device or args.image_offload
     if args.url and is_custom:
         raise SetupError("--device and --image-offload are for a new server. Leave them out, or else --url.")
-    return gateway(args.url, lambda url: not is_custom and draws(url), own)
+    return gateway(args.url, lambda url: not is_custom and has_image_model(url), own)
 
 
 class _Bar:

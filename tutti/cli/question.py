@@ -1,4 +1,4 @@
-"""The words and files of a command line as the parts of one message."""
+"""Turns the words and files of a command line into the parts of one message."""
 
 import io
 import os
@@ -22,7 +22,7 @@ _TEXT = (
     "py|ipynb|sh|sql|[ch]|cc|[ch]pp|rs|go|java|kt|rb|php|[jt]sx?|proto"
 )
 _ENDS_AS_FILE = re.compile(rf".*\S\.(?:{_MEDIA}|{_TEXT})", re.IGNORECASE)
-# With spaces and no folder, only a short name of this kind is more likely a file than a question about one.
+# An argument with spaces and no folder is usually a question, unless it is a short media file name.
 _MEDIA_NAME = re.compile(rf"(?:\S+ ){{0,2}}\S+\.(?:{_MEDIA})", re.IGNORECASE)
 _LIBRARY = re.compile(r"(?:node|next|nuxt|vue|react|express|three|d3)\.js|llama\.cpp", re.IGNORECASE)
 _ROOTED = re.compile(r"(?:~|\.\.?)?/[\w.]")

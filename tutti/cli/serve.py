@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Stop(BaseException):
-    """Not KeyboardInterrupt: if one lands inside some imports, Python exits by SIGINT though it is caught."""
+    """Not KeyboardInterrupt: inside some imports, that makes Python exit by SIGINT even if it is caught."""
 
 
 def _stop(*_: object) -> None:

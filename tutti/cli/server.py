@@ -1,4 +1,4 @@
-"""Which server a command asks: the one at --url, the usual one, or one that it starts."""
+"""Chooses a command's server: the one at --url, the one at the default address, or a new one."""
 
 import argparse
 import contextlib
@@ -46,7 +46,7 @@ def stage_overrides(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 
 def health(url: str) -> Json:
-    """What Tutti at `url` says of itself, ready or not. Empty if Tutti is not there."""
+    """The body of /health at `url`, ready or not. Empty if Tutti is not there."""
     with (
         contextlib.suppress(httpx.HTTPError, ValueError, KeyError, TypeError),
         httpx.Client(**client_options(url, None)) as client,
@@ -58,18 +58,18 @@ def health(url: str) -> Json:
 
 
 def serves(url: str, model: str | None) -> bool:
-    """Whether Tutti is at `url` with no other model. While it loads, it names none."""
+    """Whether Tutti at `url` serves `model`. A server that is still loading names no model, and counts."""
     state = health(url)
     return bool(state) and (not model or state.get("model") in (None, model))
 
 
 @contextlib.contextmanager
 def gateway(url: str | None, will_do: Callable[[str], bool], own: Callable[[], Supervisor]) -> Iterator[str]:
-    """`url` if there is one, else the usual address if it `will_do`, else that of a server of our `own`."""
-    usual = DoorSettings().url
-    if url or will_do(usual):
-        yield base_url(url or usual)
+    """Gives `url`, or the default address if `will_do` accepts it, or else starts a server with `own`."""
+    default = DoorSettings().url
+    if url or will_do(default):
+        yield base_url(url or default)
         return
-    print(f"tutti: nothing at {usual} serves this, so starting a server.", file=sys.stderr)
+    print(f"tutti: nothing at {default} serves this, so starting a server.", file=sys.stderr)
     with own() as supervisor:
         yield supervisor.url

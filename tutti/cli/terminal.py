@@ -1,14 +1,14 @@
-"""Text as a terminal should show it."""
+"""Formats text and tables for a terminal."""
 
 import re
 from collections.abc import Sequence
 
-# All that a terminal would obey, and the marks that reorder what it shows.
+# Control characters, and the Unicode marks that change text direction.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def harmless(text: str) -> str:
-    """A model writes what it is led to, so none of it may drive the terminal."""
+    """Escapes control characters, since a prompt can make a model write terminal commands."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
 
 

@@ -9,7 +9,7 @@ def timings_table(timings: dict[str, Any]) -> str:
     stages: list[tuple[str, ...]] = [
         ("stage", "prepare", "queue", "first output", "total", "tokens", "tokens/s")
     ]
-    stages += [_stage_row(stage) for stage in timings["stages"]]
+    stages += [_stage_cells(stage) for stage in timings["stages"]]
     hops = [("hop", "messages", "bytes", "time")]
     hops += [
         (
@@ -28,7 +28,7 @@ def timings_table(timings: dict[str, Any]) -> str:
     return "\n\n".join([table(stages), table(hops), ", ".join(summary)])
 
 
-def _stage_row(stage: dict[str, Any]) -> tuple[str, ...]:
+def _stage_cells(stage: dict[str, Any]) -> tuple[str, ...]:
     working = stage["total_seconds"] - stage["queue_seconds"] - stage["prepare_seconds"]
     return (
         stage["role"],

@@ -1,4 +1,4 @@
-"""The client for plain code. Threads may share one."""
+"""The synchronous client. Threads may share one."""
 
 import itertools
 import time
@@ -39,7 +39,7 @@ class Client(Connection):
     def stream(
         self, *content: Content, **options: Unpack[ChatOptions]
     ) -> Generator[ChatResponse, None, None]:
-        """The reply as it is made: `delta.text`, `audio`, and `done` last. Closing it cancels the reply."""
+        """Streams the reply: `delta.text`, `audio`, and `done` last. Closing it cancels the reply."""
         messages = requests.chat_requests(requests.conversation(content, options), options)
         yield from self._events(self._stub.Chat, messages)
 

@@ -28,7 +28,7 @@ class Connection(ABC):
     ) -> None:
         """`timeout` is for each try of a call. `ca_certs`, a private authority's PEM file, implies `tls`.
 
-        A server that is past its capacity is asked again when it says, `max_retries` times.
+        If the server is overloaded, a call waits as long as the server asks, up to `max_retries` times.
         """
         self.address = address
         self._max_retries = max_retries
@@ -45,7 +45,7 @@ class Connection(ABC):
     def _open(self, credentials: grpc.ChannelCredentials | None, options: list[tuple[str, int]]) -> None: ...
 
     def _pause_after(self, error: OverloadedError, retries: int) -> float:
-        """A refusal comes before any event, so no try repeats one."""
+        """An overloaded server refuses before it sends any event, so a retry repeats no event."""
         if retries >= self._max_retries:
             raise error
         return error.retry_after

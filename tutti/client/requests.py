@@ -1,4 +1,4 @@
-"""Python values as the messages of the gateway's service."""
+"""Builds the gateway's gRPC requests from Python values."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from tutti.v1.prompt_pb2 import Media, MediaOptions, Message, Part, Prompt, Reco
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Sampling
 
 File = str | os.PathLike[str] | bytes
-# A `str` is always words. A file is a `Path`, its bytes, or what `media` gives.
+# A `str` is always text. A file is a `Path`, its bytes, or what `media` gives.
 Content = File | Media
 
 _MODALITIES = {"audio": MODALITY_AUDIO, "image": MODALITY_IMAGE, "video": MODALITY_VIDEO}
@@ -76,7 +76,7 @@ class DrawOptions(TypedDict, total=False):
 
 
 def media(file: File, **options: Any) -> Media:
-    """A sound, a picture or a video. `options` are the fields of `MediaOptions`, as `fps=1`."""
+    """Audio, an image or a video. `options` are the fields of `MediaOptions`, as `fps=1`."""
     data = _read(file)
     if (kind := media_kind(data)) is None:
         name = "The data" if isinstance(file, bytes) else os.fspath(file)
@@ -132,7 +132,7 @@ def draw_request(prompt: str, options: DrawOptions) -> GatewayServiceDrawRequest
 
 
 def _known(options: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    """Python does not check a TypedDict's keys, and a misspelt option must not pass for none."""
+    """Python does not check a TypedDict's keys, and a misspelt option must not be ignored."""
     if unknown := options.keys() - kind.__annotations__.keys():
         raise TypeError(f"There is no option {min(unknown)}. Choose from: {', '.join(kind.__annotations__)}.")
     return {name: value for name, value in options.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Runs the checks in a child process, since a faulty kernel can crash one, hang it, or lose its device."""
+"""Runs the checks in a child process, since a faulty kernel can crash, hang or break the device."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from tutti_runtime.doctor.conformance import CHECKS, Outcome, attempt
 from tutti_runtime.doctor.model_checks import model_checks
 
 # Enough for a first run, which compiles kernels.
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 Checks = dict[str, Callable[[ComputeSettings, Path], float]]
 
@@ -31,17 +31,17 @@ def all_checks() -> Checks:
     return operations | {check.name: check.run for check in model_checks()}
 
 
-def examine(
+def run_isolated(
     settings: ComputeSettings,
     only: str = "",
     checks: Callable[[], Checks] = all_checks,
-    patience: float = _PATIENCE_SECONDS,
+    timeout: float = _TIMEOUT_SECONDS,
 ) -> Iterator[Outcome]:
-    """The outcome of each check whose name holds `only`, as it comes."""
+    """The outcome of each check whose name contains `only`, as soon as it is known."""
     left = [name for name in checks() if only.casefold() in name.casefold()]
     with tempfile.TemporaryDirectory(prefix="tutti-doctor-") as folder:
         while left:
-            with contextlib.closing(_in_a_child(checks, left, settings, Path(folder), patience)) as outcomes:
+            with contextlib.closing(_run_in_child(checks, left, settings, Path(folder), timeout)) as outcomes:
                 for outcome in outcomes:
                     left = left[1:]
                     yield outcome
@@ -49,8 +49,8 @@ def examine(
                         break  # After some errors a device fails everything, until a new process opens it.
 
 
-def _in_a_child(
-    checks: Callable[[], Checks], names: list[str], settings: ComputeSettings, folder: Path, patience: float
+def _run_in_child(
+    checks: Callable[[], Checks], names: list[str], settings: ComputeSettings, folder: Path, timeout: float
 ) -> Generator[Outcome, None, None]:
     context = multiprocessing.get_context("spawn")  # A forked child cannot open a device again.
     ours, theirs = context.Pipe(duplex=False)
@@ -59,20 +59,22 @@ def _in_a_child(
     theirs.close()
     try:
         for name in names:
-            if not ours.poll(patience):
-                yield Outcome(name, "failed", f"it did not end in {patience:.0f} s", crashed=True)
+            if not ours.poll(timeout):
+                yield Outcome(name, "failed", f"it did not end in {timeout:.0f} s", crashed=True)
             try:
                 yield ours.recv()
             except EOFError:
                 child.join()
-                yield Outcome(name, "failed", f"its process {_ending(child.exitcode or 0)}", crashed=True)
+                yield Outcome(
+                    name, "failed", f"its process {_exit_reason(child.exitcode or 0)}", crashed=True
+                )
     finally:
         child.kill()
         child.join()
         ours.close()
 
 
-def _ending(code: int) -> str:
+def _exit_reason(code: int) -> str:
     return f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
 

@@ -1,4 +1,4 @@
-"""A stage in this process, called as the gateway calls it."""
+"""Runs a stage in this process, and calls it over gRPC as the gateway does."""
 
 import asyncio
 import contextlib
@@ -30,12 +30,12 @@ _METHODS: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Caller:
+class StageClient:
     info: StageInfo
     method: Any
 
     async def __call__(self, requests: Iterable[Any], field: str) -> list[Any]:
-        """That field of each response that has it."""
+        """The value of `field` in each response that sets it."""
         try:
             call = self.method(iter(requests))
             return [getattr(response, field) async for response in call if response.HasField(field)]
@@ -44,8 +44,8 @@ class Caller:
 
 
 @contextlib.asynccontextmanager
-async def serving(role: str, settings: StageSettings) -> AsyncIterator[Caller]:
-    # A stage warns of each flag that it has no use for, and all of them are given the same.
+async def serving(role: str, settings: StageSettings) -> AsyncIterator[StageClient]:
+    # All stages get the same flags, and each would warn about those that it does not use.
     logging.getLogger("tutti_runtime.stage.host").setLevel(logging.ERROR)
     stage = plugins.load("stages", role, "stage")(settings)
     await asyncio.to_thread(stage.prepare)
@@ -55,10 +55,10 @@ async def serving(role: str, settings: StageSettings) -> AsyncIterator[Caller]:
     await server.start()
     try:
         async with grpc.aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-            yield Caller(stage.info, _METHODS[role](channel))
+            yield StageClient(stage.info, _METHODS[role](channel))
     finally:
         await server.stop(None)
 
 
-def rows_of(frames: Iterable[Frame], name: str) -> torch.Tensor:
+def join_tensor(frames: Iterable[Frame], name: str) -> torch.Tensor:
     return torch.cat([from_wire(frame.tensors[name]) for frame in frames])

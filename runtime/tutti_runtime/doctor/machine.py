@@ -34,8 +34,8 @@ class Device:
 
 
 def software() -> list[tuple[str, str]]:
-    rows = [("tutti", __version__), ("python", platform.python_version()), ("system", platform.platform())]
-    return rows + [(name, found) for name in _PACKAGES if (found := _version(name))]
+    lines = [("tutti", __version__), ("python", platform.python_version()), ("system", platform.platform())]
+    return lines + [(name, found) for name in _PACKAGES if (found := _version(name))]
 
 
 def _version(package: str) -> str | None:
@@ -46,22 +46,22 @@ def _version(package: str) -> str | None:
 
 
 def find_devices() -> tuple[list[Device], list[tuple[str, str]]]:
-    """The devices that work, and a row for each driver, and for each back end that has no device."""
-    devices, rows = [_device("cpu", plugins.load("backends", "cpu", "device"))], []
+    """The devices that work, and a line for each driver, and for each back end that has no device."""
+    devices, lines = [_device("cpu", plugins.load("backends", "cpu", "device"))], []
     for name in plugins.names("backends"):
-        # A broken driver is what this report is for, so nothing that one raises may end it.
+        # A broken driver is what this report is for, so no exception may end the report.
         try:
             kind = plugins.load("backends", name, "device")
             count = kind.device_count() if hasattr(kind, "device_count") else 0
             if not count and hasattr(kind, "requirements"):
-                rows.append((name, f"none found; it needs {kind.requirements}"))
+                lines.append((name, f"none found; it needs {kind.requirements}"))
             if drivers := kind.drivers() if hasattr(kind, "drivers") else None:
-                rows.append((name, ", ".join(f"{part} {version}" for part, version in drivers.items())))
+                lines.append((name, ", ".join(f"{part} {version}" for part, version in drivers.items())))
             for number in range(count):
                 devices.append(_device(f"{name}:{number}", kind))
         except Exception as error:
-            rows.append((name, error.message if isinstance(error, SetupError) else f"broken: {error!r}"))
-    return devices, rows
+            lines.append((name, error.message if isinstance(error, SetupError) else f"broken: {error!r}"))
+    return devices, lines
 
 
 def _device(name: str, kind: Any) -> Device:

@@ -61,7 +61,7 @@ class ModelCheck:
                     return await stage_comparisons.talk(device, cpu, thinker, prompts)
             if self.role == "code2wav":
                 return await stage_comparisons.vocode(device, cpu, self.tiny.codec_frames)
-            return await stage_comparisons.draw(device, cpu)
+            return await stage_comparisons.generate_image(device, cpu)
 
     def _settings(self, compute: ComputeSettings, folder: Path) -> StageSettings:
         paths = {flag: _build(builder, folder) for flag, builder in self.tiny.builders.items()}

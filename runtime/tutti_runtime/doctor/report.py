@@ -1,4 +1,4 @@
-"""What `tutti doctor` prints. It is plain text, to be pasted into a bug."""
+"""What `tutti doctor` prints. It is plain text, to be pasted into a bug report."""
 
 import itertools
 import logging
@@ -11,21 +11,21 @@ from tutti.errors import SetupError, quoted
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
 from tutti_runtime.doctor import machine, model_fit
-from tutti_runtime.doctor.check_runner import examine
+from tutti_runtime.doctor.check_runner import run_isolated
 from tutti_runtime.doctor.conformance import Outcome
 
 _WIDTH = 100
 
 
 def run_doctor(settings: ComputeSettings, check: bool, only: str) -> bool:
-    """Whether nothing failed."""
+    """Prints the report, and returns whether nothing failed."""
     logging.getLogger("tutti_runtime").setLevel(logging.WARNING)
     devices, absent = machine.find_devices()
     _section("Software", machine.software())
     _section("Devices", [(device.name, device.description) for device in devices] + absent)
     if not check:
         if settings.device != "auto":
-            _summary(settings)  # One that is absent says what to install.
+            _summary(settings)  # For a missing device, the error says what to install.
         _section("Models", model_fit.fit_table(devices))
         for note in model_fit.notes(devices):
             _say(note)
@@ -33,7 +33,7 @@ def run_doctor(settings: ComputeSettings, check: bool, only: str) -> bool:
         return True
     _say(f"Checks of {_summary(settings)}")
     _say("The error is the largest difference from the CPU, as a share of what is allowed.", indent=2)
-    counts = _report(examine(settings, only))
+    counts = _report(run_isolated(settings, only))
     if not counts:
         raise SetupError(f"No check has {quoted(only)} in its name. Leave --only out to see them all.")
     _say(f"\n{counts['ok']} passed, {counts['failed']} failed, {counts['refused']} refused by design.")
@@ -72,10 +72,10 @@ def _report(outcomes: Iterable[Outcome]) -> Counter[str]:
     return counts
 
 
-def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
+def _section(title: str, table: Sequence[Sequence[str]]) -> None:
     _say(title)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for *first, last in rows:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for *first, last in table:
         lead = "  " + "".join(cell.ljust(width + 2) for cell, width in zip(first, widths, strict=False))
         _print(lead, last)
     _say("")
@@ -87,6 +87,6 @@ def _say(text: str, indent: int = 0) -> None:
 
 
 def _print(lead: str, text: str) -> None:
-    """Flags and paths are never cut, so they can be copied."""
+    """Flags and paths are never broken across lines, so they can be copied."""
     lines = textwrap.wrap(text, max(40, _WIDTH - len(lead)), break_long_words=False, break_on_hyphens=False)
     print(harmless(lead + ("\n" + " " * len(lead)).join(lines)), flush=True)

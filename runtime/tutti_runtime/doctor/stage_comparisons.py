@@ -1,7 +1,7 @@
-"""For each role, the same requests to a stage on the device and to one on the CPU.
+"""Sends the same requests to a stage on the device and to one on the CPU, and compares the outputs.
 
-Each gives the difference as a share of what the dtype allows. Rounding may tip a near tie, after which two
-replies have nothing in common, so a reply that strays is resumed from the CPU's.
+Each function returns the difference as a share of the dtype's tolerance. Rounding can flip a near tie between
+two tokens, and the replies then diverge. So after a different token, the device resumes from the CPU's reply.
 """
 
 import asyncio
@@ -18,20 +18,20 @@ from tutti.v1.talker_pb2 import TalkRequest, TalkResume, TalkStart
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import FrameRequest, TextDelta, ThinkRequest, ThinkStart
 from tutti_runtime.doctor.conformance import Mismatch
-from tutti_runtime.doctor.local_stage import Caller, rows_of
+from tutti_runtime.doctor.local_stage import StageClient, join_tensor
 from tutti_runtime.stage.frames import from_wire, to_wire
 
 _TOKENS, _STEPS = 16, 24
-# Enough rows for a thinker that runs on past its text.
+# Enough credit for a thinker that keeps feeding the talker after its text ends.
 _CREDIT = 128
-# What is measured, and how much of it is allowed in each dtype. A wrong stage is far past all of these.
+# Each measure's message, and its tolerance in each dtype. A faulty stage is far above all of these.
 _LOGPROBS = "log-probabilities are off by {:.3g}", {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 _CODES = "a share of {:.3g} of the codes differ", {"float32": 0.05, "float16": 0.15, "bfloat16": 0.4}
 _SAMPLES = "the sound's relative error is {:.3g}", {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.3}
 _PIXELS = "pixels are off by {:.3g} levels of 255", {"float32": 0.1, "float16": 2.0, "bfloat16": 8.0}
 
 
-def _share(measure: tuple[str, dict[str, float]], difference: float, device: Caller) -> float:
+def _error(measure: tuple[str, dict[str, float]], difference: float, device: StageClient) -> float:
     words, allowed = measure[0], measure[1][device.info.dtype]
     if not difference <= allowed:
         raise Mismatch(f"{words.format(difference)}, where {device.info.dtype} allows {allowed:g}")
@@ -42,8 +42,8 @@ def _greedy(most: int) -> Sampling:
     return Sampling(temperature=0, max_tokens=most, ignore_eos=True, seed=0)
 
 
-async def think(device: Caller, cpu: Caller, prompts: Sequence[Prompt]) -> float:
-    async def reply(stage: Caller, prompt: Prompt, forced: Sequence[TextDelta]) -> list[TextDelta]:
+async def think(device: StageClient, cpu: StageClient, prompts: Sequence[Prompt]) -> float:
+    async def reply(stage: StageClient, prompt: Prompt, forced: Sequence[TextDelta]) -> list[TextDelta]:
         tokens = [delta.token_id for delta in forced]
         start = ThinkStart(prompt=prompt, sampling=_greedy(_TOKENS), resume_token_ids=tokens)
         start.sampling.logprobs = 20
@@ -60,42 +60,44 @@ async def think(device: Caller, cpu: Caller, prompts: Sequence[Prompt]) -> float
                     break
         return statistics.fmean(gaps)
 
-    return max(_share(_LOGPROBS, each, device) for each in await asyncio.gather(*map(difference, prompts)))
+    return max(_error(_LOGPROBS, each, device) for each in await asyncio.gather(*map(difference, prompts)))
 
 
 def _logprob_gap(found: TextDelta, wanted: TextDelta) -> float:
-    """Over the device's five likeliest. One that the CPU does not list is at best as likely as its last."""
+    """The mean over the device's top 5 tokens. A token that the CPU does not list counts as its last one."""
     listed, last = {x.token_id: x.logprob for x in wanted.top_logprobs}, wanted.top_logprobs[-1].logprob
     return statistics.fmean(abs(x.logprob - listed.get(x.token_id, last)) for x in found.top_logprobs[:5])
 
 
-async def talk(device: Caller, cpu: Caller, thinker: Caller, prompts: Sequence[Prompt]) -> float:
+async def talk(
+    device: StageClient, cpu: StageClient, thinker: StageClient, prompts: Sequence[Prompt]
+) -> float:
     name = cpu.info.gives[0].name
     wanted = FrameRequest(tensors=[x.name for x in cpu.info.takes], lead_token_ids=cpu.info.lead_token_ids)
 
-    async def speech(stage: Caller, rows: list[Frame], forced: torch.Tensor) -> torch.Tensor:
+    async def speech(stage: StageClient, states: list[Frame], forced: torch.Tensor) -> torch.Tensor:
         frames = [Frame(tensors={name: to_wire(forced)})] if len(forced) else []
         start = TalkStart(sampling=_greedy(_STEPS), resume=TalkResume(position=len(forced), frames=frames))
-        requests = [TalkRequest(start=start), *(TalkRequest(frame=frame) for frame in rows)]
-        return rows_of(await stage(requests, "frame"), name)
+        requests = [TalkRequest(start=start), *(TalkRequest(frame=frame) for frame in states)]
+        return join_tensor(await stage(requests, "frame"), name)
 
     async def difference(prompt: Prompt) -> float:
-        start = ThinkStart(prompt=prompt, sampling=_greedy(_TOKENS), frames=wanted)
-        rows = await thinker([ThinkRequest(start=start), ThinkRequest(credit=Credit(rows=_CREDIT))], "frame")
-        expected = await speech(cpu, rows, torch.empty(0))
+        start = ThinkRequest(start=ThinkStart(prompt=prompt, sampling=_greedy(_TOKENS), frames=wanted))
+        states = await thinker([start, ThinkRequest(credit=Credit(rows=_CREDIT))], "frame")
+        expected = await speech(cpu, states, torch.empty(0))
         wrong: list[float] = []
         while len(wrong) < len(expected):
-            codes = await speech(device, rows, expected[: len(wrong)])
+            codes = await speech(device, states, expected[: len(wrong)])
             for found, right in zip(codes, expected[len(wrong) :], strict=True):
                 wrong.append(float((found != right).float().mean()))
                 if wrong[-1]:
                     break
         return statistics.fmean(wrong)
 
-    return _share(_CODES, statistics.fmean(await asyncio.gather(*map(difference, prompts))), device)
+    return _error(_CODES, statistics.fmean(await asyncio.gather(*map(difference, prompts))), device)
 
 
-async def vocode(device: Caller, cpu: Caller, lengths: Sequence[int]) -> float:
+async def vocode(device: StageClient, cpu: StageClient, lengths: Sequence[int]) -> float:
     spec = cpu.info.takes[0]
 
     async def difference(length: int) -> float:
@@ -108,12 +110,13 @@ async def vocode(device: Caller, cpu: Caller, lengths: Sequence[int]) -> float:
         ]
         return float((found - expected).norm() / expected.norm())
 
-    return max(_share(_SAMPLES, each, device) for each in await asyncio.gather(*map(difference, lengths)))
+    return max(_error(_SAMPLES, each, device) for each in await asyncio.gather(*map(difference, lengths)))
 
 
-async def draw(device: Caller, cpu: Caller) -> float:
+async def generate_image(device: StageClient, cpu: StageClient) -> float:
     start = DrawStart(prompt="a red door", negative_prompt=" ", width=64, height=48, steps=3, seed=0)
     found, expected = [
-        rows_of(await stage([DrawRequest(start=start)], "frame"), "pixels").float() for stage in (device, cpu)
+        join_tensor(await stage([DrawRequest(start=start)], "frame"), "pixels").float()
+        for stage in (device, cpu)
     ]
-    return _share(_PIXELS, float((found - expected).abs().mean()), device)
+    return _error(_PIXELS, float((found - expected).abs().mean()), device)

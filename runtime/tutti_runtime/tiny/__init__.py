@@ -1,4 +1,5 @@
-"""Tiny seeded checkpoints in the published layouts, with weights large enough that outputs vary.
+"""What the tiny checkpoints of several families share. Each family's own builder is families/NAME/tiny.py.
 
-`tutti doctor --check` runs them, so it needs no download, and the tests hold them against their references.
+A tiny checkpoint has the published layout, and seeded weights that are large enough for outputs to vary.
+`tutti doctor --check` runs them with no download, and the tests compare them with reference implementations.
 """

@@ -107,8 +107,8 @@ def token_ids(kind: str) -> dict[str, int]:
 def chat_template(kind: str) -> str:
     markers = MARKERS[kind]
     placeholders = {
-        medium: markers[f"{sense}_bos_token"] + markers[f"{medium}_token"] + markers[f"{sense}_eos_token"]
-        for medium, sense in [("image", "vision"), ("video", "vision"), ("audio", "audio")]
+        medium: markers[f"{wrapper}_bos_token"] + markers[f"{medium}_token"] + markers[f"{wrapper}_eos_token"]
+        for medium, wrapper in [("image", "vision"), ("video", "vision"), ("audio", "audio")]
         if f"{medium}_token" in markers
     }
     turns = _QWEN3_TURNS if kind == "qwen3_omni_moe" else _QWEN2_5_TURNS

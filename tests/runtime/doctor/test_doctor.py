@@ -12,7 +12,7 @@ from tutti.catalogue import Model
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend
-from tutti_runtime.doctor.check_runner import all_checks, examine
+from tutti_runtime.doctor.check_runner import all_checks, run_isolated
 from tutti_runtime.doctor.machine import Device
 from tutti_runtime.doctor.model_fit import verdict
 from tutti_runtime.doctor.report import run_doctor
@@ -55,13 +55,13 @@ def test_a_wrong_result_fails_and_a_right_one_passes(doctor):
 
 @pytest.mark.slow
 def test_the_checks_go_on_after_one_has_killed_its_process(doctor):
-    killed, after = examine(ComputeSettings(device="abacus"), "repeat_ends")
+    killed, after = run_isolated(ComputeSettings(device="abacus"), "repeat_ends")
     assert (killed.status, after.status) == ("failed", "ok")
     assert "ended by a signal" in killed.detail
 
 
 def test_a_check_that_hangs_is_ended():
-    (outcome,) = examine(ComputeSettings(), checks=hanging_checks, patience=1)
+    (outcome,) = run_isolated(ComputeSettings(), checks=hanging_checks, timeout=1)
     assert (outcome.status, outcome.detail) == ("failed", "it did not end in 1 s")
 
 
@@ -97,7 +97,7 @@ def test_whether_qwen3_omni_fits(gigabytes, cards, expected):
 
 
 @pytest.mark.slow
-def test_a_back_end_that_spoils_a_model_fails_its_stages(doctor):
+def test_a_back_end_that_corrupts_a_model_fails_its_stages(doctor):
     done = doctor("--device", "forgetful", "--only", "er, MiniMind-O")
     assert done.returncode == 1, done.stderr
     assert "FAILED   thinker, MiniMind-O\n             log-probabilities are off" in done.stdout

@@ -27,7 +27,7 @@ def test_a_file_as_people_save_it(tmp_path, encoding, end, spell):
     ]
 
 
-def test_each_form_of_row(tmp_path):
+def test_each_form_of_line(tmp_path):
     turns = asking("Hi")["messages"]
     lines = [
         {"messages": turns, "max_tokens": 3, "id": 7, "audio": "clip.wav"},
@@ -60,7 +60,7 @@ def test_each_form_of_row(tmp_path):
     ],
     ids=lambda value: repr(value)[:20],
 )
-def test_a_bad_row_harms_no_other(tmp_path, line, words):
+def test_a_bad_line_harms_no_other(tmp_path, line, words):
     bad, good = rows_of(tmp_path, line + b'\n{"prompt": "Hi"}')
     assert words in bad.problem
     assert (good.problem, good.line) == ("", 2)
@@ -70,7 +70,7 @@ def test_a_bad_row_harms_no_other(tmp_path, line, words):
     ("data", "words"),
     [(b"\n \n", "is empty"), (b'[\n {"prompt": "Hi"}\n]', "over lines"), (b"PK\0\0", "not text")],
 )
-def test_a_file_that_has_no_rows(tmp_path, data, words):
+def test_a_file_that_has_no_lines(tmp_path, data, words):
     with pytest.raises(TuttiError, match=words):
         rows_of(tmp_path, data)
 

@@ -62,7 +62,7 @@ async def test_a_200_can_be_a_failure(rest, words):
     assert words in (await measured(chunk({"content": "Hi"}), *rest)).error
 
 
-def test_a_player_runs_dry_only_when_it_has_played_all_that_came():
+def test_an_underrun_is_counted_only_when_all_audio_has_been_played():
     result = Measurement()
     for seconds, now in [(1, 2), (1, 2.5), (1, 4.5), (1, 5.4), (1, 7)]:
         result.hear(seconds, now)

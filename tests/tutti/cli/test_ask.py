@@ -102,7 +102,7 @@ def test_ordinary_questions_are_not_taken_for_files(words):
     assert read_question(words) == [{"type": "text", "text": " ".join(words)}]
 
 
-def test_a_reply_cannot_drive_the_terminal():
+def test_control_characters_in_a_reply_are_escaped():
     assert harmless("a\x1b[2J\r\n\tb\x9b\u202e é") == "a\\x1b[2J\n\tb\\x9b\\u202e é"
 
 

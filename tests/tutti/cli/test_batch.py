@@ -96,7 +96,7 @@ def test_it_starts_its_own_stages(tmp_path):
     assert [row["usage"]["total_tokens"] for row in results_in(tmp_path)] == [40, 40]
 
 
-async def test_a_row_is_answered_again_only_if_its_files_have_changed(tmp_path):
+async def test_a_line_is_answered_again_only_if_its_files_have_changed(tmp_path):
     thinker = Echo()
     thinker.info.inputs.append(MODALITY_IMAGE)
     rows = [asking([{"text": name}, {"image": name}]) for name in ("same", "changed", "deleted")]
@@ -113,7 +113,7 @@ async def test_a_row_is_answered_again_only_if_its_files_have_changed(tmp_path):
     assert [row["text"] for row in results_in(tmp_path)] == ["SAME", "CHANGED", "DELETED"]
 
 
-async def test_after_a_kill_no_row_is_repeated_or_lost(tmp_path):
+async def test_after_a_kill_no_line_is_repeated_or_lost(tmp_path):
     stuck = {"p3", "p7"}
     thinker = Echo(lambda prompt: for_ever() if prompt in stuck else asyncio.sleep(0))
     prompts = [f"p{number}" for number in range(20)]
@@ -137,7 +137,7 @@ async def test_after_a_kill_no_row_is_repeated_or_lost(tmp_path):
     assert thinker.answered == dict.fromkeys(prompts, 1)
 
 
-async def test_a_mended_row_is_redone_and_another_input_is_refused(tmp_path):
+async def test_a_corrected_line_is_redone_and_another_input_is_refused(tmp_path):
     thinker = Echo()
     async with gateway(thinker) as apis:
         for last, status in [('{"prompt": "b"', 1), ('{"prompt": "b"}', 0), ('{"prompt": "c"}', 1)]:
@@ -149,7 +149,7 @@ async def test_a_mended_row_is_redone_and_another_input_is_refused(tmp_path):
     assert thinker.answered == {"a": 1, "b": 1}
 
 
-async def test_a_row_is_tried_again_when_a_stage_goes_down(tmp_path):
+async def test_a_line_is_tried_again_when_a_stage_goes_down(tmp_path):
     failures = {"once": 1, "always": 99}
 
     async def fail(prompt):
@@ -164,7 +164,7 @@ async def test_a_row_is_tried_again_when_a_stage_goes_down(tmp_path):
     assert (once["text"], always["error"]["code"]) == ("ONCE", "stage_unavailable")
 
 
-async def test_a_row_that_brings_a_stage_down_fails_alone(tmp_path):
+async def test_a_line_that_brings_a_stage_down_fails_alone(tmp_path):
     """Each of the others is still at work when the bad one comes, unless it is sent by itself."""
     waiting = set()
 
@@ -202,7 +202,7 @@ async def test_a_kept_answer_takes_the_inputs_fields_as_they_are_now(tmp_path):
     assert thinker.answered == {"a": 1, "b": 1}
 
 
-async def test_a_flag_yields_to_a_row_however_the_row_says_it(tmp_path):
+async def test_a_line_overrides_a_flag_under_any_alias(tmp_path):
     rows = [
         {"messages": None},
         {"sampling_params_list": [{"max_tokens": 2}]},
@@ -225,7 +225,7 @@ async def test_the_voice_is_asked_of_a_server_that_it_finds_running(tmp_path, mo
     assert (tmp_path / "out" / results_in(tmp_path)[0]["wav"]).read_bytes().startswith(b"RIFF")
 
 
-async def test_a_server_that_stays_down_ends_the_run_and_fails_no_row(tmp_path):
+async def test_a_server_that_stays_down_ends_the_run_and_fails_no_line(tmp_path):
     async def go_down(prompt):
         thinker.state = "loading"
         raise UnavailableError("Going down.")
@@ -246,7 +246,7 @@ async def test_a_server_that_stays_down_ends_the_run_and_fails_no_row(tmp_path):
         (("--device", "cpu"), "Drop it"),
     ],
 )
-async def test_what_no_row_could_survive_stops_it_at_once(tmp_path, flags, words):
+async def test_an_error_that_would_fail_every_line_stops_it_at_once(tmp_path, flags, words):
     (tmp_path / "input").write_text("a\n")
     async with gateway(Echo(), api_key="k") as apis:
         (line,) = (await batch(tmp_path, apis, *flags)).stderr.splitlines()
@@ -254,7 +254,7 @@ async def test_what_no_row_could_survive_stops_it_at_once(tmp_path, flags, words
 
 
 @pytest.mark.slow
-async def test_memory_stays_flat_at_ten_times_the_rows(tmp_path):
+async def test_memory_stays_flat_at_ten_times_the_lines(tmp_path):
     async def peak(rows):
         (tmp_path / "input").write_text(("word " * 2000 + "\n") * rows)
         async with httpx.AsyncClient(

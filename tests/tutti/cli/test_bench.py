@@ -48,13 +48,13 @@ async def test_an_error_inside_a_stream_is_a_failure(tmp_path):
     assert "Out of memory." in next(iter(report["errors"]))
 
 
-async def test_a_server_that_falls_silent_ends_the_run():
+async def test_a_server_that_stops_sending_ends_the_run():
     async with gateway(Stage("thinker", lambda requests, write: for_ever())) as apis:
         result = await bench(apis, "--timeout", 1)
     assert (result.returncode, "raise --timeout" in result.stderr) == (1, True)
 
 
-async def test_a_rows_own_length_and_format_give_true_figures(tmp_path):
+async def test_a_lines_own_length_and_format_give_true_figures(tmp_path):
     row = {"prompt": "Hi", "sampling_params_list": [{"max_tokens": 5}], "audio": {"format": "mp3"}}
     (tmp_path / "prompts").write_text(json.dumps(row))
     async with gateway(*(stages := chain())) as apis:

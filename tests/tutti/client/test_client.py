@@ -26,7 +26,7 @@ def address_of(apis):
     return f"127.0.0.1:{apis.gateway.settings.grpc_port}"
 
 
-async def test_both_clients_hear_speak_and_agree(compact, tmp_path):
+async def test_both_clients_transcribe_speak_and_agree(compact, tmp_path):
     (tmp_path / "question").write_bytes(clips.question("What is the capital of France?"))
     with Client(compact.grpc_address) as client:
         reply = client.chat(tmp_path / "question", speak=True, **SHORT)

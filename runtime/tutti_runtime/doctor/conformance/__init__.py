@@ -1,4 +1,4 @@
-"""The one suite that every back end must pass: each operation against float64 arithmetic on the host.
+"""The suite that every back end must pass. It compares each operation with float64 on the CPU.
 
 It needs only torch, so the tests and `tutti doctor --check` run the same checks.
 """
@@ -50,13 +50,13 @@ def attempt(name: str, run: Callable[[], float]) -> Outcome:
 
 
 def _described(error: Exception) -> str:
-    """With the last place in our own code, which is the call that the device did not take."""
+    """Names the last line of Tutti's own code in the traceback: the call that failed on the device."""
     frames = traceback.extract_tb(error.__traceback__)
-    place = next(frame for frame in reversed(frames) if _OWN_FILE.search(frame.filename))
+    last = next(frame for frame in reversed(frames) if _OWN_FILE.search(frame.filename))
     message = " ".join(str(error).split())[:400]
-    return f"{type(error).__name__}: {message} ({Path(place.filename).name}:{place.lineno})"
+    return f"{type(error).__name__}: {message} ({Path(last.filename).name}:{last.lineno})"
 
 
 def run_checks(backend: Backend, checks: Iterable[Check] = CHECKS) -> Iterator[Outcome]:
-    """It goes on past a failure."""
+    """Runs all the checks, even after one fails."""
     return (attempt(check.name, functools.partial(check.run, backend)) for check in checks)

@@ -1,4 +1,4 @@
-"""Checks of attention: over the paged cache, and with none."""
+"""Checks of attention, with and without the paged KV cache."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 
 from tutti_runtime.backends.base import Kv, Layout
-from tutti_runtime.doctor.conformance.harness import Probe, checks
+from tutti_runtime.doctor.conformance.harness import Harness, checks
 
-# Each step gives each sequence this many new rows. One with none sits the step out.
+# Each step gives each sequence this many new rows. With 0, the sequence is not in that step.
 Steps = Sequence[Sequence[int]]
 
 
 class Sequences:
-    """Seeded queries, keys and values, and blocks for them in no order. Block 0 is left for padding."""
+    """Seeded queries, keys and values, in shuffled cache blocks. Block 0 is left for padding."""
 
-    def __init__(self, probe: Probe, steps: Steps, heads: int, kv_heads: int, size: int) -> None:
-        self._probe, self._block = probe, probe.backend.block_size
+    def __init__(self, harness: Harness, steps: Steps, heads: int, kv_heads: int, size: int) -> None:
+        self._probe, self._block = harness, harness.backend.block_size
         self.heads, self._size = [heads, kv_heads, kv_heads], size
-        self._rows = [self._draw(sum(counts)) for counts in zip(*steps, strict=True)]
+        self._rows = [self._random_qkv(sum(counts)) for counts in zip(*steps, strict=True)]
         self._blocks = 1 + sum(-(-len(rows) // self._block) for rows in self._rows)
-        free = iter((1 + torch.randperm(self._blocks - 1, generator=probe.generator)).tolist())
+        free = iter((1 + torch.randperm(self._blocks - 1, generator=harness.generator)).tolist())
         self._tables = [[next(free) for _ in range(0, len(rows), self._block)] for rows in self._rows]
         self._known = [0] * len(self._rows)
 
-    def _draw(self, count: int) -> Tensor:
-        """Each query leans to its own key and the next, so a mask that is off by one shows at any length."""
+    def _random_qkv(self, count: int) -> Tensor:
+        """Each query is close to its own key and the next, so an off-by-one mask shows at any length."""
         q, k, v = self._probe.random(count, sum(self.heads), self._size).split(self.heads, 1)
-        leaning = (k + k.roll(-1, 0)).repeat_interleave(self.heads[0] // self.heads[1], 1)
-        return self._probe.rounded(torch.cat((q + leaning * 5 / self._size**0.5, k, v), 1))
+        bias = (k + k.roll(-1, 0)).repeat_interleave(self.heads[0] // self.heads[1], 1)
+        return self._probe.rounded(torch.cat((q + bias * 5 / self._size**0.5, k, v), 1))
 
     def used_cache(self) -> Kv:
         """Full of NaN: what earlier requests left in it must not matter."""
@@ -59,57 +59,57 @@ class Sequences:
 
     def _attend(self, number: int, span: range) -> Tensor:
         q, k, v = self._rows[number][: span.stop].transpose(0, 1).split(self.heads)
-        seen = torch.arange(span.stop) <= torch.tensor(span)[:, None]
+        mask = torch.arange(span.stop) <= torch.tensor(span)[:, None]
         shared = self.heads[0] // self.heads[1]
         # A head at a time, since the scores of a long sequence are large.
-        each = [_attention(x[span.start :], k[n // shared], v[n // shared], seen) for n, x in enumerate(q)]
+        each = [_attention(x[span.start :], k[n // shared], v[n // shared], mask) for n, x in enumerate(q)]
         return torch.cat(each, 1)
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     scores: Tensor = q @ k.mT / q.shape[-1] ** 0.5
-    return (scores if seen is None else scores.masked_fill_(~seen, -torch.inf)).softmax(-1) @ v
+    return (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(-1) @ v
 
 
-def _paged(probe: Probe, steps: Steps, heads: int, kv_heads: int, size: int) -> None:
-    backend, sequences = probe.backend, Sequences(probe, steps, heads, kv_heads, size)
+def _paged(harness: Harness, steps: Steps, heads: int, kv_heads: int, size: int) -> None:
+    backend, sequences = harness.backend, Sequences(harness, steps, heads, kv_heads, size)
     kv = sequences.used_cache()
     for new in steps:
         layout, rows, expected = sequences.step(new)
-        plan, (q, k, v) = backend.plan(layout), probe.place(rows).split(sequences.heads, 1)
+        plan, (q, k, v) = backend.plan(layout), harness.place(rows).split(sequences.heads, 1)
         backend.write_kv(kv, k, v, plan)
-        probe.compare(backend.attend(q, kv, plan), expected)
+        harness.compare(backend.attend(q, kv, plan), expected)
 
 
-def _short_steps(probe: Probe, heads: int, kv_heads: int, size: int) -> None:
-    """Prefill alone and beside decoding, decoding over a block's edge, and chunks that follow others."""
-    edge = probe.backend.block_size
+def _short_steps(harness: Harness, heads: int, kv_heads: int, size: int) -> None:
+    """Prefill alone and beside decoding, decoding across a block boundary, and chunks that follow others."""
+    edge = harness.backend.block_size
     steps = [(0, 15, 16, 17, 0), (1, 1, 1, 1, edge - 1), (1, 1, 1, 1, 1), (0, 0, 0, 0, 1), (1, 2, 1, 30, 37)]
-    _paged(probe, [*steps, (0, 0, 15, 0, 0)], heads, kv_heads, size)
+    _paged(harness, [*steps, (0, 0, 15, 0, 0)], heads, kv_heads, size)
 
 
-def _long_steps(probe: Probe, length: int, heads: int, kv_heads: int, size: int) -> None:
-    """Past 2,048 rows, which is the side of some chips' masks: at once, by a chunk, and by decoding."""
-    _paged(probe, [(17, length, 0), (0, 1, 2040), (1, 37, 17), (1, 1, 1)], heads, kv_heads, size)
+def _long_steps(harness: Harness, length: int, heads: int, kv_heads: int, size: int) -> None:
+    """Past 2,048 rows, the size of some chips' masks: in one prefill, in chunks, and by decoding."""
+    _paged(harness, [(17, length, 0), (0, 1, 2040), (1, 37, 17), (1, 1, 1)], heads, kv_heads, size)
 
 
-def _attend_all(probe: Probe, queries: int, keys: int, size: int) -> None:
-    q, k, v = (probe.random(2, rows, 3, size).transpose(1, 2) for rows in (queries, keys, keys))
-    placed = [probe.place(x.transpose(1, 2)).transpose(1, 2) for x in (q, k, v)]
-    probe.compare(probe.backend.attend_all(*placed), _attention(q, k, v, None))
+def _attend_all(harness: Harness, queries: int, keys: int, size: int) -> None:
+    q, k, v = (harness.random(2, rows, 3, size).transpose(1, 2) for rows in (queries, keys, keys))
+    placed = [harness.place(x.transpose(1, 2)).transpose(1, 2) for x in (q, k, v)]
+    harness.compare(harness.backend.attend_all(*placed), _attention(q, k, v, None))
     for batch, rows in itertools.product((1, 2), (1, queries)):
-        seen = torch.rand(batch, 1, rows, keys, generator=probe.generator) < 0.5
-        seen[..., keys // 2] = True
-        found = probe.backend.attend_all(placed[0], placed[1], placed[2], probe.place(seen))
-        probe.compare(found, _attention(q, k, v, seen))
+        mask = torch.rand(batch, 1, rows, keys, generator=harness.generator) < 0.5
+        mask[..., keys // 2] = True
+        found = harness.backend.attend_all(placed[0], placed[1], placed[2], harness.place(mask))
+        harness.compare(found, _attention(q, k, v, mask))
 
 
-def _attend_to(probe: Probe, keys: int, size: int) -> None:
-    k, v = probe.random(2, 2, 3, keys, size)
-    attend = probe.backend.attend_to(probe.place(k), probe.place(v))
+def _attend_to(harness: Harness, keys: int, size: int) -> None:
+    k, v = harness.random(2, 2, 3, keys, size)
+    attend = harness.backend.attend_to(harness.place(k), harness.place(v))
     for queries in (1, 4, 31):
-        q = probe.random(2, 3, queries, size)
-        probe.compare(attend(probe.place(q)), _attention(q, k, v, None))
+        q = harness.random(2, 3, queries, size)
+        harness.compare(attend(harness.place(q)), _attention(q, k, v, None))
 
 
 CHECKS = [

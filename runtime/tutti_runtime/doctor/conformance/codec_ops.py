@@ -1,10 +1,10 @@
-"""Checks of the operations that vocoders and picture decoders run. The references are sums over the taps."""
+"""Checks of the operations that vocoders and image decoders run: convolutions and activations."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.doctor.conformance.harness import Probe, checks
+from tutti_runtime.doctor.conformance.harness import Harness, checks
 
 
 def convolved(x: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:
@@ -14,80 +14,84 @@ def convolved(x: Tensor, weight: Tensor, dilation: int = 1) -> Tensor:
     return torch.stack([tap @ x[:, :, n * dilation :][:, :, :length] for n, tap in taps]).sum(0)
 
 
-def _both_orders(probe: Probe, x: Tensor) -> tuple[Tensor, Tensor]:
+def _both_orders(harness: Harness, x: Tensor) -> tuple[Tensor, Tensor]:
     """Vocoders pass values with either of the last two axes dense in memory."""
-    return probe.place(x), probe.place(x.mT.contiguous()).mT
+    return harness.place(x), harness.place(x.mT.contiguous()).mT
 
 
-def _conv1d(probe: Probe, taps: int, dilation: int, padding: int, length: int) -> None:
-    weight, bias, x = probe.random(19, 5, taps), probe.random(19), probe.random(3, 5, length)
+def _conv1d(harness: Harness, taps: int, dilation: int, padding: int, length: int) -> None:
+    weight, bias, x = harness.random(19, 5, taps), harness.random(19), harness.random(3, 5, length)
     expected = convolved(F.pad(x, (padding, padding)), weight, dilation)
-    for offset, placed in zip((bias.float(), None), _both_orders(probe, x), strict=True):
-        layer = probe.backend.conv1d(weight.float(), offset, padding=padding, dilation=dilation)
-        probe.compare(layer(placed), expected if offset is None else expected + bias[:, None])
+    for offset, placed in zip((bias.float(), None), _both_orders(harness, x), strict=True):
+        layer = harness.backend.conv1d(weight.float(), offset, padding=padding, dilation=dilation)
+        harness.compare(layer(placed), expected if offset is None else expected + bias[:, None])
 
 
-def _conv2d(probe: Probe, down: int, across: int, height: int, width: int) -> None:
-    weight, bias, x = probe.random(19, 5, down, across), probe.random(19), probe.random(2, 5, height, width)
+def _conv2d(harness: Harness, down: int, across: int, height: int, width: int) -> None:
+    weight, bias, x = (
+        harness.random(19, 5, down, across),
+        harness.random(19),
+        harness.random(2, 5, height, width),
+    )
     padded = F.pad(x, (across // 2, across // 2, down // 2, down // 2))
     patches = padded.unfold(2, down, 1).unfold(3, across, 1)
     expected = torch.einsum("bihwyx,oiyx->bohw", patches, weight)
     orders = x, x.contiguous(memory_format=torch.channels_last)
-    for offset, placed in zip((bias.float(), None), map(probe.place, orders), strict=True):
-        layer = probe.backend.conv2d(weight.float(), offset)
-        probe.compare(layer(placed), expected if offset is None else expected + bias[:, None, None])
+    for offset, placed in zip((bias.float(), None), map(harness.place, orders), strict=True):
+        layer = harness.backend.conv2d(weight.float(), offset)
+        harness.compare(layer(placed), expected if offset is None else expected + bias[:, None, None])
 
 
-def _leaky_residual(probe: Probe, slope: float, addends: int, length: int) -> None:
-    weight, x = probe.random(19, 5, 3), probe.random(2, 5, length)
-    others = [probe.random(2, 19, length if number else 1) for number in range(addends)]
+def _leaky_residual(harness: Harness, slope: float, addends: int, length: int) -> None:
+    weight, x = harness.random(19, 5, 3), harness.random(2, 5, length)
+    others = [harness.random(2, 19, length if number else 1) for number in range(addends)]
     expected = sum(others, convolved(F.pad(torch.maximum(x, x * slope), (2, 2)), weight, 2))
-    layer = probe.backend.leaky_residual(
-        probe.backend.conv1d(weight.float(), None, padding=2, dilation=2), slope
+    layer = harness.backend.leaky_residual(
+        harness.backend.conv1d(weight.float(), None, padding=2, dilation=2), slope
     )
-    for placed in _both_orders(probe, x):
-        probe.compare(layer(placed, *map(probe.place, others)), expected)
+    for placed in _both_orders(harness, x):
+        harness.compare(layer(placed, *map(harness.place, others)), expected)
 
 
-def _conv_transpose1d(probe: Probe, taps: int, stride: int, padding: int, length: int) -> None:
-    weight, bias, x = probe.random(5, 6, taps), probe.random(6), probe.random(2, 5, length)
+def _conv_transpose1d(harness: Harness, taps: int, stride: int, padding: int, length: int) -> None:
+    weight, bias, x = harness.random(5, 6, taps), harness.random(6), harness.random(2, 5, length)
     spread = (length - 1) * stride + 1
     whole = x.new_zeros(2, 6, spread + taps - 1) + bias[:, None]
     for number, tap in enumerate(weight.unbind(2)):
         whole[:, :, number : number + spread : stride] += tap.T @ x
-    layer = probe.backend.conv_transpose1d(weight.float(), bias.float(), stride=stride, padding=padding)
-    for placed in _both_orders(probe, x):
-        probe.compare(layer(placed), whole[:, :, padding : whole.shape[2] - padding])
+    layer = harness.backend.conv_transpose1d(weight.float(), bias.float(), stride=stride, padding=padding)
+    for placed in _both_orders(harness, x):
+        harness.compare(layer(placed), whole[:, :, padding : whole.shape[2] - padding])
 
 
-def _depthwise_conv1d(probe: Probe, taps: int, stride: int, length: int) -> None:
-    weight, bias, x = probe.random(19, taps), probe.random(19), probe.random(2, length, 19)
+def _depthwise_conv1d(harness: Harness, taps: int, stride: int, length: int) -> None:
+    weight, bias, x = harness.random(19, taps), harness.random(19), harness.random(2, length, 19)
     expected = (x.unfold(1, taps, stride) * weight).sum(3)
-    for offset, placed in zip((bias.float(), None), _both_orders(probe, x), strict=True):
-        layer = probe.backend.depthwise_conv1d(weight.float(), offset, stride=stride)
-        probe.compare(layer(placed), expected if offset is None else expected + bias)
+    for offset, placed in zip((bias.float(), None), _both_orders(harness, x), strict=True):
+        layer = harness.backend.depthwise_conv1d(weight.float(), offset, stride=stride)
+        harness.compare(layer(placed), expected if offset is None else expected + bias)
 
 
-def _snake(probe: Probe, length: int, width: int) -> None:
-    x = probe.random(2, length, width)
-    rate, gain = (probe.rounded(probe.random(width, scale=0.3).exp()) for _ in range(2))
-    layer = probe.backend.snake(rate.float(), gain.float())
-    for placed in _both_orders(probe, x):
-        probe.compare(layer(placed), x + gain * (1 - (2 * rate * x).cos()) / 2)
-        probe.compare(placed, x)  # A residual connection reads it again.
+def _snake(harness: Harness, length: int, width: int) -> None:
+    x = harness.random(2, length, width)
+    rate, gain = (harness.rounded(harness.random(width, scale=0.3).exp()) for _ in range(2))
+    layer = harness.backend.snake(rate.float(), gain.float())
+    for placed in _both_orders(harness, x):
+        harness.compare(layer(placed), x + gain * (1 - (2 * rate * x).cos()) / 2)
+        harness.compare(placed, x)  # A residual connection reads it again.
 
 
-def _elu(probe: Probe, length: int, width: int) -> None:
-    x = probe.random(2, length, width, scale=3)
-    for placed in _both_orders(probe, x):
-        probe.compare(probe.backend.elu(placed), torch.where(x > 0, x, x.exp() - 1))
+def _elu(harness: Harness, length: int, width: int) -> None:
+    x = harness.random(2, length, width, scale=3)
+    for placed in _both_orders(harness, x):
+        harness.compare(harness.backend.elu(placed), torch.where(x > 0, x, x.exp() - 1))
 
 
-def _repeat_ends(probe: Probe, length: int, before: int, after: int) -> None:
-    x = probe.random(2, length, 5)
+def _repeat_ends(harness: Harness, length: int, before: int, after: int) -> None:
+    x = harness.random(2, length, 5)
     expected = x[:, torch.arange(-before, length + after).clamp(0, length - 1)]
-    for placed in _both_orders(probe, x):
-        probe.compare(probe.backend.repeat_ends(placed, before, after), expected)
+    for placed in _both_orders(harness, x):
+        harness.compare(harness.backend.repeat_ends(placed, before, after), expected)
 
 
 CHECKS = [

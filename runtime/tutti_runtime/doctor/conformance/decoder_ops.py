@@ -1,104 +1,108 @@
-"""Checks of the operations that treat each row alone."""
+"""Checks of the decoder's operations other than attention."""
 
 import torch
 from torch import Tensor
 
-from tutti_runtime.doctor.conformance.harness import Probe, checks
+from tutti_runtime.doctor.conformance.harness import Harness, checks
 
 _ROWS = (1, 15, 16, 17)
-# Large enough that leaving it out shows.
+# Large enough that a kernel that ignores it fails.
 _EPS = 0.1
 
 
-def _embedding(probe: Probe, rows: int, width: int) -> None:
-    table, ids = probe.random(rows, width), torch.randint(rows, (2, 17), generator=probe.generator)
+def _embedding(harness: Harness, rows: int, width: int) -> None:
+    table, ids = harness.random(rows, width), torch.randint(rows, (2, 17), generator=harness.generator)
     ids[0, :2] = torch.tensor([0, rows - 1])
-    probe.compare(probe.backend.embedding(table.float())(probe.place(ids)), table[ids])
+    harness.compare(harness.backend.embedding(table.float())(harness.place(ids)), table[ids])
 
 
-def _linear(probe: Probe, rows: int, inputs: int, outputs: int) -> None:
-    x, bias = probe.random(2, rows, inputs), probe.random(outputs)
+def _linear(harness: Harness, rows: int, inputs: int, outputs: int) -> None:
+    x, bias = harness.random(2, rows, inputs), harness.random(outputs)
     for stored in (torch.float32, torch.bfloat16, torch.float16):
-        weight = probe.random(outputs, inputs, scale=inputs**-0.5).to(stored)
-        product = x @ probe.rounded(weight).T
-        probe.compare(probe.backend.linear(weight, bias.float())(probe.place(x)), product + bias)
-        probe.compare(probe.backend.linear(weight)(probe.place(x)[:, 0]), product[:, 0])
+        weight = harness.random(outputs, inputs, scale=inputs**-0.5).to(stored)
+        product = x @ harness.rounded(weight).T
+        harness.compare(harness.backend.linear(weight, bias.float())(harness.place(x)), product + bias)
+        harness.compare(harness.backend.linear(weight)(harness.place(x)[:, 0]), product[:, 0])
 
 
-def _large_weights(probe: Probe) -> None:
+def _large_weights(harness: Harness) -> None:
     """A back end that packs its weights into float16 must not do so with these."""
-    weight = torch.eye(16, dtype=torch.float64) * 2.0 ** (15 if probe.backend.dtype == torch.float16 else 20)
-    probe.compare(probe.backend.linear(weight.bfloat16())(probe.place(torch.eye(16))), weight)
+    weight = torch.eye(16, dtype=torch.float64) * 2.0 ** (
+        15 if harness.backend.dtype == torch.float16 else 20
+    )
+    harness.compare(harness.backend.linear(weight.bfloat16())(harness.place(torch.eye(16))), weight)
 
 
-def _grouped_linear(probe: Probe, inputs: int, outputs: int) -> None:
-    weights = probe.random(6, outputs, inputs, scale=inputs**-0.5).bfloat16()
-    layer = probe.backend.grouped_linear(weights)
+def _grouped_linear(harness: Harness, inputs: int, outputs: int) -> None:
+    weights = harness.random(6, outputs, inputs, scale=inputs**-0.5).bfloat16()
+    layer = harness.backend.grouped_linear(weights)
     for counts in ([0, 1, 0, 200, 7, 0], [15, 16, 17, 1, 0, 1], [0, 0, 0, 0, 0, 1]):
-        x, ends = probe.random(sum(counts), inputs), torch.tensor(counts).cumsum(0, dtype=torch.int32)
-        pairs = zip(x.split(counts), probe.rounded(weights), strict=True)
-        probe.compare(layer(probe.place(x), probe.place(ends)), torch.cat([a @ b.T for a, b in pairs]))
+        x, ends = harness.random(sum(counts), inputs), torch.tensor(counts).cumsum(0, dtype=torch.int32)
+        pairs = zip(x.split(counts), harness.rounded(weights), strict=True)
+        harness.compare(layer(harness.place(x), harness.place(ends)), torch.cat([a @ b.T for a, b in pairs]))
 
 
-def _experts(probe: Probe, count: int, per_token: int, hidden: int, inner: int, rows: int) -> None:
-    gate_up = probe.random(count, 2 * inner, hidden, scale=hidden**-0.5)
-    down = probe.random(count, hidden, inner, scale=inner**-0.5)
-    x = probe.random(rows, hidden)
+def _experts(harness: Harness, count: int, per_token: int, hidden: int, inner: int, rows: int) -> None:
+    gate_up = harness.random(count, 2 * inner, hidden, scale=hidden**-0.5)
+    down = harness.random(count, hidden, inner, scale=inner**-0.5)
+    x = harness.random(rows, hidden)
     # No two of a row's logits are close, since devices break ties differently.
-    logits = torch.rand(rows, count, generator=probe.generator).argsort().double() / 4
+    logits = torch.rand(rows, count, generator=harness.generator).argsort().double() / 4
     shares = logits.softmax(1) * (logits >= (count - per_token) / 4)
     gate, up = (x @ gate_up.mT).chunk(2, dim=2)
     mixed = ((gate * gate.sigmoid() * up) @ down.mT * shares.T[:, :, None]).sum(0)
     for normalized in (False, True):
-        layer = probe.backend.experts(gate_up.float(), down.float(), per_token, normalized)
+        layer = harness.backend.experts(gate_up.float(), down.float(), per_token, normalized)
         expected = mixed / shares.sum(1, keepdim=True) if normalized else mixed
-        probe.compare(layer(probe.place(x), probe.place(logits)), expected)
+        harness.compare(layer(harness.place(x), harness.place(logits)), expected)
 
 
 def _normed(x: Tensor, weight: Tensor) -> Tensor:
     return x / (x.square().mean(-1, keepdim=True) + _EPS).sqrt() * weight
 
 
-def _rms_norm(probe: Probe, width: int) -> None:
-    weight = probe.random(width)
-    # The squares of the larger values pass the range of float16.
+def _rms_norm(harness: Harness, width: int) -> None:
+    weight = harness.random(width)
+    # The squares of the larger values overflow float16.
     for rows, scale in zip(_ROWS, (1, 300, 1, 0.1), strict=True):
-        x = probe.random(rows, 3, width, scale=scale)
+        x = harness.random(rows, 3, width, scale=scale)
         for part in (0, slice(0, 2)):  # Whole rows, and some of each row's heads.
-            found = probe.backend.rms_norm(probe.place(x)[:, part], probe.place(weight), _EPS)
-            probe.compare(found, _normed(x[:, part], weight))
+            found = harness.backend.rms_norm(harness.place(x)[:, part], harness.place(weight), _EPS)
+            harness.compare(found, _normed(x[:, part], weight))
 
 
-def _add_rms_norm(probe: Probe, width: int) -> None:
-    weight = probe.random(width)
+def _add_rms_norm(harness: Harness, width: int) -> None:
+    weight = harness.random(width)
     for rows, scale in zip(_ROWS, (1, 300, 1, 0.1), strict=True):
-        x, residual = probe.random(rows, width), probe.random(rows, width, scale=scale)
-        normed, total = probe.backend.add_rms_norm(
-            probe.place(x), probe.place(residual), probe.place(weight), _EPS
+        x, residual = harness.random(rows, width), harness.random(rows, width, scale=scale)
+        normed, total = harness.backend.add_rms_norm(
+            harness.place(x), harness.place(residual), harness.place(weight), _EPS
         )
-        probe.compare(total, x + residual)
-        probe.compare(normed, _normed(x + residual, weight))
+        harness.compare(total, x + residual)
+        harness.compare(normed, _normed(x + residual, weight))
 
 
-def _swiglu(probe: Probe, width: int) -> None:
-    extremes = probe.rounded(torch.linspace(-200, 200, width)[None])
-    for gate in (*(probe.random(rows, width, scale=3) for rows in _ROWS), extremes):
-        up = probe.random(*gate.shape)
-        found = probe.backend.swiglu(probe.place(torch.cat((gate, up), 1)))
-        probe.compare(found, gate / (1 + (-gate).exp()) * up)
+def _swiglu(harness: Harness, width: int) -> None:
+    extremes = harness.rounded(torch.linspace(-200, 200, width)[None])
+    for gate in (*(harness.random(rows, width, scale=3) for rows in _ROWS), extremes):
+        up = harness.random(*gate.shape)
+        found = harness.backend.swiglu(harness.place(torch.cat((gate, up), 1)))
+        harness.compare(found, gate / (1 + (-gate).exp()) * up)
 
 
-def _rotate(probe: Probe, heads: int, kv_heads: int, size: int) -> None:
+def _rotate(harness: Harness, heads: int, kv_heads: int, size: int) -> None:
     for rows in _ROWS:
-        qkv, angles = probe.random(rows, heads + 2 * kv_heads, size), probe.random(rows, 1, size // 2)
-        cos, sin = probe.rounded(angles.cos()), probe.rounded(angles.sin())
+        qkv, angles = harness.random(rows, heads + 2 * kv_heads, size), harness.random(rows, 1, size // 2)
+        cos, sin = harness.rounded(angles.cos()), harness.rounded(angles.sin())
         turned = torch.complex(*qkv.chunk(2, -1)) * torch.complex(cos, sin)
         expected = torch.cat((turned.real, turned.imag), -1)
-        q, k, v = probe.place(qkv).split([heads, kv_heads, kv_heads], 1)
-        q, k = probe.backend.rotate(q, k, probe.place(cos.repeat(1, 1, 2)), probe.place(sin.repeat(1, 1, 2)))
-        probe.compare(q, expected[:, :heads])
-        probe.compare(k, expected[:, heads:-kv_heads])
-        probe.compare(v, qkv[:, -kv_heads:])  # It shares their memory, and must be left alone.
+        q, k, v = harness.place(qkv).split([heads, kv_heads, kv_heads], 1)
+        q, k = harness.backend.rotate(
+            q, k, harness.place(cos.repeat(1, 1, 2)), harness.place(sin.repeat(1, 1, 2))
+        )
+        harness.compare(q, expected[:, :heads])
+        harness.compare(k, expected[:, heads:-kv_heads])
+        harness.compare(v, qkv[:, -kv_heads:])  # It shares their memory, and must be left alone.
 
 
 CHECKS = [

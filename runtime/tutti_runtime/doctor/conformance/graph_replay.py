@@ -1,4 +1,4 @@
-"""Checks that a captured step, given new inputs, does what it does eagerly."""
+"""Checks that a captured graph, given new inputs, computes the same as eager mode."""
 
 import functools
 
@@ -8,15 +8,15 @@ from torch import Tensor
 from tutti_runtime.backends.base import Kv, Plan
 from tutti_runtime.doctor.conformance.attention import Sequences
 from tutti_runtime.doctor.conformance.codec_ops import convolved
-from tutti_runtime.doctor.conformance.harness import Probe, checks
+from tutti_runtime.doctor.conformance.harness import Harness, checks
 
 
-def _decode_step(probe: Probe, heads: int, kv_heads: int, size: int) -> None:
-    """The batch shrinks and grows again, and the longest sequence passes the edge of a block."""
-    backend = probe.backend
+def _decode_step(harness: Harness, heads: int, kv_heads: int, size: int) -> None:
+    """The batch shrinks and grows again, and the longest sequence crosses a block boundary."""
+    backend = harness.backend
     prefill = (2 * backend.block_size - 3, 15, 2)
     steps = [(1, 1, 1), (1, 1, 1), (0, 1, 0), (1, 1, 1), (1, 1, 1), (1, 1, 1), (0, 0, 1), (0, 1, 1)]
-    sequences = Sequences(probe, [prefill, *steps], heads, kv_heads, size)
+    sequences = Sequences(harness, [prefill, *steps], heads, kv_heads, size)
 
     def step(kv: Kv, inputs: dict[str, Tensor], plan: Plan) -> Tensor:
         q, k, v = inputs["rows"].split(sequences.heads, 1)
@@ -26,31 +26,31 @@ def _decode_step(probe: Probe, heads: int, kv_heads: int, size: int) -> None:
     eager, second = (functools.partial(step, sequences.used_cache()) for _ in range(2))
     layout, rows, _ = sequences.step(prefill)
     for run in (eager, second):
-        run({"rows": probe.place(rows)}, backend.plan(layout))
+        run({"rows": harness.place(rows)}, backend.plan(layout))
     captured = backend.capture(second)
     for new in steps:
         count = sum(new)
         layout, rows, expected = sequences.step(new, padding=backend.bucket(count) - count)
-        found, again = (run({"rows": probe.place(rows)}, backend.plan(layout)) for run in (captured, eager))
-        probe.compare(found[:count], again[:count].cpu())
-        probe.compare(found[:count], expected)
+        found, again = (run({"rows": harness.place(rows)}, backend.plan(layout)) for run in (captured, eager))
+        harness.compare(found[:count], again[:count].cpu())
+        harness.compare(found[:count], expected)
 
 
-def _vocoder_chunk(probe: Probe) -> None:
+def _vocoder_chunk(harness: Harness) -> None:
     """State goes in and comes out as tuples, and a number on the host decides a shape."""
-    weight = probe.random(6, 5, 3)
-    convolve = probe.backend.conv1d(weight.float(), None)
+    weight = harness.random(6, 5, 3)
+    convolve = harness.backend.conv1d(weight.float(), None)
 
     def chunk(x: Tensor, kept: tuple[Tensor, ...], first: int) -> tuple[Tensor, tuple[Tensor, ...]]:
         x = torch.cat((*kept, x), dim=2)
         return convolve(x)[:, :, first:], (x[:, :, -2:],)
 
-    captured = probe.backend.capture(chunk)
+    captured = harness.backend.capture(chunk)
     for length, first in ((16, 0), (16, 0), (17, 0), (16, 3), (16, 0), (17, 0), (16, 3)):
-        x, before = probe.random(2, 5, length), probe.random(2, 5, 2)
-        found, (after,) = captured(probe.place(x), (probe.place(before),), first)
-        probe.compare(found, convolved(torch.cat((before, x), dim=2), weight)[:, :, first:])
-        probe.compare(after, x[:, :, -2:])
+        x, before = harness.random(2, 5, length), harness.random(2, 5, 2)
+        found, (after,) = captured(harness.place(x), (harness.place(before),), first)
+        harness.compare(found, convolved(torch.cat((before, x), dim=2), weight)[:, :, first:])
+        harness.compare(after, x[:, :, -2:])
 
 
 CHECKS = [

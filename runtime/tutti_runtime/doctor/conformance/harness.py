@@ -1,4 +1,4 @@
-"""What every check is made of: seeded inputs, and a comparison whose tolerance follows the dtype."""
+"""What every check uses: seeded inputs, and a comparison whose tolerance depends on the dtype."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Mismatch(AssertionError):
     """A device gave something other than the reference."""
 
 
-class Probe:
+class Harness:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.generator = torch.Generator().manual_seed(0)
@@ -31,7 +31,7 @@ class Probe:
         return self.rounded(torch.randn(shape, generator=self.generator) * scale)
 
     def place(self, x: Tensor) -> Tensor:
-        """Narrowed on the host first, as some devices have no float64."""
+        """Converts to float32 on the host first, as some devices have no float64."""
         return self.backend.place(x.float() if x.is_floating_point() else x)
 
     def compare(self, found: Tensor, expected: Tensor) -> None:
@@ -63,8 +63,8 @@ class Check:
     # The method of `Backend` that it is about.
     operation: str
     case: str
-    body: Callable[[Probe], None]
-    # Whether it goes past 2,048 rows, which takes an interpreter or a simulator long.
+    body: Callable[[Harness], None]
+    # Whether it goes past 2,048 rows, which is slow in an interpreter or a simulator.
     long: bool = False
 
     @property
@@ -73,17 +73,17 @@ class Check:
 
     def run(self, backend: Backend) -> float:
         """The largest error, as a share of the tolerance."""
-        probe = Probe(backend)
+        harness = Harness(backend)
         with torch.no_grad():
-            self.body(probe)
-        return probe.worst
+            self.body(harness)
+        return harness.worst
 
 
 def checks(operation: str, body: Callable[..., None], case: str, *sizes: tuple[object, ...]) -> list[Check]:
-    """One check for each tuple of `sizes`, which `body` takes after the probe, and which fill in `case`."""
+    """One check for each tuple of `sizes`, which `body` takes after the harness, and which fill in `case`."""
 
     def check(size: tuple[object, ...]) -> Check:
         long = any(isinstance(number, int) and number > 2048 for number in size)
-        return Check(operation, case.format(*size), lambda probe: body(probe, *size), long)
+        return Check(operation, case.format(*size), lambda harness: body(harness, *size), long)
 
     return [check(size) for size in sizes]

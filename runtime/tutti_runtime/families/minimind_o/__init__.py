@@ -1,1 +1,1 @@
-"""What MiniMind-O's stages share."""
+"""MiniMind-O's spec, its tiny checkpoint, and the code that its stages share."""

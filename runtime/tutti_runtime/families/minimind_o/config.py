@@ -9,11 +9,11 @@ from tutti_runtime.layers.config import DecoderConfig
 BRIDGE = "minimind_o.bridge"
 
 END_TOKEN = 2
-# "<think>\n" at the end of a prompt, and "</think>\n\n". The talker reads the rows between in silence.
+# "<think>\n" at the end of a prompt, and "</think>\n\n". The talker does not speak the tokens between.
 THINK_START = (25, 234)
 THINK_END = (26, 234, 234)
 
-# The authors' values for what the weights' shapes do not tell.
+# The authors' values for settings that the weights' shapes do not reveal.
 _DEFAULTS = {
     "max_position_embeddings": 32768,
     "rope_theta": 1e6,

@@ -1,4 +1,4 @@
-"""Mimi's checkpoint, whose encoder the talker reads, and whose decoder code2wav does."""
+"""Opens the checkpoint of the Mimi codec. The talker uses its encoder, and code2wav its decoder."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ CODES = "mimi.codes"
 CODEBOOKS = 8
 CODE_COUNT = 2048
 
-# What the talker's codes and the streamed decoder take for granted.
+# What the talker's codes and the streamed decoder assume.
 _REQUIRED = {
     "codebook_size": CODE_COUNT,
     "audio_channels": 1,
@@ -37,6 +37,6 @@ def open_mimi(settings: ModelSettings) -> tuple[Any, Checkpoint]:
                 f"The codec {files.name} has the {key} {quoted(value)}, where MiniMind-O needs {wanted!r}. "
                 "Give --codec-model a copy of kyutai/mimi."
             )
-    # Left to the file, this could name a kernel on the hub, which transformers would fetch and run.
+    # If taken from the file, this could name a kernel on the hub, which transformers would fetch and run.
     stored["attn_implementation"] = "sdpa"
     return MimiConfig(**stored), Checkpoint(files)

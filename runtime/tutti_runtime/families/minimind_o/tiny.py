@@ -1,4 +1,4 @@
-"""Dense MiniMind-O, without its frozen encoders."""
+"""Builds a tiny dense MiniMind-O checkpoint, without its audio and vision encoders."""
 
 import json
 import math
@@ -31,7 +31,7 @@ _Shapes = dict[str, tuple[int, ...]]
 
 
 def save_minimind_o(folder: Path, config: dict[str, Any] = TINY, adapter_rank: int = 16) -> Path:
-    """Pickled bfloat16, as published. No id that would end the speech is ever among the likeliest."""
+    """Pickled bfloat16, as published. No id that would end the speech is ever likely."""
     generator, weights = torch.Generator().manual_seed(0), {}
     for name, shape in (_thinker(config) | _talker(config, adapter_rank)).items():
         noise = torch.randn(shape, generator=generator)
@@ -69,11 +69,11 @@ def _talker(config: dict[str, Any], rank: int) -> _Shapes:
     for name, width in (("talker.embed_proj", config["hidden_size"]), ("talker.codec_proj", hidden)):
         shapes |= _biased(f"{name}.0", width, width) | _biased(f"{name}.2", hidden, width)
         shapes[f"{name}.3.weight"] = (hidden,)
-    for lane in range(CODEBOOKS):
-        shapes[f"talker.embed_tokens.adapters.{lane}.0.weight"] = (_AUDIO_IDS, rank)
-        shapes[f"talker.embed_tokens.adapters.{lane}.2.weight"] = (hidden, rank)
-        shapes[f"talker.lm_head.adapters.{lane}.0.weight"] = (rank, hidden)
-        shapes[f"talker.lm_head.adapters.{lane}.2.weight"] = (_AUDIO_IDS, rank)
+    for codebook in range(CODEBOOKS):
+        shapes[f"talker.embed_tokens.adapters.{codebook}.0.weight"] = (_AUDIO_IDS, rank)
+        shapes[f"talker.embed_tokens.adapters.{codebook}.2.weight"] = (hidden, rank)
+        shapes[f"talker.lm_head.adapters.{codebook}.0.weight"] = (rank, hidden)
+        shapes[f"talker.lm_head.adapters.{codebook}.2.weight"] = (_AUDIO_IDS, rank)
     return shapes | {
         "talker.embed_tokens.base.weight": (_AUDIO_IDS, hidden),
         "talker.lm_head.base.weight": (_AUDIO_IDS, hidden),

@@ -1,4 +1,4 @@
-"""Mimi, in the layout of kyutai/mimi."""
+"""Builds a tiny checkpoint of the Mimi codec, in the layout of kyutai/mimi."""
 
 import json
 import math
@@ -48,12 +48,12 @@ def save_tiny_mimi(folder: Path) -> Path:
 
 
 def _published(name: str) -> str:
-    """The files predate the split of transformers' model into two halves."""
+    """The published name, from before transformers split the model into an encoder and a decoder."""
     return re.sub(r"^(encoder|decoder)\.", "", name).replace("_seanet", "")
 
 
 def _weight(name: str, noise: Tensor) -> Tensor:
-    """Large enough that every layer shows in the sound, which stays within full scale."""
+    """Large enough that every layer affects the audio, and small enough that it does not clip."""
     if name.endswith("embed_sum"):
         return 0.4 * noise
     if name.endswith(("cluster_usage", "initialized")):

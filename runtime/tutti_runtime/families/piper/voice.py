@@ -1,4 +1,4 @@
-"""Finding and reading a Piper voice, whose graph the talker and code2wav each run half of."""
+"""Finding and reading a Piper voice, whose ONNX graph is split between the talker and code2wav."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,7 +26,7 @@ _DECODER_ENTRY = "dec.conv_pre.weight"
 @dataclass(frozen=True)
 class VoiceGraph:
     model: onnx.ModelProto
-    # The value where the two halves meet, of shape [1, width, rows].
+    # The value where the two halves meet, of shape [1, width, latent frames].
     latent: str
     width: int
 
@@ -76,7 +76,7 @@ def find_voices(asked: Sequence[str]) -> list[Voice]:
 
 
 def latent_spec(widths: Iterable[int]) -> TensorSpec:
-    """What passes between the halves of voices whose latents have these widths."""
+    """The tensor that the talker sends to code2wav, for voices whose latents have these widths."""
     distinct = sorted(set(widths))
     if len(distinct) > 1:
         raise SetupError(

@@ -1,4 +1,4 @@
-"""Qwen-Image, as diffusers saves it."""
+"""Builds a tiny Qwen-Image checkpoint, in the layout that diffusers saves."""
 
 from pathlib import Path
 from typing import Any, TypeVar
@@ -81,12 +81,12 @@ def save_qwen_image(
             "out_hidden_size": 16,
         },
     )
-    stock: Any = diffusers  # Its types hide that its models are torch's modules.
-    stock.QwenImagePipeline(
+    untyped: Any = diffusers  # Its type hints do not show that its models are torch modules.
+    untyped.QwenImagePipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**_SCHEDULE),
-        vae=seeded(stock.AutoencoderKLQwenImage(**vae)).bfloat16(),
+        vae=seeded(untyped.AutoencoderKLQwenImage(**vae)).bfloat16(),
         text_encoder=seeded(transformers.Qwen2_5_VLForConditionalGeneration(config)).bfloat16(),
         tokenizer=tokenizer,
-        transformer=seeded(stock.QwenImageTransformer2DModel(**denoiser)).bfloat16(),
+        transformer=seeded(untyped.QwenImageTransformer2DModel(**denoiser)).bfloat16(),
     ).save_pretrained(folder)
     return folder

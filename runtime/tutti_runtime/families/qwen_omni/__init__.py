@@ -1,1 +1,1 @@
-"""What the stages of Qwen2.5-Omni and Qwen3-Omni share."""
+"""The multimodal Qwen models: their specs, tiny checkpoints, and the tensor names that their stages share."""

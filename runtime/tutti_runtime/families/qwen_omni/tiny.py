@@ -1,4 +1,4 @@
-"""Qwen2.5-VL, Qwen2.5-Omni and Qwen3-Omni.
+"""Builds tiny checkpoints of Qwen2.5-VL, Qwen2.5-Omni and Qwen3-Omni.
 
 A weight depends only on its name and shape, so an override of the config leaves the others as they were.
 """
@@ -31,7 +31,7 @@ MODELS = {
 
 _SHARD_BYTES = 1 << 30
 _EMBEDDING = re.compile(r"(embed_tokens|codec_embed|code(c)?_embedding(\.\d+)?)\.weight")
-# The published checkpoints hold this buffer, which transformers ignores and computes afresh.
+# The published checkpoints hold this buffer, which transformers ignores and computes again.
 _STORED_FREQUENCIES = "token2wav.code2wav_dit_model.rotary_embed.inv_freq"
 _TRANSPOSED = re.compile(r"\.ups\.|code2wav\.(upsample\.\d+\.0|decoder\.\d+\.block\.1)\.conv\.")
 

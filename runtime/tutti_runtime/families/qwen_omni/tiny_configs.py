@@ -1,4 +1,4 @@
-"""The JSON files of tiny Qwen checkpoints, spelled as the published ones are."""
+"""The JSON files of tiny Qwen checkpoints, with the same keys as the published ones."""
 
 from typing import Any
 
@@ -61,7 +61,7 @@ def _decoder(vocabulary: int, width: int, layers: int, rope_scaling: Json | None
         "hidden_act": "silu",
         "max_position_embeddings": CONTEXT,
         "rms_norm_eps": 1e-6,
-        # Far below the real 1e6: with eight frequencies, the last axis would hardly turn.
+        # Far below the real 1e6: with eight frequencies, the last axis would hardly rotate.
         "rope_theta": 100.0,
         "rope_scaling": rope_scaling,
         "sliding_window": 32768,
@@ -275,7 +275,7 @@ def model_config(kind: str, overrides: Json | None = None) -> Json:
 
 
 def _unread_fields(config: Json) -> Json:
-    """What the published files also hold, and a loader must put up with: second names, and leftovers."""
+    """Aliases and unused keys that the published files contain, and that a loader must accept."""
     if "thinker_config" not in config:
         return {}
     audio: Json = {"num_hidden_layers": config["thinker_config"]["audio_config"]["encoder_layers"]}
