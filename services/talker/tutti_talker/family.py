@@ -1,4 +1,4 @@
-"""What the talker's service asks of a model family."""
+"""The interface that a model family implements for the talker."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -21,10 +21,10 @@ class TalkerFamily(ABC):
 
     @abstractmethod
     def talk(self, start: TalkStart, rows: AsyncIterator[Rows]) -> AsyncGenerator[TalkResponse, None]:
-        """Yields `accepted` before it reads a row, and `done` last. Closing the generator frees all it holds.
+        """Yields `accepted` before it reads any input, and `done` last. Closing it frees its resources.
 
         The service has checked the voice and the ranges of `sampling` and `speed`, and has set the seed.
-        It cuts large frames into pieces.
+        The service also splits large frames to fit gRPC's message limit.
         """
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""What the talkers that run on the shared engine have in common."""
+"""The base classes of the autoregressive talkers, which run on the shared engine."""

@@ -1,4 +1,4 @@
-"""A talker family on the shared engine. A subclass names its network and its kind of speech."""
+"""A talker family on the shared engine. A subclass names its network class and its request class."""
 
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -56,26 +56,26 @@ class EngineTalker(TalkerFamily, Generic[Net]):
         sampling.refuse(start.sampling, ("stop", "logprobs"), f"{name}'s talker")
         if start.HasField("speed") and start.speed != 1:
             raise InvalidRequestError(f"{name} cannot change its speed. Leave it out.", param="speed")
-        speech = self._speech(start)
+        request = self._new_request(start)
         yield TalkResponse(accepted=TalkAccepted())
-        async with contextlib.aclosing(self._loop.stream(speech, speech.updates(rows))) as responses:
+        async with contextlib.aclosing(self._loop.stream(request, request.updates(rows))) as responses:
             async for response in responses:
                 yield response
 
     def current_load(self) -> StageLoad:
         return self._engine.load()
 
-    def _speech(self, start: TalkStart) -> SpeechRequest[Net]:
+    def _new_request(self, start: TalkStart) -> SpeechRequest[Net]:
         return self.speech_type(start, self._network, self._engine.max_model_len)
 
     def _warm_up(self) -> None:
         profile = self._network.profile
         prompt = [*profile.lead_token_ids, *profile.warm_up_prompt]
         tokens = torch.tensor(prompt + [0] * _WARM_UP_STEPS)[:, None]
-        made_up = {spec.name: torch.ones(len(tokens), spec.width) for spec in profile.takes}
-        speech = self._speech(TalkStart(sampling=Sampling(ignore_eos=True, max_tokens=_WARM_UP_STEPS)))
+        dummy = {spec.name: torch.ones(len(tokens), spec.width) for spec in profile.takes}
+        request = self._new_request(TalkStart(sampling=Sampling(ignore_eos=True, max_tokens=_WARM_UP_STEPS)))
         try:
-            speech.receive(Rows(made_up | {TOKEN_IDS.name: tokens}, "", len(prompt), False))
+            request.receive(Rows(dummy | {TOKEN_IDS.name: tokens}, "", len(prompt), False))
         except InvalidRequestError as error:
             raise SetupError("The talker's context holds no prompt at all. Raise --max-model-len.") from error
-        self._engine.run_alone(speech)
+        self._engine.run_alone(request)

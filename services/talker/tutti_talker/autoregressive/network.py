@@ -1,4 +1,4 @@
-"""What a talker that runs on the engine says about its model."""
+"""The interface of an autoregressive talker's model, and helpers for building one."""
 
 import math
 from abc import ABC, abstractmethod
@@ -27,22 +27,22 @@ class TalkerSpec:
     # The thinker's states first, then POSITIONS and TOKEN_IDS if the model reads them.
     takes: Sequence[TensorSpec]
     gives: TensorSpec
-    frame_seconds: float
+    frame_seconds: float  # Of one codec frame.
     sampling: Sampling
-    # The ids that the head scores, and how many of them a vocoder can read.
+    # How many ids the head scores, and how many of those are codes that a vocoder can decode.
     vocabulary_size: int
     codebook_size: int
     end_ids: Collection[int]
-    # How many of a frame's codes come from the head. A predictor adds the others.
+    # How many codebooks the head samples. A code predictor adds the others.
     lanes: int = 1
-    # The id that the model knows each voice by, the default first.
+    # The model's id for each voice. The default voice comes first.
     voices: Mapping[str, int] = field(default_factory=dict)
     # The tokens whose embeddings the thinker sends ahead of its prompt.
     lead_token_ids: Sequence[int] = ()
-    # The lead tokens that follow the text: one once, the other for ever. Without them the thinker must go
-    # on sending rows, and is given credit for that.
+    # The end token and the padding token that follow the text, both lead tokens. Without them the thinker
+    # must keep sending rows after its text, and is given credit for that.
     text_ending: tuple[int, int] | None = None
-    # The ids beside the reply's first row, if the model waits for that row before its first choice.
+    # The ids paired with the reply's first row, if the model needs that row before it first samples.
     start_ids: tuple[int, ...] | None = None
     # The tokens of a short prompt that the model accepts.
     warm_up_prompt: Sequence[int] = (0, 0)
@@ -77,8 +77,8 @@ def default_first(voices: Mapping[str, int], default: str) -> dict[str, int]:
 
 
 def guarded_head(weight: Tensor, allowed: Collection[int], backend: Backend) -> Op:
-    """Logits in which only `allowed` can win. One sum bans the rest, at no cost to the sampler."""
-    bans = torch.full((len(weight),), -math.inf)
-    bans[list(allowed)] = 0
-    linear, bans = backend.linear(weight), backend.place(bans)
-    return lambda hidden: linear(hidden) + bans
+    """An output head whose logits are -inf outside `allowed`. One addition does it, not the sampler."""
+    mask = torch.full((len(weight),), -math.inf)
+    mask[list(allowed)] = 0
+    linear, mask = backend.linear(weight), backend.place(mask)
+    return lambda hidden: linear(hidden) + mask

@@ -1,4 +1,4 @@
-"""The output side of a talker's request: its draws, its frames, resuming and finishing."""
+"""A talker's request in the engine: sampling codes, sending codec frames, resuming and finishing."""
 
 import functools
 import math
@@ -23,16 +23,16 @@ from tutti_talker.autoregressive.streaming_input import Ids, StreamingInputReque
 
 
 class SpeechRequest(StreamingInputRequest, Generic[Net]):
-    """As it stands, each step chooses one whole frame. A family whose codebooks lag overrides that."""
+    """By default each step samples one whole codec frame. A family with a delay pattern overrides that."""
 
     def __init__(self, start: TalkStart, network: Net, max_model_len: int) -> None:
         super().__init__(profile := network.profile, max_model_len)
         self.network = network
         self.voice = profile.voices.get(choose_voice(start.voice, list(profile.voices)), 0)
         self.sampling = sampling.with_defaults(start.sampling, profile.sampling, NEUTRAL)
-        # The ids that each step chose.
+        # The ids that each step sampled.
         self.steps: list[Ids] = []
-        # The first lane's ids so far, each of which takes the repetition penalty once.
+        # The first codebook's ids so far. The repetition penalty applies once to each.
         self.history: dict[int, int] = {}
         self._chosen: list[Counter[int]] = [Counter() for _ in range(profile.lanes)]
         stop_ids = (i for i in self.sampling.stop_token_ids if i < profile.vocabulary_size)
@@ -44,16 +44,17 @@ class SpeechRequest(StreamingInputRequest, Generic[Net]):
         self.force()
 
     def force(self) -> None:
-        """Records the steps that the resumed frames settle."""
+        """Records the frames of a resumed request as steps, so that they are not sampled again."""
         for codes in self.forced:
             self.record(codes)
 
     def lane_draws(self) -> Sequence[SampleSpec | None]:
-        draws = [self.draw(0, self.history)]
-        return [*draws, self.draw(1, {})] if self.network.predictor else draws
+        """How to sample each codebook (`lane`) at this step. The code predictor gets one entry."""
+        specs = [self.draw(0, self.history)]
+        return [*specs, self.draw(1, {})] if self.network.predictor else specs
 
     def frame(self, index: int) -> Ids | None:
-        """That frame's codes, once all are chosen."""
+        """That codec frame's codes, or None until all are sampled."""
         return self.steps[index] if index < len(self.steps) else None
 
     def draws(self) -> Sequence[SampleSpec | None]:
@@ -106,8 +107,8 @@ def _resumed_codes(resume: TalkResume, profile: TalkerSpec) -> list[Ids]:
     spec, size = profile.gives, profile.codebook_size
     reader = RowReader([spec])
     found = (reader.read(frame) for frame in resume.frames)
-    codes = [tuple(row) for rows in found if rows for row in rows.tensors[spec.name].long().tolist()]
-    if len(codes) != resume.position or not all(0 <= code < size for row in codes for code in row):
+    codes = [tuple(ids) for part in found if part for ids in part.tensors[spec.name].long().tolist()]
+    if len(codes) != resume.position or not all(0 <= code < size for ids in codes for code in ids):
         raise InvalidRequestError(
             f"To resume at row {resume.position}, send that many rows of {spec.name}, each code below "
             f"{size}. There are {len(codes)}.",

@@ -1,4 +1,4 @@
-"""The input side of a talker's request in the engine, which follows the thinker row by row."""
+"""The input side of a talker's request: the thinker's rows, which keep arriving while the talker runs."""
 
 import functools
 from abc import abstractmethod
@@ -20,11 +20,11 @@ from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.frames import Rows
 from tutti_talker.autoregressive.network import POSITIONS, TOKEN_IDS, TalkerSpec
 
-# The talker asks for this many rows ahead, so that the thinker makes them in chunks and before they are due.
+# The talker asks for this many rows ahead, so that the thinker computes them in chunks and early enough.
 _CREDIT_ROWS = 32
 
 Ids = tuple[int, ...]
-# Time, height and width.
+# M-RoPE's time, height and width.
 Position = list[float]
 
 
@@ -38,21 +38,21 @@ class Row(NamedTuple):
 
 
 class StreamingInputRequest(Request[TalkResponse]):
-    """An input pairs one of the thinker's rows with the talker's own ids, and runs once both are known.
+    """Each input pairs one of the thinker's rows with the talker's own ids, and runs once both are known.
 
-    Until then the request sits out. Padding in place of a late row would change the speech.
+    Until then the request is not scheduled. Padding in place of a late row would change the speech.
     """
 
     def __init__(self, profile: TalkerSpec, max_model_len: int) -> None:
         super().__init__(Clock())
         self.profile = profile
-        # The embeddings of the lead tokens, by token.
+        # The embeddings of `profile.lead_token_ids`, by token id.
         self.lead: dict[int, Row] = {}
-        # Ids that wait for a row of the reply, and rows that wait for ids.
+        # The talker's ids that wait for a row of the reply, and the reply's rows that wait for ids.
         self.unpaired: deque[Ids] = deque([profile.start_ids] if profile.start_ids else [])
-        self._text: deque[Row] = deque()
+        self._reply_rows: deque[Row] = deque()
         self.next_position = 0.0
-        # How many inputs the prompt made. 0 until all of it has come.
+        # How many inputs came from the prompt. 0 until the whole prompt has arrived.
         self.prompt_inputs = 0
         # All are kept, since a preempted request computes them again.
         self._inputs: list[tuple[Tensor, Ids, Position]] = []
@@ -90,12 +90,12 @@ class StreamingInputRequest(Request[TalkResponse]):
 
     @property
     def choice_is_due(self) -> bool:
-        """The last input that is known leads to a choice."""
+        """Whether a token is to be sampled after the last known input."""
         return self.prompt_inputs > 0 and not self.unpaired
 
     @property
     def runnable(self) -> bool:
-        # If it lost its blocks while it waited, it would take them back only to wait and lose them again.
+        # A preempted request is not recomputed until it can sample. It would only be preempted again.
         preempted = self.cached is not None and not self.blocks
         return super().runnable and (self.choice_is_due or not preempted)
 
@@ -106,7 +106,7 @@ class StreamingInputRequest(Request[TalkResponse]):
 
     @property
     def starved(self) -> bool:
-        """No choice will come again: the context is full, or there are no more rows. Ask after `advance`."""
+        """It can never sample again: the context is full, or no more rows come. Valid after `advance`."""
         return not self.choice_is_due and (len(self.keys) == self._max_inputs or not self._more_rows)
 
     async def updates(self, incoming: AsyncIterator[Rows]) -> AsyncIterator[Update]:
@@ -116,20 +116,20 @@ class StreamingInputRequest(Request[TalkResponse]):
         yield self.end_input
 
     def receive(self, rows: Rows) -> None:
-        leads = self.profile.lead_token_ids
+        lead_ids = self.profile.lead_token_ids
         self.prompt_rows = self.prompt_rows or rows.prompt_rows
-        if self.prompt_rows <= len(leads):
+        if self.prompt_rows <= len(lead_ids):
             raise InvalidRequestError(
-                f"A frame's prompt_rows is {self.prompt_rows}. It must count the talker's {len(leads)} lead "
-                "rows and a prompt of at least one row."
+                f"A frame's prompt_rows is {self.prompt_rows}. It must count the talker's {len(lead_ids)} "
+                "lead rows and a prompt of at least one row."
             )
         for row in self._split(rows):
-            if self._received < len(leads):
-                self.lead[leads[self._received]] = row
+            if self._received < len(lead_ids):
+                self.lead[lead_ids[self._received]] = row
             elif self._received < self.prompt_rows:
                 self.read_prompt(row)
-            elif len(self.keys) + len(self._text) < self._max_inputs:  # Later ones could never be read.
-                self._text.append(row)
+            elif len(self.keys) + len(self._reply_rows) < self._max_inputs:  # Later ones could never be read.
+                self._reply_rows.append(row)
             self._received += 1
             if self._received == self.prompt_rows:
                 self.close_prompt()
@@ -139,7 +139,7 @@ class StreamingInputRequest(Request[TalkResponse]):
         self._more_rows = False
         if self.profile.text_ending and not self.silent:
             end, self._padding = (self.lead[token] for token in self.profile.text_ending)
-            self._text.append(end)
+            self._reply_rows.append(end)
 
     def inputs(self, start: int, stop: int) -> Inputs:
         states, ids, positions = zip(*self._inputs[start:stop], strict=True)
@@ -150,9 +150,9 @@ class StreamingInputRequest(Request[TalkResponse]):
         }
 
     def advance(self) -> None:
-        """Adds the inputs that have become known, and asks for the rows of those to come."""
+        """Adds the inputs that have become known, and gives the thinker credit for more rows."""
         while self.unpaired and len(self.keys) < self._max_inputs:
-            if (row := self._text.popleft() if self._text else self._padding) is None:
+            if (row := self._reply_rows.popleft() if self._reply_rows else self._padding) is None:
                 break
             self.read_reply(row, self.unpaired.popleft())
         if self.prompt_rows and not self.profile.text_ending:
@@ -170,5 +170,5 @@ class StreamingInputRequest(Request[TalkResponse]):
         for state, data, token, position in zip(
             states, states.view(torch.uint8).numpy(), tokens, positions, strict=True
         ):
-            # A copy, so that a row that is kept does not hold on to a frame of rows that are not.
+            # A copy, since a view of one row would keep the memory of the whole message.
             yield Row(state.clone(), content_key(data.tobytes()), token, position)

@@ -1,6 +1,6 @@
 """Qwen2.5-Omni's talker: the thinker's states in, one code a step out.
 
-It reads the thinker's whole prompt, then the voice's token, then one row of the reply beside each code.
+It reads the thinker's whole prompt, then the voice's token, then one row of the reply with each code.
 """
 
 import torch.nn.functional as F
@@ -31,7 +31,7 @@ from tutti_talker.autoregressive.network import (
 from tutti_talker.autoregressive.speech_request import SpeechRequest
 from tutti_talker.autoregressive.streaming_input import Ids, Row
 
-# The id beside a row of the prompt. It embeds as zeros.
+# The id paired with a row of the prompt. It embeds as zeros.
 _NO_CODE = -1
 
 
@@ -45,10 +45,10 @@ class Network(TalkerNetwork):
         self.pad, start, end, mask = (
             talker[f"tts_codec_{name}_token_id"] for name in ("pad", "start", "end", "mask")
         )
-        # The authors' penalty counts the ids that stand for the prompt, one of which also ends the speech.
+        # The authors' repetition penalty counts the prompt's placeholder ids. `pad` also ends the speech.
         self.penalized = (mask, self.pad, start)
-        # The head scores more ids than the vocoder's table has rows.
-        codebook = min(vocabulary, config["token2wav_config"]["dit_config"]["num_embeds"] + 1)
+        # The head scores more ids than the vocoder's embedding table has.
+        codebook_size = min(vocabulary, config["token2wav_config"]["dit_config"]["num_embeds"] + 1)
         voices = default_first(_voice_tokens(files), "chelsie")
         ending = talker["tts_text_end_token_id"], talker["tts_text_pad_token_id"]
         self.profile = TalkerSpec(
@@ -58,7 +58,7 @@ class Network(TalkerNetwork):
             frame_seconds=0.02,
             sampling=Sampling(temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05, max_tokens=4096),
             vocabulary_size=vocabulary,
-            codebook_size=codebook,
+            codebook_size=codebook_size,
             end_ids=(self.pad, end),
             voices=voices,
             lead_token_ids=[*voices.values(), *ending],
@@ -73,7 +73,7 @@ class Network(TalkerNetwork):
             checkpoint, backend, {"talker.thinker_to_talker_proj": sizes.hidden}, width, bias=True
         )
         head = checkpoint.take("talker.codec_head.weight", vocabulary, sizes.hidden)
-        self._head = guarded_head(head, {*range(codebook), self.pad, end} - {start}, backend)
+        self._head = guarded_head(head, {*range(codebook_size), self.pad, end} - {start}, backend)
         self.decoder = Decoder(sizes, checkpoint, "talker.model", backend)
         checkpoint.finish(lambda name: not name.startswith("talker."))
 
@@ -101,19 +101,19 @@ class Qwen25SpeechRequest(SpeechRequest[Network]):
     def __init__(self, start: TalkStart, network: Network, max_model_len: int) -> None:
         super().__init__(start, network, max_model_len)
         self.history.update(dict.fromkeys(network.penalized, 1))
-        self._past_prompt = 0.0
+        self._prompt_end = 0.0
 
     def read_prompt(self, row: Row) -> None:
         self.add(row, (_NO_CODE,), row.position)
-        self._past_prompt = max(self._past_prompt, self.next_position)
+        self._prompt_end = max(self._prompt_end, self.next_position)
 
     def close_prompt(self) -> None:
         self.add(self.lead[self.voice], (self.network.pad,))
 
     def read_reply(self, row: Row, ids: Ids) -> None:
         self.add(row, ids)
-        # The codes follow the prompt's largest position. After a video with sound that may not be its last.
-        self.next_position = max(self.next_position, self._past_prompt)
+        # The codes follow the prompt's largest position. After a video with sound, that may not be its last.
+        self.next_position = max(self.next_position, self._prompt_end)
 
 
 class Qwen25OmniTalker(EngineTalker[Network]):

@@ -1,4 +1,4 @@
-"""English readings for what espeak-ng would spell out, or say in the written order."""
+"""English text normalization: the prices, signs and abbreviations that espeak-ng would read badly."""
 
 import re
 import unicodedata
@@ -22,7 +22,7 @@ _SIGNS = {
     OPEN: "open bracket",
     CLOSE: "close bracket",
 }
-_PARTS = ("half", "third", "quarter", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
+_DENOMINATORS = ("half", "third", "quarter", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
 _DEGREES = {"C": "Celsius", "F": "Fahrenheit"}
 _TEMPERATURE = re.compile(r"°([CF])\b")
 _CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "₹": "rupee"}
@@ -46,7 +46,7 @@ class EnglishNormalizer:
     """Rewrites a stream of words."""
 
     def __init__(self) -> None:
-        # The unit of a price, held since it is said after any "million".
+        # The unit of a price, held back because it is said after a "million" that may follow.
         self._unit = ""
         self._after_whole_number = False
 
@@ -74,8 +74,8 @@ class EnglishNormalizer:
 
 
 def _fraction(sign: str) -> list[str]:
-    above, below = unicodedata.normalize("NFKC", sign).split("⁄")
-    return [above, _PARTS[int(below) - 2] + "s" * (above != "1")]
+    numerator, denominator = unicodedata.normalize("NFKC", sign).split("⁄")
+    return [numerator, _DENOMINATORS[int(denominator) - 2] + "s" * (numerator != "1")]
 
 
 def _price(price: re.Match[str]) -> str:

@@ -1,4 +1,4 @@
-"""Removes the markup that spans several words: HTML tags, entities and links' targets."""
+"""Removes the markup that spans several words: HTML tags, entities and the URLs of markdown links."""
 
 import html
 
@@ -17,12 +17,12 @@ _MARKUP = regex.compile(
     regex.VERBOSE,
 )
 _BLOCK_TAG = regex.compile(r"</?(?:p|br|hr|pre|div|li|h\d|t[rdh])\b")
-# Bounds both the wait for markup to close and the work for each character.
-_LONGEST = 500
+# Limits both how long text waits for markup to close, and the work for each character.
+_MAX_MARKUP_LENGTH = 500
 
 
 class MarkupFilter:
-    """Reads a character at a time, so how the text was split cannot matter."""
+    """Reads a character at a time, so the result does not depend on how the text was split."""
 
     def __init__(self) -> None:
         self._held = ""
@@ -31,14 +31,14 @@ class MarkupFilter:
         return "".join(map(self._read, text))
 
     def finish(self) -> str:
-        """What was held in case it became markup. A link's target that was cut short is still a target."""
+        """The text that was held back in case it was markup. A link's unfinished URL is dropped."""
         return "" if self._held.startswith("](") else self._held
 
     def _read(self, char: str) -> str:
         if not self._held and char not in _OPENERS:
             return char
         held, self._held = self._held, ""
-        match = _MARKUP.fullmatch(held + char, partial=True) if len(held) < _LONGEST else None
+        match = _MARKUP.fullmatch(held + char, partial=True) if len(held) < _MAX_MARKUP_LENGTH else None
         if match is None:
             return held + self._read(char)
         if match.partial:

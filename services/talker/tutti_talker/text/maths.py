@@ -1,34 +1,34 @@
-"""Finds the arithmetic inside one written word, where the same marks may also be markdown."""
+"""Finds the arithmetic inside one written word, where the same characters may also be markdown."""
 
 import unicodedata
 
 import regex
 
-RAISED, LOWERED = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ", "₀₁₂₃₄₅₆₇₈₉"
+SUPERSCRIPTS, SUBSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ", "₀₁₂₃₄₅₆₇₈₉"
 FRACTIONS = "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅐⅛⅜⅝⅞⅑⅒"
-# Brackets that change the result, and so are said.
+# Placeholders for brackets that change the result, and so are spoken.
 OPEN, CLOSE = "⟮", "⟯"
 
 # What may stand before and after an operator: a number, a bracket, or a letter on its own.
-_LEFT = rf"(?<=[\d)%{RAISED}{FRACTIONS}]|(?<![a-zA-Z])[a-zA-Zα-ω])"
+_LEFT = rf"(?<=[\d)%{SUPERSCRIPTS}{FRACTIONS}]|(?<![a-zA-Z])[a-zA-Zα-ω])"
 _RIGHT = r"(?=[-−+]?(?:[$€£]?\.?\d|[({√]|[a-zA-Zα-ω](?![a-zA-Z])))"
 _SUM = r"\((?P<sum>[\w.^]+(?:[-−+][\w.^]+)+)\)"
 _NUMBER_NEXT = r"(?=[-−]?[$€£]?\.?\d)"
 
 
-def _level(marks: regex.Match[str]) -> str:
+def _plain(marks: regex.Match[str]) -> str:
     return unicodedata.normalize("NFKC", marks[0])
 
 
-# These bring every way to write an operator down to one.
+# These reduce the many ways to write an operator to one.
 _SPELLINGS = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in (
         (r"(?<![\w)*])(\*+)([^*]+)\1(?=\w)", r"\2`"),
-        (rf"[{RAISED}]+/[{LOWERED}]+", lambda marks: f" {_level(marks)}"),
-        # After a longer word, or after none, a raised number is a footnote's.
-        (rf"(?<=[\d)]|(?<!\p{{L}})\p{{L}}{{1,3}})[{RAISED}]+", lambda marks: f"^{_level(marks)}`"),
-        (rf"[{RAISED}]+|[{LOWERED}]+", lambda marks: f" {_level(marks)} "),
+        (rf"[{SUPERSCRIPTS}]+/[{SUBSCRIPTS}]+", lambda marks: f" {_plain(marks)}"),
+        # A superscript is a power only after a number or a short name. Otherwise it marks a footnote.
+        (rf"(?<=[\d)]|(?<!\p{{L}})\p{{L}}{{1,3}})[{SUPERSCRIPTS}]+", lambda marks: f"^{_plain(marks)}`"),
+        (rf"[{SUPERSCRIPTS}]+|[{SUBSCRIPTS}]+", lambda marks: f" {_plain(marks)} "),
         (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})\b", r"\1*10^\2"),
         (rf"{_LEFT}\*\*{_RIGHT}", "^"),
         (rf"{_LEFT}[*·]{_RIGHT}|(?<=\d)\*(?=\w)|(?<=\w)\*(?=\d)", "×"),

@@ -13,14 +13,14 @@ from tutti_talker.text.markup import MarkupFilter
 from tutti_talker.text.unicode_filter import UnicodeFilter
 from tutti_talker.text.word_normalizer import BREAK, WordNormalizer
 
-MOST_CHARACTERS = 240
-# Phrases stay short until this many words are out: "Sure," ends before a long sentence can be written.
+MAX_CHARACTERS = 240
+# Phrases stay short until this many words are emitted: "Sure," is over before a long sentence is ready.
 _OPENING_WORDS = 3
-# An opening phrase of that many may end after an ordinary word, or before a joint, and at last anywhere.
-_MOST_OPENING_WORDS = 10
-# The opening plays for a second. Until this many are out, a clause or a late joint still ends a phrase.
-_HEAD_START = 6
-_MOST_OPENING_CHARACTERS = 80
+# From that length, an opening phrase may end at a natural pause. At this length it ends anywhere.
+_MAX_OPENING_WORDS = 10
+# The opening plays for only a second. So until this many words are emitted, a clause still ends a phrase.
+_EARLY_WORDS = 6
+_MAX_OPENING_CHARACTERS = 80
 
 _SENTENCE_MARKS, _CLAUSE_MARKS = (".", "!", "?"), (",", ";", ":")
 _MARKS = "".join(_SENTENCE_MARKS + _CLAUSE_MARKS)
@@ -31,19 +31,19 @@ def _words(text: str) -> frozenset[str]:
 
 
 # A speaker may pause before these.
-_JOINTS = _words(
+_PAUSE_BEFORE = _words(
     "and but or because that which who when where while if although since so as than with without in on at "
     "by for from to into about through between after before during"
 )
 # A speaker does not pause after these.
-_LEANING = _JOINTS | _words(
+_NO_PAUSE_AFTER = _PAUSE_BEFORE | _words(
     "a an the of is are was were be been am has have had do does did will would can could should may might "
     "must not no my your his her its our their this these those some any each every very most more such i"
 )
-# Abbreviations that something always follows.
-_LEADING = _words("Dr Mr Mrs Ms Mx Prof Rev Hon Gen Gov Sen Capt Col Lt Sgt Mt vs")
+# Abbreviations that never end a sentence.
+_TITLES = _words("Dr Mr Mrs Ms Mx Prof Rev Hon Gen Gov Sen Capt Col Lt Sgt Mt vs")
 # Abbreviations that may also end a sentence. So may initials, and letters with dots such as "U.S."
-_TRAILING = _words(
+_SUFFIXES = _words(
     "etc al Inc Ltd Co Corp Jr Sr St Ave Rd Blvd Dept ft lb lbs oz "
     "Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec"
 )
@@ -55,7 +55,7 @@ _SENTENCE_OPENERS = _words(
     "However Then When What Why How Who His Her Their Our Your My For As Also Please"
 )
 _LIST_NUMBER = re.compile(r"\d{1,3}\.")
-_SAID_SYMBOL = re.compile(r"[&%+=/@°±×÷−≈≠≤≥√∞§$€£¥₹¢]")
+_SPOKEN_SYMBOL = re.compile(r"[&%+=/@°±×÷−≈≠≤≥√∞§$€£¥₹¢]")
 
 
 @dataclass(frozen=True)
@@ -69,30 +69,30 @@ class Phraser:
 
     def __init__(self, language: str = "en") -> None:
         self._markup = MarkupFilter()
-        self._scripts = UnicodeFilter(language)
+        self._unicode = UnicodeFilter(language)
         self._words = WordNormalizer()
         self._english = EnglishNormalizer() if language == "en" else None
-        self._cutter = _Cutter(english=language == "en")
+        self._segmenter = _Segmenter(english=language == "en")
 
     @property
     def left_out(self) -> list[str]:
-        """The scripts met so far that the language cannot say."""
-        return self._scripts.left_out
+        """The scripts (writing systems) seen so far that the language cannot speak."""
+        return self._unicode.left_out
 
     def push(self, text: str) -> list[Phrase]:
-        return self._cut(self._words.push(self._scripts.push(self._markup.push(text))))
+        return self._cut(self._words.push(self._unicode.push(self._markup.push(text))))
 
     def finish(self) -> list[Phrase]:
-        tail = self._scripts.push(self._markup.finish()) + self._scripts.finish()
+        tail = self._unicode.push(self._markup.finish()) + self._unicode.finish()
         return self._cut([*self._words.push(f"{tail} "), BREAK])
 
     def _cut(self, words: list[str]) -> list[Phrase]:
         if self._english:
             words = [said for word in words for said in self._english.read(word)]
-        return self._cutter.push(words)
+        return self._segmenter.push(words)
 
 
-class _Cutter:
+class _Segmenter:
     def __init__(self, english: bool) -> None:
         self._english = english
         self._held: list[str] = []
@@ -105,7 +105,7 @@ class _Cutter:
         for word in words:
             if word == BREAK:
                 self._cut(ends_sentence=True)
-            elif any(map(str.isalnum, word)) or _SAID_SYMBOL.search(word):
+            elif any(map(str.isalnum, word)) or _SPOKEN_SYMBOL.search(word):
                 self._add(word)
             elif self._held and word[-1] in _MARKS and self._held[-1][-1] not in _MARKS:
                 self._held[-1] += word[-1]
@@ -119,7 +119,7 @@ class _Cutter:
 
     @property
     def _early(self) -> bool:
-        return self._words_out < _HEAD_START
+        return self._words_out < _EARLY_WORDS
 
     def _length(self) -> int:
         return sum(map(len, self._held)) + len(self._held)
@@ -127,8 +127,8 @@ class _Cutter:
     def _add(self, word: str) -> None:
         if self._held:
             self._cut_before(word)
-        # Room is left for a mark that may be added at the end.
-        while self._length() + len(word) >= MOST_CHARACTERS:
+        # Room is left for a punctuation mark that may be added at the end.
+        while self._length() + len(word) >= MAX_CHARACTERS:
             self._cut(self._best_pause())
         if self._numbers_an_item(word):
             self._next_in_list.add(int(word[:-1]) + 1)
@@ -144,14 +144,14 @@ class _Cutter:
 
     def _cut_before(self, word: str) -> None:
         """Makes the cuts that could not be decided without the next word."""
-        last, least = self._held[-1], _OPENING_WORDS if self._opening else _HEAD_START
+        last, least = self._held[-1], _OPENING_WORDS if self._opening else _EARLY_WORDS
         if last.endswith("."):
             stem = last[:-1]
             if stem in _BEFORE_NUMBERS and word[0].isdigit():
                 self._held[-1] = _BEFORE_NUMBERS[stem] if self._english else last
             elif _starts_sentence(word, after=stem):
                 self._cut(ends_sentence=True)
-        elif self._early and len(self._held) >= least and _is_joint(last, word):
+        elif self._early and len(self._held) >= least and _can_pause(last, word):
             self._cut()
 
     def _cut_after_last(self) -> None:
@@ -165,17 +165,17 @@ class _Cutter:
 
     def _opening_is_long(self) -> bool:
         count, last = len(self._held), self._held[-1]
-        if count >= _MOST_OPENING_WORDS or self._length() >= _MOST_OPENING_CHARACTERS:
+        if count >= _MAX_OPENING_WORDS or self._length() >= _MAX_OPENING_CHARACTERS:
             return True
-        # A name, a number or a formula may go on in the next word.
-        return count >= _OPENING_WORDS and last.islower() and len(last) > 1 and last not in _LEANING
+        # A name, a number or a formula may continue in the next word.
+        return count >= _OPENING_WORDS and last.islower() and len(last) > 1 and last not in _NO_PAUSE_AFTER
 
     def _best_pause(self) -> int:
         """How many words of an overlong sentence to say now."""
-        places = range(len(self._held), len(self._held) // 3, -1)
-        after_clause = (at for at in places if self._held[at - 1].endswith(_CLAUSE_MARKS))
-        before_joint = (at for at in places[1:] if _is_joint(self._held[at - 1], self._held[at]))
-        return next(after_clause, None) or next(before_joint, len(self._held))
+        cuts = range(len(self._held), len(self._held) // 3, -1)
+        after_clause = (at for at in cuts if self._held[at - 1].endswith(_CLAUSE_MARKS))
+        before_connective = (at for at in cuts[1:] if _can_pause(self._held[at - 1], self._held[at]))
+        return next(after_clause, None) or next(before_connective, len(self._held))
 
     def _cut(self, count: int | None = None, *, ends_sentence: bool = False) -> None:
         words = self._held[:count]
@@ -183,7 +183,7 @@ class _Cutter:
         text = " ".join(words)
         if not any(map(str.isalnum, text)):
             return
-        # The last mark sets the tune: the voice falls at a full stop, and stays up at a comma.
+        # The final mark sets the intonation: the voice falls at a full stop, and stays up at a comma.
         if ends_sentence and not text.endswith((*_SENTENCE_MARKS, ":")):
             text = f"{text.rstrip(',;')}."
         elif text[-1] not in _MARKS:
@@ -192,17 +192,17 @@ class _Cutter:
         self._ready.append(Phrase(text, ends_sentence))
 
 
-def _is_joint(before: str, after: str) -> bool:
-    return after in _JOINTS and before.lower() not in _LEANING
+def _can_pause(before: str, after: str) -> bool:
+    return after in _PAUSE_BEFORE and before.lower() not in _NO_PAUSE_AFTER
 
 
 def _is_abbreviation(stem: str) -> bool:
-    return stem in _LEADING or stem in _TRAILING or stem in _BEFORE_NUMBERS or bool(_DOTTED.fullmatch(stem))
+    return stem in _TITLES or stem in _SUFFIXES or stem in _BEFORE_NUMBERS or bool(_DOTTED.fullmatch(stem))
 
 
 def _starts_sentence(word: str, after: str) -> bool:
     """Whether the dot of the abbreviation `after` was a full stop too."""
-    if after in _LEADING:
+    if after in _TITLES:
         return False
     if after in _BEFORE_NUMBERS or after == "etc" or (len(after) == 1 and not after.isupper()):
         return word[0].isalpha() and not word[0].islower()

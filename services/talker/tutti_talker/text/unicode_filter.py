@@ -1,14 +1,14 @@
-"""Keeps the characters that a language can say. Given any other, espeak-ng reads out its name or number."""
+"""Keeps the characters that a language can speak. For any other, espeak-ng reads out its name or number."""
 
 import functools
 import unicodedata
 
 import regex
 
-from tutti_talker.text.maths import FRACTIONS, LOWERED, RAISED
+from tutti_talker.text.maths import FRACTIONS, SUBSCRIPTS, SUPERSCRIPTS
 from tutti_talker.text.word_normalizer import GAP
 
-# Every language also reads Latin letters: espeak-ng falls back on English for them.
+# The languages of each script (writing system). All read Latin too: espeak-ng falls back on English.
 _LANGUAGES = {
     "Arabic": "ar fa ps sd ug ur",
     "Armenian": "hy hyw",
@@ -37,9 +37,9 @@ _LANGUAGES = {
 }
 # Said by name when they stand alone. Eta and omicron are missing because alone they are Greek's articles.
 _MATHS_LETTERS = frozenset("αβγδεζθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ")
-_SYMBOLS = frozenset("°±×÷·−≈≠≤≥√∞§–—‘’¿¡$€£¥₹¢" + FRACTIONS + RAISED + LOWERED + GAP)
-# These scripts put no space after a mark, and a word ends only at a space.
-_MARKS = {
+_SYMBOLS = frozenset("°±×÷·−≈≠≤≥√∞§–—‘’¿¡$€£¥₹¢" + FRACTIONS + SUPERSCRIPTS + SUBSCRIPTS + GAP)
+# Other scripts' punctuation. A space is added, because these have none and a word ends only at a space.
+_PUNCTUATION = {
     mark: f"{plain} "
     for plain, marks in {
         ".": "。｡।॥۔։።။",
@@ -51,19 +51,19 @@ _MARKS = {
     }.items()
     for mark in marks
 } | {"ʼ": "'", "…": "...", "‑": "-", "‐": "-", "“": GAP, "”": GAP}
-_MARKS |= {"⁄": "/", "∕": "/", "∗": "*", "⋅": "×", "✕": "×", "✖": "×", "⩽": "≤", "⩾": "≥"}
+_PUNCTUATION |= {"⁄": "/", "∕": "/", "∗": "*", "⋅": "×", "✕": "×", "✖": "×", "⩽": "≤", "⩾": "≥"}
 _LINE_ENDS = "\n\v\f\x85\u2028\u2029"
-_PICTURE = regex.compile(r"[\p{Extended_Pictographic}\p{Variation_Selector}\p{Me}]")
-_ATTACHED = regex.compile(r"[\p{M}\u200c]|(?=\p{L})\p{Script=Common}")
+_EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Variation_Selector}\p{Me}]")
+_COMBINING = regex.compile(r"[\p{M}\u200c]|(?=\p{L})\p{Script=Common}")
 
 
 class UnicodeFilter:
-    """Reads a character at a time, so how the text was split cannot matter."""
+    """Reads a character at a time, so the result does not depend on how the text was split."""
 
     def __init__(self, language: str) -> None:
         self._english = language == "en"
         self._spoken = {"Latin"} | {name for name, codes in _LANGUAGES.items() if language in codes.split()}
-        # The scripts that were left out, in the order that they came.
+        # The scripts that were left out, in order of appearance.
         self.left_out: list[str] = []
         self._lone_greek = ""
         self._after_kept_letter = False
@@ -77,7 +77,7 @@ class UnicodeFilter:
     def _read(self, char: str) -> str:
         if char == GAP:
             return char
-        if _ATTACHED.match(char):
+        if _COMBINING.match(char):
             return char if self._after_kept_letter and not self._english else GAP
         script = _script(char)
         greek, self._lone_greek = self._lone_greek, ""
@@ -95,15 +95,15 @@ class UnicodeFilter:
 
 @functools.lru_cache(maxsize=4096)
 def _plain(char: str) -> str:
-    """The character in its ordinary form; a space or a gap if it has no sound."""
+    """The character in its ordinary form; a space or `GAP` if it has no sound."""
     if char in _LINE_ENDS:
         return "\n"
-    if char in _MARKS:
-        return _MARKS[char]
+    if char in _PUNCTUATION:
+        return _PUNCTUATION[char]
     if char in _SYMBOLS or " " <= char <= "~":
         return char
     kind = unicodedata.category(char)
-    if _PICTURE.match(char):
+    if _EMOJI.match(char):
         return GAP if kind[0] == "M" else " "
     if kind == "Nd":
         return str(unicodedata.decimal(char))
@@ -119,14 +119,14 @@ def _plain(char: str) -> str:
 
 def _script(char: str) -> str | None:
     """A letter's script, which is the first word of its Unicode name."""
-    if not char.isalpha() or char in RAISED:
+    if not char.isalpha() or char in SUPERSCRIPTS:
         return None
     word = unicodedata.name(char, "unknown").split()[0]
     return "Han" if word in ("CJK", "IDEOGRAPHIC") else word.title()
 
 
 def _english_letter(char: str) -> str:
-    """English has no reading for the rarer Latin letters, such as Vietnamese's, so they lose their marks."""
+    """English cannot read the rarer Latin letters, as in Vietnamese, so their diacritics are removed."""
     if char <= "\u017f":
         return char
     return unicodedata.normalize("NFKD", char).encode("ascii", "ignore").decode()

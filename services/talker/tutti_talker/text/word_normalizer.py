@@ -1,28 +1,28 @@
-"""Turns written words into spoken ones: markdown's marks go, and its lines become breaks."""
+"""Turns written words into spoken ones: removes markdown's symbols, and turns its lines into breaks."""
 
 import re
 import unicodedata
 
-from tutti_talker.text.maths import FRACTIONS, RAISED, split_at_signs
+from tutti_talker.text.maths import FRACTIONS, SUPERSCRIPTS, split_at_signs
 
-# Stands among the words where a line, a heading or a list item ends.
+# Appears among the words where a line, a heading or a list item ends.
 BREAK = "\n"
-# Stands in the text where something silent was removed. Letters join across it, and digits do not.
+# Marks where something silent was removed. Letters on both sides join into one word, but digits do not.
 GAP = "\u200b"
 
-_LONGEST_WRITTEN = 200
+_MAX_WORD_LENGTH = 200
 # espeak-ng silently drops the end of a very long word.
 _SPOKEN_WORD = re.compile(r"\S{1,40}")
 _LINE_MARK = re.compile(r"[-+*>#=_|:–—]+|(?:```|~~~)[`~]*[\w+#.-]*|\[[xX]?\]?")
 _NUMBER = re.compile(
-    rf"[-−(*`]*(?:[$€£]?[\d{FRACTIONS}][\d.,{FRACTIONS}]*[a-z]?|[b-z])(?:\^\w+)?[%)*`{RAISED}]*[.,;:?!]?"
+    rf"[-−(*`]*(?:[$€£]?[\d{FRACTIONS}][\d.,{FRACTIONS}]*[a-z]?|[b-z])(?:\^\w+)?[%)*`{SUPERSCRIPTS}]*[.,;:?!]?"
 )
 _YEAR = re.compile(r"\d{4}")
 _PRICE = re.compile(r"[$€£](\d+)")
 # Beside a number these are arithmetic. Anywhere else they are markdown, or a dash.
 _OPERATORS = {"*": "×", "·": "×", "**": "^", "^": "^", "-": "−", "<": "<", ">": ">"}
 _GAP_IN_NUMBER = re.compile(rf"(?<=\d){GAP}+(?=\d)")
-_ADDRESS = re.compile(r"https?://(?:www\.)?([\w.-]*\w)\S*?([.,;:!?]*)[*_`\"')>]*$")
+_URL = re.compile(r"https?://(?:www\.)?([\w.-]*\w)\S*?([.,;:!?]*)[*_`\"')>]*$")
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
@@ -38,7 +38,7 @@ _REWRITES = [
 
 
 class WordNormalizer:
-    """Reads a character at a time, so how the text was split cannot matter."""
+    """Reads a character at a time, so the result does not depend on how the text was split."""
 
     def __init__(self) -> None:
         self._written = ""
@@ -46,7 +46,7 @@ class WordNormalizer:
         self._operator = ""
         self._line_has_words = False
         self._line_is_marked = False
-        # The last line ended in mid-sentence. It was only wrapped if the next goes on in lower case.
+        # The last line ended in mid-sentence. If the next starts in lower case, the sentence continues.
         self._maybe_wrapped = False
 
     def push(self, text: str) -> list[str]:
@@ -54,7 +54,7 @@ class WordNormalizer:
         for char in text:
             if not char.isspace():
                 self._written += char
-            if self._written and (char.isspace() or len(self._written) >= _LONGEST_WRITTEN):
+            if self._written and (char.isspace() or len(self._written) >= _MAX_WORD_LENGTH):
                 written, self._written = _GAP_IN_NUMBER.sub(" ", self._written).replace(GAP, ""), ""
                 words += self._end_word(written) if written else []
             if char == "\n":
@@ -106,7 +106,7 @@ def _spoken(written: str) -> list[str]:
     text = unicodedata.normalize("NFC", written)
     if text.isascii() and text.isalpha():
         return _SPOKEN_WORD.findall(text)
-    parts = split_at_signs(_ADDRESS.sub(r"\1\2", text))
+    parts = split_at_signs(_URL.sub(r"\1\2", text))
     parts[::2] = map(_without_marks, parts[::2])
     return _SPOKEN_WORD.findall(" ".join(parts))
 

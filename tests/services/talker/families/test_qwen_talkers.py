@@ -136,7 +136,7 @@ def test_resumed(kind, count):
 
 
 @both
-def test_draws_depend_on_the_seed_and_the_step_alone(kind):
+def test_sampling_depends_on_the_seed_and_the_step_alone(kind):
     talker, expected = LocalTalker(kind), case(kind)
     alone = [talker.say(expected, temperature=1, seed=seed) for seed in range(3)]
     assert len({str(speech.codes) for speech in alone}) == 3
@@ -149,7 +149,7 @@ def test_draws_depend_on_the_seed_and_the_step_alone(kind):
     assert resumed[0].codes == alone[0].codes[5:] != resumed[1].codes
 
 
-def test_the_predictor_draws_unless_the_talker_is_greedy():
+def test_the_predictor_samples_unless_the_talker_is_greedy():
     talker, expected = LocalTalker(QWEN3), case(QWEN3)
     frames = [talker.say(expected, temperature=1, top_k=1, seed=i, max_tokens=1).codes[0] for i in range(5)]
     assert {frame[0] for frame in frames} == {expected.codes[0][0]}
@@ -233,7 +233,7 @@ def test_the_context_ends_speech_with_length_and_refuses_a_longer_prompt(kind):
     for room in (0, 5):
         speech = LocalTalker(kind, max_model_len=needed + room).say(expected)
         assert (speech.codes, speech.done.finish_reason) == (expected.codes[: room + 1], FINISH_REASON_LENGTH)
-        assert len(speech._text) <= 1
+        assert len(speech._reply_rows) <= 1
     with pytest.raises(InvalidRequestError, match="talker's --max-model-len"):
         LocalTalker(kind, max_model_len=needed - 1).speech(expected)
 
@@ -260,7 +260,7 @@ def test_qwen3_needs_an_assistant_header():
 
 
 @both
-def test_the_listener_nearest_to_silence_goes_first(kind):
+def test_the_request_with_the_least_buffered_audio_goes_first(kind):
     talker = LocalTalker(kind, max_num_seqs=1)
     ahead, behind = (talker.speech(case(kind)) for _ in range(2))
     behind.clock.mark_input()

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tutti_talker.text.phrases import MOST_CHARACTERS, Phraser
+from tutti_talker.text.phrases import MAX_CHARACTERS, Phraser
 
 # After this, phrases are whole sentences.
 OPENING = "One Two Three Four Five Six. "
@@ -47,7 +47,7 @@ def test_the_opening_is_short_and_the_tail_is_spoken(text, phrases):
     assert cut(text) == phrases
 
 
-def test_a_phrase_is_out_as_soon_as_its_end_is_known():
+def test_a_phrase_is_emitted_as_soon_as_its_end_is_known():
     phraser = Phraser()
     assert phraser.push("Hello,") == []
     assert [phrase.text for phrase in phraser.push(" ")] == ["Hello,"]
@@ -181,7 +181,7 @@ def test_endless_text_is_cut_as_it_comes_and_none_is_lost(unit):
     phraser = Phraser()
     early, late = phraser.push(unit * 3000), phraser.finish()
     assert len(late) < 5
-    assert max(len(phrase.text) for phrase in early + late) <= MOST_CHARACTERS
+    assert max(len(phrase.text) for phrase in early + late) <= MAX_CHARACTERS
     said = "".join(phrase.text for phrase in early + late)
     assert sum(map(str.isalnum, said)) == 3000 * sum(map(str.isalnum, unit))
 
@@ -192,8 +192,8 @@ TEXTS = st.lists(st.sampled_from([*BITS, *"   \n.,!*-|<](#"]) | st.text(max_size
 
 @settings(max_examples=200)
 @given(TEXTS, st.lists(st.integers(0, 150)))
-def test_phrases_do_not_depend_on_how_the_text_was_split(text, places):
-    parts = [text[start:stop] for start, stop in itertools.pairwise([0, *sorted(places), None])]
+def test_phrases_do_not_depend_on_how_the_text_was_split(text, cuts):
+    parts = [text[start:stop] for start, stop in itertools.pairwise([0, *sorted(cuts), None])]
     phrases, _ = whole = run(text)
     assert run(*parts) == whole == run(*text)
     assert all(phrase.text.isprintable() and "[" not in phrase.text for phrase in phrases)
@@ -215,6 +215,6 @@ def test_every_word_is_said_once_and_in_order(pairs, times, language):
 @given(TEXTS, st.integers(1, 12))
 def test_any_text_gives_phrases_that_can_be_said(text, times):
     for phrase in run(text * times)[0]:
-        assert len(phrase.text) <= MOST_CHARACTERS
+        assert len(phrase.text) <= MAX_CHARACTERS
         assert any(map(str.isalnum, phrase.text))
         assert phrase.text[-1] in ".!?,;:"

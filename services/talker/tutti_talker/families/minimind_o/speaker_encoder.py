@@ -1,4 +1,4 @@
-"""CAM++, which sums up who is speaking in one vector. It runs once for each recording, on the host."""
+"""CAM++, which computes a recording's speaker embedding. It runs once for each recording, on the host."""
 
 from collections.abc import Mapping
 
@@ -10,11 +10,11 @@ from transformers.audio_utils import mel_filter_bank
 RATE = 16_000
 # The layers in each densely connected block, and their dilation.
 _BLOCKS = ((12, 1), (24, 2), (16, 2))
-_SEGMENT_ROWS = 100
+_SEGMENT_FRAMES = 100
 
 
 def log_mel(samples: Tensor) -> Tensor:
-    """[80, time], as MiniMind-O's authors make it. CAM++ itself was trained on Kaldi's filterbank."""
+    """[80, time], as MiniMind-O's authors compute it. CAM++ itself was trained on Kaldi's filterbank."""
     spectrum = torch.stft(samples, 512, 160, 400, torch.hann_window(400), return_complex=True)
     filters = mel_filter_bank(257, 80, 20, 7600, RATE, norm="slaney", mel_scale="slaney")
     mel = (torch.from_numpy(filters).float().T @ spectrum.abs().square()).clamp(min=1e-10).log()
@@ -39,7 +39,7 @@ class CamPlusPlus:
         return self._norm(x, "xvector.dense.nonlinear.batchnorm").flatten()
 
     def _head(self, x: Tensor) -> Tensor:
-        """Treats the mel as a picture, and halves its height three times."""
+        """Treats the mel as an image, and halves its height three times."""
         x = self._filter(x, "head.conv1", "head.bn1").relu()
         for name in ("head.layer1", "head.layer2"):
             skip = self._filter(x, f"{name}.0.shortcut.0", f"{name}.0.shortcut.1", stride=2)
@@ -52,10 +52,10 @@ class CamPlusPlus:
         return (skip + self._filter(x, f"{name}.conv2", f"{name}.bn2")).relu()
 
     def _masked(self, x: Tensor, name: str, dilation: int) -> Tensor:
-        """New channels, gated by the means of the whole recording and of each row's own segment."""
+        """New channels, gated by the means of the whole recording and of each frame's own segment."""
         x = self._convolve(self._activate(x, f"{name}.nonlinear1"), f"{name}.linear1")
         x = self._activate(x, f"{name}.nonlinear2")
-        segments = [part.mean(2, keepdim=True).expand_as(part) for part in x.split(_SEGMENT_ROWS, dim=2)]
+        segments = [part.mean(2, keepdim=True).expand_as(part) for part in x.split(_SEGMENT_FRAMES, dim=2)]
         context = x.mean(2, keepdim=True) + torch.cat(segments, dim=2)
         context = self._convolve(context, f"{name}.cam_layer.linear1").relu()
         gate = self._convolve(context, f"{name}.cam_layer.linear2").sigmoid()

@@ -1,7 +1,7 @@
 """MiniMind-O's talker: the thinker's bridge states in, Mimi's eight codebooks out.
 
-Each step reads one bridge row and the last step's eight ids. Codebook i runs i steps behind the first, so
-frame f takes its i-th code from step f + 1 + i, and is whole at step f + 8.
+Each step reads one row of bridge states and the last step's eight ids. In its delay pattern, codebook i runs
+i steps behind the first, so codec frame f takes its i-th code from step f + 1 + i, and is complete at f + 8.
 """
 
 import dataclasses
@@ -23,6 +23,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.engine.sampler import SampleSpec
 from tutti_runtime.families.minimind_o import config as minimind_o
+from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, CODES
 from tutti_runtime.layers.config import ExpertsConfig
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.layers.linear import fused_linear
@@ -32,9 +33,7 @@ from tutti_talker.autoregressive.speech_request import SpeechRequest
 from tutti_talker.autoregressive.streaming_input import Ids, Row
 from tutti_talker.families.minimind_o.voice_cloning import RecordedVoice, load_voices
 
-_LANES = 8
-# Ids below this are Mimi's codes. Any other, once sampled, ends its codebook.
-_CODEBOOK = 2048
+# Ids below CODE_COUNT are Mimi's codes. Any other, once sampled, ends its codebook.
 _PAD = 2049
 _SPEAKER = 2051
 _NO_VOICE = {"plain": 0}
@@ -50,7 +49,7 @@ class Network(TalkerNetwork):
         thinker = minimind_o.thinker_config(config)
         hidden = config.get("talker_hidden_size", thinker.hidden)
         ffn = math.ceil(math.pi * hidden / 64) * 64
-        # The authors fix these, whatever the config says of the thinker.
+        # The authors hard-code these, whatever sizes the config gives the thinker.
         sizes = dataclasses.replace(
             thinker,
             layers=config.get("num_talker_hidden_layers", 4),
@@ -74,14 +73,14 @@ class Network(TalkerNetwork):
         self.profile = TalkerSpec(
             name="MiniMind-O",
             takes=[states_spec(minimind_o.BRIDGE, thinker.hidden, backend), TOKEN_IDS],
-            gives=TensorSpec(name="mimi.codes", dtype=DATA_TYPE_INT32, width=_LANES),
+            gives=TensorSpec(name=CODES, dtype=DATA_TYPE_INT32, width=CODEBOOKS),
             frame_seconds=0.08,
             sampling=Sampling(temperature=0.2, top_k=50, repetition_penalty=1.05, max_tokens=4096),
             vocabulary_size=self._vocabulary_size,
-            codebook_size=_CODEBOOK,
-            end_ids=range(_CODEBOOK, self._vocabulary_size),
-            lanes=_LANES,
-            # The model also speaks with no voice given, as its authors run it unless asked otherwise.
+            codebook_size=CODE_COUNT,
+            end_ids=range(CODE_COUNT, self._vocabulary_size),
+            lanes=CODEBOOKS,
+            # The model also speaks with no reference voice, which is its authors' default.
             voices=numbers | _NO_VOICE if settings.voice else _NO_VOICE | numbers,
         )
 
@@ -94,46 +93,45 @@ class Network(TalkerNetwork):
         return lambda x: backend.rms_norm(second(F.gelu(first(x))), scaled, config.eps)
 
     def _load_embedding(self, checkpoint: Checkpoint) -> None:
-        """A lane's embedding is a shared table plus its own adapter. Both are summed here, once."""
+        """A codebook's embedding is a shared table plus its own adapter. Both are summed here, once."""
         hidden = self.decoder.config.hidden
         shared = checkpoint.take("talker.embed_tokens.base.weight", None, hidden).float()
         self._vocabulary_size = len(shared)
         tables = []
-        for lane in range(_LANES):
-            low = checkpoint.take(f"talker.embed_tokens.adapters.{lane}.0.weight", len(shared), None).float()
-            up = checkpoint.take(
-                f"talker.embed_tokens.adapters.{lane}.2.weight", hidden, low.shape[1]
-            ).float()
+        for codebook in range(CODEBOOKS):
+            adapter = f"talker.embed_tokens.adapters.{codebook}"
+            low = checkpoint.take(f"{adapter}.0.weight", len(shared), None).float()
+            up = checkpoint.take(f"{adapter}.2.weight", hidden, low.shape[1]).float()
             tables.append(shared + F.gelu(low) @ up.T)
         self._embedding = self._backend.embedding(torch.cat(tables))
-        self._lane_starts = self._backend.place(torch.arange(_LANES) * len(shared))
+        self._codebook_offsets = self._backend.place(torch.arange(CODEBOOKS) * len(shared))
 
     def _load_speakers(self, checkpoint: Checkpoint, voices: list[RecordedVoice]) -> None:
         """Voice 0 is no voice."""
         weight = checkpoint.take("talker.spk_proj.weight", self.decoder.config.hidden, None).float()
-        self.voices = [RecordedVoice(torch.zeros(0, _LANES, dtype=torch.long), None), *voices]
+        self.voices = [RecordedVoice(torch.zeros(0, CODEBOOKS, dtype=torch.long), None), *voices]
         vectors = [torch.zeros(weight.shape[1]) if v.speaker is None else v.speaker for v in self.voices]
         self._speakers = self._backend.embedding(torch.stack(vectors) @ weight.T)
 
     def _load_head(self, checkpoint: Checkpoint) -> None:
         backend, size = self._backend, self._vocabulary_size
-        adapters = [f"talker.lm_head.adapters.{lane}" for lane in range(_LANES)]
+        adapters = [f"talker.lm_head.adapters.{codebook}" for codebook in range(CODEBOOKS)]
         ups = [checkpoint.take(f"{adapter}.2.weight", size, None) for adapter in adapters]
         self._adapters = [backend.linear(up) for up in ups]
         outputs = {"talker.lm_head.base": size} | {f"{adapter}.0": ups[0].shape[1] for adapter in adapters}
         self._head = fused_linear(checkpoint, backend, outputs, self.decoder.config.hidden)
 
     def embed(self, inputs: Inputs) -> Tensor:
-        """After the eight ids comes the number of a voice whose speaker vector takes their place, or 0."""
-        ids, speaker = inputs["ids"].tensor_split([_LANES], dim=1)
-        audio = self._embedding(ids + self._lane_starts).mean(dim=1)
+        """A ninth id follows the eight: 0, or the voice whose speaker embedding replaces them."""
+        ids, speaker = inputs["ids"].tensor_split([CODEBOOKS], dim=1)
+        audio = self._embedding(ids + self._codebook_offsets).mean(dim=1)
         audio = torch.where(speaker > 0, self._speakers(speaker[:, 0]), audio)
         return self._text(inputs["rows"]) + self._audio(audio)
 
     def head(self, hidden: Tensor) -> Tensor:
         shared, low = self._head(hidden).tensor_split([self._vocabulary_size], dim=1)
-        lanes = zip(self._adapters, F.gelu(low).chunk(_LANES, dim=1), strict=True)
-        return shared[:, None] + torch.stack([adapter(part) for adapter, part in lanes], dim=1)
+        parts = zip(self._adapters, F.gelu(low).chunk(CODEBOOKS, dim=1), strict=True)
+        return shared[:, None] + torch.stack([adapter(part) for adapter, part in parts], dim=1)
 
 
 class MiniMindSpeechRequest(SpeechRequest[Network]):
@@ -146,20 +144,20 @@ class MiniMindSpeechRequest(SpeechRequest[Network]):
         self._ended_in_thought = False
 
     def read_prompt(self, row: Row) -> None:
-        """The end of the voice's recording fills the end of the prompt, behind one row for its speaker."""
+        """The voice's codes are right-aligned with the prompt, after one row for its speaker embedding."""
         self._recent_tokens.append(row.token)
-        codes, marked = self._voice.codes, self._voice.speaker is not None
-        filled = min(len(codes), self.prompt_rows - marked)
+        codes, has_speaker = self._voice.codes, self._voice.speaker is not None
+        filled = min(len(codes), self.prompt_rows - has_speaker)
         from_end = self.prompt_rows - len(self.keys)
         if from_end <= filled:
             self._add(row, tuple(codes[-from_end].tolist()))
         else:
-            self._add(row, (_SPEAKER if marked and from_end == filled + 1 else _PAD,) * _LANES)
+            self._add(row, (_SPEAKER if has_speaker and from_end == filled + 1 else _PAD,) * CODEBOOKS)
 
     def close_prompt(self) -> None:
         if tuple(self._recent_tokens)[-2:] == minimind_o.THINK_START:
             self._delay = None
-        self._take_known_step()
+        self._take_forced_step()
 
     def read_reply(self, row: Row, ids: Ids) -> None:
         self._add(row, ids)
@@ -167,48 +165,48 @@ class MiniMindSpeechRequest(SpeechRequest[Network]):
         if self._delay is None and tuple(self._recent_tokens) == minimind_o.THINK_END:
             self._delay = len(self.steps)
         self._ended_in_thought |= self._delay is None and row.token == minimind_o.END_TOKEN
-        self._take_known_step()
+        self._take_forced_step()
 
     @property
     def silent(self) -> bool:
         return self._ended_in_thought
 
     def force(self) -> None:
-        """Resumed frames are forced step by step, since where they lie depends on rows that have not come."""
+        """Resumed frames are forced step by step, since their steps depend on rows that have not arrived."""
 
     def lane_draws(self) -> Sequence[SampleSpec | None]:
         recent = self.steps[-_PENALIZED_STEPS:]
         return [
-            self.draw(lane, Counter(ids[lane] for ids in recent)) if self._known(lane) is None else None
-            for lane in range(_LANES)
+            self.draw(i, Counter(ids[i] for ids in recent)) if self._forced_id(i) is None else None
+            for i in range(CODEBOOKS)
         ]
 
     def choose(self, choices: list[int | None], logits: Tensor) -> None:
-        self.record(self._completed(choices))
+        self.record(self._with_forced_ids(choices))
 
     def frame(self, index: int) -> Ids | None:
-        if self._delay is None or len(self.steps) <= self._delay + index + _LANES:
+        if self._delay is None or len(self.steps) <= self._delay + index + CODEBOOKS:
             return None
-        return tuple(self.steps[self._delay + index + 1 + lane][lane] for lane in range(_LANES))
+        return tuple(self.steps[self._delay + index + 1 + i][i] for i in range(CODEBOOKS))
 
     def _add(self, row: Row, ids: Ids) -> None:
-        marked = ids[0] == _SPEAKER and self._voice.speaker is not None
-        self.add(row, (*ids, self.voice if marked else 0))
+        is_speaker_row = ids[0] == _SPEAKER and self._voice.speaker is not None
+        self.add(row, (*ids, self.voice if is_speaker_row else 0))
 
-    def _take_known_step(self) -> None:
-        """A step that needs no draw need not wait for its logits, so runs of them are computed together."""
-        if self._known(0) is not None and len(self.steps) < (self.sampling.max_tokens or math.inf):
-            self.record(self._completed([None] * _LANES))
+    def _take_forced_step(self) -> None:
+        """A step that samples nothing needs no logits, so consecutive ones are computed together."""
+        if self._forced_id(0) is not None and len(self.steps) < (self.sampling.max_tokens or math.inf):
+            self.record(self._with_forced_ids([None] * CODEBOOKS))
 
-    def _known(self, lane: int) -> int | None:
-        """The next step's id in this lane, if it needs no draw."""
-        frame = -1 if self._delay is None else len(self.steps) - self._delay - 1 - lane
+    def _forced_id(self, codebook: int) -> int | None:
+        """The next step's id in this codebook, or None if it must be sampled."""
+        frame = -1 if self._delay is None else len(self.steps) - self._delay - 1 - codebook
         if frame < 0:
             return _PAD
-        return self.forced[frame][lane] if frame < len(self.forced) else None
+        return self.forced[frame][codebook] if frame < len(self.forced) else None
 
-    def _completed(self, choices: list[int | None]) -> Ids:
-        ids = (self._known(lane) if choice is None else choice for lane, choice in enumerate(choices))
+    def _with_forced_ids(self, choices: list[int | None]) -> Ids:
+        ids = (self._forced_id(i) if choice is None else choice for i, choice in enumerate(choices))
         return tuple(i for i in ids if i is not None)
 
 

@@ -1,4 +1,4 @@
-"""MiniMind-O's voices: a stretch of someone's speech as Mimi's codes, and a vector that describes them."""
+"""MiniMind-O's voice cloning. A voice is a reference recording as Mimi's codes, and a speaker embedding."""
 
 import functools
 import logging
@@ -37,27 +37,27 @@ class RecordedVoice:
 
 
 def load_voices(settings: ModelSettings, files: ModelFiles) -> dict[str, RecordedVoice]:
-    """Those of --voice, then the checkpoint's own. Requests ignore case, so a name is taken in every case."""
+    """The voices of --voice, then the checkpoint's own. Voice names are case-insensitive."""
     voices: dict[str, tuple[str, RecordedVoice]] = {}
-    for name, voice in _asked_for(settings):
+    for name, voice in _voices_from_flag(settings):
         if name.casefold() in voices:
             raise SetupError(f"--voice gives the voice {quoted(name)} twice. Rename one, or leave it out.")
         voices[name.casefold()] = name, voice
     for filename in (folder + name for name in _VOICE_FILES for folder in _FOLDERS):
         if path := files.find(filename):
-            for name, voice in _stored(path):
+            for name, voice in _voices_in_file(path):
                 voices.setdefault(name.casefold(), (name, voice))
     return dict(voices.values())
 
 
-def _asked_for(settings: ModelSettings) -> Iterator[tuple[str, RecordedVoice]]:
-    listener = _Listener(settings)
+def _voices_from_flag(settings: ModelSettings) -> Iterator[tuple[str, RecordedVoice]]:
+    encoder = _VoiceEncoder(settings)
     for entry in settings.voice:
         name, _, recording = (part.strip() for part in entry.partition("="))
         if entry.endswith(".pt") and (not recording or Path(entry).is_file()):
-            yield from _stored(_file(entry))
+            yield from _voices_in_file(_file(entry))
         elif name and recording:
-            yield name, listener.voice(_file(recording))
+            yield name, encoder.voice(_file(recording))
         else:
             raise SetupError(
                 f"--voice {quoted(entry)} is not a voice for MiniMind-O. "
@@ -71,7 +71,7 @@ def _file(name: str) -> Path:
     return path
 
 
-def _stored(path: Path) -> Iterator[tuple[str, RecordedVoice]]:
+def _voices_in_file(path: Path) -> Iterator[tuple[str, RecordedVoice]]:
     for name, entry in read_pickle(path).items():
         codes, speaker = map((entry if isinstance(entry, dict) else {}).get, ("ref_codes", "spk_emb"))
         if not (name and isinstance(name, str) and isinstance(codes, Tensor) and _are_codes(codes)):
@@ -84,7 +84,7 @@ def _stored(path: Path) -> Iterator[tuple[str, RecordedVoice]]:
                 f"In {path}, the `spk_emb` of {quoted(name)} is not {_SPEAKER_WIDTH} finite numbers. "
                 "Make the voice again."
             )
-        # Copies, since the file is mapped, and may be written over while the stage runs.
+        # Copies, since the file is memory-mapped, and may be overwritten while the stage runs.
         speaker = None if speaker is None else speaker.detach().float().clone()
         yield name, RecordedVoice(codes.T.long().contiguous().clone(), speaker)
 
@@ -101,8 +101,8 @@ def _is_speaker(speaker: object) -> bool:
     )
 
 
-class _Listener:
-    """Makes voices of recordings. Its two models load with the first good one, and are freed with it."""
+class _VoiceEncoder:
+    """Turns recordings into voices. Its two models load at the first valid recording, and only then."""
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
@@ -113,22 +113,22 @@ class _Listener:
         _check(path, samples)
         speaker = None if self._settings.speaker_model.lower() == "none" else self._speaker(samples)
         config = self._mimi.config
-        samples = _hurried(_read(path, config.sampling_rate), config.sampling_rate)
+        samples = _sped_up(_read(path, config.sampling_rate), config.sampling_rate)
         codes = self._mimi.encode(samples[None, None, : _MAX_FRAMES * config.frame_size]).audio_codes
         return RecordedVoice(codes[0].T.contiguous(), speaker)
 
     def _speaker(self, samples: Tensor) -> Tensor:
-        refusal = SetupError(
+        wrong_weights = SetupError(
             f"The weights in {self._settings.speaker_model} are not those of CAM++ with {_SPEAKER_WIDTH} "
             "outputs. Give --speaker-model the right ones, or 'none'."
         )
-        mel = log_mel(_hurried(samples, RATE))
+        mel = log_mel(_sped_up(samples, RATE))
         try:
             speaker = CamPlusPlus(self._speaker_weights)(mel)
         except (KeyError, AttributeError, RuntimeError) as error:
-            raise refusal from error
+            raise wrong_weights from error
         if not _is_speaker(speaker):
-            raise refusal
+            raise wrong_weights
         return speaker
 
     @functools.cached_property
@@ -142,12 +142,12 @@ class _Listener:
     def _mimi(self) -> Any:
         config, checkpoint = open_mimi(self._settings)
         config.num_quantizers, config.decoder_config = CODEBOOKS, None
-        # Imported only now: it takes seconds, and only a voice from a recording needs it.
+        # A lazy import: it takes seconds, and only a voice from a recording needs it.
         from transformers.models.mimi.modeling_mimi import MimiModel
 
         model = MimiModel(config).eval()
         for name, tensor in model.state_dict().items():
-            # The files predate the split of transformers' model into two halves.
+            # The checkpoint's names are from before transformers split the model into encoder and decoder.
             tensor.copy_(checkpoint.take(name.removeprefix("encoder.").replace("_seanet", ""), *tensor.shape))
         return model
 
@@ -181,10 +181,10 @@ def _check(path: Path, samples: Tensor) -> None:
         logger.warning("The recording %s may be clipped. A softer one would give a better voice.", path)
 
 
-def _hurried(samples: Tensor, rate: int) -> Tensor:
-    """Half as fast again at the same pitch, as the authors' demo makes every recording.
+def _sped_up(samples: Tensor, rate: int) -> Tensor:
+    """1.5 times as fast at the same pitch. The authors' demo does this to every recording.
 
-    Of each 225 ms it keeps 175, and fades the last 25 into the next piece. The last piece stays whole.
+    Of each 225 ms it keeps 175, and crossfades the last 25 into the next piece. The last piece stays whole.
     """
     fade = rate // 40
     *pieces, last = samples.split(9 * fade)

@@ -1,7 +1,7 @@
 """The first half of a Piper voice's graph, in ONNX Runtime: phoneme ids in, the decoder's latent out.
 
-The graph draws noise twice, and the second draw's length is known only once the phonemes' durations are.
-So it runs as two sessions, cut at the durations, and both draws are inputs.
+The graph samples noise twice, and the second noise's length depends on the phonemes' durations.
+So it runs as two sessions, split at the durations, and both noises are inputs.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,9 +25,9 @@ _DURATION_NOISE_WIDTH = 2
 
 @dataclass(frozen=True)
 class Encoded:
-    # Rows for each phoneme id, as the voice would have them.
+    # Latent frames for each phoneme id, before any change of speed.
     durations: Array
-    # What the second session reads of the first.
+    # The outputs of the first session that the second reads.
     carried: dict[str, Array]
 
 
@@ -67,7 +67,7 @@ class PiperEncoder:
         return Encoded(durations.ravel().astype(np.int64), dict(zip(self._carried, carried, strict=True)))
 
     def latent(self, encoded: Encoded, durations: Array, noise: Noise) -> Array:
-        """[rows, width], where rows is the sum of `durations`, which must be above 0."""
+        """[latent frames, width]. The frames are the sum of `durations`, which must be above 0."""
         feed = encoded.carried | {
             self._durations: durations.astype(np.float32)[None, None],
             self._latent_noise: noise((1, self.width, int(durations.sum()))),
@@ -83,7 +83,7 @@ class PiperEncoder:
     def _session(
         self, model: onnx.ModelProto, inputs: dict[str, int], outputs: list[str], threads: int
     ) -> onnxruntime.InferenceSession:
-        part = _part(model, inputs, outputs)
+        part = _subgraph(model, inputs, outputs)
         try:
             return onnxruntime.InferenceSession(part, _options(threads), providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
@@ -91,7 +91,7 @@ class PiperEncoder:
             raise self.voice.unsupported(f"ONNX Runtime refuses its graph ({reason})") from error
 
 
-def _part(model: onnx.ModelProto, inputs: dict[str, int], outputs: list[str]) -> bytes:
+def _subgraph(model: onnx.ModelProto, inputs: dict[str, int], outputs: list[str]) -> bytes:
     nodes = nodes_for(model.graph, outputs, inputs)
     used = {name for node in nodes for name in node.input}
     part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
@@ -114,7 +114,7 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
     options.intra_op_num_threads = threads
     # A pool that spins between phrases takes a core from the other stages.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # An arena would keep the memory of the longest phrase for good, and no two phrases have one shape.
+    # An arena would keep the memory of the longest phrase forever, and phrases differ in shape.
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
     options.log_severity_level = 3

@@ -11,7 +11,7 @@ from tutti_runtime.families.piper.voice import Voice
 _START, _END, _BLANK = "^", "$", "_"
 # The encoder's memory grows with the square of this, and a phrase of digits has ten phonemes a character.
 MOST_PHONEMES = 400
-# espeak-ng keeps its voice and its place in the text in globals.
+# espeak-ng keeps its voice and its position in the text in globals.
 _ESPEAK_LOCK = threading.Lock()
 
 
@@ -31,7 +31,7 @@ def phonemize(voice: Voice, phrase: str) -> list[str]:
         espeak().phonemize(voice.espeak_voice, "")
     phonemes: list[str] = []
     for sentence in filter(None, sentences):
-        # A phrase is at most one sentence, so a full stop inside it is an abbreviation's, and no pause.
+        # A phrase is at most one sentence, so a full stop inside it ends an abbreviation: no pause.
         if phonemes[-1:] == ["."]:
             phonemes.pop()
         phonemes += [" ", *sentence] if phonemes else sentence
@@ -39,7 +39,7 @@ def phonemize(voice: Voice, phrase: str) -> list[str]:
 
 
 def phoneme_ids(voice: Voice, phrase: str) -> list[list[int]]:
-    """The encoder's inputs: one, unless the phrase has no sound or very many."""
+    """The encoder's inputs: usually one list; none for a silent phrase, and several for a very long one."""
     table = voice.phoneme_ids
     known = [phoneme for phoneme in phonemize(voice, phrase) if phoneme in table]
     return [
@@ -60,9 +60,9 @@ def _pieces(phonemes: list[str]) -> Iterator[list[str]]:
 
 @functools.cache
 def espeak() -> EspeakPhonemizer:
-    """The process's only one.
+    """The one instance in this process.
 
-    A second start frees espeak-ng's phoneme table and goes on reading it, so later phrases come out empty or
-    wrong, at random. `piper.PiperVoice.synthesize` starts it too, and must not run in the same process.
+    A second initialization frees espeak-ng's phoneme table, which is still in use, so later phrases come out
+    empty or wrong. `piper.PiperVoice.synthesize` initializes it too, and must not run in the same process.
     """
     return EspeakPhonemizer()

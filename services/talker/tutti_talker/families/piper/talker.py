@@ -20,13 +20,14 @@ from tutti_runtime.stage import unused_sampling
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import Rows
-from tutti_talker.families.piper import phonemes, prosody
 from tutti_talker.families.piper.encoder import Noise, PiperEncoder
+from tutti_talker.families.piper.phonemes import check, phoneme_ids
+from tutti_talker.families.piper.prosody import at_speed, draw_noise, with_pause
 from tutti_talker.family import TalkerFamily
 from tutti_talker.text.phrases import Phrase, Phraser
 
 _SENTENCE_PAUSE_SECONDS = 0.3
-# Text is cut on the event loop, so a long frame is taken in slices, with other requests in between.
+# Text is segmented on the event loop, so a long message is read in slices, to let other requests run.
 _SLICE_CHARACTERS = 4096
 
 
@@ -35,17 +36,17 @@ class _Job:
     encoder: PiperEncoder
     start: TalkStart
     phrase: Phrase
-    # The phrase's number in the reply, and how many rows come before it.
+    # The phrase's number in the reply, and how many latent frames come before it.
     index: int
     position: int
 
 
 class PiperTalker(TalkerFamily):
     def __init__(self, model: Model, backend: Backend, settings: StageSettings) -> None:
-        self._worker = DeadlineWorker(backend, _say_each)
+        self._worker = DeadlineWorker(backend, _synthesize_each)
         self._encoders: dict[str, PiperEncoder] = {}
         for voice in find_voices(settings.voice):
-            phonemes.check(voice)
+            check(voice)
             encoder = PiperEncoder(voice, backend.threads)
             self._encoders |= dict.fromkeys(voice.speakers, encoder)
             self._worker.warm_up(_Job(encoder, TalkStart(voice=voice.name), Phrase("1, 2, 3.", True), 0, 0))
@@ -74,7 +75,7 @@ class PiperTalker(TalkerFamily):
                 continue
             count, latent = await self._worker.run(_Job(encoder, start, item, index, position), clock)
             if len(latent):
-                clock.mark_output(len(latent) / _rows_per_second(encoder.voice))
+                clock.mark_output(len(latent) / _frame_rate(encoder.voice))
                 yield TalkResponse(frame=_frame(latent, max(position, start.resume.position)))
             index, position = index + 1, position + count
             if position > limit:
@@ -87,15 +88,15 @@ def _frame(latent: Array, position: int) -> Frame:
     return Frame(position=position, tensors={LATENT: tensors.encode(latent)}, ends_segment=True)
 
 
-def _rows_per_second(voice: Voice) -> float:
+def _frame_rate(voice: Voice) -> float:
     return voice.sample_rate / voice.samples_per_row
 
 
-async def _read(rows: AsyncIterator[Rows], voice: Voice) -> AsyncIterator[Phrase | Notice]:
+async def _read(messages: AsyncIterator[Rows], voice: Voice) -> AsyncIterator[Phrase | Notice]:
     phraser = Phraser(voice.espeak_voice.partition("-")[0].lower())
     reported = 0
-    async for phrases in _phrases_by_frame(rows, phraser):
-        # A frame's notices come before its speech, since HTTP headers leave with the first sound.
+    async for phrases in _segment(messages, phraser):
+        # A message's notices come before its speech, since HTTP headers are sent with the first audio.
         for script in phraser.left_out[reported:]:
             reported += 1
             yield _unspeakable(script, voice)
@@ -103,9 +104,9 @@ async def _read(rows: AsyncIterator[Rows], voice: Voice) -> AsyncIterator[Phrase
             yield phrase
 
 
-async def _phrases_by_frame(rows: AsyncIterator[Rows], phraser: Phraser) -> AsyncIterator[list[Phrase]]:
-    async for row in rows:
-        text = f"{row.text}\n\n" if row.ends_segment else row.text
+async def _segment(messages: AsyncIterator[Rows], phraser: Phraser) -> AsyncIterator[list[Phrase]]:
+    async for message in messages:
+        text = f"{message.text}\n\n" if message.ends_segment else message.text
         phrases: list[Phrase] = []
         for first in range(0, len(text), _SLICE_CHARACTERS):
             if first:
@@ -123,15 +124,15 @@ def _unspeakable(script: str, voice: Voice) -> Notice:
     )
 
 
-def _say_each(jobs: list[_Job]) -> list[tuple[int, Array]]:
-    return [_say(job) for job in jobs]
+def _synthesize_each(jobs: list[_Job]) -> list[tuple[int, Array]]:
+    return [_synthesize(job) for job in jobs]
 
 
-def _say(job: _Job) -> tuple[int, Array]:
-    """How many rows the phrase has, and those that lie between the resumed ones and `max_tokens`."""
+def _synthesize(job: _Job) -> tuple[int, Array]:
+    """How many latent frames the phrase has, and those between the resume position and `max_tokens`."""
     encoder, start, voice = job.encoder, job.start, job.encoder.voice
     first, limit = start.resume.position, start.sampling.max_tokens or np.inf
-    pieces = phonemes.phoneme_ids(voice, job.phrase.text)
+    pieces = phoneme_ids(voice, job.phrase.text)
     parts = [np.empty((0, encoder.width), np.float32)]
     position = job.position
     for number, ids in enumerate(pieces):
@@ -139,10 +140,8 @@ def _say(job: _Job) -> tuple[int, Array]:
         encoded = encoder.encode(ids, voice.speakers[start.voice], noise)
         durations = encoded.durations
         if job.phrase.ends_sentence and number == len(pieces) - 1:
-            durations = prosody.with_pause(
-                durations, round(_SENTENCE_PAUSE_SECONDS * _rows_per_second(voice))
-            )
-        durations = prosody.at_speed(durations, start.speed or 1)
+            durations = with_pause(durations, round(_SENTENCE_PAUSE_SECONDS * _frame_rate(voice)))
+        durations = at_speed(durations, start.speed or 1)
         end = position + int(durations.sum())
         wanted = slice(max(first - position, 0), int(min(end, limit)) - position)
         if wanted.start < wanted.stop:
@@ -154,7 +153,7 @@ def _say(job: _Job) -> tuple[int, Array]:
 def _noise(job: _Job, piece: int) -> Noise:
     sampling = job.start.sampling
     return functools.partial(
-        prosody.draw_noise,
+        draw_noise,
         seeds.generator(sampling.seed, "talker", job.index, piece),
         sampling.temperature if sampling.HasField("temperature") else 1,
         sampling.top_p if sampling.HasField("top_p") else 1,

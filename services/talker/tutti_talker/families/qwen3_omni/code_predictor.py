@@ -1,4 +1,4 @@
-"""Qwen3-Omni's code predictor: a small decoder that adds a frame's other codes to its first, one by one."""
+"""Qwen3-Omni's code predictor: a small decoder that predicts a codec frame's other codes from its first."""
 
 from typing import Any
 
@@ -16,12 +16,12 @@ from tutti_runtime.layers.decoder import CachedDecoder, Decoder
 from tutti_runtime.layers.linear import fused_linear
 
 _NAME = "talker.code_predictor"
-# The authors fix these. A request's sampling only decides whether the predictor is greedy.
+# The authors hard-code these. A request's sampling only decides whether the predictor is greedy.
 _TOP_K, _TOP_P = 50, 0.8
 
 
 class CodeEmbedding:
-    """The tables of all code groups, as one. In each group the ids -1 and -2 embed as zeros."""
+    """The embedding tables of all codebooks (code groups), as one. The ids -1 and -2 embed as zeros."""
 
     def __init__(self, talker: dict[str, Any], checkpoint: Checkpoint, backend: Backend) -> None:
         hidden, size = talker["text_config"]["hidden_size"], talker["code_predictor_config"]["vocab_size"]
@@ -30,25 +30,25 @@ class CodeEmbedding:
                 "talker.model.codec_embedding.weight", talker["text_config"]["vocab_size"], hidden
             )
         ]
-        for group in range(talker["num_code_groups"] - 1):
-            tables.append(checkpoint.take(f"{_NAME}.model.codec_embedding.{group}.weight", size, hidden))
+        for codebook in range(talker["num_code_groups"] - 1):
+            tables.append(checkpoint.take(f"{_NAME}.model.codec_embedding.{codebook}.weight", size, hidden))
         tables = [F.pad(table, (0, 0, 2, 0)) for table in tables]
         starts = torch.tensor([2, *map(len, tables[:-1])]).cumsum(0)
         self._table = backend.embedding(torch.cat(tables))
         self._starts: list[int] = starts.tolist()
         self._placed_starts = backend.place(starts)
 
-    def of_group(self, group: int, codes: Tensor) -> Tensor:
-        return self._table(codes + self._starts[group])
+    def of_codebook(self, codebook: int, codes: Tensor) -> Tensor:
+        return self._table(codes + self._starts[codebook])
 
     def of_frames(self, codes: Tensor) -> Tensor:
         return self._table(codes + self._placed_starts).sum(dim=1)
 
 
 class CodePredictor:
-    """All groups of all the requests in a step are one function on the device, which can be one graph.
+    """One function on the device predicts all codebooks for a whole batch, so it can be one graph.
 
-    A frame starts from an empty cache, so each row of the batch has blocks of its own for good.
+    Each codec frame starts from an empty KV cache, so each slot of the batch owns a fixed set of blocks.
     """
 
     def __init__(
@@ -62,8 +62,8 @@ class CodePredictor:
             fused_linear(checkpoint, backend, {f"{_NAME}.lm_head.{i}": self._codebook_size}, config.hidden)
             for i in range(talker["num_code_groups"] - 1)
         ]
-        self._blocks_each = -(-talker["num_code_groups"] // backend.block_size)
-        blocks = backend.bucket(max_sequences(backend)) * self._blocks_each
+        self._blocks_per_request = -(-talker["num_code_groups"] // backend.block_size)
+        blocks = backend.bucket(max_sequences(backend)) * self._blocks_per_request
         self._decoder = CachedDecoder(decoder, blocks)
         # For each batch size: the positions and the plan of every pass.
         self._passes: dict[int, list[tuple[Tensor, Plan]]] = {}
@@ -83,7 +83,7 @@ class CodePredictor:
 
     def _plan(self, size: int, positions: list[int]) -> tuple[Tensor, Plan]:
         """Every row is planned as a sequence with one new row, so that all take the batched decode path."""
-        each, block_size = self._blocks_each, self._backend.block_size
+        each, block_size = self._blocks_per_request, self._backend.block_size
         rows = [(request * each, position) for position in positions for request in range(size)]
         layout = Layout(
             new=[1] * len(rows),
@@ -96,9 +96,9 @@ class CodePredictor:
 
     def _forward(self, hidden: Tensor, code: Tensor, top_p: Tensor, noise: Tensor) -> Tensor:
         size, codes = len(code), []
-        for group, (positions, plan) in enumerate(self._passes[size]):
-            x = self._embedding.of_group(group, code)
-            x, _ = self._decoder(x if group else torch.cat((hidden, x)), positions, [plan])
-            code = sample_on_device(self._heads[group](x[-size:]), _TOP_K, top_p, noise[:, group])
+        for codebook, (positions, plan) in enumerate(self._passes[size]):
+            x = self._embedding.of_codebook(codebook, code)
+            x, _ = self._decoder(x if codebook else torch.cat((hidden, x)), positions, [plan])
+            code = sample_on_device(self._heads[codebook](x[-size:]), _TOP_K, top_p, noise[:, codebook])
             codes.append(code)
         return torch.stack(codes, dim=1)

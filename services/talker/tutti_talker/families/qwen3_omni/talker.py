@@ -1,7 +1,7 @@
-"""Qwen3-Omni's talker: the thinker's embeddings and media states in, a frame of code groups a step out.
+"""Qwen3-Omni's talker: the thinker's embeddings and media states in, one codec frame a step out.
 
 It reads only the user's turns of the prompt, then the assistant's header and the voice, then one row of the
-reply beside each frame. Its head chooses a frame's first code, and the code predictor the others.
+reply with each frame. Its head samples a frame's first code, and the code predictor the others.
 """
 
 import dataclasses
@@ -37,7 +37,7 @@ from tutti_talker.autoregressive.speech_request import SpeechRequest
 from tutti_talker.autoregressive.streaming_input import Ids, Row
 from tutti_talker.families.qwen3_omni.code_predictor import CodeEmbedding, CodePredictor
 
-# Both embed as zeros. In the first group, the second also says which projection the row takes.
+# Both embed as zeros. In the first codebook, _MEDIA also selects the media projection for the row.
 _NO_CODE, _MEDIA = -1, -2
 # The head's last ids are not codes.
 _SPECIAL_IDS = 1024
@@ -56,7 +56,7 @@ class Network(TalkerNetwork):
         self.media_tokens = {thinker[f"{kind}_token_id"] for kind in ("audio", "image", "video")}
         self.before_voice = [talker[f"codec_{name}_id"] for name in ("nothink", "think_bos", "think_eos")]
         self.codec_pad = talker["codec_pad_id"]
-        self._groups: int = talker["num_code_groups"]
+        self._codebooks: int = talker["num_code_groups"]
         self.profile = profile = self._profile(config, backend)
 
         checkpoint, sizes = Checkpoint(files), _sizes(talker["text_config"])
@@ -80,7 +80,7 @@ class Network(TalkerNetwork):
         return TalkerSpec(
             name="Qwen3-Omni",
             takes=[states, POSITIONS, TOKEN_IDS],
-            gives=TensorSpec(name=tensor_names.QWEN3_CODES, dtype=DATA_TYPE_INT32, width=self._groups),
+            gives=TensorSpec(name=tensor_names.QWEN3_CODES, dtype=DATA_TYPE_INT32, width=self._codebooks),
             frame_seconds=0.08,
             sampling=Sampling(temperature=0.9, top_k=50, repetition_penalty=1.05, max_tokens=4096),
             vocabulary_size=talker["text_config"]["vocab_size"],
@@ -94,8 +94,8 @@ class Network(TalkerNetwork):
         )
 
     def alone(self, code: int) -> Ids:
-        """An id in the first group, and none in the others."""
-        return (code, *[_NO_CODE] * (self._groups - 1))
+        """An id in the first codebook, and none in the others."""
+        return (code, *[_NO_CODE] * (self._codebooks - 1))
 
     def embed(self, inputs: Inputs) -> Tensor:
         rows, ids = inputs["rows"], inputs["ids"]
@@ -108,9 +108,9 @@ class Network(TalkerNetwork):
 
 
 def _sizes(text_config: dict[str, Any]) -> DecoderConfig:
-    # Whatever the config says, every block has experts, and the three axes are interleaved.
-    every_block = {"decoder_sparse_step": 1, "mlp_only_layers": None}
-    sizes = DecoderConfig.read(text_config | every_block, qk_norm=True, moe=True)
+    # Whatever the config says, every layer is MoE, and M-RoPE's three axes are interleaved.
+    every_layer = {"decoder_sparse_step": 1, "mlp_only_layers": None}
+    sizes = DecoderConfig.read(text_config | every_layer, qk_norm=True, moe=True)
     return dataclasses.replace(sizes, rope=sizes.rope | {"mrope_interleaved": True})
 
 
@@ -126,7 +126,7 @@ class Qwen3SpeechRequest(SpeechRequest[Network]):
         # The first rows of the turn that is being read, and of the assistant's last turn.
         self._header: list[Row] = []
         self._assistant_header: list[Row] = []
-        # From the thinker's positions to the talker's, which close up over the turns that are left out.
+        # Added to the thinker's positions, so that the turns that are left out leave no gap.
         self._shift = 0.0
 
     def read_prompt(self, row: Row) -> None:

@@ -51,14 +51,14 @@ def recording(path, seconds=4.0, level=0.3, floor=0.0):
     return path
 
 
-def hurried(path, rate):
+def sped_up(path, rate):
     """pydub's `speedup(1.5, 150, 25)`, piece by piece, with its stepped fade made smooth."""
     samples, ms = decode_audio(path.read_bytes(), rate), rate // 1000
     first, *middle, last = np.split(samples, range(225 * ms, len(samples), 225 * ms))
     out, ramp = first[: 175 * ms], np.arange(25 * ms, dtype="f4") / (25 * ms)
     for piece in middle:
-        joint = out[-25 * ms :] * (1 - ramp) + piece[: 25 * ms] * ramp
-        out = np.concatenate((out[: -25 * ms], joint, piece[25 * ms : 175 * ms]))
+        crossfade = out[-25 * ms :] * (1 - ramp) + piece[: 25 * ms] * ramp
+        out = np.concatenate((out[: -25 * ms], crossfade, piece[25 * ms : 175 * ms]))
     return torch.from_numpy(np.concatenate((out, last)))
 
 
@@ -79,14 +79,14 @@ def test_a_recording_gives_mimis_codes_and_a_speaker_vector(load, tmp_path, capl
     path = recording(tmp_path / "a=b.flac")
     speaker_model = save_campplus(tmp_path / "campplus", "campplus_cn_common.pt")
     voice = load(f"Ada={path}", codec_model=str(tiny_mimi()), speaker_model=str(speaker_model))["Ada"]
-    codes = reference_mimi().encode(hurried(path, 24_000)[None, None], num_quantizers=8).audio_codes[0].T
+    codes = reference_mimi().encode(sped_up(path, 24_000)[None, None], num_quantizers=8).audio_codes[0].T
     assert voice.codes.shape == (35, 8) and len(codes.unique()) > 50 and torch.equal(voice.codes, codes)
-    expected = CamPlusPlus(campplus_weights())(log_mel(hurried(path, 16_000)))
+    expected = CamPlusPlus(campplus_weights())(log_mel(sped_up(path, 16_000)))
     torch.testing.assert_close(voice.speaker, expected, rtol=0, atol=1e-3)
     assert "recording" not in caplog.text
 
 
-def test_a_long_rough_recording_is_cut_and_warned_of_and_mimi_is_freed(load, tmp_path, caplog):
+def test_a_long_noisy_recording_is_cut_with_warnings_and_mimi_is_freed(load, tmp_path, caplog):
     def models():
         gc.collect()
         return sum(type(thing) is MimiModel for thing in gc.get_objects())
@@ -97,7 +97,7 @@ def test_a_long_rough_recording_is_cut_and_warned_of_and_mimi_is_freed(load, tmp
     assert "is noisy" in caplog.text and "may be clipped" in caplog.text
 
 
-def test_the_flags_voices_come_first_and_hide_the_checkpoints_and_need_no_model(load, tmp_path):
+def test_voices_from_the_flag_come_first_override_the_checkpoints_and_need_no_model(load, tmp_path):
     assert load() == {}
     saved(tmp_path / "voices_unseen.pt", {"moon": {"ref_codes": stored()["ref_codes"].int()}})
     saved(tmp_path / "model/speaker/voices.pt", {"eric": stored(1), "dylan": stored(2)})

@@ -37,7 +37,7 @@ class Reply:
         self.done = responses[-1].done
         self.frames = frames
         self.latents = [tensors.decode(frame.tensors["piper.latent"]) for frame in frames]
-        self.rows = np.concatenate([np.empty((0, 192), "f4"), *self.latents])
+        self.latent = np.concatenate([np.empty((0, 192), "f4"), *self.latents])
 
 
 async def talk(stub, parts=(TEXT,), voice="", speed=None, resume=0, seed=1, **sampling):
@@ -77,25 +77,25 @@ async def test_a_repeated_phrase_gets_fresh_noise_unless_there_is_none(stub):
 
 
 async def test_speed_scales_the_length(stub):
-    usual = len((await talk(stub)).rows)
+    usual = len((await talk(stub)).latent)
     for speed in (0.5, 4):
-        assert len((await talk(stub, speed=speed)).rows) == pytest.approx(usual / speed, abs=3)
+        assert len((await talk(stub, speed=speed)).latent) == pytest.approx(usual / speed, abs=3)
 
 
-async def test_max_tokens_caps_the_rows(stub):
+async def test_max_tokens_caps_the_latent_frames(stub):
     whole = await talk(stub)
-    for limit in (1, len(whole.latents[0]), len(whole.latents[0]) + 5, len(whole.rows)):
+    for limit in (1, len(whole.latents[0]), len(whole.latents[0]) + 5, len(whole.latent)):
         reply = await talk(stub, max_tokens=limit)
-        assert np.array_equal(reply.rows, whole.rows[:limit])
+        assert np.array_equal(reply.latent, whole.latent[:limit])
         assert reply.done.tokens == limit
-        assert (reply.done.finish_reason == FINISH_REASON_LENGTH) == (limit < len(whole.rows))
+        assert (reply.done.finish_reason == FINISH_REASON_LENGTH) == (limit < len(whole.latent))
 
 
 async def test_resuming_gives_the_rest(stub):
     whole = await talk(stub)
-    for position in (len(whole.latents[0]), len(whole.latents[0]) + 5, len(whole.rows)):
+    for position in (len(whole.latents[0]), len(whole.latents[0]) + 5, len(whole.latent)):
         reply = await talk(stub, resume=position)
-        assert np.array_equal(reply.rows, whole.rows[position:])
+        assert np.array_equal(reply.latent, whole.latent[position:])
         assert all(frame.position == position for frame in reply.frames[:1])
 
 
