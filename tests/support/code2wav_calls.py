@@ -12,10 +12,10 @@ def frames_named(name, *segments, size=10_000):
     position = 0
     for segment in segments:
         for first in range(0, len(segment), size):
-            rows = segment[first : first + size]
+            part = segment[first : first + size]
             last = first + size >= len(segment)
-            yield Frame(position=position, tensors={name: tensors.encode(rows)}, ends_segment=last)
-            position += len(rows)
+            yield Frame(position=position, tensors={name: tensors.encode(part)}, ends_segment=last)
+            position += len(part)
 
 
 class Sound:

@@ -9,7 +9,7 @@ from tutti import seeds
 
 
 def reference_waveform(kind, codes, voice="Chelsie", seed=0, model=None):
-    """float32 samples for codes [rows, width]. Only Qwen2.5-Omni reads `voice` and `seed`.
+    """float32 samples for codes [frames, width]. Only Qwen2.5-Omni reads `voice` and `seed`.
 
     Tutti streams Qwen3-Omni's exactly, and Qwen2.5-Omni's to within `STREAMED_ERROR`.
     """

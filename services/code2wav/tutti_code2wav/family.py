@@ -1,4 +1,4 @@
-"""What code2wav's service asks of a model family."""
+"""The interface that a model family implements for code2wav. A frame is a codec frame or a latent frame."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
@@ -18,7 +18,7 @@ Job = TypeVar("Job")
 
 @dataclass(frozen=True)
 class Chunk(Generic[Job]):
-    """One stretch of sound that is still to be decoded."""
+    """One piece of audio that is still to be decoded."""
 
     # What `decode` gets. A vocoder with state puts the request's state in it.
     job: Job
@@ -29,21 +29,21 @@ class Chunk(Generic[Job]):
 
 
 class VocoderStream(ABC, Generic[Job]):
-    """One request's state. It runs on the event loop, so it only cuts rows, and computes nothing.
+    """One request's state. It runs on the event loop, so it only splits frames into chunks.
 
-    Each chunk is decoded before the next is asked for. Borders must depend on the rows alone, never on
-    how they were split into frames.
+    Each chunk is decoded before the next is asked for. Chunk boundaries must depend on the frames alone,
+    never on how they were split into messages.
     """
 
     sample_rate: int
 
     @abstractmethod
     def push(self, tensors: dict[str, Tensor]) -> Iterator[Chunk[Job]]:
-        """The chunks that these further rows complete."""
+        """The chunks that these new frames complete."""
 
     @abstractmethod
     def end_segment(self) -> Iterator[Chunk[Job]]:
-        """The chunks for any rows still held. More rows may follow."""
+        """The chunks for any frames still buffered. More frames may follow."""
 
 
 class VocoderFamily(ABC, Generic[Job]):
@@ -63,11 +63,11 @@ class VocoderFamily(ABC, Generic[Job]):
         """Each job's samples, on any device. The jobs are of one group.
 
         It runs on the worker thread. A batch that fails, even after this returns, is run again job by job,
-        and a batch is padded with repeats, so a job must give the same when it is decoded twice.
+        and a batch is padded with repeats, so a job must give the same samples each time.
 
-        Where the back end has `fixed_shapes`, the work must take few shapes, and go through its `capture`.
+        Where the back end has `fixed_shapes`, use only a few shapes, and run through its `capture`.
         """
 
     @abstractmethod
     def warm_up_jobs(self, every_shape: bool) -> Iterator[Job]:
-        """What to decode, in turn, before the stage serves: a little, or a job of each shape."""
+        """The jobs to decode, in order, before the stage serves: a small one, or one of each shape."""

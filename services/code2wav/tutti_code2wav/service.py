@@ -33,7 +33,7 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
     service_name = "tutti.v1.Code2WavService"
     default_port = 50063
     core_share = 0.5
-    # Vocoders are small, and their rounding can be heard.
+    # Vocoders are small, and rounding errors in them can be heard.
     auto_dtype = "float32"
 
     def attach(self, server: grpc.aio.Server) -> None:
@@ -63,9 +63,9 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
             for notice in notices:
                 await context.write(VocodeResponse(notice=notice))
             reply = _Reply(start, stream, self._worker)
-            rows = read_rows(rpc.read_each(requests, "frame"), self.info.takes)
-            async with contextlib.aclosing(reply.sound(rows)) as sound:
-                async for samples in sound:
+            messages = read_rows(rpc.read_each(requests, "frame"), self.info.takes)
+            async with contextlib.aclosing(reply.audio(messages)) as audio:
+                async for samples in audio:
                     await context.write(VocodeResponse(audio=samples))
             await context.write(VocodeResponse(done=reply.done()))
 
@@ -77,15 +77,15 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
 
     def _decode(self, jobs: list[Any]) -> list[tensors.Array]:
         size = next(size for size in self._batch_sizes if size >= len(jobs))
-        sounds = self._family.decode(jobs + jobs[-1:] * (size - len(jobs)))
-        return [_playable(samples) for samples in sounds[: len(jobs)]]
+        waveforms = self._family.decode(jobs + jobs[-1:] * (size - len(jobs)))
+        return [_playable(samples) for samples in waveforms[: len(jobs)]]
 
 
-def _batch_sizes(most: int, backend: Backend) -> Sequence[int]:
-    """What batches are padded to. Even a device with no graphs may compile for each, so not `bucket`."""
+def _batch_sizes(largest: int, backend: Backend) -> Sequence[int]:
+    """The sizes that batches are padded to. Not `bucket`: a device without graphs may compile each too."""
     if not backend.fixed_shapes:
-        return range(1, most + 1)
-    return [*(1 << power for power in range((most - 1).bit_length())), most]
+        return range(1, largest + 1)
+    return [*(1 << power for power in range((largest - 1).bit_length())), largest]
 
 
 def _playable(samples: Tensor) -> tensors.Array:
@@ -98,7 +98,7 @@ def _playable(samples: Tensor) -> tensors.Array:
 
 
 class _Reply:
-    """One call's way from rows to samples. It reads a frame only when those before it are voiced."""
+    """Turns one call's frames into samples. It reads a message only when the earlier ones are decoded."""
 
     def __init__(
         self, start: VocodeStart, stream: VocoderStream[Any], worker: DeadlineWorker[Any, tensors.Array]
@@ -106,14 +106,14 @@ class _Reply:
         self._stream = stream
         self._worker = worker
         self._resume = start.resume_sample
-        self._most_rows = start.sampling.max_tokens or None
+        self._max_frames = start.sampling.max_tokens or None
         self._clock = Clock()
-        self._rows = 0
+        self._frames = 0
         self._position = 0
         self._reason = FINISH_REASON_STOP
 
-    async def sound(self, frames: AsyncIterator[Rows]) -> AsyncGenerator[Samples, None]:
-        async for chunk in self._chunks(frames):
+    async def audio(self, messages: AsyncIterator[Rows]) -> AsyncGenerator[Samples, None]:
+        async for chunk in self._chunks(messages):
             length = chunk.skippable_samples
             if length is not None and self._position + length <= self._resume:
                 self._position += length
@@ -126,24 +126,24 @@ class _Reply:
             self._position += len(samples)
 
     def done(self) -> StageDone:
-        return self._clock.done(self._rows, self._reason)
+        return self._clock.done(self._frames, self._reason)
 
-    async def _chunks(self, frames: AsyncIterator[Rows]) -> AsyncIterator[Chunk[Any]]:
-        async for rows in frames:
+    async def _chunks(self, messages: AsyncIterator[Rows]) -> AsyncIterator[Chunk[Any]]:
+        async for message in messages:
             self._clock.mark_input()
-            for chunk in self._stream.push(self._within_limit(rows)):
+            for chunk in self._stream.push(self._within_limit(message)):
                 yield chunk
             if self._reason == FINISH_REASON_LENGTH:
                 break
-            if rows.ends_segment:
+            if message.ends_segment:
                 for chunk in self._stream.end_segment():
                     yield chunk
         for chunk in self._stream.end_segment():
             yield chunk
 
-    def _within_limit(self, rows: Rows) -> dict[str, Tensor]:
-        count = len(next(iter(rows.tensors.values())))
-        if self._most_rows is not None and self._rows + count > self._most_rows:
-            count, self._reason = self._most_rows - self._rows, FINISH_REASON_LENGTH
-        self._rows += count
-        return {name: tensor[:count] for name, tensor in rows.tensors.items()}
+    def _within_limit(self, message: Rows) -> dict[str, Tensor]:
+        count = len(next(iter(message.tensors.values())))
+        if self._max_frames is not None and self._frames + count > self._max_frames:
+            count, self._reason = self._max_frames - self._frames, FINISH_REASON_LENGTH
+        self._frames += count
+        return {name: tensor[:count] for name, tensor in message.tensors.items()}

@@ -1,4 +1,4 @@
-"""Every vocoder as a card runs it: in a few shapes, each recorded at start-up, and with no host read."""
+"""Every vocoder as a GPU runs it: in a few shapes, each captured at start-up, and with no host read."""
 
 import asyncio
 
@@ -17,14 +17,14 @@ from tutti.v1.code2wav_pb2_grpc import Code2WavServiceStub
 from tutti_code2wav.service import Code2Wav
 from tutti_runtime.backends import Backend
 
-# Each call's segments, in rows. They end early and late in chunks of every size.
+# Each call's segments, in codec or latent frames. They end early and late in chunks of every size.
 SEGMENTS = {
     "piper": [(1, 47), (31,), (20, 3), (158,)],
     "minimind-o": [(1, 4), (2,), (18, 3), (46,)],
     "qwen3_omni_moe": [(1, 5), (3,), (13, 2), (45,)],
     "qwen2_5_omni": [(1, 37), (35,), (73,), (251,)],
 }
-# A graph of the diffusion transformer is slow to record without a card, so it gets no batches here.
+# A graph of the diffusion transformer is slow to capture without a GPU, so it gets no batches here.
 BATCH = {"qwen2_5_omni": 1, "piper": 2}
 
 
@@ -52,14 +52,19 @@ def settings_of(family, folder):
 async def sounds(stage, family):
     spec, random, voices = stage.info.takes[0], np.random.default_rng(0), list(stage.info.voices) or [""]
 
-    def rows(count):
+    def random_frames(count):
         shape = (count, spec.width)
         return random.standard_normal(shape, "f4") if family == "piper" else random.integers(64, size=shape)
 
     async with channel_to(stage) as channel:
         stub = Code2WavServiceStub(channel)
         calls = [
-            vocode(stub, list(frames_named(spec.name, *map(rows, counts))), voices[n % len(voices)], seed=n)
+            vocode(
+                stub,
+                list(frames_named(spec.name, *map(random_frames, counts))),
+                voices[n % len(voices)],
+                seed=n,
+            )
             for n, counts in enumerate(SEGMENTS[family])
         ]
         return [sound.samples for sound in await asyncio.gather(*calls)]

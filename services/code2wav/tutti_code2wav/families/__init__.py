@@ -1,1 +1,1 @@
-"""One file for each model family."""
+"""One file or folder for each model family. Only entry points lead here: shared code imports none of them."""

@@ -17,7 +17,7 @@ from tutti_code2wav.layers.causal_vocoder import (
     convolution,
     residual_unit,
     stateless,
-    stretch,
+    transposed_conv,
 )
 from tutti_code2wav.layers.sliding_window_transformer import SlidingWindowTransformer
 from tutti_code2wav.layers.weights import Weights
@@ -27,7 +27,7 @@ from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, CODES,
 
 
 class MimiVocoder(CausalVocoder):
-    # Every chunk reads all the weights, so few are small. Doubling needs a talker at twice real time.
+    # Every chunk reads all the weights, so few are small. Doubling needs a talker twice as fast as speech.
     sizes = (1, 2, 4, 8, 16)
     code_count = CODE_COUNT
 
@@ -37,11 +37,11 @@ class MimiVocoder(CausalVocoder):
             Weights(checkpoint, backend, name)
             for name in ("quantizer", "upsample", "decoder_transformer", "decoder.layers")
         )
-        latents, doubled = _latents(config, quantizer), _doubled(upsample, config.hidden_size)
+        latents, double = _latents(config, quantizer), _upsampler(upsample, config.hidden_size)
         self.frame_samples = config.frame_size
         self.assemble(
             backend,
-            lambda codes, cache: doubled(latents(codes), cache),
+            lambda codes, cache: double(latents(codes), cache),
             SlidingWindowTransformer(config, transformer, classic=True),
             _decoder(config, decoder),
         )
@@ -54,7 +54,7 @@ class MimiVocoder(CausalVocoder):
 
 
 def _latents(config: Any, weights: Weights) -> Op:
-    """The semantic and the acoustic codebooks are summed apart, and each sum has its own projection."""
+    """The semantic and the acoustic codebooks are summed separately, and each sum has its own projection."""
     counts = [config.num_semantic_quantizers, CODEBOOKS - config.num_semantic_quantizers]
     tables, projections = [], []
     for kind, count in zip(("semantic", "acoustic"), counts, strict=True):
@@ -66,7 +66,7 @@ def _latents(config: Any, weights: Weights) -> Op:
     offsets = backend.place(torch.arange(CODEBOOKS) * CODE_COUNT)
 
     def latents(codes: Tensor) -> Tensor:
-        return project(torch.cat([rows.sum(2) for rows in embed(codes + offsets).split(counts, 2)], 2))
+        return project(torch.cat([each.sum(2) for each in embed(codes + offsets).split(counts, 2)], 2))
 
     return latents
 
@@ -77,39 +77,39 @@ def _codebook(weights: Weights, width: int) -> Tensor:
     return weights.take("embed_sum", CODE_COUNT, width) / uses[:, None]
 
 
-def _doubled(weights: Weights, width: int) -> Layer:
-    """Two rows for each frame, by a transposed convolution of each channel alone."""
+def _upsampler(weights: Weights, width: int) -> Layer:
+    """Two positions for each codec frame, by a depthwise transposed convolution."""
     taps = weights.take("conv.weight", width, 1, 4)[:, 0].T.contiguous()
     own, before = weights.backend.place(taps).chunk(2)
 
-    def doubled(x: Tensor, cache: StreamingCache) -> Tensor:
-        rows = cache.extend(x, 1)[:, :, None]
-        return torch.addcmul(rows[:, 1:] * own, rows[:, :-1], before).flatten(1, 2)
+    def double(x: Tensor, cache: StreamingCache) -> Tensor:
+        frames = cache.extend(x, 1)[:, :, None]
+        return torch.addcmul(frames[:, 1:] * own, frames[:, :-1], before).flatten(1, 2)
 
-    return doubled
+    return double
 
 
 def _decoder(config: Any, weights: Weights) -> Iterator[Layer]:
-    places = (weights / number for number in itertools.count())
+    layers = (weights / number for number in itertools.count())
 
     def activation() -> Layer:
-        next(places)  # It has a number, but no weights.
+        next(layers)  # It has an index in the checkpoint, but no weights.
         return stateless(weights.backend.elu)
 
     width = config.num_filters << len(config.upsampling_ratios)
-    yield convolution(next(places), config.hidden_size, width, config.kernel_size)
+    yield convolution(next(layers), config.hidden_size, width, config.kernel_size)
     for ratio in config.upsampling_ratios:
         yield activation()
-        yield stretch(next(places), width, width // 2, ratio, taps=2)
+        yield transposed_conv(next(layers), width, width // 2, ratio, taps=2)
         width //= 2
         for depth in range(config.num_residual_layers):
-            yield _residual_unit(config, next(places) / "block", width, config.dilation_growth_rate**depth)
+            yield _residual_unit(config, next(layers) / "block", width, config.dilation_growth_rate**depth)
     yield activation()
-    yield convolution(next(places), width, 1, config.last_kernel_size)
+    yield convolution(next(layers), width, 1, config.last_kernel_size)
 
 
 def _residual_unit(config: Any, weights: Weights, width: int, dilation: int) -> Layer:
     inner = width // config.compress
-    spread = convolution(weights / 1, width, inner, config.residual_kernel_size, dilation)
+    conv = convolution(weights / 1, width, inner, config.residual_kernel_size, dilation)
     elu = weights.backend.elu
-    return residual_unit(elu, spread, elu, weights / 3, inner, width)
+    return residual_unit(elu, conv, elu, weights / 3, inner, width)

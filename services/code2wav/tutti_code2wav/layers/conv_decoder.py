@@ -30,12 +30,12 @@ class Step:
 
 @dataclass(frozen=True)
 class _Shape:
-    """All that the host decides about a batch, in rows. Each distinct one is a graph."""
+    """The sizes of a batch, in frames. Each distinct shape is captured as one graph."""
 
-    rows: int
+    frames: int
     # No window is shorter.
     shortest: int
-    # Nothing outside these is wanted.
+    # No samples are needed outside this range.
     start: int
     stop: int
 
@@ -50,10 +50,10 @@ class ConvDecoder:
         sizes: Sequence[int],
         grain: int = 1,
     ) -> None:
-        """A value in `fixed` that has three axes and several rows has one row for each speaker.
+        """A value in `fixed` that has three axes, the first longer than 1, has an entry for each speaker.
 
-        Windows are padded to a multiple of `grain` rows, so that the ends of replies make few new shapes.
-        Where shapes must be fixed there is one for each of `sizes`, the new rows that a window may bring.
+        Windows are padded to a multiple of `grain` frames, so that the ends of replies make few new shapes.
+        Where shapes must be fixed there is one for each of `sizes`, the new frames that a window may bring.
         """
         self._grain = grain
         self._source = source
@@ -63,23 +63,23 @@ class ConvDecoder:
         self._scales = _scales(source, steps)
         self._margins = _margins(steps, self._scales)
         self._last_reader = {name: step for step in steps for name in step.inputs}
-        # Rows of context that a window needs on either side.
+        # Frames of context that a window needs on either side.
         self.margin = _round_up(self._margins[source], grain)
-        self.samples_per_row = self._scales[steps[-1].output]
-        # A window stops past its left context, and a segment's last voices the right context as well.
+        self.samples_per_row = self._scales[steps[-1].output]  # Samples for each input frame.
+        # Each shape's `stop`. It counts the left context, and a segment's last window decodes its right too.
         self.stops = [sizes[0], *(size + self.margin for size in sizes[1:-1]), sizes[-1] + 2 * self.margin]
-        self._voice = backend.capture(self._forward)
+        self._run = backend.capture(self._forward)
 
     def decode(self, windows: Sequence[Window], speakers: Sequence[int] = ()) -> list[Tensor]:
-        """Each window's samples, as its whole segment decoded alone would have them."""
+        """Each window's samples, equal to those from decoding its whole segment at once."""
         shape, place, scale = self._shape(windows), self._backend.place, self.samples_per_row
         lengths = [len(window.rows) for window in windows]
-        rows = [F.pad(window.rows, (0, 0, 0, shape.rows - len(window.rows))) for window in windows]
+        frames = [F.pad(window.rows, (0, 0, 0, shape.frames - len(window.rows))) for window in windows]
         numbers = place(torch.tensor([lengths, speakers or [0] * len(windows)]))
-        sound = self._voice(place(torch.stack(rows)), numbers[0], numbers[1], shape)
+        audio = self._run(place(torch.stack(frames)), numbers[0], numbers[1], shape)
         return [
             samples[(window.start - shape.start) * scale : (window.stop - shape.start) * scale]
-            for samples, window in zip(sound, windows, strict=True)
+            for samples, window in zip(audio, windows, strict=True)
         ]
 
     def _shape(self, windows: Sequence[Window]) -> _Shape:
@@ -91,12 +91,12 @@ class ConvDecoder:
         start = min(window.start for window in windows)
         return _Shape(_round_up(max(lengths), self._grain), min(lengths), start, _round_up(stop, self._grain))
 
-    def _forward(self, rows: Tensor, lengths: Tensor, speakers: Tensor, shape: _Shape) -> Tensor:
+    def _forward(self, frames: Tensor, lengths: Tensor, speakers: Tensor, shape: _Shape) -> Tensor:
         fixed = {
             name: value.index_select(0, speakers) if value.dim() == 3 and len(value) > 1 else value
             for name, value in self._fixed.items()
         }
-        values, span = {self._source: rows.transpose(1, 2).contiguous()}, _Span(shape, lengths)
+        values, span = {self._source: frames.transpose(1, 2).contiguous()}, _Span(shape, lengths)
         for step in self._steps:
             inputs = [values[name] if name in values else fixed[name] for name in step.inputs]
             if step.reach:
@@ -105,20 +105,20 @@ class ConvDecoder:
             output = step.run(*inputs)
             values = {name: value for name, value in values.items() if self._last_reader[name] is not step}
             if not values:
-                # Nothing else is live, so context that has done its work can go. The early layers use up
-                # most of it, and the late ones cost the most.
+                # Nothing else is live, so context that is no longer needed is dropped. The early layers
+                # need most of it, and the late ones cost the most.
                 output = span.narrow(output, self._scales[step.output], self._margins[step.output])
             values[step.output] = output
         return span.narrow(values[self._steps[-1].output], self.samples_per_row, 0)[:, 0]
 
 
 class _Span:
-    """The rows of a batch that are still computed. `scale` is a value's positions for each row."""
+    """The frames of a batch that are still computed. `scale` is a value's positions for each frame."""
 
     def __init__(self, shape: _Shape, lengths: Tensor) -> None:
         self._shape = shape
         self._lengths = lengths[:, None, None]
-        self._first, self._end = 0, shape.rows
+        self._first, self._end = 0, shape.frames
         self._padding: dict[int, Tensor] = {}
 
     def zero_padding(self, x: Tensor, scale: int) -> Tensor:
@@ -152,7 +152,7 @@ def _round_up(count: int, grain: int) -> int:
 
 
 def _scales(source: str, steps: list[Step]) -> dict[str, int]:
-    """Each value's positions for one row."""
+    """Each value's positions for one frame."""
     scales = {source: 1}
     for step in steps:
         scales[step.output] = int(step.stride * max(scales.get(name, 1) for name in step.inputs))
@@ -160,7 +160,7 @@ def _scales(source: str, steps: list[Step]) -> dict[str, int]:
 
 
 def _margins(steps: list[Step], scales: dict[str, int]) -> dict[str, int]:
-    """How many rows of each value, to either side of the wanted ones, the samples depend on."""
+    """The receptive field: how many frames of context each value needs on either side."""
     positions = {steps[-1].output: 0}
     for step in reversed(steps):
         needed = math.ceil(positions[step.output] / step.stride) + step.reach

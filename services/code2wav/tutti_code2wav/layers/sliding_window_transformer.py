@@ -1,4 +1,4 @@
-"""A causal transformer that sees a fixed number of rows back, run a chunk at a time."""
+"""A causal transformer with sliding-window attention, run a chunk at a time."""
 
 from typing import Any
 
@@ -11,6 +11,9 @@ from tutti_code2wav.streaming.cache import StreamingCache
 from tutti_runtime.backends.base import Op
 from tutti_runtime.layers.rotary import Rotary
 
+# Rotary embedding's cos and sin.
+Angles = tuple[Tensor, Tensor]
+
 
 def rotary_for(config: Any, head_dim: int, weights: Weights) -> Rotary:
     trained = {"original_max_position_embeddings": config.max_position_embeddings}
@@ -20,7 +23,7 @@ def rotary_for(config: Any, head_dim: int, weights: Weights) -> Rotary:
 class SlidingWindowTransformer:
     def __init__(self, config: Any, weights: Weights, *, classic: bool = False) -> None:
         """A `classic` one has LayerNorm and GELU in place of RMSNorm and SwiGLU, and no norm at its end."""
-        self._past = config.sliding_window - 1
+        self._context = config.sliding_window - 1
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self._rotary = rotary_for(config, head_dim, weights)
         self._layers = [
@@ -29,25 +32,25 @@ class SlidingWindowTransformer:
         ]
         self._norm = None if classic else _norm(config, weights / "norm", classic)
 
-    def __call__(self, x: Tensor, firsts: Tensor, cache: StreamingCache) -> Tensor:
-        """x is [batch, time, hidden], and `firsts` [batch] has the position of each request's first row."""
-        offsets = torch.arange(-self._past, x.shape[1], device=x.device)
-        keys = firsts[:, None] + offsets
-        queries = keys[:, self._past :]
+    def __call__(self, x: Tensor, starts: Tensor, cache: StreamingCache) -> Tensor:
+        """x is [batch, time, hidden], and `starts` [batch] has each request's first position."""
+        offsets = torch.arange(-self._context, x.shape[1], device=x.device)
+        keys = starts[:, None] + offsets
+        queries = keys[:, self._context :]
         distance = queries[:, :, None] - keys[:, None]
-        seen = (distance >= 0) & (distance <= self._past) & (keys[:, None] >= 0)
+        mask = (distance >= 0) & (distance <= self._context) & (keys[:, None] >= 0)
         angles = self._rotary(queries.flatten())
-        rows = x.flatten(0, 1)
+        flat = x.flatten(0, 1)
         for layer in self._layers:
-            rows = layer(rows, angles, seen[:, None], cache)
-        return (self._norm(rows) if self._norm else rows).view_as(x)
+            flat = layer(flat, angles, mask[:, None], cache)
+        return (self._norm(flat) if self._norm else flat).view_as(x)
 
 
 class _Layer:
     def __init__(self, config: Any, head_dim: int, weights: Weights, classic: bool) -> None:
         hidden = config.hidden_size
         self._backend = weights.backend
-        self._past = config.sliding_window - 1
+        self._context = config.sliding_window - 1
         self._heads = [config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads]
         sizes = {f"{name}_proj": heads * head_dim for name, heads in zip("qkv", self._heads, strict=True)}
         attention, bias = weights / "self_attn", config.attention_bias
@@ -59,24 +62,19 @@ class _Layer:
         self._mlp_norm = _norm(config, weights / "post_attention_layernorm", classic)
         self._mlp_scale = weights.vector("mlp_layer_scale.scale", hidden)
 
-    def __call__(
-        self, x: Tensor, angles: tuple[Tensor, Tensor], seen: Tensor, cache: StreamingCache
-    ) -> Tensor:
-        x = torch.addcmul(
-            x, self._attend(self._attention_norm(x), angles, seen, cache), self._attention_scale
-        )
+    def __call__(self, x: Tensor, angles: Angles, mask: Tensor, cache: StreamingCache) -> Tensor:
+        attended = self._attend(self._attention_norm(x), angles, mask, cache)
+        x = torch.addcmul(x, attended, self._attention_scale)
         return torch.addcmul(x, self._mlp(self._mlp_norm(x)), self._mlp_scale)
 
-    def _attend(
-        self, x: Tensor, angles: tuple[Tensor, Tensor], seen: Tensor, cache: StreamingCache
-    ) -> Tensor:
+    def _attend(self, x: Tensor, angles: Angles, mask: Tensor, cache: StreamingCache) -> Tensor:
         q, k, v = self._qkv(x).view(len(x), sum(self._heads), -1).split(self._heads, dim=1)
         q, k = self._backend.rotate(q, k, *angles)
-        q, k, v = (part.unflatten(0, (len(seen), -1)) for part in (q, k, v))
-        k, v = cache.extend(k, self._past), cache.extend(v, self._past)
-        if (sharing := self._heads[0] // self._heads[1]) > 1:
-            k, v = k.repeat_interleave(sharing, dim=2), v.repeat_interleave(sharing, dim=2)
-        mixed = self._backend.attend_all(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), seen)
+        q, k, v = (part.unflatten(0, (len(mask), -1)) for part in (q, k, v))
+        k, v = cache.extend(k, self._context), cache.extend(v, self._context)
+        if (group_size := self._heads[0] // self._heads[1]) > 1:
+            k, v = k.repeat_interleave(group_size, dim=2), v.repeat_interleave(group_size, dim=2)
+        mixed = self._backend.attend_all(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
         return self._out(mixed.transpose(1, 2).reshape(len(x), -1))
 
 

@@ -1,4 +1,4 @@
-"""The small layers that vocoders are built from, read from a checkpoint onto a back end."""
+"""Reads a vocoder's weights from a checkpoint by name prefix, and builds small layers from them."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from tutti_runtime.layers.linear import fused_linear
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors under one name. `weights / "a.b"` is those under a longer one."""
+    """The tensors under one name prefix. `weights / "a.b"` extends the prefix."""
 
     checkpoint: Checkpoint
     backend: Backend
@@ -31,7 +31,7 @@ class Weights:
         return self.take("weight", outputs, *inputs), self.take("bias", outputs)
 
     def linear(self, outputs: dict[str, int], inputs: int, *, bias: bool = True) -> Op:
-        """One product for the named layers, whose results lie side by side."""
+        """The named layers fused into one matrix product. Their outputs are concatenated."""
         named = {f"{self.name}.{key}": size for key, size in outputs.items()}
         return fused_linear(self.checkpoint, self.backend, named, inputs, bias=bias)
 

@@ -1,1 +1,1 @@
-"""Cutting a request's frames into chunks, and the state that passes from one chunk to the next."""
+"""Splitting a request's frames into chunks, and the state that passes from one chunk to the next."""

@@ -1,4 +1,4 @@
-"""One request's speech codes, for a vocoder that hands state from each chunk to the next."""
+"""One request's speech codes, for a vocoder that passes state from each chunk to the next."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ State = TypeVar("State")
 
 @dataclass
 class CodeJob(Generic[State]):
-    """Decoding reads `before` and sets `after`, so it can be done again."""
+    """Decoding reads `before` and sets `after`, so it can be retried."""
 
     window: Window
     before: State
@@ -53,13 +53,13 @@ class CodeStream(VocoderStream[CodeJob[State]]):
         yield from self._chunks(self._windows.end_segment())
         self._begin_segment()
 
-    def rehearse(self, rows: int) -> Iterator[CodeJob[State]]:
-        """The jobs of a reply of zeros."""
-        for chunks in (self.push({self._spec.name: torch.zeros(rows, self._spec.width)}), self.end_segment()):
+    def warm_up_jobs(self, frames: int) -> Iterator[CodeJob[State]]:
+        zeros = torch.zeros(frames, self._spec.width)
+        for chunks in (self.push({self._spec.name: zeros}), self.end_segment()):
             yield from (chunk.job for chunk in chunks)
 
     def _begin_segment(self) -> None:
-        # The sizes start again too, so a chunk that has no past has only one shape.
+        # The sizes start again too, so a chunk with an empty cache has only one shape.
         self._state, self._windows = self._start, Windows(self._sizes, after=self._after)
 
     def _chunks(self, windows: Iterator[Window]) -> Iterator[Chunk[CodeJob[State]]]:

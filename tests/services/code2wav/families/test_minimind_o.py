@@ -95,7 +95,7 @@ def test_the_published_weights_stream_as_transformers_decodes_them_whole():
     torch.testing.assert_close(torch.cat(sound), expected.clamp(-1, 1), rtol=0, atol=1e-4)
 
 
-def test_a_batch_of_requests_at_different_places_gives_each_its_own_sound():
+def test_a_batch_of_requests_at_different_positions_gives_each_its_own_sound():
     """One more request joins in each round, and each round decodes one chunk of every request."""
     vocoder, replies = load(), [codes_of(frames, frames) for frames in (60, 45, 34, 17, 4, 1)]
     streams, sounds = [chunks_of(vocoder, codes) for codes in replies], [[] for _ in replies]
@@ -121,7 +121,7 @@ def test_the_work_and_the_state_of_a_chunk_do_not_grow():
     for chunk in chunks_of(vocoder, codes_of(63)):
         with FlopCounterMode(display=False) as counter:
             vocoder.decode([chunk.job])
-        held = chunk.job.after.kept.untyped_storage().nbytes()
+        held = chunk.job.after.past.untyped_storage().nbytes()
         costs.append((counter.get_total_flops(), held))
     assert costs[-3] == costs[-1] and all(costs[-1])
 
@@ -135,7 +135,7 @@ async def test_eight_calls_share_steps(say):
         assert_same(sound.samples, reference_waveform(codes))
 
 
-async def test_the_first_frame_is_voiced_at_once_whatever_the_framing_and_a_call_resumes(say):
+async def test_the_first_frame_is_decoded_at_once_whatever_the_framing_and_a_call_resumes(say):
     codes = codes_of(12)
     whole = await say(codes)
     assert (whole.sample_rate, whole.done.tokens, len(whole.chunks[0])) == (24_000, 12, FRAME_SAMPLES)

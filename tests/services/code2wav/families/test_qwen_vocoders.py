@@ -34,7 +34,7 @@ FAMILY = {QWEN2_5: Qwen25OmniVocoder, QWEN3: Qwen3OmniVocoder}
 NAME = {QWEN2_5: QWEN2_5_CODES, QWEN3: QWEN3_CODES}
 WIDTH, CODE_COUNT = {QWEN2_5: 1, QWEN3: 4}, {QWEN2_5: 81, QWEN3: 64}
 # Three chunks or more, the last of them partly filled. Qwen3-Omni's is past its attention window.
-ROWS = {QWEN2_5: 77, QWEN3: 21}
+FRAMES = {QWEN2_5: 77, QWEN3: 21}
 # Unlike the tiny defaults: the published BigVGAN's blocks, which reach furthest, and shared key heads.
 WIDER = {
     QWEN2_5: {
@@ -57,8 +57,8 @@ def no_gradients():
         yield
 
 
-def codes_of(kind, rows=None, seed=0):
-    shape = (ROWS[kind] if rows is None else rows, WIDTH[kind])
+def codes_of(kind, frames=None, seed=0):
+    shape = (FRAMES[kind] if frames is None else frames, WIDTH[kind])
     return np.random.default_rng(seed).integers(CODE_COUNT[kind], size=shape, dtype=np.int32)
 
 
@@ -122,7 +122,7 @@ def test_qwen2_5_in_one_chunk_equals_transformers(voice, plain):
     assert_same(samples.numpy(), expected)
 
 
-def test_qwen2_5_streams_close_to_the_whole_and_bigvgan_adds_no_seam():
+def test_qwen2_5_streams_close_to_the_whole_and_bigvgan_streams_exactly():
     model, vocoder = (
         reference_model(QWEN2_5, **WIDER[QWEN2_5]),
         load(QWEN2_5, tiny(QWEN2_5, **WIDER[QWEN2_5])),
@@ -140,11 +140,11 @@ def test_qwen2_5_streams_close_to_the_whole_and_bigvgan_adds_no_seam():
 
 
 @both
-def test_a_batch_of_requests_at_different_places_gives_each_its_own_sound(kind):
+def test_a_batch_of_requests_at_different_positions_gives_each_its_own_sound(kind):
     """Two more requests join in each round, and each round decodes one chunk of every request."""
     vocoder = family(kind)
     lengths = {QWEN2_5: [61, 77, 30, 50, 49, 35, 26, 60], QWEN3: [47, 62, 43, 13, 7, 5, 2, 1]}[kind]
-    cases = [(codes_of(kind, rows, n), ("Chelsie", "Ethan")[n % 2], n) for n, rows in enumerate(lengths)]
+    cases = [(codes_of(kind, frames, n), ("Chelsie", "Ethan")[n % 2], n) for n, frames in enumerate(lengths)]
     streams, sounds = [chunks_of(vocoder, *case) for case in cases], [[] for _ in cases]
     mixed = 0
     for joined in range(2, 30, 2):
@@ -166,7 +166,7 @@ def test_a_batch_of_requests_at_different_places_gives_each_its_own_sound(kind):
 
 @both
 async def test_eight_calls_share_steps(kind, say):
-    replies = [codes_of(kind, ROWS[kind] - 2 * number, number) for number in range(8)]
+    replies = [codes_of(kind, FRAMES[kind] - 2 * number, number) for number in range(8)]
     steps = stage_of(kind).current_load().steps
     sounds = await asyncio.gather(*(say(codes, size=5, seed=seed) for seed, codes in enumerate(replies)))
     assert stage_of(kind).current_load().steps - steps < sum(len(sound.chunks) for sound in sounds)
@@ -190,7 +190,7 @@ async def test_chunks_grow_ignore_framing_and_resume(kind, say):
 async def test_the_shortest_replies_and_a_second_segment(kind, say):
     silence = await say()
     assert (silence.audio, silence.done.finish_reason) == ([], FINISH_REASON_STOP)
-    segments = [codes_of(kind, rows, rows) for rows in (1, 2)]
+    segments = [codes_of(kind, frames, frames) for frames in (1, 2)]
     expected = [reference_waveform(kind, codes) for codes in segments]
     assert_same((await say(segments[1])).samples, expected[1])
     assert_same((await say(*segments)).samples, np.concatenate(expected))
@@ -225,7 +225,7 @@ def test_the_work_and_the_state_of_a_chunk_stop_growing(kind):
             continue
         with FlopCounterMode(display=False) as counter:
             vocoder.decode([chunk.job])
-        held = chunk.job.after.kept.untyped_storage().nbytes()
+        held = chunk.job.after.past.untyped_storage().nbytes()
         costs.append((counter.get_total_flops(), held))
     assert costs[0] == costs[1] and all(costs[0])
 
@@ -244,7 +244,7 @@ def test_only_its_own_shard_is_read_and_all_of_it(kind, tmp_path):
         load(kind, folder)
 
 
-def test_the_published_spelling_of_sizes_is_read_and_damaged_voices_are_named(tmp_path):
+def test_the_published_config_keys_are_read_and_damaged_voices_are_named(tmp_path):
     folder = shutil.copytree(tiny(QWEN2_5), tmp_path / QWEN2_5)
     config = json.loads((folder / "config.json").read_text())
     dit = config["token2wav_config"]["dit_config"]

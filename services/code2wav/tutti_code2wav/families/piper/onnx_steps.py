@@ -48,8 +48,8 @@ def read_steps(
                 f"its decoder reads more than the latent and the speaker ({node.name})"
             )
         if node.output[0] not in varying:
-            fixed[node.output[0]] = _fold(node, [fixed[name] for name in node.input if name])
-        elif node is not nodes[-1] or node.op_type not in ("Unsqueeze", "Squeeze"):  # Those only wrap it.
+            fixed[node.output[0]] = _fold_constant(node, [fixed[name] for name in node.input if name])
+        elif node is not nodes[-1] or node.op_type not in ("Unsqueeze", "Squeeze"):  # A last reshape.
             computed.append(node)
     steps = _steps(computed, fixed, backend)
     read = {name for step in steps for name in step.inputs}
@@ -68,7 +68,7 @@ def _unknown(node: onnx.NodeProto) -> UnsupportedGraphError:
     return UnsupportedGraphError(f"its decoder has a kind of {node.op_type} node that Tutti does not run")
 
 
-def _fold(node: onnx.NodeProto, inputs: list[Tensor]) -> Tensor:
+def _fold_constant(node: onnx.NodeProto, inputs: list[Tensor]) -> Tensor:
     """Constants, and the path from a speaker's id to the decoder's bias for that speaker."""
     attributes = _attributes(node)
     match node.op_type, inputs:
@@ -86,14 +86,14 @@ def _fold(node: onnx.NodeProto, inputs: list[Tensor]) -> Tensor:
 
 
 def _steps(nodes: list[onnx.NodeProto], fixed: dict[str, Tensor], backend: Backend) -> list[Step]:
-    """A convolution takes in the leaky ReLU before it and the sums after it, to spare passes over memory."""
+    """A convolution is fused with the leaky ReLU before it and the additions after it, for speed."""
     readers = Counter(name for node in nodes for name in node.input)
-    rectified = {node.output[0]: node for node in nodes if node.op_type == "LeakyRelu"}
+    leaky_relus = {node.output[0]: node for node in nodes if node.op_type == "LeakyRelu"}
     steps: list[Step] = []
     sum_so_far = ""
     for node in nodes:
         if node.op_type in ("Conv", "ConvTranspose"):
-            step, before = _convolution(node, fixed, backend), rectified.get(node.input[0])
+            step, before = _convolution(node, fixed, backend), leaky_relus.get(node.input[0])
             run = backend.leaky_residual(step.run, _slope(before) if before else 1)
             steps.append(replace(step, run=run, inputs=((before or node).input[0],)))
         elif node.op_type == "Add" and sum_so_far in node.input and readers[sum_so_far] == 1:
@@ -103,7 +103,7 @@ def _steps(nodes: list[onnx.NodeProto], fixed: dict[str, Tensor], backend: Backe
             steps.append(_step(node))
             sum_so_far = ""
             continue
-        # A step's inputs must all have one rate, so an upsampling takes in no sum.
+        # A step's inputs must all have one rate, so an upsampling is fused with no addition.
         sum_so_far = node.output[0] if steps[-1].stride == 1 else ""
     read = {name for step in steps for name in step.inputs}
     return [step for step in steps if step.output in read or step is steps[-1]]

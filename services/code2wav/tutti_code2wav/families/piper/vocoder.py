@@ -17,7 +17,7 @@ from tutti_code2wav.streaming.windows import Window, Windows
 from tutti_runtime.backends import Backend
 from tutti_runtime.families.piper.voice import LATENT, SPEAKER_INPUT, Voice, find_voices, latent_spec
 
-# Rows in each chunk. At 22,050 Hz the first is 0.37 s, which lasts until the next even under load.
+# Latent frames in each chunk. At 22,050 Hz the first is 0.37 s, enough to last until the next under load.
 # A chunk cannot be interrupted, so the largest sets how long a new request may wait.
 _SIZES = (32, 48, 80)
 
@@ -80,15 +80,15 @@ class PiperVocoder(VocoderFamily[_Job]):
         for voice in self._voices:
             speaker = self._speakers[voice.name]
             for stop in speaker.decoder.stops[: None if every_shape else 1]:
-                rows = torch.zeros(stop + speaker.decoder.margin, self.info.takes[0].width)
-                yield speaker, Window(rows, 0, stop)
+                frames = torch.zeros(stop + speaker.decoder.margin, self.info.takes[0].width)
+                yield speaker, Window(frames, 0, stop)
 
 
 def _load(voice: Voice, backend: Backend) -> tuple[ConvDecoder, int]:
     graph = voice.read_graph()
-    everyone = {SPEAKER_INPUT: torch.arange(voice.speaker_count)}
+    all_speakers = {SPEAKER_INPUT: torch.arange(voice.speaker_count)}
     try:
-        steps, fixed = read_steps(graph.model.graph, graph.latent, everyone, backend)
+        steps, fixed = read_steps(graph.model.graph, graph.latent, all_speakers, backend)
     except UnsupportedGraphError as error:
         raise voice.unsupported(str(error)) from error
     except IndexError as error:

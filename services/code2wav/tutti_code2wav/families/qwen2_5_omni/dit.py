@@ -1,9 +1,9 @@
-"""Qwen2.5-Omni's diffusion transformer, which turns noise into a mel spectrogram under the codes' guidance.
+"""Qwen2.5-Omni's diffusion transformer (DiT): noise to a mel spectrogram, conditioned on the codes.
 
-Attention stays inside blocks of frames, but for a few layers that also see the block before or after.
-Those that look back cache one block's keys and values from each evaluation to the same one of the next
-chunk, so the past is never computed again. The future has to be: a chunk ends in a block that is only
-context. Values are [batch, 2, blocks, frames, width], with the guided pass first and the blind one second.
+Attention stays inside blocks of mel frames, except in a few layers that also see the block before or after.
+Those that look back cache one block's keys and values for each solver evaluation, so the past is never
+recomputed. Only the look-ahead block at the end of a chunk is. Values are [batch, 2, blocks, frames, width],
+where the 2 are classifier-free guidance's conditional and unconditional passes.
 """
 
 import itertools
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
-from tutti_code2wav.layers.sliding_window_transformer import rotary_for
+from tutti_code2wav.layers.sliding_window_transformer import Angles, rotary_for
 from tutti_code2wav.layers.weights import Weights
 from tutti_code2wav.streaming.cache import StreamingCache
 
@@ -35,9 +35,9 @@ _EPS = 1e-6
 class _Chunk:
     """What every layer of every evaluation shares."""
 
-    angles: tuple[Tensor, Tensor]
+    angles: Angles
     # The attention mask, for each choice of neighbouring blocks.
-    seen: dict[range, Tensor]
+    masks: dict[range, Tensor]
     cache: StreamingCache
 
 
@@ -46,7 +46,7 @@ class Dit:
         self._backend = backend = weights.backend
         self._repeats, hidden = config.repeats, config.hidden_size
         self._steps, times = _schedule()
-        clock = _embed_times(times, weights / "time_embed.time_mlp", hidden)
+        time_emb = _embed_times(times, weights / "time_embed.time_mlp", hidden)
         table = weights.take("text_embed.codec_embed.weight", config.num_embeds + 1, config.emb_dim)
         self._embed = backend.embedding(table)
         widths = [config.mel_dim, config.enc_dim, config.emb_dim, config.enc_emb_dim]
@@ -57,75 +57,75 @@ class Dit:
         self._timbre = _timbre_encoder(config, weights / "input_embed.spk_encoder")
         self._rotary = rotary_for(config, config.head_dim, weights)
         self._layers = [
-            _Layer(config, number, clock, weights / "transformer_blocks" / number)
+            _Layer(config, number, time_emb, weights / "transformer_blocks" / number)
             for number in range(config.num_hidden_layers)
         ]
-        scale, shift = _modulations(clock, weights / "norm_out.linear", 2)
+        scale, shift = _modulations(time_emb, weights / "norm_out.linear", 2)
         self._last_norm = backend.place(torch.stack((1 + scale, shift), dim=1))
         self._to_mel = weights.linear({"proj_out": config.mel_dim}, hidden)
         self.sample = backend.capture(self._sample)
 
     def encode_voice(self, speaker: Tensor, recording: Tensor) -> Tensor:
-        """A voice's [2, hidden] for a frame, from its vector [1, width] and mel [1, time, bins]."""
+        """A voice's conditioning [2, hidden], from its embedding [1, width] and mel [1, time, bins]."""
         speaker, recording = (torch.cat((x, torch.zeros_like(x))).float() for x in (speaker, recording))
         features = torch.cat((self._timbre(recording), speaker), dim=1)
         return F.linear(features, *self._from_voice).detach()
 
     def _sample(
-        self, noise: Tensor, codes: Tensor, voices: Tensor, firsts: Tensor, ends: Tensor, kept: Tensor | None
+        self, noise: Tensor, codes: Tensor, voices: Tensor, starts: Tensor, ends: Tensor, past: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The mel, shaped like `noise` [batch, blocks, frames, bins], and what to keep for the next chunk.
+        """The mel, shaped like `noise` [batch, blocks, frames, bins], and the next chunk's `past`.
 
-        Each request's frames run from its place in `firsts` to that in `ends`. The rest is padding.
+        Each request's frames run from its entry in `starts` to that in `ends`. The rest is padding.
         """
-        chunk = self._chunk(firsts, ends, noise.shape[1], noise.shape[2], StreamingCache(kept))
+        chunk = self._chunk(starts, ends, noise.shape[1], noise.shape[2], StreamingCache(past))
         both = torch.stack((codes, torch.zeros_like(codes)), dim=1)
-        given = self._from_code(self._embed(both)) + voices[:, :, None]
-        given = given.repeat_interleave(self._repeats, dim=2).unflatten(2, noise.shape[1:3])
-        turns = itertools.count()
-        mel = _integrate(lambda mel: self._velocity(mel, given, next(turns), chunk), noise, self._steps)
+        condition = self._from_code(self._embed(both)) + voices[:, :, None]
+        condition = condition.repeat_interleave(self._repeats, dim=2).unflatten(2, noise.shape[1:3])
+        counter = itertools.count()
+        mel = _integrate(lambda mel: self._velocity(mel, condition, next(counter), chunk), noise, self._steps)
         return mel, chunk.cache.after()
 
-    def _chunk(self, firsts: Tensor, ends: Tensor, blocks: int, frames: int, cache: StreamingCache) -> _Chunk:
-        offsets = torch.arange(-frames, (blocks + 1) * frames, device=firsts.device).view(-1, frames)
-        positions = (firsts.view(-1, 1, 1, 1) + offsets).expand(-1, 2, -1, -1)
+    def _chunk(self, starts: Tensor, ends: Tensor, blocks: int, frames: int, cache: StreamingCache) -> _Chunk:
+        offsets = torch.arange(-frames, (blocks + 1) * frames, device=starts.device).view(-1, frames)
+        positions = (starts.view(-1, 1, 1, 1) + offsets).expand(-1, 2, -1, -1)
         real = (positions >= 0) & (positions < ends.view(-1, 1, 1, 1))
-        sights = {layer.sight for layer in self._layers}
-        seen = {sight: _neighbours(real, sight).flatten(0, 2)[:, None, None] for sight in sights}
-        # A block of padding must see something, or its NaN would reach the block that looks ahead to it.
-        seen = {sight: mask | ~mask.any(dim=-1, keepdim=True) for sight, mask in seen.items()}
-        return _Chunk(self._rotary(positions[:, :, 1:-1].flatten()), seen, cache)
+        spans = {layer.span for layer in self._layers}
+        masks = {span: _neighbours(real, span).flatten(0, 2)[:, None, None] for span in spans}
+        # A padding block must attend to something, or its NaN would reach the block that looks ahead to it.
+        masks = {span: mask | ~mask.any(dim=-1, keepdim=True) for span, mask in masks.items()}
+        return _Chunk(self._rotary(positions[:, :, 1:-1].flatten()), masks, cache)
 
-    def _velocity(self, mel: Tensor, given: Tensor, turn: int, chunk: _Chunk) -> Tensor:
-        x = self._from_mel(mel)[:, None] + given
+    def _velocity(self, mel: Tensor, condition: Tensor, evaluation: int, chunk: _Chunk) -> Tensor:
+        x = self._from_mel(mel)[:, None] + condition
         for layer in self._layers:
-            x = layer(x, turn, chunk)
-        guided, blind = self._to_mel(_norm(x, *self._last_norm[turn])).unbind(1)
-        return guided + _GUIDANCE * (guided - blind)
+            x = layer(x, evaluation, chunk)
+        conditional, unconditional = self._to_mel(_norm(x, *self._last_norm[evaluation])).unbind(1)
+        return conditional + _GUIDANCE * (conditional - unconditional)
 
 
 class _Layer:
-    def __init__(self, config: Any, number: int, clock: Tensor, weights: Weights) -> None:
+    def __init__(self, config: Any, number: int, time_emb: Tensor, weights: Weights) -> None:
         self._backend = weights.backend
         self._heads, hidden = config.num_attention_heads, config.hidden_size
-        # The blocks that a block sees, counted from itself.
-        self.sight = range(-(number in config.look_backward_layers), 1 + (number in config.look_ahead_layers))
+        # The offsets of the blocks that a block attends to.
+        self.span = range(-(number in config.look_backward_layers), 1 + (number in config.look_ahead_layers))
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = _modulations(
-            clock, weights / "attn_norm.linear", 6
+            time_emb, weights / "attn_norm.linear", 6
         )
         modulations = (1 + scale, shift, gate, 1 + mlp_scale, mlp_shift, mlp_gate)
         self._modulations = self._backend.place(torch.stack(modulations, dim=1))
         inner, wide = self._heads * config.head_dim, int(hidden * config.ff_mult)
         pairs = [(weights / f"attn.to_{name}").pair(inner, hidden) for name in "qkv"]
-        order = _pairs_apart(inner, config.head_dim)
-        weight, bias = (torch.cat((q[order], k[order], v)) for q, k, v in zip(*pairs, strict=True))
+        channels = _deinterleave(inner, config.head_dim)
+        weight, bias = (torch.cat((q[channels], k[channels], v)) for q, k, v in zip(*pairs, strict=True))
         self._qkv = self._backend.linear(weight, bias)
         self._out = weights.linear({"attn.to_out.0": hidden}, inner)
         self._up = weights.linear({"ff.ff.0": wide}, hidden)
         self._down = weights.linear({"ff.ff.3": hidden}, wide)
 
-    def __call__(self, x: Tensor, turn: int, chunk: _Chunk) -> Tensor:
-        scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = self._modulations[turn]
+    def __call__(self, x: Tensor, evaluation: int, chunk: _Chunk) -> Tensor:
+        scale, shift, gate, mlp_scale, mlp_shift, mlp_gate = self._modulations[evaluation]
         x = torch.addcmul(x, self._attend(_norm(x, scale, shift), chunk), gate)
         wide = F.gelu(self._up(_norm(x, mlp_scale, mlp_shift)), approximate="tanh")
         return torch.addcmul(x, self._down(wide), mlp_gate)
@@ -136,13 +136,13 @@ class _Layer:
         q, k, _ = qkv.flatten(0, 3)[:, :, :1].unbind(1)
         q[:], k[:] = self._backend.rotate(q, k, *chunk.angles)
         q, kv = qkv[..., 0, :, :], qkv[..., 1:, :, :]
-        if len(self.sight) > 1:
+        if len(self.span) > 1:
             last_wanted = kv[:, :, max(0, kv.shape[2] - 1 - LOOK_AHEAD), None]
-            nothing = torch.zeros_like(last_wanted)
-            before = chunk.cache.swap(last_wanted) if -1 in self.sight else nothing
-            kv = _neighbours(torch.cat((before, kv, nothing), dim=2), self.sight)
+            zeros = torch.zeros_like(last_wanted)
+            before = chunk.cache.swap(last_wanted) if -1 in self.span else zeros
+            kv = _neighbours(torch.cat((before, kv, zeros), dim=2), self.span)
         q, k, v = (part.flatten(0, 2).transpose(1, 2) for part in (q, *kv.unbind(-3)))
-        mixed = self._backend.attend_all(q, k, v, chunk.seen[self.sight])
+        mixed = self._backend.attend_all(q, k, v, chunk.masks[self.span])
         return self._out(mixed.transpose(1, 2).reshape(*x.shape[:-1], -1))
 
 
@@ -153,13 +153,13 @@ def _timbre_encoder(config: Any, weights: Weights) -> Callable[[Tensor], Tensor]
     return encoder
 
 
-def _neighbours(blocks: Tensor, sight: range) -> Tensor:
+def _neighbours(blocks: Tensor, span: range) -> Tensor:
     """For each block but the first and the last, the frames of all the blocks that it sees."""
-    return torch.cat([blocks[:, :, 1 + offset : blocks.shape[2] - 1 + offset] for offset in sight], dim=3)
+    return torch.cat([blocks[:, :, 1 + offset : blocks.shape[2] - 1 + offset] for offset in span], dim=3)
 
 
-def _pairs_apart(width: int, head_dim: int) -> Tensor:
-    """The checkpoint rotates neighbouring channels of the first head together, and back ends its halves."""
+def _deinterleave(width: int, head_dim: int) -> Tensor:
+    """Reorders the first head's channels from interleaved RoPE (the checkpoint) to halves (back ends)."""
     channels = torch.arange(width)
     return torch.cat((channels[:head_dim:2], channels[1:head_dim:2], channels[head_dim:]))
 
@@ -171,7 +171,7 @@ def _norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
 def _schedule() -> tuple[list[float], Tensor]:
     """The length of each step, and the time of each evaluation."""
     even = torch.linspace(0, 1, _TIME_POINTS)
-    # This is 1 - cos, rounded as the reference rounds it: the time's embedding magnifies it a thousandfold.
+    # This is 1 - cos, rounded as the reference rounds it: the time embedding multiplies errors by 1000.
     points = even - (torch.cos(math.pi / 2 * even) - 1 + even)
     starts, steps = points[:-1], points.diff()
     times = (starts, starts + steps * (1 / 3), starts + steps * (2 / 3), points[1:])
@@ -196,9 +196,9 @@ def _embed_times(times: Tensor, weights: Weights, hidden: int) -> Tensor:
     return F.silu(_apply_once(F.silu(_apply_once(features, weights / 0, hidden)), weights / 2, hidden))
 
 
-def _modulations(clock: Tensor, weights: Weights, count: int) -> tuple[Tensor, ...]:
+def _modulations(time_emb: Tensor, weights: Weights, count: int) -> tuple[Tensor, ...]:
     """Each is [evaluations, hidden]. The times never change, so these weights need not be kept."""
-    return _apply_once(clock, weights, count * clock.shape[1]).chunk(count, dim=1)
+    return _apply_once(time_emb, weights, count * time_emb.shape[1]).chunk(count, dim=1)
 
 
 def _apply_once(x: Tensor, weights: Weights, outputs: int) -> Tensor:

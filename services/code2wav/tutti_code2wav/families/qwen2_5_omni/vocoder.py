@@ -1,10 +1,9 @@
-"""Qwen2.5-Omni's vocoder: a diffusion transformer makes a mel spectrogram, and BigVGAN voices it.
+"""Qwen2.5-Omni's vocoder: a diffusion transformer makes a mel spectrogram, and BigVGAN the waveform.
 
-Only the transformer's short view ahead makes the stream differ from the whole reply decoded at once.
-BigVGAN waits until all the mel that a sample depends on is final, so it adds no seam.
+Only the transformer's short look-ahead makes the stream differ from the whole reply decoded at once.
+BigVGAN waits until all the mel that a sample depends on is final, so chunk boundaries do not change it.
 """
 
-import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,21 +29,21 @@ from tutti_code2wav.families.qwen2_5_omni.bigvgan import load_bigvgan
 from tutti_code2wav.families.qwen2_5_omni.dit import LOOK_AHEAD, Dit
 from tutti_code2wav.family import VocoderFamily
 from tutti_code2wav.layers.weights import Weights
-from tutti_code2wav.streaming.cache import join, part
+from tutti_code2wav.streaming.cache import split_pasts, stack_pasts
 from tutti_code2wav.streaming.code_stream import CodeJob, CodeStream
 from tutti_code2wav.streaming.windows import Window
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.checkpoints.reader import Checkpoint, read_pickle
 from tutti_runtime.families.qwen_omni.tensor_names import QWEN2_5_CODES
 
 _SAMPLE_RATE = 24_000
 _DEFAULT_VOICE = "Chelsie"
-# Blocks of 0.24 s in each chunk. Two are the fewest that outreach BigVGAN's context, and so give any sound.
+# Blocks of 0.24 s in each chunk. Fewer than two would not exceed BigVGAN's context, and give no audio.
 _SIZES = (2, 2, 4, 4, 8)
-# What the transformer computes for each.
+# The blocks that the transformer computes for each size.
 _BLOCKS = sorted({size + LOOK_AHEAD for size in _SIZES})
-# The published config.json's names for what transformers calls otherwise.
-_SPELLINGS = {"dim": "hidden_size", "depth": "num_hidden_layers", "heads": "num_attention_heads"}
+# The published config.json's names, and transformers' names for the same settings.
+_RENAMED_KEYS = {"dim": "hidden_size", "depth": "num_hidden_layers", "heads": "num_attention_heads"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class _State:
     seed: int
     # How many frames of mel are final.
     frames: int = 0
-    kept: Tensor | None = None
+    past: Tensor | None = None
     # BigVGAN's last window, which ends with the last of those frames.
     mel: Window | None = None
 
@@ -88,71 +87,71 @@ class Qwen25OmniVocoder(VocoderFamily[_Job]):
     def decode(self, jobs: list[_Job]) -> list[Tensor]:
         mels, after = self._mel(jobs)
         windows = []
-        for job, mel, kept in zip(jobs, mels.flatten(1, 2), part(after), strict=True):
+        for job, mel, past in zip(jobs, mels.flatten(1, 2), split_pasts(after), strict=True):
             new = mel[: job.window.stop * self._repeats]
-            windows.append(self._to_voice(job.before.mel, new, last=job.window.stop == len(job.window.rows)))
-            frames = job.before.frames + len(new)
-            job.after = replace(job.before, frames=frames, kept=kept, mel=windows[-1])
+            is_last = job.window.stop == len(job.window.rows)
+            windows.append(self._mel_window(job.before.mel, new, last=is_last))
+            job.after = replace(job.before, frames=job.before.frames + len(new), past=past, mel=windows[-1])
         return self._bigvgan.decode(windows)
 
     def warm_up_jobs(self, every_shape: bool) -> Iterator[_Job]:
         """A whole first chunk would take a CPU many seconds."""
-        rows = (sum(_SIZES) + LOOK_AHEAD) * self._block_codes if every_shape else 1
-        return self.open(VocodeStart(voice=self.info.voices[0])).rehearse(rows)
+        frames = (sum(_SIZES) + LOOK_AHEAD) * self._block_codes if every_shape else 1
+        return self.open(VocodeStart(voice=self.info.voices[0])).warm_up_jobs(frames)
 
     def _shape(self, job: _Job) -> tuple[int, bool]:
         """The blocks to compute, and whether they are the first."""
         blocks: int = -(-len(job.window.rows) // self._block_codes)
         if self._backend.fixed_shapes:
             blocks = next((each for each in _BLOCKS if each >= blocks), blocks)
-        return blocks, job.before.kept is None
+        return blocks, job.before.past is None
 
     def _mel(self, jobs: list[_Job]) -> tuple[Tensor, Tensor]:
         (blocks, _), place = self._shape(jobs[0]), self._backend.place
-        rows = [job.window.rows[:, 0] for job in jobs]
-        codes = torch.stack([F.pad(row, (0, blocks * self._block_codes - len(row))) for row in rows])
+        unpadded = [job.window.rows[:, 0] for job in jobs]
+        codes = torch.stack([F.pad(each, (0, blocks * self._block_codes - len(each))) for each in unpadded])
         noise = torch.stack([self._noise(job.before, blocks) for job in jobs])
         voices = torch.stack([job.before.voice for job in jobs])
-        firsts = torch.tensor([job.before.frames for job in jobs])
-        ends = firsts + torch.tensor([len(row) for row in rows]) * self._repeats
-        kept = join([job.before.kept for job in jobs])
-        return self._dit.sample(place(noise), place(codes), place(voices), place(firsts), place(ends), kept)
+        starts = torch.tensor([job.before.frames for job in jobs])
+        ends = starts + torch.tensor([len(each) for each in unpadded]) * self._repeats
+        past = stack_pasts([job.before.past for job in jobs])
+        return self._dit.sample(place(noise), place(codes), place(voices), place(starts), place(ends), past)
 
     def _noise(self, state: _State, blocks: int) -> Tensor:
-        """A block gets the same noise as context and when its turn comes."""
-        firsts = (state.frames + block * self._block_frames for block in range(blocks))
-        generators = (seeds.generator(state.seed, "code2wav", first) for first in firsts)
+        """A block gets the same noise as look-ahead and when it is computed again in the next chunk."""
+        starts = (state.frames + block * self._block_frames for block in range(blocks))
+        generators = (seeds.generator(state.seed, "code2wav", start) for start in starts)
         shape = (self._block_frames, self._bins)
         return torch.from_numpy(np.stack([each.standard_normal(shape, np.float32) for each in generators]))
 
-    def _to_voice(self, earlier: Window | None, new: Tensor, *, last: bool) -> Window:
-        """BigVGAN's next window: as much as has its full context, which at the end is everything."""
-        margin, start, rows = self._bigvgan.margin, 0, new
+    def _mel_window(self, earlier: Window | None, new: Tensor, *, last: bool) -> Window:
+        """BigVGAN's next window: the mel frames that have their full context, or all of them at the end."""
+        margin, start, mel = self._bigvgan.margin, 0, new
         if earlier is not None:
             start = min(earlier.stop, margin)
-            rows = torch.cat((earlier.rows[earlier.stop - start :], new))
-        return Window(rows, start, len(rows) if last else max(start, len(rows) - margin))
+            mel = torch.cat((earlier.rows[earlier.stop - start :], new))
+        return Window(mel, start, len(mel) if last else max(start, len(mel) - margin))
 
 
 def _configs(files: ModelFiles) -> tuple[Any, Any]:
     config = files.read_json("config.json").get("token2wav_config") or {}
     dit = config.get("dit_config") or {}
-    respelled = {new: dit[old] for old, new in _SPELLINGS.items() if old in dit}
+    renamed = {new: dit[old] for old, new in _RENAMED_KEYS.items() if old in dit}
     bigvgan = Qwen2_5OmniBigVGANConfig(**config.get("bigvgan_config") or {})
-    return Qwen2_5OmniDiTConfig(**respelled | dit), bigvgan
+    return Qwen2_5OmniDiTConfig(**renamed | dit), bigvgan
 
 
 def _voices(files: ModelFiles, dit: Dit) -> dict[str, Tensor]:
-    """The file has each voice's speaker vector, and the mel of its recording."""
+    """The file has each voice's speaker embedding, and the mel of its recording."""
     path = files.get("spk_dict.pt")
     damaged = SetupError(
         f"{path} cannot be read as voices of this model, each with `cond` and `ref_mel`. Download it again; "
         "in a git clone, run `git lfs pull`."
     )
     try:
-        stored = torch.load(path, "cpu", weights_only=True)
+        stored = read_pickle(path)
         voices = {name: dit.encode_voice(voice["cond"], voice["ref_mel"]) for name, voice in stored.items()}
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, AttributeError) as error:
+    except (SetupError, RuntimeError, LookupError, TypeError, AttributeError) as error:
         raise damaged from error
     if not voices:
         raise damaged

@@ -26,7 +26,7 @@ from tutti_talker.service import Talker
 
 # It ends in a comma, after which the talker adds no pause.
 TEXT = "Peter's yellow umbrella,"
-ROW = 256
+HOP = 256
 
 
 @pytest.fixture(scope="module")
@@ -95,7 +95,7 @@ async def test_both_halves_equal_the_whole_graph_and_sentences_end_in_a_pause(st
     assert sentence[-22050 // 4 :].max() < 0.02 and 0.2 < sentence.max() < 1
 
 
-async def test_chunks_do_not_depend_on_how_rows_were_split(stub, original):
+async def test_chunks_do_not_depend_on_how_latent_frames_were_split(stub, original):
     (first, first_sound), (second, second_sound) = original(MEDIUM), original(MEDIUM, "Go.")
     whole = await vocode(stub, frames_of(first, second))
     assert_same(whole.samples, np.concatenate([first_sound, second_sound]))
@@ -103,7 +103,7 @@ async def test_chunks_do_not_depend_on_how_rows_were_split(stub, original):
         assert (await vocode(stub, frames_of(first, second, size=size))).audio == whole.audio
 
 
-async def test_rows_left_at_the_end_of_input_are_voiced(stub, original):
+async def test_latent_frames_left_at_the_end_of_input_are_decoded(stub, original):
     latent, expected = original(MEDIUM, "Go.")
     sound = await vocode(stub, [Frame(tensors={"piper.latent": tensors.encode(latent)})])
     assert_same(sound.samples, expected)
@@ -143,12 +143,12 @@ async def test_resuming_gives_the_rest_and_skips_the_work_before(stub, stage, or
         assert stage.current_load().steps - steps == len(sound.chunks)
 
 
-async def test_max_tokens_caps_the_rows(stub, original):
+async def test_max_tokens_caps_the_latent_frames(stub, original):
     latent, _ = original(MEDIUM, "Go.")
     for limit, reason in [(1, FINISH_REASON_LENGTH), (len(latent), FINISH_REASON_STOP)]:
         sound = await vocode(stub, frames_of(latent, size=9), max_tokens=limit)
         assert (len(sound.samples), sound.done.tokens, sound.done.finish_reason) == (
-            limit * ROW,
+            limit * HOP,
             limit,
             reason,
         )
@@ -167,7 +167,7 @@ async def test_sampling_is_reported_or_refused(stub):
 async def test_a_request_that_overflows_fails_alone(stub, original):
     latent, expected = original(MEDIUM, "Go.")
     inputs = [latent, np.full_like(latent, 3e38), latent]
-    calls = (vocode(stub, frames_of(rows)) for rows in inputs)
+    calls = (vocode(stub, frames_of(each)) for each in inputs)
     first, failure, last = await asyncio.gather(*calls, return_exceptions=True)
     assert "overflowed" in failure.details()
     assert_same(first.samples, expected)
