@@ -1,4 +1,4 @@
-"""What the stage needs of a kind of pipeline."""
+"""The interface that a kind of pipeline implements for the diffusion stage. `order` is the request."""
 
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ class DiffusionFamily(ABC):
     abilities: Capabilities
     # The most pictures in one step.
     batch_size = 1
-    # What it multiplies in, if that is not the back end's precision.
+    # Its compute dtype, if that is not the back end's precision.
     precision = ""
 
     @abstractmethod
@@ -27,17 +27,17 @@ class DiffusionFamily(ABC):
 
     @abstractmethod
     def review(self, order: DrawStart) -> list[Notice]:
-        """Tells of each part of the order that will have no effect."""
+        """A notice for each field of the request that will have no effect."""
 
     @abstractmethod
     def rows(self, order: DrawStart) -> int:
-        """The cost of one step of one picture."""
+        """The cost of one step of one picture, in the denoiser's tokens (latent patches)."""
 
     @abstractmethod
     def advance(self, batch: list[Picture]) -> None:
-        """Takes each picture on by a step or more, and ends those that are complete.
+        """Runs one or more denoising steps for each picture, and ends those that are complete.
 
-        If it raises, it must leave the pictures that are not over fit to be advanced again.
+        If it raises, it must be possible to advance the unfinished pictures again.
         """
 
 
@@ -50,5 +50,5 @@ def overflowed() -> TuttiError:
 
 
 def wants_tiles(picture: Picture, settings: StageSettings) -> bool:
-    """Tiles change the pixels a little, so unasked they are kept for sizes above any model's own."""
+    """VAE tiling changes the pixels a little, so by default it is only for sizes above any model's own."""
     return settings.vae_use_tiling or picture.order.width * picture.order.height > 2 << 20

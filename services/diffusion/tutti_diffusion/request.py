@@ -1,4 +1,4 @@
-"""What a request asks for, checked against what the model can draw."""
+"""Validates a picture request against the model's capabilities, and fills in its defaults."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Capabilities:
 
 
 def check(start: DrawStart) -> None:
-    """What holds for every model, and so need not wait for one to load."""
+    """The checks that apply to every model, and so need not wait for one to load."""
     if start.HasField("count") and not 1 <= start.count <= MAX_PICTURES:
         raise _invalid("n", f"must be from 1 to {MAX_PICTURES}, but is {start.count}.")
     for name in ("guidance_scale", "true_cfg_scale"):
@@ -37,17 +37,17 @@ def check(start: DrawStart) -> None:
 
 def with_defaults(start: DrawStart, model: Capabilities, max_pixels: int) -> DrawStart:
     """The request with its size, steps, count and seed filled in."""
-    order = DrawStart(
+    request = DrawStart(
         width=model.side, height=model.side, steps=model.default_steps, count=1, seed=new_seed()
     )
-    order.MergeFrom(start)
-    if model.takes_prompt and not order.prompt.strip():
+    request.MergeFrom(start)
+    if model.takes_prompt and not request.prompt.strip():
         raise _invalid("prompt", "is empty. Say what to draw.")
-    if order.steps not in model.steps:
+    if request.steps not in model.steps:
         allowed = f"from {model.steps[0]} to {model.steps[-1]}"
-        raise _invalid("num_inference_steps", f"must be {allowed} for this model, but is {order.steps}.")
-    _check_size(order.width, order.height, model, max_pixels)
-    return order
+        raise _invalid("num_inference_steps", f"must be {allowed} for this model, but is {request.steps}.")
+    _check_size(request.width, request.height, model, max_pixels)
+    return request
 
 
 def _check_size(width: int, height: int, model: Capabilities, max_pixels: int) -> None:

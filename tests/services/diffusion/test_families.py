@@ -52,9 +52,9 @@ def loop():
     return open_loop(tiny_qwen_image())
 
 
-def submit(loop, order):
+def submit(loop, fields):
     events = []
-    picture = Picture(DrawStart(**order), 0, events.append)
+    picture = Picture(DrawStart(**fields), 0, events.append)
     loop.submit([picture])
     return picture, events
 
@@ -64,15 +64,15 @@ def finish(loop):
         pass
 
 
-def draw(loop, order):
-    _, events = submit(loop, order)
+def draw(loop, fields):
+    _, events = submit(loop, fields)
     finish(loop)
     return events
 
 
-def check(events, order, folder=None):
-    assert [type(event) for event in events] == [Stepped] * order["steps"] + [Finished], events[-1]
-    assert_same_picture(events[-1].pixels, expected_pixels(folder or tiny_qwen_image(), **order))
+def check(events, fields, folder=None):
+    assert [type(event) for event in events] == [Stepped] * fields["steps"] + [Finished], events[-1]
+    assert_same_picture(events[-1].pixels, expected_pixels(folder or tiny_qwen_image(), **fields))
 
 
 def passes_of(loop):
@@ -83,16 +83,16 @@ def passes_of(loop):
 
 
 @pytest.mark.parametrize(
-    "order", [COFFEE, OTHERS[1], COFFEE | {"true_cfg_scale": 1.0, "steps": 2, "width": 16}]
+    "fields", [COFFEE, OTHERS[1], COFFEE | {"true_cfg_scale": 1.0, "steps": 2, "width": 16}]
 )
-def test_alone(loop, order):
-    check(draw(loop, order), order)
+def test_alone(loop, fields):
+    check(draw(loop, fields), fields)
 
 
 def test_a_long_prompt_is_cut_where_diffusers_cuts_it(loop):
-    order = COFFEE | {"prompt": "long " * 150}
-    check(draw(loop, order), order)
-    assert [notice.code for notice in loop.family.review(DrawStart(**order))] == ["prompt_cut"]
+    fields = COFFEE | {"prompt": "long " * 150}
+    check(draw(loop, fields), fields)
+    assert [notice.code for notice in loop.family.review(DrawStart(**fields))] == ["prompt_cut"]
 
 
 def test_the_prompt_and_the_guidance_show_in_the_pixels(loop):
@@ -102,8 +102,8 @@ def test_the_prompt_and_the_guidance_show_in_the_pixels(loop):
 
 
 def test_a_scale_without_a_negative_prompt_guides_against_one_space(loop):
-    order = COFFEE | {"true_cfg_scale": 4.0}
-    check(draw(loop, order | {"negative_prompt": None}), order)
+    fields = COFFEE | {"true_cfg_scale": 4.0}
+    check(draw(loop, fields | {"negative_prompt": None}), fields)
 
 
 def test_a_special_token_in_a_prompt_stays_text(loop):
@@ -111,32 +111,32 @@ def test_a_special_token_in_a_prompt_stays_text(loop):
     assert len(plain) == len(spelled)
 
 
-@pytest.mark.parametrize(("build", "order"), [(tiny_qwen_image, COFFEE), (tiny_lcm, LCM)])
-def test_in_bfloat16(build, order):
-    order = order | {"steps": 2}
-    pixels = draw(open_loop(build(), dtype="bfloat16"), order)[-1].pixels
-    expected = expected_pixels(build(), dtype=torch.bfloat16, **order)
+@pytest.mark.parametrize(("build", "fields"), [(tiny_qwen_image, COFFEE), (tiny_lcm, LCM)])
+def test_in_bfloat16(build, fields):
+    fields = fields | {"steps": 2}
+    pixels = draw(open_loop(build(), dtype="bfloat16"), fields)[-1].pixels
+    expected = expected_pixels(build(), dtype=torch.bfloat16, **fields)
     assert np.abs(pixels.astype(int) - expected).mean() < expected.std() / 10
 
 
 def test_batched_with_prompts_of_other_lengths(loop):
-    sizes, orders = passes_of(loop), [COFFEE, *OTHERS]
-    jobs = [submit(loop, order) for order in orders]
+    sizes, cases = passes_of(loop), [COFFEE, *OTHERS]
+    jobs = [submit(loop, fields) for fields in cases]
     finish(loop)
     assert sizes == [7, 7, 7, 5, 5, 1, 1]
-    for (_, events), order in zip(jobs, orders, strict=True):
-        check(events, order)
+    for (_, events), fields in zip(jobs, cases, strict=True):
+        check(events, fields)
 
 
 def test_joining_in_mid_flight(loop):
-    sizes, orders, jobs = passes_of(loop), [COFFEE, *OTHERS[:2], COFFEE | {"width": 48, "height": 64}], []
-    for order in orders:
-        jobs.append(submit(loop, order))
+    sizes, cases, jobs = passes_of(loop), [COFFEE, *OTHERS[:2], COFFEE | {"width": 48, "height": 64}], []
+    for fields in cases:
+        jobs.append(submit(loop, fields))
         loop.step()
     finish(loop)
     assert sizes[:3] == [2, 4, 5]
-    for (_, events), order in zip(jobs, orders, strict=True):
-        check(events, order)
+    for (_, events), fields in zip(jobs, cases, strict=True):
+        check(events, fields)
     assert loop.family._prompts.encode.cache_info().misses == 4
 
 
@@ -166,27 +166,27 @@ def test_running_out_of_memory_fails_that_picture_alone(loop, fails):
 
 
 @pytest.mark.parametrize("parts", ["encoder", "all"])
-@pytest.mark.parametrize(("build", "order"), [(tiny_qwen_image, COFFEE), (tiny_lcm, LCM)])
-def test_offloading_changes_no_pixel(build, order, parts):
-    check(draw(open_loop(build(), image_offload=parts), order), order, build())
+@pytest.mark.parametrize(("build", "fields"), [(tiny_qwen_image, COFFEE), (tiny_lcm, LCM)])
+def test_offloading_changes_no_pixel(build, fields, parts):
+    check(draw(open_loop(build(), image_offload=parts), fields), fields, build())
 
 
 def test_tiles_are_those_of_diffusers():
-    order, vae = (
+    fields, vae = (
         COFFEE | {"width": 288, "height": 32, "steps": 2},
         reference(tiny_qwen_image(), torch.float32).vae,
     )
-    events = draw(open_loop(tiny_qwen_image(), vae_use_tiling=True), order)
+    events = draw(open_loop(tiny_qwen_image(), vae_use_tiling=True), fields)
     with pytest.raises(AssertionError):
-        check(events, order)
+        check(events, fields)
     vae.enable_tiling()
     try:
-        check(events, order)
+        check(events, fields)
     finally:
         vae.disable_tiling()
 
 
-def test_a_stock_pipeline_reports_its_steps_and_can_be_cancelled():
+def test_a_generic_pipeline_reports_its_steps_and_can_be_cancelled():
     loop = open_loop(tiny_lcm())
     abilities = loop.family.abilities
     assert (abilities.side, abilities.multiple, abilities.default_steps, abilities.steps[-1]) == (
@@ -261,7 +261,7 @@ def test_a_pickled_part_runs_no_code(tmp_path, file):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_special_token_in_a_stock_pipelines_prompt_stays_text():
+def test_a_special_token_in_a_generic_pipelines_prompt_stays_text():
     loop, seen = open_loop(tiny_lcm()), []
     pipeline = loop.family._pipeline
     pipeline.text_encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0][0].tolist()))
@@ -274,7 +274,7 @@ def test_a_special_token_in_a_stock_pipelines_prompt_stays_text():
 @pytest.mark.parametrize(
     ("settings", "dtype"), [({"dtype": "bfloat16"}, "bfloat16"), ({"quantization": "int8"}, "float32")]
 )
-def test_a_stock_pipeline_has_the_dtype_that_was_asked_for_and_says_which(settings, dtype):
+def test_a_generic_pipeline_has_the_dtype_that_was_asked_for_and_says_which(settings, dtype):
     loop = open_loop(tiny_lcm(), **settings)
     assert loop.family._denoiser.dtype == getattr(torch, dtype)
     assert loop.family.precision == dtype

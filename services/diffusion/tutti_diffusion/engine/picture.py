@@ -1,4 +1,4 @@
-"""One picture on its way from noise to pixels."""
+"""One picture in the step loop, and the events that it reports."""
 
 import time
 from collections.abc import Callable
@@ -28,19 +28,19 @@ Event = Stepped | Finished | Notice | Exception
 
 @dataclass(eq=False)
 class Picture:
-    order: DrawStart
+    order: DrawStart  # The request.
     number: int
-    # Called on the step loop's thread.
+    # Reports an event to the request. It is called on the step loop's thread.
     tell: Callable[[Event], object]
     clock: Clock = field(default_factory=Clock)
-    # Its share of a step, in rows of the denoiser.
+    # The cost of one step, in the denoiser's tokens (latent patches).
     rows: int = 1
     step: int = 0
-    # Its place in the queue.
+    # The scheduler's priority: lowest first.
     due: int = 0
     # Finished, failed or cancelled.
     over: bool = False
-    # The family's own.
+    # Whatever the family keeps between steps.
     state: Any = None
     _step_began: float = 0.0
 

@@ -2,20 +2,20 @@
 
 from tutti_diffusion.engine.picture import Picture
 
-# A picture stays out of a batch whose leader is this many times shorter, since it would slow every step.
+# A picture does not join a batch whose first picture is this many times shorter: it would slow every step.
 _MUCH_LONGER = 4
 
 
 class Scheduler:
-    """A picture is due when it would be done if it had the device to itself from its arrival.
+    """Earliest deadline first. A picture's deadline is when it would finish if it ran alone from arrival.
 
-    So a short job passes a long one, but no stream of short jobs holds a long one back for ever. Time is
-    counted in rows computed.
+    So a short job overtakes a long one, but short jobs cannot starve a long one. Time is counted in the
+    denoiser's tokens.
     """
 
-    def __init__(self, max_pictures: int, max_rows: int) -> None:
+    def __init__(self, max_pictures: int, max_tokens: int) -> None:
         self._max_pictures = max_pictures
-        self._max_rows = max_rows
+        self._max_tokens = max_tokens
         self._now = 0
         self.pictures: list[Picture] = []
 
@@ -28,17 +28,17 @@ class Scheduler:
 
     def next_batch(self) -> list[Picture]:
         self.pictures = [picture for picture in self.pictures if not picture.over]
-        batch, rows = self.pictures[:1], sum(picture.rows for picture in self.pictures[:1])
+        batch, tokens = self.pictures[:1], sum(picture.rows for picture in self.pictures[:1])
         for picture in self.pictures[1:]:
-            has_room = len(batch) < self._max_pictures and rows + picture.rows <= self._max_rows
-            if has_room and _alike(batch[0], picture):
+            has_room = len(batch) < self._max_pictures and tokens + picture.rows <= self._max_tokens
+            if has_room and _can_share_batch(batch[0], picture):
                 batch.append(picture)
-                rows += picture.rows
+                tokens += picture.rows
         return batch
 
-    def count(self, rows: int) -> None:
-        self._now += rows
+    def count(self, tokens: int) -> None:
+        self._now += tokens
 
 
-def _alike(leader: Picture, other: Picture) -> bool:
-    return other.size == leader.size and other.order.steps - other.step <= _MUCH_LONGER * leader.order.steps
+def _can_share_batch(first: Picture, other: Picture) -> bool:
+    return other.size == first.size and other.order.steps - other.step <= _MUCH_LONGER * first.order.steps

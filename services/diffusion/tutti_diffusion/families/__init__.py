@@ -1,1 +1,1 @@
-"""One file for each kind of pipeline."""
+"""One file or folder for each kind of pipeline. Only entry points lead here: shared code imports none."""

@@ -21,25 +21,25 @@ from tutti_diffusion.loading.portable_layers import make_portable
 from tutti_diffusion.request import Capabilities
 from tutti_runtime.backends import Backend
 
-# The fields of an order that a pipeline may take under the same name.
+# The fields of a request that a pipeline may take under the same name.
 _OPTIONS = ("prompt", "negative_prompt", "guidance_scale", "true_cfg_scale")
 # Parameters that mark a pipeline for video or sound, or one that starts from a picture.
-_OTHER_WORK = {"num_frames", "audio_length_in_s", "audio_end_in_s", "strength", "mask_image", "control_image"}
+_OTHER_TASK = {"num_frames", "audio_length_in_s", "audio_end_in_s", "strength", "mask_image", "control_image"}
 _MAX_STEPS = 1000
 
 
 class _CancelledError(Exception):
-    """The one way out of a pipeline's loop that every pipeline has."""
+    """An exception is the only way to stop that works in every pipeline's loop."""
 
 
 class GenericPipeline(DiffusionFamily):
     def __init__(self, model: Model, backend: Backend, settings: StageSettings) -> None:
         self._settings = settings
         kind = pipeline_class(model)
-        self._takes = inspect.signature(kind.__call__).parameters
-        if not {"num_inference_steps", "generator"} <= set(self._takes) or _OTHER_WORK & set(self._takes):
+        self._params = inspect.signature(kind.__call__).parameters
+        if not {"num_inference_steps", "generator"} <= set(self._params) or _OTHER_TASK & set(self._params):
             raise _not_for_pictures(model)
-        # It runs on torch alone, so only narrow tensors make it smaller or faster.
+        # It runs on torch alone, so only a smaller dtype makes it smaller or faster.
         self.precision = backend.dtype_name if settings.dtype == "auto" else settings.dtype
         dtype = getattr(torch, self.precision)
         try:
@@ -68,11 +68,11 @@ class GenericPipeline(DiffusionFamily):
         self.abilities = self._capabilities()
 
     def review(self, order: DrawStart) -> list[Notice]:
-        instead = {"true_cfg_scale": "guidance_scale"} if "guidance_scale" in self._takes else {}
+        instead = {"true_cfg_scale": "guidance_scale"} if "guidance_scale" in self._params else {}
         return [
             unused(name, f"this model takes {instead.get(name, 'none')}")
             for name in _options(order)
-            if name not in self._takes
+            if name not in self._params
         ]
 
     def rows(self, order: DrawStart) -> int:
@@ -103,7 +103,7 @@ class GenericPipeline(DiffusionFamily):
                 raise _CancelledError
 
         def count(*_: object) -> None:
-            # Some schedulers take more turns than steps.
+            # Some schedulers run more iterations than steps.
             if picture.step < picture.order.steps:
                 picture.end_step()
             check()
@@ -116,7 +116,7 @@ class GenericPipeline(DiffusionFamily):
 
         if hasattr(vae := self._pipeline.components.get("vae"), "use_tiling"):
             vae.use_tiling = wants_tiles(picture, self._settings)
-        offered = {name: self._as_text(value) for name, value in _options(picture.order).items()} | {
+        kwargs = {name: self._as_text(value) for name, value in _options(picture.order).items()} | {
             "width": picture.order.width,
             "height": picture.order.height,
             "num_inference_steps": picture.order.steps,
@@ -126,11 +126,11 @@ class GenericPipeline(DiffusionFamily):
         }
         picture.begin_step()
         # Older pipelines have no callback, and run their denoiser once in a step.
-        with self._denoiser.register_forward_hook(check if "callback_on_step_end" in self._takes else count):
-            return self._pipeline(**{name: value for name, value in offered.items() if name in self._takes})
+        with self._denoiser.register_forward_hook(check if "callback_on_step_end" in self._params else count):
+            return self._pipeline(**{name: value for name, value in kwargs.items() if name in self._params})
 
     def _as_text(self, value: Any) -> Any:
-        """Puts a space into each special token that a prompt spells.
+        """Puts a space into each special token that a prompt contains, so that it is read as plain text.
 
         The tokenizer cannot be told to split them: some pipelines wrap the prompt in such tokens themselves.
         """
@@ -142,20 +142,20 @@ class GenericPipeline(DiffusionFamily):
         pipeline, config, schedule = self._pipeline, self._denoiser.config, self._pipeline.scheduler.config
         scale = getattr(pipeline, "vae_scale_factor", 1)
         samples = getattr(pipeline, "default_sample_size", None) or config.get("sample_size") or 1024 // scale
-        # A side holds whole patches. Some pipelines state them in the denoiser, and some in the processor.
+        # A side holds whole patches. Their size is in the denoiser's config, or in the processor's.
         processor = getattr(getattr(pipeline, "image_processor", None), "config", {})
         patch = config.get("patch_size") if isinstance(config.get("patch_size"), int) else 1
         multiple = max(8, scale * patch, processor.get("vae_scale_factor", 1))
-        # A distilled scheduler picks its steps from those of its teacher. Flow matching may train on one.
+        # A distilled scheduler picks its steps from those of its teacher. Flow matching may list just one.
         most = schedule.get("original_inference_steps") or schedule.get("num_train_timesteps", _MAX_STEPS)
         steps = range(1, (most if 1 < most < _MAX_STEPS else _MAX_STEPS) + 1)
-        default_steps = self._takes["num_inference_steps"].default
+        default_steps = self._params["num_inference_steps"].default
         return Capabilities(
             side=int(np.max(samples)) * scale,
-            multiple=multiple if "width" in self._takes else None,
+            multiple=multiple if "width" in self._params else None,
             default_steps=min(default_steps if isinstance(default_steps, int) else 50, steps[-1]),
             steps=steps,
-            takes_prompt="prompt" in self._takes,
+            takes_prompt="prompt" in self._params,
         )
 
 
@@ -166,8 +166,8 @@ def _special_text(parts: Iterable[Any]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings))) or "(?!)", re.IGNORECASE)
 
 
-def _options(order: DrawStart) -> dict[str, Any]:
-    return {field.name: value for field, value in order.ListFields() if field.name in _OPTIONS}
+def _options(request: DrawStart) -> dict[str, Any]:
+    return {field.name: value for field, value in request.ListFields() if field.name in _OPTIONS}
 
 
 def _not_for_pictures(model: Model) -> SetupError:

@@ -1,4 +1,4 @@
-"""A pipeline's files. No code among them is ever run."""
+"""Downloads and checks a pipeline's files. Remote code among them is refused, never run."""
 
 import logging
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _BUILT_IN_KERNELS = (None, "eager", "sdpa", "grouped_mm", "batched_mm")
 
 
 def pipeline_class(model: Model) -> Any:
-    """The class in diffusers, once it is sure that each part of the model is a stock one too."""
+    """The class in diffusers, after checking that every component is built into a library too."""
     files = model.files()
     kind = getattr(diffusers, model.model_type, None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
@@ -28,14 +28,14 @@ def pipeline_class(model: Model) -> Any:
             continue
         # diffusers imports any module named here, and prefers a file of that name in the part's folder.
         library = str(entry[0])
-        is_stock = library in _LIBRARIES or (library.isidentifier() and _is_pipeline_package(library))
-        if not is_stock or (Path(model.checkpoint).expanduser() / part / f"{library}.py").exists():
+        is_built_in = library in _LIBRARIES or (library.isidentifier() and _is_pipeline_package(library))
+        if not is_built_in or (Path(model.checkpoint).expanduser() / part / f"{library}.py").exists():
             raise _needs_code(model, library)
     return kind
 
 
 def fetch(model: Model) -> Path:
-    """The model's folder. Of a hub's model, only the parts that its index names come, in one format."""
+    """The model's folder. From the hub, only the components in its index are fetched, in one format."""
     for library in (diffusers, transformers):
         library.utils.logging.set_verbosity(logging.ERROR)
     folder = Path(model.checkpoint).expanduser()
@@ -50,7 +50,7 @@ def _download(model: Model) -> Path:
     kind = pipeline_class(model)
     try:
         return Path(kind.download(model.checkpoint, trust_remote_code=False))
-    except Exception as error:  # Those of httpx and of hf_xet come through as they are.
+    except Exception as error:  # The errors of httpx and hf_xet are not wrapped.
         raise SetupError(
             f"Could not download the model {model.checkpoint} ({quoted(str(error), 200)}). Check the "
             "network, set HF_ENDPOINT to a mirror, or give --image-model a folder that holds the model."

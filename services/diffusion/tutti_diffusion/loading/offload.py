@@ -1,4 +1,4 @@
-"""For a device that cannot hold all the weights."""
+"""CPU offload, for a device that cannot hold all the weights."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from tutti_runtime.backends.base import Backend, Op
 
 
 class Offloading(Backend):
-    """The same device, but a linear layer's weight stays on the host and visits for each product."""
+    """The same device, but a linear layer's weight stays on the host and is uploaded for each call."""
 
     def __init__(self, backend: Backend) -> None:
         self.settings, self.device, self.dtype = backend.settings, backend.device, backend.dtype
@@ -20,5 +20,5 @@ class Offloading(Backend):
         self._real.adapt(module)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
-        visit = super().linear
-        return lambda x: visit(weight, bias)(x)
+        on_device = super().linear
+        return lambda x: on_device(weight, bias)(x)

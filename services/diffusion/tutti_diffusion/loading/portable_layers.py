@@ -1,4 +1,4 @@
-"""Two layers of diffusers that call Ascend's operators wherever torch_npu is installed, on a CPU too."""
+"""Replaces two diffusers layers that call Ascend's operators if torch_npu is installed, even on a CPU."""
 
 from typing import Any
 
@@ -9,19 +9,18 @@ from torch import Tensor, nn
 
 
 def make_portable(module: nn.Module) -> None:
-    """Gives our instance layers that do the same on every device."""
-    for parent in list(module.modules()):
-        for name, child in list(parent.named_children()):
-            if type(child) is GEGLU:
-                setattr(parent, name, _GatedGelu(child))
-            elif type(child) is RMSNorm and child.weight is not None:
-                setattr(parent, name, _Norm(child))
+    """Swaps them, in this instance only, for layers that work on every device."""
+    for name, layer in list(module.named_modules(remove_duplicate=False)):
+        if type(layer) is GEGLU:
+            module.set_submodule(name, _GatedGelu(layer))
+        elif type(layer) is RMSNorm and layer.weight is not None:
+            module.set_submodule(name, _Norm(layer))
 
 
 class _GatedGelu(nn.Module):
-    def __init__(self, stock: GEGLU) -> None:
+    def __init__(self, original: GEGLU) -> None:
         super().__init__()
-        self.proj = stock.proj
+        self.proj = original.proj
 
     def forward(self, x: Tensor) -> Tensor:
         value, gate = self.proj(x).chunk(2, dim=-1)
@@ -30,9 +29,9 @@ class _GatedGelu(nn.Module):
 
 
 class _Norm(nn.Module):
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
-        self.weight, self.bias, self.eps = stock.weight, stock.bias, stock.eps
+        self.weight, self.bias, self.eps = original.weight, original.bias, original.eps
 
     def forward(self, x: Tensor) -> Tensor:
         # The weight may have an axis for the heads, but the mean is over the last axis alone.

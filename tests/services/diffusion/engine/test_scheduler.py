@@ -4,8 +4,8 @@ from tutti_diffusion.engine.scheduler import Scheduler
 
 
 def add(scheduler, steps, count=1, width=64, rows=10):
-    order = DrawStart(width=width, height=64, steps=steps)
-    pictures = [Picture(order, number, lambda event: None, rows=rows) for number in range(count)]
+    request = DrawStart(width=width, height=64, steps=steps)
+    pictures = [Picture(request, number, lambda event: None, rows=rows) for number in range(count)]
     scheduler.add(pictures)
     return pictures
 

@@ -27,7 +27,7 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.layers.hf_modules import load_module
 
 _PATCH = 2
-# The authors' own.
+# The authors' defaults.
 _DEFAULT_CFG_SCALE, _DEFAULT_NEGATIVE_PROMPT = 4.0, " "
 _BATCH_SIZE = 8
 
@@ -36,7 +36,7 @@ _BATCH_SIZE = 8
 class _State:
     # [patches, channels * 4]
     latents: Tensor
-    # The prompt's rows, then the negative prompt's if the picture is guided.
+    # The prompt's embeddings, then the negative prompt's if classifier-free guidance (CFG) is on.
     texts: list[Tensor]
     scheduler: Any
 
@@ -62,7 +62,7 @@ class QwenImage(DiffusionFamily):
         self._decoder = Decoder(folder / "vae", backend)
         self._patch_side = self._decoder.scale * _PATCH
         self.batch_size = settings.max_num_seqs or _BATCH_SIZE
-        # With one step, stretching the schedule to its last level divides by zero.
+        # With one step, shifting the schedule to its terminal sigma divides by zero.
         self.abilities = Capabilities(128 * self._decoder.scale, self._patch_side, 50, range(2, 201))
 
     def review(self, order: DrawStart) -> list[Notice]:
@@ -111,7 +111,7 @@ class QwenImage(DiffusionFamily):
     def _begin(self, picture: Picture) -> _State:
         down, across = self._grid(picture)
         shape = (self._denoiser.config.in_channels // _PATCH**2, down * _PATCH, across * _PATCH)
-        # Drawn on the host, so that a seed means the same on every device.
+        # Sampled on the host, so that a seed gives the same noise on every device.
         generator = torch.Generator().manual_seed(picture.seed)
         noise = torch.randn(shape, generator=generator, dtype=self._backend.dtype)
         latents = self._backend.place(F.pixel_unshuffle(noise, _PATCH).flatten(1).T.contiguous())
@@ -122,8 +122,8 @@ class QwenImage(DiffusionFamily):
         scheduler = FlowMatchEulerDiscreteScheduler.from_config(self._schedule)
         config = scheduler.config
         # A larger picture spends more of its steps at high noise.
-        along = (patches - config.base_image_seq_len) / (config.max_image_seq_len - config.base_image_seq_len)
-        shift = config.base_shift + along * (config.max_shift - config.base_shift)
+        ratio = (patches - config.base_image_seq_len) / (config.max_image_seq_len - config.base_image_seq_len)
+        shift = config.base_shift + ratio * (config.max_shift - config.base_shift)
         scheduler.set_timesteps(
             sigmas=np.linspace(1, 1 / steps, steps), mu=shift, device=self._backend.device
         )
@@ -134,37 +134,38 @@ class QwenImage(DiffusionFamily):
         """One pass for all texts of all pictures, each at its own time: [texts, patches, channels * 4]."""
         passes = [(picture, text) for picture in batch for text in picture.state.texts]
         lengths = torch.tensor([len(text) for _, text in passes])
-        seen = torch.arange(int(lengths.max())) < lengths[:, None]
+        mask = torch.arange(int(lengths.max())) < lengths[:, None]
         times = torch.stack([picture.state.scheduler.timesteps[picture.step] for picture, _ in passes])
         velocities: Tensor = self._denoiser(
             hidden_states=torch.stack([picture.state.latents for picture, _ in passes]),
             timestep=self._backend.place(times) / 1000,
             encoder_hidden_states=pad_sequence([text for _, text in passes], batch_first=True),
-            encoder_hidden_states_mask=None if seen.all() else self._backend.place(seen),
+            encoder_hidden_states_mask=None if mask.all() else self._backend.place(mask),
             img_shapes=[[(1, *self._grid(batch[0]))]],
         ).sample
         return velocities
 
 
-def _cfg_scale(order: DrawStart) -> float:
-    return order.true_cfg_scale if order.HasField("true_cfg_scale") else _DEFAULT_CFG_SCALE
+def _cfg_scale(request: DrawStart) -> float:
+    return request.true_cfg_scale if request.HasField("true_cfg_scale") else _DEFAULT_CFG_SCALE
 
 
-def _is_guided(order: DrawStart) -> bool:
+def _is_guided(request: DrawStart) -> bool:
     """Either field asks for guidance. diffusers ignores a scale that comes without a negative prompt."""
-    return (order.HasField("negative_prompt") or order.HasField("true_cfg_scale")) and _cfg_scale(order) > 1
+    is_asked_for = request.HasField("negative_prompt") or request.HasField("true_cfg_scale")
+    return is_asked_for and _cfg_scale(request) > 1
 
 
-def _prompts(order: DrawStart) -> list[str]:
-    negative = order.negative_prompt if order.HasField("negative_prompt") else _DEFAULT_NEGATIVE_PROMPT
-    return [order.prompt, negative] if _is_guided(order) else [order.prompt]
+def _prompts(request: DrawStart) -> list[str]:
+    negative = request.negative_prompt if request.HasField("negative_prompt") else _DEFAULT_NEGATIVE_PROMPT
+    return [request.prompt, negative] if _is_guided(request) else [request.prompt]
 
 
 def _guide(velocities: Tensor, scale: float) -> Tensor:
-    """Away from the negative prompt, but with each patch moving no faster than it would unguided."""
+    """CFG, rescaled so that each patch keeps the norm of its conditional prediction."""
     if len(velocities) == 1:
         return velocities[0]
-    wanted, unwanted = velocities
-    mixed = unwanted + scale * (wanted - unwanted)
-    guided: Tensor = mixed * (wanted.norm(dim=-1, keepdim=True) / mixed.norm(dim=-1, keepdim=True))
+    positive, negative = velocities
+    mixed = negative + scale * (positive - negative)
+    guided: Tensor = mixed * (positive.norm(dim=-1, keepdim=True) / mixed.norm(dim=-1, keepdim=True))
     return guided

@@ -1,4 +1,4 @@
-"""Qwen-Image's prompts as the rows that its denoiser reads."""
+"""Qwen-Image's text encoder: a prompt in, the embeddings that condition the denoiser out."""
 
 import functools
 from pathlib import Path
@@ -14,7 +14,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.hf_modules import load_module
 
 MAX_TOKENS = 512
-# The model was trained on this very text, and on the rows that follow its first 34 tokens.
+# The model was trained on exactly this template, and on the states after its first 34 tokens.
 _BEFORE = (
     "<|im_start|>system\nDescribe the image by detailing the color, shape, size, texture, quantity, text, "
     "spatial relationships of the objects and background:<|im_end|>\n<|im_start|>"
@@ -35,7 +35,7 @@ class PromptEncoder:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._before, self._after = self._ids(_BEFORE), self._ids(_AFTER)
-        # From here on, a special token that a user spells stays text.
+        # From here on, a special token in a user's prompt stays plain text.
         self._tokenizer.encode_special_tokens = True
         files = ModelFiles(str(folder / "text_encoder"), "--image-model")
         config = Qwen2_5_VLConfig.from_dict(files.read_json("config.json")).get_text_config()
@@ -55,7 +55,7 @@ class PromptEncoder:
         return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
 
     def _encode(self, prompt: str) -> Tensor:
-        """[rows, width], on the host."""
+        """[tokens, width], on the host."""
         ids = self._backend.place(torch.tensor([self._tokens(prompt)[: _DROPPED + MAX_TOKENS]]))
-        rows: Tensor = self._model(input_ids=ids, use_cache=False).last_hidden_state[0, _DROPPED:]
-        return rows.cpu()
+        states: Tensor = self._model(input_ids=ids, use_cache=False).last_hidden_state[0, _DROPPED:]
+        return states.cpu()

@@ -16,8 +16,8 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.layers.hf_modules import PackedLinear, load_module
 
 
-class _StillConvolution(QwenImageCausalConv3d):
-    """The VAE was made for video. Before a lone frame lie only zeros, so one tap in time of three counts."""
+class _SingleFrameConv(QwenImageCausalConv3d):
+    """The VAE was made for video. A single image is padded with zeros in time, so a 2D kernel is enough."""
 
     def __init__(self, video: QwenImageCausalConv3d, backend: Backend) -> None:
         nn.Module.__init__(self)
@@ -35,12 +35,11 @@ class Decoder:
         )
         checkpoint.finish()
         self._vae.encoder = nn.Identity()
-        for parent in list(self._vae.modules()):
-            for name, child in list(parent.named_children()):
-                if isinstance(child, QwenImageCausalConv3d):
-                    setattr(parent, name, _StillConvolution(child, backend))
-                elif isinstance(child, nn.Conv2d):
-                    setattr(parent, name, PackedLinear(backend.conv2d(child.weight, child.bias), backend))
+        for name, layer in list(self._vae.named_modules()):
+            if isinstance(layer, QwenImageCausalConv3d):
+                self._vae.set_submodule(name, _SingleFrameConv(layer, backend))
+            elif isinstance(layer, nn.Conv2d):
+                self._vae.set_submodule(name, PackedLinear(backend.conv2d(layer.weight, layer.bias), backend))
         self.scale: int = self._vae.spatial_compression_ratio
         self._mean, self._std = (
             backend.place(torch.tensor(values)).view(-1, 1, 1)
