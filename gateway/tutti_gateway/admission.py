@@ -8,12 +8,9 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
-from prometheus_client.registry import Collector
-
 from tutti.errors import OverloadedError
 from tutti.settings import GatewaySettings
+from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.stages import Stages
 
@@ -29,13 +26,13 @@ _MAX_RETRY_SECONDS = 60
 _UPLOAD_RETRY_SECONDS = 5
 
 
-class Admission(Collector):
-    def __init__(self, settings: GatewaySettings, stages: Stages) -> None:
+class Admission:
+    def __init__(self, settings: GatewaySettings, stages: Stages, metrics: Metrics) -> None:
         self._settings, self._stages = settings, stages
         self._held_bytes = 0
         # A picture takes far longer than a reply and runs on another stage, so it has its own queue.
-        self.replies = Queue("replies", settings, functools.partial(self._slots, "thinker"))
-        self.pictures = Queue("pictures", settings, functools.partial(self._slots, "diffusion"))
+        self.replies = Queue("replies", settings, metrics, functools.partial(self._slots, "thinker"))
+        self.pictures = Queue("pictures", settings, metrics, functools.partial(self._slots, "diffusion"))
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[Callable[[int], None]]:
@@ -63,35 +60,20 @@ class Admission(Collector):
         sequences = sum(replica.info.max_num_seqs for replica in serving)
         return self._settings.max_concurrent_requests or max(_SLOTS_PER_SEQUENCE * sequences, _MIN_SLOTS)
 
-    def collect(self) -> Iterator[Metric]:
-        labels = ["queue"]
-        slots = GaugeMetricFamily("tutti_admission_places", "Requests that may run at once.", labels=labels)
-        running = GaugeMetricFamily("tutti_admission_running", "Requests that have a place.", labels=labels)
-        waiting = GaugeMetricFamily("tutti_admission_waiting", "Requests that wait for one.", labels=labels)
-        waits = SummaryMetricFamily("tutti_admission_wait_seconds", "Waits that have ended.", labels=labels)
-        refused = CounterMetricFamily(
-            "tutti_admission_refused", "Requests that got no place.", labels=[*labels, "reason"]
-        )
-        for queue in (self.replies, self.pictures):
-            slots.add_metric([queue.name], queue.slots())
-            running.add_metric([queue.name], queue.running)
-            waiting.add_metric([queue.name], len(queue.waiting))
-            waits.add_metric([queue.name], queue.waits, queue.waited_seconds)
-            for reason, number in queue.refused.items():
-                refused.add_metric([queue.name, reason], number)
-        yield from (slots, running, waiting, waits, refused)
-
 
 class Queue:
     """First come, first served. A request keeps its slot until it ends, and is never preempted."""
 
-    def __init__(self, name: str, settings: GatewaySettings, slots: Callable[[], int]) -> None:
-        self.name, self.slots = name, slots
+    def __init__(
+        self, name: str, settings: GatewaySettings, metrics: Metrics, slots: Callable[[], int]
+    ) -> None:
+        self._name, self._settings, self._metrics, self._slots = name, settings, metrics, slots
         self.running = 0
         self.waiting: collections.deque[asyncio.Event] = collections.deque()
-        self.refused = {"full": 0, "timeout": 0}
-        self.waits, self.waited_seconds = 0, 0.0
-        self._settings = settings
+        metrics.admission_slots.labels(name).set_function(slots)
+        metrics.admission_running.labels(name).set_function(lambda: self.running)
+        metrics.admission_waiting.labels(name).set_function(lambda: len(self.waiting))
+        self._waits = metrics.admission_waits.labels(name)
         # A moving average, from which Retry-After is estimated.
         self._mean_hold_seconds = 1.0
 
@@ -117,7 +99,7 @@ class Queue:
                 self.waiting.remove(turn)
 
     def _admit_waiting(self) -> None:
-        slots = self.slots()
+        slots = self._slots()
         while self.waiting and self.running < slots:
             self.running += 1
             self.waiting.popleft().set()
@@ -134,12 +116,11 @@ class Queue:
             raise self._refusal("timeout", f"no turn came in {seconds} s (--max-queue-seconds)") from None
         finally:
             call.log_fields["queue_seconds"] = waited = time.monotonic() - began
-            self.waits += 1
-            self.waited_seconds += waited
+            self._waits.observe(waited)
 
     def _refusal(self, reason: str, cause: str) -> OverloadedError:
-        self.refused[reason] += 1
-        slots = self.slots()
+        self._metrics.admission_refused.labels(self._name, reason).inc()
+        slots = self._slots()
         seconds = min(math.ceil(self._mean_hold_seconds * len(self.waiting) / slots), _MAX_RETRY_SECONDS)
         return OverloadedError(
             f"The server runs its limit of {slots} requests, and {cause}. Try again in {seconds or 1} s.",

@@ -76,7 +76,7 @@ class Gateway:
         self.stages = Stages(settings, resolve)
         self.metrics = Metrics(self.stages)
         self.shutdown = Shutdown()
-        self.admission = Admission(settings, self.stages)
+        self.admission = Admission(settings, self.stages, self.metrics)
         self.audio_by_default = "audio" in settings.default_modalities
 
     @contextlib.contextmanager
@@ -240,7 +240,7 @@ def _open_streams(
             start = VocodeStart(voice=voice, sampling=_seeded(speech.code2wav_sampling, seed, "code2wav"))
             relay.open_code2wav(code2wav, start, format_name(speech.format or "pcm", "format"))
     if thinker := stages.get("thinker"):
-        relay.open_thinker(thinker)
+        relay.open(thinker)
 
 
 def _talk_start(speech: SpeechOptions, talker: StageInfo, seed: int, resume: TalkResume | None) -> TalkStart:

@@ -5,6 +5,8 @@ import functools
 import time
 from collections.abc import Iterator
 
+from prometheus_client import Summary
+
 from tutti import logs
 from tutti.errors import CAUSES, OUTCOMES, TuttiError, cause_of, outcome_of
 from tutti.metrics import LoadCollector, Reading, Registry, StageTimes
@@ -25,6 +27,7 @@ class Metrics:
         self.registry = Registry()
         self._stages = stages
         self._declare_requests(self.registry)
+        self._declare_admission(self.registry)
         self._declare_replies(self.registry)
         self._declare_stages(self.registry)
 
@@ -41,6 +44,16 @@ class Metrics:
         sources = ("gateway", *self._stages.roles)
         self._errors = add.counter("errors_total", "Failures and refusals.", stage=sources, cause=CAUSES)
         self.retries = add.counter("retries_total", "Calls moved to another replica.", stage=sources[1:])
+
+    def _declare_admission(self, add: Registry) -> None:
+        self.admission_slots = add.gauge("admission_places", "Requests that may run at once.", "queue")
+        self.admission_running = add.gauge("admission_running", "Requests that have a place.", "queue")
+        self.admission_waiting = add.gauge("admission_waiting", "Requests that wait for one.", "queue")
+        self.admission_waits = Summary(
+            "tutti_admission_wait_seconds", "Waits that have ended.", ["queue"], registry=add
+        )
+        labels = {"queue": ("replies", "pictures"), "reason": ("full", "timeout")}
+        self.admission_refused = add.counter("admission_refused", "Requests that got no place.", **labels)
 
     def _declare_replies(self, add: Registry) -> None:
         self.first_token = add.histogram("time_to_first_token_seconds", "Arrival to first token.")
@@ -94,11 +107,8 @@ class Metrics:
         if api == "rest" and isinstance(error, TuttiError):
             call.log_fields.setdefault("status", error.http_status)  # A refusal is logged before it is sent.
         stages = {role: call.stages[role] for role in self._stages.roles if role in call.stages}
-        logs.request(
-            call.id,
-            error,
-            {"door": api, "route": route, "seconds": seconds, **call.log_fields, "stages": stages},
-        )
+        fields = {"door": api, "route": route, "seconds": seconds, **call.log_fields, "stages": stages}
+        logs.request(call.id, error, fields)
 
     def _count(self, role: str, state: str) -> int:
         return sum((replica.role, replica.state) == (role, state) for replica in self._stages.replicas)

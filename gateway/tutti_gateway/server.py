@@ -49,7 +49,6 @@ async def serve(gateway: Gateway) -> None:
     """Runs until `gateway.shutdown` has begun, and its drain is over."""
     settings, stages = gateway.settings, gateway.stages
     tls = load_tls(settings)
-    gateway.metrics.registry.register(gateway.admission)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(rpc.listen(settings.host, settings.port))
         # uvloop does this by itself. Under plain asyncio, a body would follow its headers 40 ms late.

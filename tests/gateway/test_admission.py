@@ -55,6 +55,11 @@ async def full(*others, **settings):
         await until(lambda: not apis.queue.running and not apis.queue.waiting)
 
 
+def refusals(apis):
+    labels = {"queue": "replies", "reason": "full"}
+    return apis.gateway.metrics.registry.get_sample_value("tutti_admission_refused_total", labels)
+
+
 def asking(text):
     return {"messages": [{"role": "user", "content": text}]}
 
@@ -195,7 +200,7 @@ async def test_the_clients_ask_again_when_they_are_told_to():
                     asyncio.to_thread(blocking.chat, "Hi"),
                     asyncio.to_thread(list, streamed),
                 )
-                await until(lambda: apis.queue.refused["full"] >= 4)
+                await until(lambda: refusals(apis) >= 4)
                 apis.gate.set()
                 first, second, chunks = await replies
         await asyncio.gather(*others)
@@ -207,7 +212,7 @@ async def test_a_batch_loses_no_line_to_an_overloaded_server(tmp_path):
     (tmp_path / "input").write_text("a\nb\nc\n")
 
     async def before(prompt):
-        await until(lambda: apis.gateway.admission.replies.refused["full"])
+        await until(lambda: refusals(apis))
 
     async with gateway(Echo(before), max_concurrent_requests=2, max_queued_requests=0) as apis:
         began = time.monotonic()

@@ -1,5 +1,7 @@
 """Encodes a reply's samples as a streamed audio file, always at 24 kHz."""
 
+from types import SimpleNamespace
+
 import av
 import numpy as np
 
@@ -29,36 +31,27 @@ class StreamEncoder:
     def __init__(self, name: str, source_rate: int) -> None:
         self._source_rate = source_rate
         self._resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE, threads=1)
-        self._sink = _Sink()
-        self._file = Writer(self._sink, FORMATS[name])
+        self._output = bytearray()
+        # A file that cannot seek, so that FFmpeg never goes back to bytes that have been sent.
+        self._file = Writer(SimpleNamespace(write=self._output.extend), FORMATS[name])
 
     def encode(self, samples: Array) -> bytes:
         if len(samples):
             frame = av.AudioFrame.from_ndarray(samples.astype(np.float32).reshape(1, -1), "flt", "mono")
             frame.sample_rate = self._source_rate
             self._write(frame)
-        return self._sink.take()
+        return self._take()
 
     def finish(self) -> bytes:
         self._write(None)
         self._file.close()
-        return self._sink.take()
+        return self._take()
 
     def _write(self, frame: av.AudioFrame | None) -> None:
         for resampled in self._resampler.resample(frame):
             self._file.write(resampled.to_ndarray().tobytes())
 
-
-class _Sink:
-    """A file that cannot seek, so that FFmpeg never goes back to bytes that have been sent."""
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes] = []
-
-    def write(self, data: bytes) -> int:
-        self._pieces.append(bytes(data))
-        return len(data)
-
-    def take(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
-        return b"".join(pieces)
+    def _take(self) -> bytes:
+        data = bytes(self._output)
+        self._output.clear()
+        return data

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import time
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -19,7 +20,7 @@ from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.playback import Playback
-from tutti_gateway.pipeline.resume import FrameHistory, ResumeState
+from tutti_gateway.pipeline.resume import ResumeState
 from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.replica import Replica
 from tutti_gateway.routing.stages import Stages
@@ -27,6 +28,7 @@ from tutti_gateway.routing.stages import Stages
 # About twenty seconds of PCM. A client that falls further behind slows its own stages.
 _UNREAD_BYTES = 1 << 20
 _CHAIN = ("gateway", "thinker", "talker", "code2wav")
+_METHODS = {"thinker": "Think", "talker": "Talk", "code2wav": "Vocode"}
 # Whose output each stage reads. The thinker reads the talker's `Credit` messages.
 _SOURCE = {"thinker": "talker", "talker": "thinker", "code2wav": "talker"}
 _LOGGED = ("prompt_tokens", "audio_seconds", "first_text_seconds", "first_audio_seconds")
@@ -37,9 +39,7 @@ class Relay:
 
     def __init__(self, stages: Stages, metrics: Metrics, call: Call, seed: int) -> None:
         self.summary = ReplyDone(seed=seed, finish_reason=FINISH_REASON_STOP)
-        self._stages = stages
-        self._call = call
-        self._metrics = metrics
+        self._stages, self._metrics, self._call = stages, metrics, call
         self._calls: dict[str, StageCall] = {}
         self._hops: dict[tuple[str, str], Hop] = {}
         self._dones: dict[str, StageDone] = {}
@@ -53,26 +53,25 @@ class Relay:
         self._relay_tasks: asyncio.TaskGroup | None = None
         self._task: asyncio.Task[Exception | None] | None = None
 
-    def open_thinker(self, replica: Replica) -> None:
-        """`think` must follow."""
-        self._open(replica, "Think")
+    def open(self, replica: Replica) -> None:
+        """Opens a stream and sends nothing yet. For the thinker, `think` must follow."""
+        stage = StageCall(self._stages, self._metrics, self._call, replica, _METHODS[replica.role])
+        stage.on_failover = functools.partial(self._resume, replica.role)
+        self._calls[replica.role], self._hops["gateway", replica.role] = stage, stage.hop
 
     def think(self, start: ThinkStart) -> None:
         self._state.set_prompt(start)
         self._begin("thinker")
 
     def open_talker(self, replica: Replica, start: TalkStart, sends_codes: bool = False) -> None:
-        self._sends_codes, self._state.talk = sends_codes, start
-        self._state.histories = {
-            "thinker": FrameHistory(replica.info.takes),
-            "talker": FrameHistory(replica.info.gives),
-        }
-        self._open(replica, "Talk")
+        self._sends_codes = sends_codes
+        self._state.set_talker(start, replica.info)
+        self.open(replica)
         self._calls["talker"].begin(self._state.first_messages("talker"))  # `think` or `say` follows.
 
     def open_code2wav(self, replica: Replica, start: VocodeStart, audio_format: str) -> None:
         self._audio_format, self._state.vocode = audio_format, start
-        self._open(replica, "Vocode")
+        self.open(replica)
         self._begin("code2wav")
 
     async def say(self, text: str) -> None:
@@ -93,9 +92,7 @@ class Relay:
         if self._task:
             self._task.cancel()
         self._close_calls()
-        self._call.log_fields |= {
-            f.name: value for f, value in self.summary.ListFields() if f.name in _LOGGED
-        }
+        self._call.log_fields |= {f.name: x for f, x in self.summary.ListFields() if f.name in _LOGGED}
         # A cancelled reply counts too, since stutter may be why its client left.
         if self.summary.audio_seconds:
             self._call.log_fields["underruns"] = self._playback.underruns
@@ -142,9 +139,8 @@ class Relay:
             if history and (history.is_mid_frame or role != roles[-1]):
                 history.restart()
             if self._dones.pop(role, None) is not None and self._relay_tasks:
-                self._relay_tasks.create_task(
-                    self._relay_thinker() if role == "thinker" else self._relay_talker()
-                )
+                relay = self._relay_thinker if role == "thinker" else self._relay_talker
+                self._relay_tasks.create_task(relay())
         for role in roles:
             self._begin(role)
 
@@ -154,11 +150,9 @@ class Relay:
         first = last = chain.index(lost)
         while first and histories[chain[first - 1]].messages and not histories[chain[first - 1]].is_kept:
             first -= 1
-        while (
-            last + 1 < len(chain)
-            and histories[chain[last]].is_mid_frame
-            and chain[last + 1] not in self._dones
-        ):
+        for sender, receiver in itertools.pairwise(chain[last:]):
+            if not histories[sender].is_mid_frame or receiver in self._dones:
+                break
             last += 1
         return chain[first : last + 1]
 
@@ -177,7 +171,8 @@ class Relay:
                 await self._deliver("thinker", ChatResponse(delta=response.delta))
             elif response.HasField("frame"):
                 self._state.histories["thinker"].add(response.frame)
-                await self._send("thinker", "talker", self._calls["thinker"].frame_as(TalkRequest, response))
+                request = self._calls["thinker"].stream.frame_as(TalkRequest, response)
+                await self._send("thinker", "talker", request)
             elif response.HasField("notice"):
                 await self._emit(ChatResponse(notice=response.notice))
         self._end_input("talker")
@@ -189,16 +184,14 @@ class Relay:
                 history.add(response.frame)
                 is_new = history.messages > self._codes_sent
                 self._codes_sent += is_new
-                await self._send(
-                    "talker", "code2wav", self._calls["talker"].frame_as(VocodeRequest, response)
-                )
+                request = self._calls["talker"].stream.frame_as(VocodeRequest, response)
+                await self._send("talker", "code2wav", request)
                 if self._sends_codes and is_new:
                     await self._deliver("talker", ChatResponse(codes=response.frame))
             elif response.HasField("credit"):
                 self._state.credit = response.credit
-                await self._send(
-                    "talker", "thinker", ThinkRequest(credit=response.credit).SerializeToString()
-                )
+                request = ThinkRequest(credit=response.credit).SerializeToString()
+                await self._send("talker", "thinker", request)
             elif response.HasField("notice"):
                 await self._emit(ChatResponse(notice=response.notice))
         self._end_input("thinker")
@@ -260,20 +253,13 @@ class Relay:
         self.summary.total_seconds = self._call.elapsed()
         return self.summary
 
-    def _open(self, replica: Replica, method: str) -> None:
-        stage = self._calls[replica.role] = StageCall(
-            self._stages, self._metrics, self._call, replica, method
-        )
-        self._hops["gateway", replica.role] = stage.hop
-        stage.on_failover = functools.partial(self._resume, replica.role)
-
     async def _send(self, source: str, target: str, message: bytes) -> None:
         if target in self._calls:
-            await self._calls[target].send(message, self._hop(source, target))
+            await self._calls[target].stream.send(message, self._hop(source, target))
 
     def _end_input(self, role: str) -> None:
         if role in self._calls:
-            self._calls[role].end_input()
+            self._calls[role].stream.end_input()
 
     def _close_calls(self) -> None:
         for stage in self._calls.values():

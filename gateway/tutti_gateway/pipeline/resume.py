@@ -13,7 +13,7 @@ from tutti import pieces
 from tutti.errors import UnavailableError
 from tutti.tensors import is_float
 from tutti.v1.code2wav_pb2 import VocodeRequest, VocodeStart
-from tutti.v1.stage_pb2 import Credit
+from tutti.v1.stage_pb2 import Credit, StageInfo
 from tutti.v1.talker_pb2 import TalkRequest, TalkStart
 from tutti.v1.tensor_pb2 import Frame, TensorSpec
 from tutti.v1.thinker_pb2 import ThinkRequest, ThinkStart
@@ -80,6 +80,10 @@ class ResumeState:
         self.think.CopyFrom(start)
         self.think.takes_further = True
 
+    def set_talker(self, start: TalkStart, info: StageInfo) -> None:
+        self.talk = start
+        self.histories = {"thinker": FrameHistory(info.takes), "talker": FrameHistory(info.gives)}
+
     def first_messages(self, role: str) -> Sequence[Message]:
         if role == "thinker":
             media = [ThinkRequest(media_piece=piece) for piece in self._media]
@@ -92,10 +96,8 @@ class ResumeState:
         if codes.rows:
             first.start.resume.position += codes.rows
             first.start.resume.frames.extend(codes.frames())
-        return [
-            first,
-            *(TalkRequest(frame=x) for x in self.text_frames or self.histories["thinker"].frames()),
-        ]
+        inputs = self.text_frames or self.histories["thinker"].frames()
+        return [first, *(TalkRequest(frame=x) for x in inputs)]
 
 
 class RepeatFilter:

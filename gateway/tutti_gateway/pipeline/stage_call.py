@@ -48,41 +48,31 @@ class StageCall:
         self._failed: list[Replica] = []
         self._crashes = 0
         self._has_finished = False
-        self._stream = self._open(replica)
+        self.stream = self._open(replica)  # A failover replaces it, so do not keep it.
 
     def send_all(self, request: Sequence[Message]) -> None:
         """Sends the whole input. After a failover, the same messages are sent again."""
         self.on_failover = lambda: self.send_all(request)
         self.begin(request)
-        self.end_input()
+        self.stream.end_input()
 
     def begin(self, messages: Sequence[Message]) -> None:
         """Sends the start message, and whatever else the stage must have first."""
-        self._stream.begin(messages, self.hop)
-
-    async def send(self, message: bytes, hop: Hop) -> None:
-        """Drops the message if the stage has finished, or has failed."""
-        await self._stream.send(message, hop)
-
-    def frame_as(self, kind: Any, response: Any) -> bytes:
-        return self._stream.frame_as(kind, response)
-
-    def end_input(self) -> None:
-        self._stream.end_input()
+        self.stream.begin(messages, self.hop)
 
     async def read(self) -> Any:
         """The next message. Callers stop at `done`, so the end of the stream is an error."""
         while True:
-            stream = self._stream
+            stream = self.stream
             try:
                 # A picture is of use only when whole. Other frames go to the next stage piece by piece.
                 response = await (stream.read_joined() if self.role == "diffusion" else stream.read())
             except TuttiError as error:
-                if stream is self._stream:
+                if stream is self.stream:
                     self._fail_over(error)
                 continue
             # Otherwise `reopen` was called meanwhile, and the new stream sends this response again.
-            if stream is self._stream:
+            if stream is self.stream:
                 self._failed.clear()
                 if self._repeats.is_new(response):
                     return response
@@ -90,24 +80,24 @@ class StageCall:
     async def accepted(self) -> Any:
         response = await self.read()
         if not response.HasField("accepted"):
-            message = f"The {self._stream.replica} did not begin with `accepted`. Check its version."
+            message = f"The {self.stream.replica} did not begin with `accepted`. Check its version."
             raise TuttiError(message, stage=self.role)
         return response.accepted
 
     def reopen(self) -> bool:
         """Opens a new stream, if any replica serves. The current replica is preferred, for its cache."""
         replica = self._stages.replacement(
-            self._info, self._call.cache_keys, self._failed, self._stream.replica
+            self._info, self._call.cache_keys, self._failed, self.stream.replica
         )
         if replica:
-            self._stream.close()
+            self.stream.close()
             self._repeats.restart()
-            self._stream = self._open(replica)
+            self.stream = self._open(replica)
         return bool(replica)
 
     def finish(self, done: StageDone) -> None:
         """Counts and logs the stage's timings, unless it had finished once before."""
-        self._stream.close()
+        self.stream.close()
         if not self._has_finished:
             self._has_finished = True
             self._metrics.stage_times.add(self.role, done)
@@ -116,7 +106,7 @@ class StageCall:
     def close(self) -> None:
         """Cancels whatever the stage still does for this request."""
         self.on_failover = None  # Breaks a reference cycle that would keep the request's media in memory.
-        self._stream.close()
+        self.stream.close()
 
     def _open(self, replica: Replica) -> StageStream:
         self._log_fields["replica"] = replica.address
@@ -126,8 +116,8 @@ class StageCall:
     def _fail_over(self, error: TuttiError) -> None:
         if not isinstance(error, UnavailableError) or error.code != "stage_unavailable":
             raise error
-        self._crashes += not self._stream.was_draining
-        self._failed.append(self._stream.replica)
+        self._crashes += not self.stream.was_draining
+        self._failed.append(self.stream.replica)
         if not self.on_failover or self._crashes > _MAX_CRASHES or not self.reopen():
             raise error
         self._log_fields["retries"] = self._log_fields.get("retries", 0) + 1
