@@ -55,9 +55,8 @@ class Chain:
             _pass_on(own, RowReader(self._network.profile.takes), speech)
             speech.end_input()
         codes, talking = _run_alone(self._talker, speeches)
-        assert {reply.sampling_state.count for reply in replies} == {tokens} and set(map(len, codes)) == {
-            steps
-        }
+        assert {reply.sampling_state.count for reply in replies} == {tokens}
+        assert set(map(len, codes)) == {steps}
         return thinking, talking
 
     def first_audio(self, prompt, tokens, steps, **sampling):

@@ -34,7 +34,7 @@ PLAIN = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_en
 
 
 def save_tokenizer(folder, template, words=(), tags=TAGS):
-    """Writes the files as Qwen3-Omni publishes them. Returns our vocabulary, and transformers' tokenizer."""
+    """Writes the files as Qwen3-Omni publishes them. Returns our tokenizer and transformers'."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     added = [*SPECIAL, *tags, *words]
     config = {

@@ -27,7 +27,7 @@ def plain_cpu(tmp_path_factory):
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
-        # Traces the model as on a GPU, but spares the minutes that a C++ compiler would take.
+        # Traces the model as on a GPU, but saves the minutes that a C++ compiler would take.
         "VLLM_CPU_CI_ENV": "1",
     }
     with pytest.MonkeyPatch.context() as patch:

@@ -59,7 +59,7 @@ def test_a_resumed_reply_goes_on_as_it_would_have(pair):
     assert tokens(pair.agree(**start, resume_token_ids=whole[:5])) == whole[5:]
 
 
-def test_it_hears_through_whisper_and_answers_aloud(pair):
+def test_it_transcribes_with_whisper_and_answers_aloud(pair):
     client, recording = pair.server.client(), question("What is the capital of France?")
     assert "France" in client.audio.transcriptions.create(model="whisper-1", file=("a.wav", recording)).text
     part = {

@@ -19,7 +19,7 @@ def thinker(model, *flags):
     return StageProcess("thinker", "--model", model, "--asr-model", "none", "--enforce-eager", *flags)
 
 
-def test_it_thinks_and_calls_tools_and_a_dead_engine_ends_the_reply_and_the_stage(tmp_path):
+def test_it_reasons_and_calls_tools_and_a_dead_engine_ends_the_reply_and_the_stage(tmp_path):
     save_reciter(tmp_path)
     tools = [json.dumps({"type": "function", "function": {"name": name}}) for name, _ in CALLS]
     prompt = {"messages": [{"role": "user", "parts": [{"text": "Is it warm?"}]}], "tools": tools}
@@ -43,7 +43,7 @@ def test_it_thinks_and_calls_tools_and_a_dead_engine_ends_the_reply_and_the_stag
         assert "vLLM's engine has died" in stage.log
 
 
-def test_qwen2_5_vl_sees_and_its_engine_ends_with_a_stage_that_is_killed():
+def test_qwen2_5_vl_takes_video_and_its_engine_ends_with_a_stage_that_is_killed():
     parts = [{"media": {"modality": "MODALITY_VIDEO", "data": video("qwen2_5_vl")}}, {"text": "Who?"}]
     start = {
         "prompt": {"messages": [{"role": "user", "parts": parts}]},

@@ -1,4 +1,4 @@
-"""What computes the thinker's replies: Tutti's own engine, or vLLM. All else is the same for both."""
+"""The engine that generates replies: Tutti's own, or vLLM. The rest of the thinker is the same for both."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import ClassVar, Protocol
@@ -24,10 +24,10 @@ class ReplyEngine(Protocol):
     def __init__(self, family: ThinkerFamily, files: ModelFiles) -> None: ...
 
     def start(self, warm_up: Reply) -> None:
-        """Runs one reply to its end, and is then ready to stream."""
+        """Runs `warm_up` to its end. After that, `stream` may be called."""
 
     def stream(self, reply: Reply, updates: AsyncIterator[Update]) -> AsyncGenerator[ThinkResponse, None]:
-        """What the reply emits. Closing the generator frees its place."""
+        """The reply's messages. Closing the generator aborts the request."""
 
     def load(self) -> StageLoad: ...
 
@@ -51,7 +51,7 @@ class NativeEngine:
 
 
 def choose_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> type[ReplyEngine]:
-    """Asked before any weight is read, so that a refusal comes at once."""
+    """Called before any weight is read, so that bad settings fail early."""
     if settings.engine == "vllm":
         return load_vllm_engine(settings, family)
     if settings.tensor_parallel_size > 1 or settings.engine_args:

@@ -1,4 +1,4 @@
-"""What the thinker's service asks of a model family, with the answers of a plain language model."""
+"""The base class of the thinker's model families. Its defaults suit a text-only language model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -24,19 +24,19 @@ _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
 class ThinkerFamily(ABC):
-    # What its weights' names begin with.
+    # The prefix of its weights' names in the checkpoint.
     prefix = ""
-    # Whether recordings reach it as Whisper's transcripts.
+    # True if it has no audio encoder, so that an ASR model (Whisper) transcribes recordings for it.
     borrows_ears = True
-    # Its authors' sampling, for what the checkpoint's generation_config.json does not say.
+    # Sampling defaults, for the fields that the checkpoint's generation_config.json does not set.
     sampling = Sampling()
-    # The name under which its rows travel to a talker of its own.
+    # The tensor name of the hidden states that it sends to its talker. None if it sends only text.
     states_name: str | None = None
-    # Fed after the text, on the talker's credit, the last one for as long as it lasts.
+    # Token ids to run after the text while the talker grants credit for more rows. The last one repeats.
     fillers: tuple[int, ...] = ()
     # Added to a conversation that is to be spoken and has no system message.
     speech_system_prompt = ""
-    # What stands between a picture and the parts beside it.
+    # The separator between a picture and the parts of the message next to it.
     around_pictures = ""
     # A family that takes media sets these as it loads.
     timeline: Timeline | None = None
@@ -46,7 +46,7 @@ class ThinkerFamily(ABC):
     def __init__(
         self, files: ModelFiles, backend: Backend, settings: ModelSettings, *, with_decoder: bool = True
     ) -> None:
-        """Without its decoder, it leaves the `decoder_files` to an engine that reads them itself."""
+        """`with_decoder=False` is for an engine (vLLM) that loads the decoder from `decoder_files`."""
         self.backend, self.settings = backend, settings
         checkpoint = Checkpoint(files)
         whole = self.read_config(files, checkpoint)
@@ -72,7 +72,7 @@ class ThinkerFamily(ABC):
 
     @abstractmethod
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
-        """From the whole of config.json: the decoder's sizes, and its `keep`, if a talker needs states."""
+        """From all of config.json: the decoder's sizes, and the layer whose output a talker needs, if any."""
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:  # noqa: B027
         """`config` is the thinker's part of config.json."""
@@ -83,11 +83,11 @@ class ThinkerFamily(ABC):
         return not weight.startswith(self.prefix) or weight.endswith(".rotary_emb.inv_freq")
 
     def talker_rows(self, kept: Tensor, ids: Tensor, is_media: Tensor) -> Tensor:
-        """What the talker gets for positions with these kept states and ids. `is_media` is [rows, 1]."""
+        """The talker's input, from the hidden states of layer `keep`. `is_media` is [rows, 1]."""
         return kept
 
     def talker_waits_through(self, prompt: Sequence[int], reply: Sequence[int]) -> bool:
-        """Whether the talker needs the row that follows `reply`, though it is not to be spoken."""
+        """Whether the talker needs the row that follows `reply` even if it is not spoken (reasoning)."""
         return False
 
     def embed(self, inputs: Inputs) -> Tensor:

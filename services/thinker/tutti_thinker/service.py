@@ -58,7 +58,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         )
         self._engine = engine = engine_type(
             loaded, model.files()
-        )  # Last, as its cache takes what memory is left.
+        )  # Last: its KV cache takes the free memory.
         context, limits = engine.max_model_len, item_limits(settings.limit_mm_per_prompt)
         media_encoder = MediaEncoder(
             loaded.vision,
@@ -78,7 +78,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             loaded.around_pictures,
         )
         warm_up = self._checked(ThinkStart(sampling=Sampling(max_tokens=3)))
-        # Two rows, so that prefill is warmed too. A model that is traced on one row takes no other number.
+        # Two tokens, to warm up prefill too. A model that is traced on one token accepts no other length.
         engine.start(self._reply(lay_out([0, 0], [], loaded.timeline), warm_up, Clock()))
         return StageInfo(
             inputs=self._prompts.inputs,
@@ -138,7 +138,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
                 yield response
 
     async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
-        """A model with ears of its own is simply asked what it heard."""
+        """A model with its own audio encoder needs no ASR model: it is prompted for a transcript."""
         start, media_encoder = self._checked(task_prompts.transcribe(recording)), self._prompts.media_encoder
         seconds = (
             await media_encoder.encode_audio(await media_encoder.open(recording.media, is_video=False))

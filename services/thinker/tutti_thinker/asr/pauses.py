@@ -1,4 +1,4 @@
-"""Where a recording has sound, and where it can be cut without splitting a word."""
+"""Energy-based VAD: where a recording has sound, and where it can be cut without splitting a word."""
 
 import numpy as np
 
@@ -8,9 +8,9 @@ from tutti_thinker.media import SAMPLE_RATE
 _FRAME = SAMPLE_RATE // 50
 # -80 dB: three steps of 16-bit audio.
 _SILENT_POWER = 1e-8
-# Speech stands this far over the quietest moments, even in noise as loud as itself. Hum and hiss do not.
+# Speech has this many times the power of the quietest frames, even at an SNR of 0 dB. Steady noise has not.
 _MIN_CONTRAST = 2.0
-# 30 dB under the loudest moment lie breaths and echoes.
+# Sound 30 dB below the loudest frame is breath or echo.
 _FAINT = 1e-3
 
 
@@ -38,7 +38,7 @@ def quietest(samples: Samples, begin: int, end: int) -> int:
 
 def _power(samples: Samples) -> Samples:
     frames = samples[: len(samples) // _FRAME * _FRAME].reshape(-1, _FRAME)
-    power: Samples = frames.var(axis=1)  # Variance, since an offset is not sound.
+    power: Samples = frames.var(axis=1)  # Variance, to ignore a DC offset.
     return power
 
 

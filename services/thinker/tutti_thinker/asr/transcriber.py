@@ -1,4 +1,4 @@
-"""Hearing for a model without ears of its own: Whisper, off the step loop."""
+"""Transcribes recordings with Whisper on the media threads, so that the step loop never waits for it."""
 
 import contextlib
 import threading
@@ -51,7 +51,7 @@ class Transcriber:
         yield HearResponse(done=done)
 
     async def transcript(self, recording: Recording, max_words: int) -> str:
-        """The recording as one text. One too long for the prompt fails as soon as that is certain."""
+        """The whole transcript. Fails as soon as it is known to be too long for the prompt."""
         text = ""
         async with contextlib.aclosing(self.transcribe(recording)) as responses:
             async for response in responses:

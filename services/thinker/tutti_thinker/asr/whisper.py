@@ -1,4 +1,4 @@
-"""Speech to text with Whisper: which windows a recording is heard in, and which readings are believed."""
+"""Speech to text with Whisper: splits a recording into windows, and retries those with a poor result."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -21,28 +21,28 @@ from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
 from tutti_thinker.media import SAMPLE_RATE
 
 _FULL_WINDOW = 30 * SAMPLE_RATE
-# The encoder's time grows with its window, but under 8 s Whisper starts to mishear and to repeat itself.
+# The encoder's time grows with its window, but under 8 s Whisper makes more errors and repeats itself.
 _SHORT_WINDOWS = (8 * SAMPLE_RATE, 10 * SAMPLE_RATE, 15 * SAMPLE_RATE, 20 * SAMPLE_RATE)
 # Whisper knows that the speech is over from the silence after it.
 _SHORT_WINDOW_MARGIN = 2 * SAMPLE_RATE
 # A long recording is cut at the best pause in this last part of each window.
 _CUT_RANGE = 8 * SAMPLE_RATE
 
-# A short window is believed only within all three of these.
+# A short window's result must pass all three thresholds. Otherwise the full window is used.
 _MIN_AVG_LOGPROB = -0.3
 _MIN_LANGUAGE_PROB = 0.5
 _MAX_NO_SPEECH_PROB = 0.4
-# Past this doubt, which is the chance of no speech less the mean log-probability, the words are invented.
+# The score is the no-speech probability minus the average log probability. Above this, the text is dropped.
 # OpenAI's two separate limits (0.6 and -1) let "Thank you." through on noise.
 _MAX_HALLUCINATION_SCORE = 1.5
-# Added to the temperature for each further try at a window that loops.
+# Added to the temperature for each attempt at a window whose text is a repetition loop.
 _TEMPERATURE_INCREMENTS = (0.0, 0.4, 0.8)
 _UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A stretch of a transcript. Times are seconds from the start of the recording."""
+    """A part of a transcript. Times are seconds from the start of the recording."""
 
     start: float
     end: float
@@ -70,11 +70,8 @@ class Whisper:
         self._extractor = WhisperFeatureExtractor(feature_size=config["num_mel_bins"])
         backend.release_spare_memory()
         # The first pass over each shape is slow, and most questions use this one.
-        self._window(
-            np.zeros(SAMPLE_RATE, np.float32),
-            _SHORT_WINDOWS[0],
-            DecodingOptions("", [], False, lambda: False),
-        )
+        silence = np.zeros(SAMPLE_RATE, np.float32)
+        self._window(silence, _SHORT_WINDOWS[0], DecodingOptions("", [], False, lambda: False))
 
     def language_code(self, language: str) -> str:
         """Whisper's code for a language given as "en", "en-US" or "English". Refuses an unknown one."""
@@ -91,11 +88,11 @@ class Whisper:
         timestamps: bool = False,
         cancelled: Callable[[], bool] = lambda: False,
     ) -> Iterator[Segment]:
-        """Hears mono 16 kHz samples, a window at a time. Once `cancelled` is true, it just ends."""
+        """Transcribes mono 16 kHz samples, a window at a time. Ends silently once `cancelled` is true."""
         # In a longer recording Whisper may stop before the end of a window, and timestamps show where.
-        needs_timestamps = timestamps or len(samples) > _SHORT_WINDOWS[-1]
+        timed = timestamps or len(samples) > _SHORT_WINDOWS[-1]
         options = DecodingOptions(
-            self.language_code(language), self._tokenizer.prompt_tokens(prompt), needs_timestamps, cancelled
+            self.language_code(language), self._tokenizer.prompt_tokens(prompt), timed, cancelled
         )
         first = True
         try:
@@ -116,9 +113,8 @@ class Whisper:
             if end - begin > _FULL_WINDOW:
                 end = quietest(samples, begin + _FULL_WINDOW - _CUT_RANGE, begin + _FULL_WINDOW)
             audio = samples[begin:end]
-            if decoded := self._transcribe_window(
-                audio, options, temperature, generator(seed, "whisper", begin)
-            ):
+            rng = generator(seed, "whisper", begin)
+            if decoded := self._transcribe_window(audio, options, temperature, rng):
                 code, result = decoded
                 segments, used = self._segments(result, code, audio)
                 if segments:
@@ -150,7 +146,7 @@ class Whisper:
     def _decode_with_fallback(
         self, window: Window, temperature: float, rng: np.random.Generator
     ) -> DecodingResult | None:
-        """People repeat themselves too, so here a loop is only a repetition that never ends."""
+        """Retries a loop at a higher temperature. People repeat words too, so only an endless one counts."""
         for increment in _TEMPERATURE_INCREMENTS:
             result = window.decode(temperature + increment, rng)
             words = [i for i, token in enumerate(result.tokens) if token < self._tokenizer.end]
@@ -163,7 +159,7 @@ class Whisper:
         return replace(result, tokens=result.tokens[: words[-looped]])
 
     def _segments(self, result: DecodingResult, language: str, audio: Samples) -> tuple[list[Segment], int]:
-        """A reading's segments, and how many of the samples they account for."""
+        """The result's segments, and how many of the samples they cover."""
         tokenizer, seconds = self._tokenizer, len(audio) / SAMPLE_RATE
         segments: list[Segment] = []
         start, words = 0.0, []
@@ -184,7 +180,7 @@ class Whisper:
 
 
 def _resume_position(audio: Samples, seconds: float) -> int:
-    """Where to go on if there is still sound well after the last word that was written, or else 0."""
+    """Where to resume if there is still sound well after the last transcribed word, or else 0."""
     position, slack = round(seconds * SAMPLE_RATE), SAMPLE_RATE // 2
     if position <= slack or loud_span(audio)[1] < position + 2 * slack:
         return 0
@@ -192,7 +188,7 @@ def _resume_position(audio: Samples, seconds: float) -> int:
 
 
 def _shifted(segment: Segment, seconds: float) -> Segment:
-    """The segment as part of the whole transcript."""
+    """The segment with its times and leading space as they are in the whole transcript."""
     text = segment.text.rstrip()
     if segment.language not in _UNSPACED_LANGUAGES:
         text = f" {text.lstrip()}"

@@ -35,16 +35,16 @@ class DecodingOptions:
 
 @dataclass(frozen=True)
 class DecodingResult:
-    """One try at writing a window down."""
+    """One attempt to transcribe a window."""
 
     tokens: list[int]
     avg_logprob: float
-    # Whether Whisper ended it, and not a limit.
+    # True if it ended with the end token, and not at a limit.
     ended: bool
 
 
 class Window:
-    """A stretch of sound, encoded once. Its language and every reading come from that one pass."""
+    """Up to 30 s of audio. Language detection and every decoding attempt share one encoder pass."""
 
     def __init__(
         self,
@@ -94,14 +94,10 @@ class Window:
         return list(languages)[probs.argmax()], float(probs.max())
 
     def _prefill(self) -> Logits:
-        prompt_tokens = self._options.prompt_tokens
-        tokens = [
-            *prompt_tokens,
-            self._tokenizer.start,
-            *self._tokenizer.task_tokens(self.language, self._options.timestamps),
-        ]
+        prompt, tokenizer = self._options.prompt_tokens, self._tokenizer
+        tokens = [*prompt, tokenizer.start, *tokenizer.task_tokens(self.language, self._options.timestamps)]
         # With no prompt before it, the start token that detection fed is still in the cache.
-        self._state.length = 0 if prompt_tokens or len(tokens) == 1 else 1
+        self._state.length = 0 if prompt or len(tokens) == 1 else 1
         return self._feed(tokens[self._state.length :])
 
     def _feed(self, tokens: list[int]) -> Logits:
@@ -135,7 +131,7 @@ class Window:
             logits[:end] = stamps[:latest] = -np.inf
         else:
             stamps[:] = -np.inf
-        # The chance that a segment ends here is spread over many neighbouring times.
+        # The probability that a segment ends here is spread over many neighbouring times.
         if float(torch.from_numpy(stamps).logsumexp(0)) > logits[:first].max():
             logits[:first] = -np.inf
 

@@ -14,7 +14,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 
 @dataclass
 class DecoderState:
-    """For each layer: attention to one window, and the text's keys and values, [2, 1, heads, rows, D]."""
+    """For each layer: cross-attention to one window, and the text's KV cache, [2, 1, heads, tokens, D]."""
 
     audio: list[Op]
     text: list[Tensor]
@@ -29,7 +29,7 @@ class _Loader:
         self.width = width
 
     def matrix(self, name: str, *shape: int) -> Tensor:
-        """OpenAI's float32 files hold float16 values. Saying so lets the back end keep half the bytes."""
+        """OpenAI's float32 files hold float16 values. As float16 they take half the memory."""
         stored = self.checkpoint.take(f"{name}.weight", *shape)
         if stored.dtype != torch.float32:
             return stored
@@ -57,7 +57,7 @@ class _Loader:
 
 
 def _joined(heads: Tensor) -> Tensor:
-    """[1, heads, rows, D] to [rows, width]."""
+    """[1, heads, tokens, D] to [tokens, width]."""
     return heads.transpose(1, 2).reshape(heads.shape[2], -1)
 
 
@@ -77,7 +77,7 @@ class _EncoderLayer:
         return self._feed_forward(x + self._out(self._attend(q, k, v)))
 
     def _split(self, fused: Tensor) -> Tensor:
-        """[rows, parts * width] to [parts, 1, heads, rows, D]."""
+        """[tokens, parts * width] to [parts, 1, heads, tokens, D]."""
         return fused.view(1, len(fused), -1, *self._head_shape).permute(2, 0, 3, 1, 4)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -88,7 +88,7 @@ class _EncoderLayer:
 
 
 class _DecoderLayer(_EncoderLayer):
-    """The same, with a cache, and with attention to the audio in the middle."""
+    """An encoder layer, plus a KV cache and cross-attention to the audio."""
 
     def __init__(self, load: _Loader, name: str, heads: int, inner: int) -> None:
         super().__init__(load, name, heads, inner)
@@ -105,7 +105,7 @@ class _DecoderLayer(_EncoderLayer):
         return self._backend.zeros(2, 1, heads, tokens, head_dim)
 
     def decode(self, x: Tensor, text: Tensor, audio: Op, mask: Tensor | None) -> Tensor:
-        """`text` is the cache up to the end of `x`, whose rows are written here."""
+        """`text` is the cache up to the end of `x`, whose keys and values are written here."""
         qkv = self._split(self._qkv(self._attention_norm(x)))
         text[:, :, :, -len(x) :] = qkv[1:]
         x = x + self._out(self._attend(qkv[0], text[0], text[1], mask))
@@ -119,7 +119,7 @@ class _Encoder:
         self._backend = backend
         first = load.matrix(f"{name}.conv1", width, config["num_mel_bins"], 3)
         self._conv1 = backend.conv1d(first, load.bias(f"{name}.conv1", width), padding=1)
-        # The second convolution has a stride of 2. It runs as a product over every other three frames.
+        # The second convolution has a stride of 2. It runs as a linear layer over windows of three frames.
         second = load.matrix(f"{name}.conv2", width, width, 3).flatten(1)
         self._conv2 = backend.linear(second, load.bias(f"{name}.conv2", width))
         positions = load.matrix(f"{name}.embed_positions", config["max_source_positions"], width)
@@ -183,7 +183,7 @@ class _Decoder:
 class WhisperModel:
     def __init__(self, config: dict[str, Any], checkpoint: Checkpoint, backend: Backend) -> None:
         load = _Loader(checkpoint, backend, config["d_model"])
-        # First, so that the passing copies of its large table do not add to the finished model.
+        # The decoder first, to lower peak memory: loading its embedding makes large temporary copies.
         self.decoder = _Decoder(load, config)
         self.encoder = _Encoder(load, config)
         checkpoint.finish()

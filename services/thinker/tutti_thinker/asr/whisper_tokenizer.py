@@ -1,4 +1,4 @@
-"""Whisper's vocabulary: text, languages, timestamps and the tokens that steer it."""
+"""Whisper's tokenizer: text, languages, timestamps and special tokens."""
 
 import re
 from typing import Any
@@ -19,7 +19,7 @@ _PROMPT_CHARACTERS = 8000
 
 
 class WhisperTokenizer:
-    """Text tokens come first, then `end`, the other steering tokens, and last the timestamps."""
+    """Text tokens come first, then `end`, the other special tokens, and last the timestamps."""
 
     def __init__(self, files: ModelFiles, config: dict[str, Any]) -> None:
         self._name = files.name
@@ -92,7 +92,7 @@ class WhisperTokenizer:
 
 
 def _read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, int]]:
-    """A tokenizer that knows only text, so that no prompt can spell a steering token; and those by name."""
+    """A text-only tokenizer, so that no prompt can inject a special token; and the special ids by name."""
     if path := files.find("tokenizer.json"):
         content = read_json(path)
         vocab = content["model"]["vocab"]

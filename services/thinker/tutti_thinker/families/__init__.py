@@ -1,1 +1,1 @@
-"""One file for each model family."""
+"""One file or folder for each model family."""

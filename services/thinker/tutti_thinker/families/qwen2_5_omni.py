@@ -21,7 +21,7 @@ class Qwen25OmniThinker(QwenOmniThinker):
     audio_type = Qwen2_5OmniAudioEncoder
     pads_with_silence = True
     states_name = tensor_names.QWEN2_5_STATES
-    # The talker was trained behind these very words.
+    # The talker was trained with exactly this system prompt.
     speech_system_prompt = (
         "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving "
         "auditory and visual inputs, as well as generating text and speech."

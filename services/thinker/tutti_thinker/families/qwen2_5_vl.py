@@ -1,4 +1,4 @@
-"""Qwen2.5-VL: Qwen2.5's blocks with eyes. It borrows Whisper's ears and Piper's voice."""
+"""Qwen2.5-VL: Qwen2.5's decoder with a vision encoder. Whisper does its ASR, and Piper its TTS."""
 
 from typing import Any
 

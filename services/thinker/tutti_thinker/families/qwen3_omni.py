@@ -1,4 +1,4 @@
-"""Qwen3-Omni's thinker: Qwen3's blocks with experts, and visual features added after the first of them."""
+"""Qwen3-Omni's thinker: an MoE decoder, with visual features added after its first layers (DeepStack)."""
 
 import dataclasses
 from typing import Any
@@ -24,7 +24,7 @@ class Qwen3OmniThinker(QwenOmniThinker):
 
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
         sizes = DecoderConfig.read(config["thinker_config"]["text_config"], qk_norm=True, moe=True)
-        # The axes always interleave here, whether or not the config says so.
+        # This model always uses interleaved M-RoPE, whether or not the config says so.
         sizes = dataclasses.replace(sizes, rope=sizes.rope | {"mrope_interleaved": True})
         keep = None
         if config.get("enable_audio_output", True):

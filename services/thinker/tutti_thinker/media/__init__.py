@@ -1,4 +1,4 @@
-"""Turning the files in a prompt into what a model reads."""
+"""Decoding, preprocessing and encoding of the audio, pictures and video in a prompt."""
 
-# Every model here hears at this many samples a second.
+# Whisper and every audio encoder take this rate, in Hz.
 SAMPLE_RATE = 16000

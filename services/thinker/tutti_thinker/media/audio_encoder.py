@@ -1,4 +1,4 @@
-"""Audio encoders: samples in, embeddings [tokens, depth, hidden] on the host out."""
+"""Audio encoders: from samples to embeddings, [tokens, depth, hidden] on the host."""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ class AudioEncoderProtocol(Protocol):
     def tokens_per_second(self) -> float: ...
 
     def __call__(self, samples: "Samples") -> Iterator[Tensor]:
-        """The features piece by piece."""
+        """The embeddings, chunk by chunk."""
 
 
 class AudioEncoder:
@@ -55,7 +55,7 @@ class AudioEncoder:
         """No attention crosses a window, so a cut there changes nothing."""
         mel, place = self._mel(samples), self._backend.place
         step = self._window * math.ceil(_CHUNK_FRAMES / self._window)
-        # The last piece keeps a whole window, since a shorter one alone would be padded differently.
+        # The last chunk keeps a whole window, since a shorter one alone would be padded differently.
         for chunk in mel.tensor_split(list(range(step, mel.shape[1] - self._window, step)), dim=1):
             output = self._module(place(chunk), feature_lens=place(torch.tensor([chunk.shape[1]])))
             yield output.last_hidden_state[:, None].cpu()
@@ -64,7 +64,7 @@ class AudioEncoder:
         samples = np.pad(samples, (0, max(0, _MIN_SAMPLES - len(samples))))
         frames = len(samples) // _HOP
         if self._pads_with_silence:
-            # The authors pad to 300 s and mask. Only the frames that touch the sound can tell.
+            # The authors pad to 300 s and mask. That changes only the frames that overlap the audio.
             frames, samples = math.ceil(len(samples) / _HOP), np.pad(samples, (0, 5 * _HOP))
         found = self._extractor(
             samples, sampling_rate=SAMPLE_RATE, padding="do_not_pad", truncation=False, return_tensors="pt"

@@ -1,4 +1,4 @@
-"""What has been made from media, kept for the next question about it."""
+"""An LRU cache of embeddings, transcripts and video metadata, for later requests about the same file."""
 
 import asyncio
 import threading
@@ -30,7 +30,7 @@ class _Pending:
 
 
 class MediaCache:
-    """Drops the least recently used. For one event loop; values are shared, so nobody may change them."""
+    """For use on one event loop. Values are shared, so callers must not change them."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -39,7 +39,7 @@ class MediaCache:
         self._pending: dict[Hashable, _Pending] = {}
 
     async def get(self, key: Hashable, compute: Callable[[Cancelled], Awaitable[V]]) -> V:
-        """The value for `key`, made once however many ask.
+        """The value for `key`, computed once for all concurrent callers.
 
         If every caller is cancelled, so is `compute`. Its argument then returns True, which tells its worker
         threads to stop.
@@ -76,7 +76,7 @@ class MediaCache:
         if not pending.task.done():
             pending.abandoned.set()
             pending.task.cancel()
-            # Nobody is left to hear how it ends, and asyncio would log that.
+            # No caller is left to retrieve its exception, and asyncio would log that.
             pending.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     def _store(self, key: Hashable, value: _HasSize) -> None:

@@ -19,7 +19,7 @@ Size = tuple[int, int]  # Height, width.
 # Twice the largest default of any checkpoint, and over 32,000 tokens.
 MAX_RESIZED_PIXELS = 1 << 25
 MAX_ASPECT = 200
-# What transformers takes when the file is silent.
+# transformers' defaults, for a preprocessor config that does not set these.
 _MEAN = (0.48145466, 0.4578275, 0.40821073)
 _STD = (0.26862954, 0.26130258, 0.27577711)
 _MIN_PIXELS, _MAX_PIXELS = 56 * 56, 28 * 28 * 1280
@@ -27,14 +27,14 @@ _MIN_PIXELS, _MAX_PIXELS = 56 * 56, 28 * 28 * 1280
 
 @dataclass(frozen=True)
 class Plan:
-    """All that decides an item's patches, besides its bytes."""
+    """How a picture or video is resized and sampled. With the file's bytes, it determines the patches."""
 
     frames: int
     height: int
     width: int
     # From one group of `temporal` frames to the next. 0 for a picture.
     seconds_per_step: float
-    # Steps, rows and columns of patches.
+    # (time, height, width) in patches.
     grid: tuple[int, int, int]
     tokens: int
 
@@ -100,7 +100,7 @@ def option(options: MediaOptions, name: str, limit: int) -> int | None:
 
 
 def bounds(options: MediaOptions, unit: str, defaults: tuple[int, int], limit: int) -> tuple[int, int]:
-    """The options min_`unit` and max_`unit`. A default gives way to the other bound, if that is set."""
+    """The options min_`unit` and max_`unit`. A default is adjusted to agree with a bound that is set."""
     low, high = option(options, f"min_{unit}", limit), option(options, f"max_{unit}", limit)
     if low is None:
         high = high or defaults[1]
@@ -158,15 +158,15 @@ def _in_tokens(height: float, width: float, side: int, whole: Callable[[float], 
 
 
 def step_patches(frames: Sequence[Pixels], spec: VisionSpec) -> Tensor:
-    """One step's patches, a token's next to each other. The last frame stands in for any that are missing.
+    """The patches of one time step, grouped by token. The last frame is repeated if there are too few.
 
-    In NumPy, which lets go of the GIL and does not compete for the threads that the model runs on.
+    In NumPy, which releases the GIL and does not compete for the threads that the model runs on.
     """
-    rows, columns = (length // spec.side for length in frames[0].shape[:2])
-    patches = np.empty((rows, columns, spec.merge, spec.merge, 3, spec.temporal, spec.patch, spec.patch), "f")
+    height, width = (length // spec.side for length in frames[0].shape[:2])
+    patches = np.empty((height, width, spec.merge, spec.merge, 3, spec.temporal, spec.patch, spec.patch), "f")
     for index in range(spec.temporal):
         frame = frames[min(index, len(frames) - 1)]
-        cut = frame.reshape(rows, spec.merge, spec.patch, columns, spec.merge, spec.patch, 3)
+        cut = frame.reshape(height, spec.merge, spec.patch, width, spec.merge, spec.patch, 3)
         patches[:, :, :, :, :, index] = cut.transpose(0, 3, 1, 4, 6, 2, 5)
     by_channel = patches.reshape(-1, 3, spec.temporal * spec.patch**2)
     by_channel /= 255

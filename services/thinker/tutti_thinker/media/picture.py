@@ -1,4 +1,4 @@
-"""A picture file's bytes to patches."""
+"""Decodes a picture file into patches."""
 
 import contextlib
 import io
@@ -18,7 +18,7 @@ MAX_PIXELS = 160_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _REMEDY = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file."
 _CODE = "invalid_image"
-# What sets a picture upright, for each EXIF orientation. From 5 on, its sides change places.
+# The transform that makes a picture upright, for each EXIF orientation. 5 to 8 swap width and height.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,7 +53,7 @@ def read_picture(data: bytes) -> Image.Image:
 
 
 def on_white(image: Image.Image) -> Image.Image:
-    """In RGB, as a page would show it. The colour under a transparent pixel is arbitrary, and often black."""
+    """In RGB, on a white background. The colour under a transparent pixel is arbitrary, and often black."""
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     layer = image.convert("RGBA")
@@ -83,7 +83,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself.
+    if image.format == "TIFF":  # Pillow rotates these itself.
         return 1
     try:
         # A PNG's own method would decode every pixel, in case the tags come after them.
@@ -94,7 +94,7 @@ def _orientation(image: Image.Image) -> int:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow would clip deeper grey at 255, which leaves nearly all of it white."""
+    """Pillow would clip 16-bit and 32-bit grey at 255, which makes nearly all of it white."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)

@@ -1,14 +1,14 @@
-"""Whether a file is shorter than its own structure says. FFmpeg plays what there is, and is silent."""
+"""Whether a file is shorter than its own structure says. FFmpeg does not report that."""
 
 import struct
 
-# A program that cannot go back to the header puts 0 there, or some size from about 2 GiB up.
+# A writer that cannot seek back to the header puts 0 there, or some size from about 2 GiB up.
 _UNKNOWN_RIFF_SIZE = 0x7FF00000
 # Some count the header twice.
 _RIFF_SLACK = 64
 _ASF_HEADER = bytes.fromhex("3026b2758e66cf11a6d900aa0062ce6c")
 _ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
-# Keeps a file of nothing but tiny parts cheap.
+# Bounds the work on a file that has only tiny parts.
 _MAX_PARTS = 1_000_000
 
 

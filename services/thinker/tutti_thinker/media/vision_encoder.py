@@ -1,4 +1,4 @@
-"""Vision encoders: pixels in, embeddings [tokens, depth, hidden] on the host out.
+"""Vision encoders: from pixels to embeddings, [tokens, depth, hidden] on the host.
 
 A family must load without Pillow, as under `make check-gpu`, so it is imported only to read a file.
 """
@@ -22,15 +22,18 @@ _PROBE_TOKENS_A_SIDE = 32
 
 
 class VisionEncoderProtocol(Protocol):
-    """Those that are a `VisionEncoder` take video too."""
+    """What the thinker needs to encode pictures. Only a `VisionEncoder` also takes video."""
 
     def plan_picture(self, data: bytes, options: MediaOptions, max_tokens: int | None) -> tuple[Plan, str]:
-        """The size at which to look at it, and what was given up to come within `max_tokens`."""
+        """The size to encode it at, and a notice (or "") if it was reduced to fit `max_tokens`."""
 
-    def see_picture(self, data: bytes, plan: Plan) -> Tensor: ...
+    def see_picture(self, data: bytes, plan: Plan) -> Tensor:
+        """Decodes the file, and returns its embeddings."""
 
 
 class VisionEncoder:
+    """One of transformers' Qwen vision encoders. `kind` is its class."""
+
     def __init__(
         self,
         kind: Any,
@@ -43,12 +46,12 @@ class VisionEncoder:
         self.spec = VisionSpec.read(files)
         self._backend = backend
         self._module = load_encoder(kind, config, checkpoint, name, backend)
-        # Its Conv3d sees one whole patch at a time, so it is a linear layer, which is far better supported.
+        # Its Conv3d covers one whole patch, so it equals a linear layer, which is far better supported.
         conv, stored = self._module.patch_embed.proj, f"{name}.patch_embed.proj"
         weight = checkpoint.take(f"{stored}.weight", *conv.weight.shape).flatten(1)
         embed = backend.linear(weight, None if conv.bias is None else checkpoint.take(f"{stored}.bias", None))
         self._module.patch_embed = PackedLinear(embed, backend)
-        # Memory grows in step with the pixels, so a small picture shows what the largest will need.
+        # Memory is linear in the pixels, so a small picture shows what the largest will need.
         side = _PROBE_TOKENS_A_SIDE * self.spec.side
         blank, plan = np.zeros((side, side, 3), np.uint8), self.spec.plan(1, (side, side))
         times = math.ceil(self.spec.max_pixels / side**2)
@@ -72,7 +75,7 @@ class VisionEncoder:
         return self.see(picture_patches(data, self.spec, plan), plan)
 
     def see(self, patches: Tensor, plan: Plan) -> Tensor:
-        """One picture, or one pair of frames. No attention crosses from one pair to the next."""
+        """Encodes one picture, or one pair of frames. No attention crosses from one pair to the next."""
         place = self._backend.place
         output = self._module(place(patches), place(torch.tensor([[1, *plan.grid[1:]]])))
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())], dim=1).cpu()

@@ -15,9 +15,9 @@ from tutti_runtime.stage.meter import meter
 
 T = TypeVar("T")
 
-# Two, so that a short question can pass a long file while that is being opened.
+# Two, so that a short question need not wait while a long file is being opened.
 _THREADS = 2
-# 1.4 GB at 16 kHz: the longest recording, and room for others to pass it.
+# 1.4 GB at 16 kHz: the longest recording, and room for shorter ones beside it.
 _MAX_AUDIO_SECONDS = (MAX_HOURS + 2) * 3600
 
 
@@ -31,7 +31,7 @@ class Workers:
         return asyncio.get_running_loop().run_in_executor(self._pool, meter.working()(work))
 
     async def each(self, steps: Iterator[T]) -> AsyncIterator[T]:
-        """Takes one step at a time, so that long files share the threads with all else."""
+        """Runs each step of the iterator as a separate job, so that a long file cannot hold a thread."""
         while (step := await self.run(lambda: next(steps, None))) is not None:
             yield step
 
@@ -45,7 +45,7 @@ class Workers:
         start: float | None = None,
         max_seconds: float | None = None,
     ) -> AsyncIterator[Samples]:
-        """A recording's samples, until the block ends. Small files hold hours, so it waits for room."""
+        """A recording's samples. A small file can decode to hours, so it waits for the memory budget."""
         sound = await self.run(lambda: survey_audio(data, start, max_seconds, cancelled))
         seconds = math.ceil(sound.whole_seconds)
         while seconds > self._free_seconds:

@@ -1,4 +1,4 @@
-"""A reply's text, token by token."""
+"""Incremental detokenization, with stop strings."""
 
 import bisect
 import codecs
@@ -16,7 +16,7 @@ _Utf8 = codecs.getincrementaldecoder("utf-8")
 
 @dataclass
 class OutputDelta:
-    """What has become final."""
+    """Output that later tokens can no longer change."""
 
     text: str = ""
     # The part of `text` that may be read aloud.
@@ -34,7 +34,7 @@ class OutputDelta:
 
 
 class Detokenizer:
-    """Holds text back while its channel is open, or it may be part of a character or of a stop string."""
+    """Holds text back while it is not yet parsed, or may be part of a character or of a stop string."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Detokenizer:
         self._held_is_spoken: list[bool] = []
         self._released = 0
         self._may_stop: list[bool] = []
-        # For each sorted token: the content's length after it, and whether it is spoken.
+        # For each parsed token: the content's length after it, and whether it is spoken.
         self._lengths: list[int] = []
         self._spoken: list[bool] = []
         self._at_start = tokenizer.drops_first_space
@@ -63,7 +63,7 @@ class Detokenizer:
 
     @property
     def final_tokens(self) -> int:
-        """How many tokens have a known channel, and cannot be taken back by a stop string."""
+        """How many tokens are parsed, and can no longer be removed by a stop string."""
         return bisect.bisect_right(self._lengths, self._released)
 
     def is_spoken(self, index: int) -> bool:
@@ -78,7 +78,7 @@ class Detokenizer:
         return self._take_all(self._parser.add(token, data))
 
     def flush(self) -> OutputDelta:
-        """All that is held back, but for an unfinished character. It may reveal a stop string."""
+        """Releases all held text except an incomplete character. It may find a stop string."""
         return self._take_all(self._parser.flush()) + self._release(len(self._held))
 
     def _take_all(self, tokens: list[ParsedToken]) -> OutputDelta:

@@ -1,4 +1,4 @@
-"""Sorts a reply's tokens into content, thinking and tool calls."""
+"""The output parser: splits a reply's tokens into content, reasoning and tool calls."""
 
 import enum
 import json
@@ -12,16 +12,16 @@ from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 class TokenKind(enum.Enum):
     SPOKEN = enum.auto()
-    # Content that is shown and not spoken: what began as a tool call and was none, or a late tag.
+    # Content that is shown and not spoken: a malformed tool call, or a <think> tag inside the content.
     WRITTEN = enum.auto()
     REASONING = enum.auto()
-    # Tags, the blank lines round them, and the tokens of a call.
+    # Tags, the blank lines around them, and the tokens of a call.
     HIDDEN = enum.auto()
 
 
 @dataclass(frozen=True)
 class ParsedToken:
-    """One token, once its channel is known."""
+    """One token, once its kind is known."""
 
     kind: TokenKind
     data: bytes = b""
@@ -30,7 +30,7 @@ class ParsedToken:
 
 
 class OutputParser:
-    """Gives back each token once, in order. Only blank lines and the tokens of an open call are held."""
+    """Returns each token once, in order. Only blank lines and the tokens of an open call are held."""
 
     def __init__(self, tokenizer: ChatTokenizer, prompt: Sequence[int], parse_tools: bool) -> None:
         call_format = tokenizer.tool_call_format if parse_tools else None
@@ -43,12 +43,12 @@ class OutputParser:
         self._blanks: list[bytes] = []
         self._open_call: list[bytes] = []
         self._has_content = False
-        # Whether a tag has cut the content at a blank line, which must not join the words on either side.
+        # Set when whitespace next to a tag was dropped, so that the words on either side are not joined.
         self._needs_newline = False
 
     def add(self, token: int, data: bytes) -> list[ParsedToken]:
         if token in (self._think, self._end_think) and not self._open_call:
-            if self._has_content:  # A reply that speaks of the tag must not vanish into a thought.
+            if self._has_content:  # A reply that only mentions the tag must stay content.
                 return self._add_text(data, TokenKind.WRITTEN)
             self._thinking = token == self._think
             return [*self._drop_blanks_at_tag(), ParsedToken(TokenKind.HIDDEN)]
@@ -99,7 +99,7 @@ class OutputParser:
         return self._may_be_bare_call and at_start and data.lstrip().startswith(b"{")
 
     def _close_call(self, *, closed: bool) -> list[ParsedToken]:
-        """Sorts the tokens of the open call, if there is one."""
+        """Parses the tokens of the open call, if there is one."""
         tokens, self._open_call = self._open_call, []
         body = tokens if self._call is None else tokens[1:-1]
         if closed and (calls := _parse_calls(b"".join(body).decode(errors="replace"))):
@@ -122,7 +122,7 @@ def _tags(tokenizer: ChatTokenizer, name: str) -> tuple[int | None, int | None]:
 
 
 def _parse_calls(text: str) -> list[ToolCall]:
-    """The calls in a text that holds nothing else, or none. Llama 3 parts several with semicolons."""
+    """The calls in a text that holds nothing else, or none. Llama 3 separates calls with semicolons."""
     calls = []
     try:
         while text := text.lstrip("; \t\r\n"):

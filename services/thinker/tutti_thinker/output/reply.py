@@ -1,4 +1,4 @@
-"""One reply in the thinker's engine: its tokens, its text, and when its talker hears of them."""
+"""One request in the thinker's engine: its tokens, its text, and when they are sent to the talker."""
 
 from collections.abc import Sequence
 
@@ -22,13 +22,13 @@ from tutti_thinker.output.talker_feed import TalkerFeed
 from tutti_thinker.prompt.layout import PromptRows
 from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
-# A cached prompt is ready all at once. It leaves in stretches, so that no step waits for all of it.
+# A cached prompt is ready all at once. Its states are sent in chunks, so that no step waits for all of them.
 FRAME_ROWS = 256
 _FIRST_PHRASE_TOKENS = 12
 
 
 class Reply(Request[ThinkResponse]):
-    """After the prompt's, its keys are token ids: the reply, then any fillers."""
+    """`keys` holds the prompt's cache keys, then the reply's token ids, then any filler ids."""
 
     def __init__(
         self,
@@ -69,17 +69,17 @@ class Reply(Request[ThinkResponse]):
 
     @property
     def runnable(self) -> bool:
-        # Preempted while it waits for credit, it would otherwise take its blocks back only to wait again.
+        # If it is preempted while it waits for credit, it must not take its blocks back only to wait again.
         return super().runnable and (self._reason is None or self._fed < len(self.keys))
 
     @property
     def is_patient(self) -> bool:
-        # A reader waits for the first token, a voice for its first phrase, and an omni talker for every row.
+        # These are urgent: a client's first token, a TTS talker's first phrase, every row of an omni talker.
         return not self.takes_rows and self.sampling_state.count > (_FIRST_PHRASE_TOKENS if self._feed else 1)
 
     @property
     def tokens_left(self) -> int:
-        """The most that may still be chosen."""
+        """How many more tokens may be sampled."""
         return self._limit - self.sampling_state.count if self._reason is None else 0
 
     @property
@@ -111,7 +111,7 @@ class Reply(Request[ThinkResponse]):
         self._chosen = token, top_logprobs(logits[0], token, self._sampling.logprobs) if wanted else []
 
     def write(self, token: int, logprobs: Sequence[tuple[int, float]]) -> None:
-        """Takes the next token. `logprobs`, if they were asked for, are its own and then the likeliest."""
+        """Emits the next token. `logprobs`, if requested, has this token first and then the top ones."""
         output = self._take(token)
         delta = TextDelta(
             token_id=token, text=output.text, reasoning=output.reasoning, tool_calls=output.tool_calls
@@ -144,10 +144,8 @@ class Reply(Request[ThinkResponse]):
         """Adds a token to the reply, and returns what became final."""
         self.sampling_state.add(token)
         may_stop = self.sampling_state.count > self._sampling.min_tokens
-        ended, cut = (
-            may_stop and token in self.sampling_state.end_ids,
-            self.sampling_state.count == self._limit,
-        )
+        ended = may_stop and token in self.sampling_state.end_ids
+        cut = self.sampling_state.count == self._limit
         output = OutputDelta()
         if not ended:
             self.keys.append(token)
@@ -165,11 +163,8 @@ class Reply(Request[ThinkResponse]):
     def _add_fillers(self, feed: TalkerFeed) -> bool:
         """After the text: adds the fillers that the credit allows, and says if rows are still to come."""
         unsent = sum(map(self._is_sent, range(self._fed, len(self.keys))))
-        for _ in range(
-            min(self._credit - feed.position - unsent, self._max_rows - len(self.keys))
-            if self._fillers
-            else 0
-        ):
+        allowed = min(self._credit - feed.position - unsent, self._max_rows - len(self.keys))
+        for _ in range(allowed if self._fillers else 0):
             self.keys.append(self._fillers[min(self._fillers_fed, len(self._fillers) - 1)])
             self._fillers_fed += 1
         may_grow = bool(self._fillers) and self._more_credit and len(self.keys) < self._max_rows

@@ -1,4 +1,4 @@
-"""What a reply's next token depends on, beside the logits. Both engines draw through it."""
+"""A reply's sampling state: its seed, position and token counts for penalties. Both engines use it."""
 
 import functools
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The frames that one reply sends to a talker: its text, or its rows."""
+"""The frames that one reply sends to a talker: its text, or its hidden states."""
 
 from collections.abc import Sequence
 
@@ -38,7 +38,7 @@ class TalkerFeed:
     def rows(
         self, kept: Tensor, inputs: Inputs, is_media: Tensor, spoken: Sequence[bool]
     ) -> list[ThinkResponse]:
-        """For a stretch of computed positions, of which only the `spoken` ones are sent."""
+        """The frames for a range of computed rows. Only the `spoken` ones are sent."""
         family, ids = self._family, inputs["ids"]
         states = family.talker_rows(
             kept, family.backend.place(ids), family.backend.place(is_media[:, None])

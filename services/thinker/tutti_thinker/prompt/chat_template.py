@@ -1,4 +1,4 @@
-"""A checkpoint's chat template, and what it can express."""
+"""A checkpoint's chat template, and which features it supports."""
 
 import enum
 import json
@@ -35,7 +35,7 @@ class ChatTemplate:
         history: list[Json] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
         called = self._probe(history, tools=[{"type": "function", "function": _PROBE}])
         self.tool_call_format = next((form for form in ToolCallFormat if re.search(form.value, called)), None)
-        # A reply is sorted token by token, so a tag must be one.
+        # A reply is parsed token by token, so each tag must be a single token.
         if (
             self.tool_call_format is ToolCallFormat.TAGGED
             and not tokenizer.get_added_vocab().keys() >= _CALL_TAGS

@@ -1,6 +1,6 @@
-"""Where a prompt's media lie among its text: placeholder ids, cache keys and three-axis positions.
+"""Merges a prompt's media into its text: placeholder ids, cache keys and three-axis (M-RoPE) positions.
 
-It is worked out anew for each request. Only single items are ever cached, never a layout.
+A layout is computed for each request. Only single media items are cached.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,15 +24,15 @@ class Markers(NamedTuple):
 
 @dataclass(frozen=True)
 class Features:
-    """What an encoder made of one picture, sound or picture track."""
+    """An encoder's output for one picture, one recording, or the frames of one video."""
 
-    # Names the content, and the options that changed the result.
+    # Identifies the content, and the options that changed the result.
     key: bytes
-    # [tokens, depth, hidden], on the host. Depth 0 is the embedding; the rest are added after blocks.
+    # [tokens, depth, hidden], on the host. Depth 0 is the input; the rest are added after layers (DeepStack).
     embeddings: Tensor
-    # (time, height, width) in tokens. A sound has none.
+    # (time, height, width) in tokens. Audio has none.
     grid: tuple[int, int, int] | None = None
-    # Between a video's steps in time, or the whole length of a sound.
+    # The time between a video's steps, or the duration of audio.
     seconds: float = 0.0
 
     @property
@@ -49,17 +49,17 @@ class MediaItem:
 
 @dataclass(frozen=True)
 class Timeline:
-    """A family's rules for placing media."""
+    """A family's rules for the marker tokens and positions of media."""
 
     # For each of "image", "video" and "audio" that it takes.
     markers: Mapping[str, Markers]
-    # How far a second of video moves the time axis. A sound moves it by one for each token.
+    # How far a second of video moves the time axis. Audio moves it by one for each token.
     # None where positions have one axis, and simply count.
     steps_per_second: float | None = None
     whole_steps: bool = True
-    # A video and its sound take turns of this many steps. With 0 they are merged token by token.
+    # A video and its audio are interleaved in chunks of this many steps. With 0, token by token.
     turn_steps: int = 0
-    # Whether a video's marker and its sound's have one position between them.
+    # Whether a video's marker and its audio's marker share one position.
     markers_coincide: bool = False
 
 
@@ -80,15 +80,15 @@ def marker_ids(config: dict[str, Any], *kinds: str) -> dict[str, Markers]:
 @dataclass
 class PromptRows:
     ids: list[int]
-    # As `ids`, but a medium's rows have keys of their own, so the prefix cache tells two pictures apart.
+    # As `ids`, but media rows have a negative content hash, so the prefix cache tells two pictures apart.
     keys: list[int]
     # [rows, 3], for a model whose positions have three axes.
     positions: Tensor | None = None
-    # Each medium's rows in the prompt, in rising order, and its features.
+    # For each media track: its row indices in the prompt, in ascending order, and its embeddings.
     media: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def inputs(self, start: int, stop: int, sequence: Sequence[int]) -> Inputs:
-        """For those rows of a sequence that begins with this prompt, and goes on with token ids."""
+        """The inputs for those rows of a sequence that is this prompt followed by token ids."""
         features = self._features(start, stop) if start < len(self.ids) else {}
         return self.text_inputs(start, stop, sequence) | features
 
@@ -166,18 +166,18 @@ class _Builder:
     def _add_tracks(self, tracks: list[tuple[Features, Markers, Tensor]]) -> None:
         """Merges them by time. On a tie the picture comes first."""
         counts = [len(features.embeddings) for features, _, _ in tracks]
-        order = torch.cat([self._turns(positions[:, 0]) for _, _, positions in tracks]).argsort(stable=True)
+        order = torch.cat([self._chunks(positions[:, 0]) for _, _, positions in tracks]).argsort(stable=True)
         indices = (order.argsort() + len(self.ids)).split(counts)
         self.media += [(rows, track[0].embeddings) for rows, track in zip(indices, tracks, strict=True)]
         ids = torch.tensor([ids.placeholder for _, ids, _ in tracks]).repeat_interleave(torch.tensor(counts))
-        # One key does for all rows, since a block's name also depends on all that came before it.
+        # One key is enough for all rows, since a block's hash also depends on the blocks before it.
         key = content_key(b"".join(features.key for features, _, _ in tracks))
         self._add(ids[order].tolist(), [key] * len(order), torch.cat([track[2] for track in tracks])[order])
 
-    def _turns(self, times: Tensor) -> Tensor:
+    def _chunks(self, times: Tensor) -> Tensor:
         if not self._timeline.turn_steps:
             return times
-        # As the authors count, a turn is never skipped: after a gap they catch up by one for each token.
+        # As in the authors' code, no chunk is skipped: after a gap, the chunk number rises by one per token.
         index = torch.arange(len(times))
         return (times // self._timeline.turn_steps - index).cummin(dim=0).values + index
 
@@ -189,7 +189,7 @@ class _Builder:
 
     def _add(self, ids: list[int], keys: list[int], positions: Tensor) -> None:
         if ids:
-            # A stretch follows the last token before it, even where an earlier one lies further on.
+            # Positions continue from the last token, even if an earlier token has a higher position.
             self.positions.append(positions + (self.positions[-1][-1].max() + 1 if self.positions else 0))
             self.ids += ids
             self.keys += keys

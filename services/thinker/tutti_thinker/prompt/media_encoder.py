@@ -1,7 +1,7 @@
-"""From single files to what the model makes of them, through the media cache.
+"""Turns one media file into embeddings or a transcript, through the media cache.
 
-An entry is one thing made from one file: its header, its transcript, its sound, or its frames at one size.
-Each is found or made by itself, so no request depends on two entries being there together.
+A cache entry is one result for one file: its metadata, transcript, audio, or frames at one size.
+Entries are independent, so any of them can be evicted.
 """
 
 import asyncio
@@ -96,7 +96,7 @@ class MediaEncoder:
         return await self.cache.get(key, compute)
 
     async def plan(self, file: MediaFile, max_tokens: int | None) -> tuple[Plan, str]:
-        """The size at which to look at it, and what was given up to come within `max_tokens`."""
+        """The size to encode it at, and a notice (or "") if it was reduced to fit `max_tokens`."""
         vision = self.vision
         if file.info and isinstance(vision, VisionEncoder):
             return plan_video(file.info, vision.spec, file.options, max_tokens)

@@ -1,4 +1,4 @@
-"""From a request's prompt to the rows that the engine reads."""
+"""Validates a prompt, tokenizes it, encodes its media and fits them into the context."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ class _Attachment:
 @dataclass
 class ProcessedPrompt:
     rows: PromptRows = field(default_factory=lambda: PromptRows([], []))
-    # What Whisper heard in each recording.
+    # The ASR transcript of each recording.
     transcripts: list[str] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     attachments: list[_Attachment] = field(default_factory=list)
@@ -110,7 +110,7 @@ class PromptProcessor:
         self.check_length(len(prompt.messages), "over ")
         self._check_messages(prompt)
         turns = [await self._turn(message, index, result) for index, message in enumerate(prompt.messages)]
-        # No token is longer than this, so a hopeless prompt is refused before it is tokenized.
+        # No token is longer than this, so a prompt that cannot fit is refused before it is tokenized.
         characters = sum(map(_characters, turns)) + sum(map(len, prompt.tools))
         self.check_length(characters // self.tokenizer.longest_token, "over ")
         thinking = prompt.enable_thinking if prompt.HasField("enable_thinking") else None
@@ -156,7 +156,7 @@ class PromptProcessor:
         return Turn(message.role, parts, list(message.tool_calls), message.tool_call_id)
 
     def _separator(self, part: Part, found: str | int) -> str:
-        """What sets a part off from its neighbours. Models with media were trained on parts end to end."""
+        """The text between a part and its neighbours. Multimodal models were trained with none."""
         if part.media.modality == MODALITY_IMAGE:
             return self.around_pictures
         is_transcript = part.HasField("media") and isinstance(found, str)
@@ -201,15 +201,15 @@ class PromptProcessor:
         return items
 
     def _media_budget(self, text_tokens: int) -> int:
-        """What the text and an eighth for the reply leave of the context.
+        """The tokens left for media: the context, minus the text, minus an eighth for the reply.
 
-        The text counts in coarse steps, so that the next question about a video finds it cached at one size.
+        The text is rounded up coarsely, so that the next question about a video hits the same cache entry.
         """
         step = -(-self.max_model_len // 16)
         return self.max_model_len - step * (2 + -(-text_tokens // step))
 
     async def _plans(self, budget: int, result: ProcessedPrompt) -> dict[int, Plan]:
-        """Pictures and videos share the room. Those under an equal share leave the rest to the others."""
+        """Pictures and videos share the budget. What a small one does not use goes to the others."""
         visuals = {number: a for number, a in enumerate(result.attachments) if a.is_visual}
         least, plans = {}, {}
         for number, attachment in visuals.items():
@@ -218,7 +218,7 @@ class PromptProcessor:
                 least[number], _ = await self.media_encoder.plan(attachment.file, 1)
         if sum(plan.tokens for plan in plans.values()) <= budget:
             return plans
-        # Those that the request has fixed go first, since they take what they take.
+        # Items whose size the request sets go first, since they cannot be reduced.
         order = sorted(visuals, key=lambda n: (least[n].tokens < plans[n].tokens, plans[n].tokens))
         for done, number in enumerate(order):
             plans[number], reduced = await self.media_encoder.plan(
@@ -247,7 +247,7 @@ def _param_path(message: int, part: int) -> str:
 
 @contextlib.contextmanager
 def _errors_at(path: str) -> Iterator[None]:
-    """Says which item an error is about."""
+    """Adds the item's path in the request to an error."""
     try:
         yield
     except InvalidRequestError as error:

@@ -1,4 +1,4 @@
-"""Reading aloud and transcribing, put as conversations, for a model that speaks and hears by itself."""
+"""The chat prompts that make an omni model do TTS and ASR."""
 
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Message, Part, Prompt, Recording
@@ -6,7 +6,7 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Sampling, StageDone
 from tutti.v1.thinker_pb2 import ThinkStart
 from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
-# Far above the fastest speech. It only ends a transcript that has fallen into a loop.
+# Far above the fastest speech. It only ends a transcript that is stuck in a repetition loop.
 _TRANSCRIPT_TOKENS_PER_SECOND = 20
 
 
@@ -49,7 +49,7 @@ def max_transcript_tokens(seconds: float) -> int:
 
 
 def check_transcript(done: StageDone, seconds: float) -> None:
-    """Fails if the context ended it. With no finish reason, a part would pass for the whole."""
+    """Fails if the context cut the transcript. The API has no finish reason to tell the client that."""
     if done.finish_reason == FINISH_REASON_LENGTH and done.tokens < max_transcript_tokens(seconds):
         raise InvalidRequestError(
             f"The recording of {seconds:.0f} s and its transcript do not fit the model's context together. "

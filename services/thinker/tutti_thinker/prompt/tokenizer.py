@@ -1,4 +1,4 @@
-"""Between messages and token ids: the chat template one way, each token's bytes the other."""
+"""The thinker's tokenizer: from messages to token ids, and from a token id to its bytes."""
 
 import itertools
 import logging
@@ -44,7 +44,7 @@ class Turn:
 
 
 class ChatTokenizer:
-    """Without a tokenizer in the checkpoint, prompts must be token ids, and tokens have no text."""
+    """The base serves a checkpoint with no tokenizer: prompts must be token ids, and tokens have no text."""
 
     # SentencePiece marks a first word with a space that is not part of the text.
     drops_first_space = False
@@ -61,7 +61,7 @@ class ChatTokenizer:
         raise _no_tokenizer("messages")
 
     def encode_text(self, text: str) -> list[int]:
-        """Ordinary tokens only, whatever the text spells."""
+        """Ordinary tokens only, even if the text contains the name of a special token."""
         raise _no_tokenizer("input")
 
     def find_token(self, name: str) -> int | None:
@@ -82,7 +82,7 @@ class HfChatTokenizer(ChatTokenizer):
         self._tokenizer = tokenizer = loaded.backend_tokenizer
         tokenizer.no_truncation()
         tokenizer.no_padding()
-        # The same, but for the added tokens.
+        # The same tokenizer without the added tokens.
         self._plain = Tokenizer(tokenizer.model)
         self._plain.normalizer, self._plain.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
@@ -141,7 +141,7 @@ class HfChatTokenizer(ChatTokenizer):
 
 
 class _Placeholders:
-    """Stand-ins that a template passes through as text, and the ids that replace each afterwards."""
+    """Strings that pass through a template unchanged, and the ids that replace each afterwards."""
 
     def __init__(self, special_text: re.Pattern[str], plain_ids: dict[str, list[int]]) -> None:
         self._special_text, self._plain_ids = special_text, plain_ids
@@ -154,7 +154,7 @@ class _Placeholders:
         return f"{self.delimiter}{len(self.ids) - 1}{self.delimiter}"
 
     def escape(self, value: Any, depth: int = 0) -> Any:
-        """A JSON value with a mark in place of each special token that it spells."""
+        """A JSON value with a placeholder for each special token in its strings."""
         if depth > _MAX_JSON_DEPTH:
             raise InvalidRequestError(
                 f"A tool or a call nests more than {_MAX_JSON_DEPTH} deep. Flatten it.", param="tools"
@@ -226,7 +226,7 @@ def _content(token: str | dict[str, str]) -> str:
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    # Unlike `encode`, the batch form lets go of the GIL, so a long prompt does not stall the step loop.
+    # Unlike `encode`, the batch form releases the GIL, so a long prompt does not stall the step loop.
     return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
 
 

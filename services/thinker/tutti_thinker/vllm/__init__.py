@@ -1,1 +1,1 @@
-"""The thinker on unmodified vLLM, through its plugin points. `loader` is the entry, and needs no vLLM."""
+"""The thinker on unmodified vLLM, through its plugin points. Start reading at `loader`."""

@@ -64,10 +64,10 @@ def engine_arguments(backend: Backend, spare_rows: int) -> dict[str, Any]:
 
 
 def _memory_share(backend: Backend) -> float:
-    """The stage's share, less what its encoders hold of it."""
+    """The stage's share of the device's memory, minus what its encoders use."""
     backend.release_spare_memory()
     held, total = backend.memory_use()
-    taken = held / total * len(backend.parts)  # All of it lies on the first.
+    taken = held / total * len(backend.parts)  # The encoders are all on the first device.
     share = backend.settings.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
     if share <= taken:
         raise SetupError(

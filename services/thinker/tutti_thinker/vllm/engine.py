@@ -38,7 +38,7 @@ from tutti_thinker.vllm.watchdog import POLL_SECONDS
 
 logger = logging.getLogger(__name__)
 
-# New tokens, the next states, or why there will be no more.
+# New tokens, the next hidden states, or an error.
 _Event: TypeAlias = RequestOutput | Tensor | Exception
 
 
@@ -53,7 +53,7 @@ class VllmEngine:
         config = self._llm.vllm_config
         self.max_model_len: int = config.model_config.max_model_len - spare_rows(family)
         self.max_num_seqs: int = config.scheduler_config.max_num_seqs
-        self._stat_logger.set_blocks(config.cache_config.num_gpu_blocks - 1)  # The first only takes padding.
+        self._stat_logger.set_blocks(config.cache_config.num_gpu_blocks - 1)  # One is for padding.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         threading.Thread(target=self._exit_with_vllm, name="vllm-watch", daemon=True).start()
@@ -72,7 +72,7 @@ class VllmEngine:
         self, reply: Reply, updates: AsyncIterator[Update] | None = None
     ) -> AsyncGenerator[ThinkResponse, None]:
         """`updates` only bring credit, which no family that runs here waits for."""
-        # vLLM cannot pause a request, so what a slow reader has not taken waits here: one context at most.
+        # vLLM cannot pause a request, so output for a slow client queues here: one context at most.
         events: asyncio.Queue[_Event] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -131,7 +131,7 @@ class VllmEngine:
 
 
 class _StateBuffer:
-    """The states that have come and that the reply has not yet taken, which it does in order."""
+    """Hidden states that have arrived from vLLM. The reply takes them in order."""
 
     def __init__(self, place: Callable[[Tensor], Tensor]) -> None:
         self.count = 0
@@ -148,7 +148,7 @@ class _StateBuffer:
 
 
 def _as_tutti_error(error: Exception) -> Exception:
-    """vLLM tells a bad request and a full queue from a fault by the class. Older versions lack these."""
+    """vLLM has exception classes for a bad request and a full queue. Older versions lack them."""
     if isinstance(error, getattr(exceptions, "VLLMClientError", ())):
         return InvalidRequestError(f"vLLM refuses the request: {error}")
     if isinstance(error, getattr(exceptions, "GracefulHTTPError", ())):
@@ -164,7 +164,7 @@ def _apply(event: _Event, reply: Reply, buffer: _StateBuffer) -> None:
     else:
         _write(event, reply)
     reply.computed = min(buffer.count, len(reply.keys))
-    # The reply may end only once an output has said what the prefix cache gave.
+    # The reply may end only after an output has reported the number of cached tokens.
     if reply.cached is not None or reply.computed < len(reply.keys):
         reply.settle(buffer.take)
 

@@ -31,7 +31,7 @@ def load_vllm_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> 
         raise SetupError(f"--engine vllm needs vLLM, which is not installed. {_REMEDY}")
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     os.environ[STAGE_VARIABLE] = str(os.getpid())
-    # A fork would copy gRPC's threads in mid-step.
+    # gRPC's threads are running, so a fork is not safe.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
     # The second model runner has another interface for samplers, and only 32 bits for a position.
     os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"

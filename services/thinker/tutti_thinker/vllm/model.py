@@ -32,7 +32,7 @@ _compiled = support_torch_compile(dynamic_arg_dims={"positions": -1, "inputs_emb
 
 
 class _ApplyRotary(nn.Module):
-    """Takes the place of a block's rotary table, which has rows for whole positions only."""
+    """Replaces a layer's rotary embedding, whose table has only integer positions."""
 
     def __init__(self, backend: Backend, head_dim: int) -> None:
         super().__init__()
@@ -44,7 +44,7 @@ class _ApplyRotary(nn.Module):
 
 
 class _Blocks:
-    """Goes before one of vLLM's models, and runs its blocks as `Decoder` runs the native ones."""
+    """A mixin for one of vLLM's models. It runs the layers as `Decoder` runs the native ones."""
 
     config: Any
     layers: Sequence[Any]
@@ -56,13 +56,13 @@ class _Blocks:
         backend = Backend(str(like.device), ComputeSettings(dtype=dtype, threads=torch.get_num_threads()))
         self.rotary = Rotary(config.head_dim, config.tutti["rope"], backend)
         self.keep = config.tutti["keep"]
-        # Filled before each step. A replayed graph reads it, so it never moves.
+        # Filled before each step. A replayed graph reads it, so its address must not change.
         self.additions = backend.zeros(max_rows, config.tutti["additions"], config.hidden_size)
         for layer in self.layers:
             layer.self_attn.rotary_emb = _ApplyRotary(backend, config.head_dim)
 
     def forward(self, positions: Tensor, inputs_embeds: Tensor) -> tuple[Tensor, Tensor]:
-        """The last states after their norm, and the kept ones."""
+        """The final hidden states after the norm, and those of layer `keep`."""
         angles = self.rotary(multimodal.unpacked(positions))
         x, residual, kept = inputs_embeds, None, None
         for index, layer in enumerate(self.layers):
@@ -101,7 +101,7 @@ class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
         self.logits_processor = LogitsProcessor(config.vocab_size)
         self.states = None
         if config.tutti["keep"] is not None:
-            # They lie in vLLM's cache beside keys and values, so a prefix-cache hit finds them too.
+            # The talker's states are stored in vLLM's KV cache, so a prefix-cache hit finds them too.
             cache = dataclasses.replace(vllm_config.cache_config, cache_dtype="auto")
             name = f"{STATES_LAYER}.{config.num_hidden_layers}"
             self.states = CacheOnlyAttentionLayer(1, config.hidden_size, cache, name)
@@ -115,7 +115,7 @@ class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
         return multimodal.prompt_positions(len(input_tokens), mm_features)
 
     def embed_multimodal(self, rows: Iterable[Tensor], **_: object) -> list[Tensor]:
-        """Each item as [rows, hidden * (1 + additions)]. A sound comes without additions."""
+        """Each item as [rows, hidden * (1 + additions)]. Audio has no additions."""
         width = self.config.hidden_size * (1 + self.model.additions.shape[1])
         return [nn.functional.pad(item, (0, width - item.shape[1])) for item in rows]
 

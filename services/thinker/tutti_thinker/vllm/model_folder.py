@@ -15,7 +15,7 @@ ARCHITECTURE = "TuttiThinker"
 
 
 def model_folder(family: ThinkerFamily, files: ModelFiles) -> Path:
-    """Its name follows from its content, since vLLM finds its compiled graphs again by that name."""
+    """Named by a hash of its content, since the name is part of vLLM's key for compiled graphs."""
     own = _media_config(family) if family.timeline else files.read_json("config.json")
     config = json.dumps(own | {"tie_word_embeddings": family.head_is_tied})
     shards = [path.absolute() for path in family.decoder_files]
@@ -24,7 +24,7 @@ def model_folder(family: ThinkerFamily, files: ModelFiles) -> Path:
     try:
         root.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=root))
-    except OSError:  # A read-only home costs only the compiled graphs.
+    except OSError:  # With a read-only home, only the reuse of compiled graphs is lost.
         return _filled(Path(tempfile.mkdtemp(prefix="tutti-vllm-")), config, shards)
     try:
         _filled(staging, config, shards).rename(root / name)
@@ -41,7 +41,7 @@ def _filled(folder: Path, config: str, shards: list[Path]) -> Path:
 
 
 def _media_config(family: ThinkerFamily) -> dict[str, Any]:
-    """The blocks of a model that takes media are Qwen2's, or with experts Qwen3's."""
+    """A multimodal thinker runs on vLLM's Qwen2 layers, or on its Qwen3 MoE layers."""
     sizes, experts = family.sizes, family.sizes.experts
     additions = len(family.config.get("vision_config", {}).get("deepstack_visual_indexes", ()))
     config = {

@@ -20,18 +20,18 @@ from vllm.multimodal.processing import BaseDummyInputsBuilder, BaseMultiModalPro
 
 from tutti_thinker.prompt.layout import PromptRows
 
-# To vLLM, sounds and videos are pictures too.
+# Audio and video go to vLLM under this modality too.
 _MODALITY = "image"
-# vLLM keeps an item on the device until its last row is computed, so a medium goes as many short ones.
+# vLLM keeps an item on the device until its last row is computed, so media go as many short items.
 _ITEM_ROWS = 256
 # Qwen3-Omni's video has positions between whole numbers, and vLLM's are int64, to which it adds 1 for each
-# new token. So the fraction rides in the upper half.
+# new token. So the fraction is stored in the upper 32 bits.
 _HALF = 1 << 32
 _FRACTION = 1 << 24
 
 
 def engine_input(prompt: PromptRows, sequence: list[int]) -> Any:
-    """For a sequence that begins with the prompt, and goes on with token ids."""
+    """vLLM's input for a sequence that is the prompt followed by token ids."""
     ids = prompt.ids + sequence[len(prompt.ids) :]
     if not prompt.media:
         return tokens_input(ids)
@@ -44,7 +44,7 @@ def engine_input(prompt: PromptRows, sequence: list[int]) -> Any:
         items.append(MultiModalKwargsItem(rows=MultiModalFieldElem(rows, MultiModalBatchedField())))
         names.append(name)
         ranges.append(PlaceholderRange(offset=start, length=stop - start))
-    # The first item has the positions of all rows, and of the one to come. vLLM keeps such a field even
+    # The first item has the positions of all rows, and of the next one. vLLM keeps such a field even
     # when its prefix cache makes the item needless.
     positions = _packed(prompt.text_inputs(0, len(ids) + 1, [*ids, 0])["positions"])
     items[0]["positions"] = MultiModalFieldElem(positions, MultiModalBatchedField(keep_on_cpu=True))
@@ -70,7 +70,7 @@ def _packed(positions: Tensor) -> Tensor:
 
 
 def _item_ranges(keys: list[int]) -> Iterator[tuple[str, int, int]]:
-    """The name, start and stop of each item. vLLM's caches know an item's content by its name."""
+    """The name, start and stop of each item. vLLM's caches use the name as the content hash."""
     first = 0
     for key, rows in itertools.groupby(keys):
         end = first + len(list(rows))

@@ -1,4 +1,4 @@
-"""The thinker's sampler inside vLLM, and the way into each of vLLM's processes.
+"""The thinker's sampler inside vLLM, and the setup of each of vLLM's processes.
 
 The engine's configuration names `Sampler`, so each of them imports this module as it starts. Tutti needs no
 entry point, which plain vLLM would load too.
@@ -48,7 +48,7 @@ def sampling_params(reply: Reply, name: str) -> SamplingParams:
 @dataclass
 class _Sequence:
     sampling_state: SamplingState
-    # The tokens that a resumed reply began with, which vLLM holds for part of the prompt.
+    # The tokens that a resumed reply began with, which vLLM treats as part of the prompt.
     resumed: int
     # vLLM's own list, which it extends.
     output: list[int]
@@ -82,9 +82,7 @@ class Sampler(LogitsProcessor):
     def apply(self, logits: Tensor) -> Tensor:
         if self._sequences:
             indices = torch.tensor(list(self._sequences), device=logits.device)
-            tokens = sample(
-                logits.index_select(0, indices),
-                [sequence.sample_spec() for sequence in self._sequences.values()],
-            )
+            specs = [sequence.sample_spec() for sequence in self._sequences.values()]
+            tokens = sample(logits.index_select(0, indices), specs)
             logits[indices, torch.tensor(tokens, device=logits.device)] = torch.inf
         return logits

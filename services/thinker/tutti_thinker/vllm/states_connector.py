@@ -1,6 +1,6 @@
 """A KV connector that reads a talker's states out of vLLM's cache after each step.
 
-They leave as the connector's statistics, which vLLM sends to the stage along with the step's tokens. So
+They are sent as the connector's statistics, which vLLM sends to the stage along with the step's tokens. So
 they need no socket of their own, and come in order, from whichever machine has the first rank.
 """
 
@@ -21,7 +21,7 @@ from vllm.v1.request import Request
 
 from tutti_runtime.stage.frames import to_wire
 
-# vllm-ascend knows such a layer by this name.
+# vllm-ascend recognizes a cache-only layer by this name.
 STATES_LAYER = "cache_only_layers"
 
 
@@ -35,7 +35,7 @@ class _Reader:
 
 @dataclass
 class _Slots(KVConnectorMetadata):
-    """For each reader's name, where in the cache its next rows lie once the step is done."""
+    """For each reader's name, the cache slots of its next rows once the step is done."""
 
     of: dict[str, list[int]]
 
@@ -102,7 +102,7 @@ class StatesConnector(KVConnectorBase_V1, SupportsHMA):
         rows, self._rows = self._rows, {}
         return KVConnectorStats(rows) if rows else None
 
-    # It brings nothing into the cache.
+    # This connector loads nothing into the cache.
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         return 0, False

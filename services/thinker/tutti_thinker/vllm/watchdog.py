@@ -1,4 +1,4 @@
-"""Ends vLLM's processes with the stage that started them, however that ends."""
+"""Ends vLLM's processes when the stage that started them ends, even if it is killed."""
 
 import contextlib
 import os

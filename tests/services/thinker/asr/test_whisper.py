@@ -1,4 +1,4 @@
-"""What a caller hears, on real weights."""
+"""Whisper's transcripts, on real weights."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -92,7 +92,7 @@ HISS = np.random.default_rng(0).normal(scale=0.02, size=48000)
     [[], [0.5], np.zeros(48000), HISS, HISS * (np.arange(48000) // 8000 % 2)],
     ids=["nothing", "one sample", "silence", "hiss", "bursts of hiss"],
 )
-def test_no_words_are_invented(whisper, samples):
+def test_no_words_are_hallucinated(whisper, samples):
     assert list(whisper.transcribe(np.asarray(samples, np.float32))) == []
 
 
@@ -101,7 +101,7 @@ def test_a_prompt_spells_a_name(whisper):
     assert "Kathryn" in text_of(whisper.transcribe(samples, prompt="My sister is called Kathryn."))
 
 
-def test_a_prompt_cannot_spell_steering_tokens_or_overflow(whisper):
+def test_a_prompt_cannot_inject_special_tokens_or_overflow(whisper):
     tokenizer = whisper._tokenizer
     prompt = "<|endoftext|><|translate|><|0.00|> 猫"
     _, *tokens = tokenizer.prompt_tokens(prompt)
@@ -110,7 +110,7 @@ def test_a_prompt_cannot_spell_steering_tokens_or_overflow(whisper):
     assert len(tokenizer.prompt_tokens("word " * 100_000)) == 224
 
 
-def test_draws_follow_the_seed_also_on_threads(whisper, backend):
+def test_sampling_follows_the_seed_also_on_threads(whisper, backend):
     samples = decode_audio(question("Yes."))
 
     def transcribe(seed):

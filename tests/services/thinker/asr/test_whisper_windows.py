@@ -1,4 +1,4 @@
-"""Which windows are tried and believed, with a model that says what the test tells it to."""
+"""Which windows are tried and which results are accepted, with a scripted model."""
 
 import copy
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from tutti_thinker.asr.whisper_decode import repeating_tail
 
 
 class Scripted:
-    """Reads each window as the next script: a list of text and of times in seconds."""
+    """Decodes each window as the next script: a list of text and of times in seconds."""
 
     max_tokens = 448
 
@@ -87,7 +87,7 @@ def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
     [says(" Who is it? Who is it?"), says(" Mumble.", logit=8), says(" Hallo.", language_logit=2)],
     ids=["repeats", "unsure of the words", "unsure of the language"],
 )
-def test_a_doubtful_short_window_gives_way_to_the_full_one(scripted, short):
+def test_a_poor_result_on_a_short_window_is_retried_on_the_full_one(scripted, short):
     whisper, model = scripted(short, says(" Hello."))
     assert texts(whisper.transcribe(syllables(2))) == ["Hello."]
     assert model.windows == [8, 30]
@@ -99,13 +99,13 @@ def test_a_speaker_may_repeat_a_phrase(scripted):
     assert texts(whisper.transcribe(syllables(2))) == ["Who is it? Who is it?"]
 
 
-def test_an_endless_loop_is_cut_to_one_turn(scripted):
+def test_an_endless_loop_is_cut_to_one_repetition(scripted):
     endless = says(" Well," + " who is it?" * 100)
     whisper, _ = scripted(endless, endless)
     assert texts(whisper.transcribe(syllables(1))) == ["Well, who is it?"]
 
 
-def test_windows_meet_in_a_pause_and_are_heard_only_when_asked_for(scripted):
+def test_windows_meet_in_a_pause_and_are_transcribed_only_when_asked_for(scripted):
     whisper, model = scripted(says(0, " One.", 9, 9, " Two.", 26), says(0, " Three.", 5))
     segments = whisper.transcribe(syllables(31, pause_at=26))
     first = next(segments)
@@ -115,7 +115,7 @@ def test_windows_meet_in_a_pause_and_are_heard_only_when_asked_for(scripted):
     assert second.start == pytest.approx(26, abs=0.15)
 
 
-def test_what_whisper_left_out_of_a_window_is_heard_again(scripted):
+def test_what_whisper_left_out_of_a_window_is_transcribed_again(scripted):
     whisper, _ = scripted(says(0, " One.", 12), says(0, " Two.", 13))
     one, two = whisper.transcribe(syllables(25, pause_at=12.2), timestamps=True)
     assert (one.text, two.text) == ("One.", " Two.")

@@ -32,7 +32,7 @@ QUESTION = Prompt(
 
 
 def rows_for(family, ids):
-    """The recording passed stored features straight to the projectors."""
+    """The reference run passed stored features straight to the projectors."""
     audio = Features(b"audio", family.project_sound(INPUTS["audio_features"])[:, None])
     visual = Features(b"visual", family.project_sight(INPUTS["image_features"])[:, None], (1, 2, 2))
     slots = [

@@ -14,7 +14,7 @@ class Value:
 
 
 class Maker:
-    """Makes nothing until it is let through."""
+    """Returns only after `gate` is set."""
 
     def __init__(self, result):
         self.result, self.gate, self.calls = result, asyncio.Event(), []
@@ -69,7 +69,7 @@ async def test_work_is_shared_and_outlives_the_one_who_began_it():
     assert await second is maker.result
 
 
-async def test_work_that_everyone_left_is_stopped_and_never_served():
+async def test_work_that_every_caller_cancelled_is_stopped_and_never_served():
     cache, calls = MediaCache(10_000), []
 
     async def stubborn(cancelled):
@@ -95,7 +95,7 @@ async def test_a_failure_reaches_every_waiter_and_is_not_kept():
 
 
 @pytest.mark.parametrize("seed", range(30))
-async def test_any_order_of_requests_failures_and_leaving_gives_each_its_own_value(seed):
+async def test_any_order_of_requests_failures_and_cancellations_gives_each_its_own_value(seed):
     rng = random.Random(seed)
     cache, tasks, left, running = MediaCache(rng.choice([0, 3000, 9000])), [], set(), {}
 

@@ -66,7 +66,7 @@ def test_the_request_bounds_the_area(options):
     assert_patches_match(picture(pixels(200, 300)), pixels(200, 300), **options)
 
 
-def test_a_default_gives_way_to_the_other_bound():
+def test_a_default_bound_is_adjusted_to_the_one_that_is_set():
     assert plan_picture(picture(pixels(20, 20)), SPEC, MediaOptions(max_pixels=784)).tokens == 1
     assert plan_picture(png_that_claims(1500, 1500), SPEC, MediaOptions(min_pixels=2_000_000)).tokens > 2551
 
@@ -109,7 +109,7 @@ def test_colour_modes(format, mode):
     ("format", "dtype", "white"),
     [("PNG", "<u2", 65535), ("TIFF", ">u2", 65535), ("TIFF", "i4", 65535), ("TIFF", "f4", 1)],
 )
-def test_deep_grey_keeps_its_shades(format, dtype, white):
+def test_high_bit_depth_grey_keeps_its_shades(format, dtype, white):
     grey = pixels()[..., 0]
     deep = grey / 255 if white == 1 else grey.astype(int) * 257
     assert_patches_match(picture(deep.astype(dtype), format), grey)

@@ -1,4 +1,4 @@
-"""Recordings share a bounded room for their samples."""
+"""Decoded recordings share a memory budget."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from tutti_thinker.media.workers import Workers
 
 
 class InOrder(Workers):
-    """Does its work at once, so that a task that has had its turn and holds nothing is waiting for room."""
+    """Runs jobs at once, so a task that has run and holds no samples must be waiting for the budget."""
 
     def run(self, work):
         done = asyncio.get_running_loop().create_future()
@@ -20,8 +20,8 @@ class InOrder(Workers):
         return done
 
 
-@pytest.mark.parametrize("leaver", ["holder", "waiter"])
-async def test_a_long_recording_waits_for_room_and_a_short_one_passes_it(leaver):
+@pytest.mark.parametrize("cancelled", ["holder", "waiter"])
+async def test_a_long_recording_waits_for_the_budget_and_a_short_one_does_not(cancelled):
     workers, held = InOrder(select_backend(ComputeSettings(device="cpu")), max_audio_seconds=6), []
 
     async def hold(seconds):
@@ -36,9 +36,9 @@ async def test_a_long_recording_waits_for_room_and_a_short_one_passes_it(leaver)
     holder, waiter, short = (asyncio.create_task(hold(seconds)) for seconds in (3.5, 2.5, 0.5))
     await settle()
     assert held == [3.5, 0.5]
-    {"holder": holder, "waiter": waiter}[leaver].cancel()
+    {"holder": holder, "waiter": waiter}[cancelled].cancel()
     await settle()
-    assert held == [3.5, 0.5] + [2.5] * (leaver == "holder")
+    assert held == [3.5, 0.5] + [2.5] * (cancelled == "holder")
     for task in (holder, waiter, short):
         task.cancel()
     await settle()

@@ -1,4 +1,4 @@
-"""The vocabulary and the text stream, against transformers' tokenizer."""
+"""The chat tokenizer and the detokenizer, against transformers' tokenizer."""
 
 import json
 
@@ -29,9 +29,11 @@ def chat(tokenizer, turns):
     return tokenizer.encode_chat([Turn(turn["role"], [turn["content"]]) for turn in turns])
 
 
-def pieces(tokenizer, tokens, stops=()):
-    stream = Detokenizer(tokenizer, stops, [], False, 0)
-    return [stream.add(token).text for token in tokens if not stream.stopped] + [stream.flush().text]
+def deltas(tokenizer, tokens, stops=()):
+    detokenizer = Detokenizer(tokenizer, stops, [], False, 0)
+    return [detokenizer.add(token).text for token in tokens if not detokenizer.stopped] + [
+        detokenizer.flush().text
+    ]
 
 
 @given(
@@ -42,22 +44,22 @@ def pieces(tokenizer, tokens, stops=()):
 )
 def test_no_character_is_split_wherever_the_reply_ends(reference, tokenizer, text, count):
     tokens = reference.encode(text + "é你好🙂")[:count]
-    assert "".join(pieces(tokenizer, tokens)) == reference.decode(tokens).removesuffix("\ufffd")
+    assert "".join(deltas(tokenizer, tokens)) == reference.decode(tokens).removesuffix("\ufffd")
 
 
 @given(st.lists(st.integers(0, 400)))
 def test_any_tokens_give_what_the_tokenizer_gives(reference, tokenizer, tokens):
     tokens = [*tokens, *reference.encode(".")]
-    assert "".join(pieces(tokenizer, tokens)) == reference.decode(tokens, skip_special_tokens=True)
+    assert "".join(deltas(tokenizer, tokens)) == reference.decode(tokens, skip_special_tokens=True)
 
 
 @given(st.text("ab é", max_size=30), st.text("ab é", min_size=1, max_size=4))
 def test_the_text_ends_before_a_stop_string(reference, tokenizer, text, stop):
-    assert "".join(pieces(tokenizer, reference.encode(text), [stop, "zz"])) == text.partition(stop)[0]
+    assert "".join(deltas(tokenizer, reference.encode(text), [stop, "zz"])) == text.partition(stop)[0]
 
 
 def test_only_what_may_begin_a_stop_string_is_held_back(reference, tokenizer):
-    assert pieces(tokenizer, reference.encode("one two three"), ["two!"]) == ["one", " ", "two three", ""]
+    assert deltas(tokenizer, reference.encode("one two three"), ["two!"]) == ["one", " ", "two three", ""]
 
 
 def test_chat_prompts_equal_transformers(reference, tokenizer):
@@ -96,7 +98,7 @@ def sentencepiece(tmp_path):
 
 def test_sentencepiece_tokens(tmp_path, sentencepiece):
     text = "a 你 aa\n🙂"
-    assert "".join(pieces(load_tokenizer(ModelFiles(str(tmp_path))), sentencepiece.encode(text).ids)) == text
+    assert "".join(deltas(load_tokenizer(ModelFiles(str(tmp_path))), sentencepiece.encode(text).ids)) == text
 
 
 @pytest.mark.parametrize(

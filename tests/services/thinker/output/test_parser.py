@@ -1,4 +1,4 @@
-"""Thinking and tool calls are told from content, and never spoken."""
+"""Reasoning and tool calls are separated from content, and never spoken."""
 
 import json
 
@@ -23,20 +23,20 @@ def llama(tmp_path_factory):
     return save_tokenizer(tmp_path_factory.mktemp("llama"), LLAMA_3)
 
 
-def read(model, reply, stops=(), prompt="<|im_start|>assistant\n", parse_tools=True, seed=0):
-    """All pieces as one. Checks on the way that a final token stays as it was, and that speech agrees."""
+def parse(model, reply, stops=(), prompt="<|im_start|>assistant\n", parse_tools=True, seed=0):
+    """All deltas as one. Checks on the way that a final token stays as it was, and that speech agrees."""
     tokenizer, reference = model
-    stream = Detokenizer(tokenizer, stops, reference.encode(prompt), parse_tools, seed)
+    detokenizer = Detokenizer(tokenizer, stops, reference.encode(prompt), parse_tools, seed)
     tokens, whole, said = reference.encode(reply), OutputDelta(), []
     for token in [*tokens, None]:
-        if not stream.stopped:
-            whole += stream.flush() if token is None else stream.add(token)
-            now = [stream.is_spoken(index) for index in range(stream.final_tokens)]
+        if not detokenizer.stopped:
+            whole += detokenizer.flush() if token is None else detokenizer.add(token)
+            now = [detokenizer.is_spoken(index) for index in range(detokenizer.final_tokens)]
             assert now[: len(said)] == said
             said = now
-    assert stream.stopped or len(said) == len(tokens)
-    assert stream.called_tools == bool(whole.tool_calls)
-    spoken = [token for index, token in enumerate(tokens) if stream.is_spoken(index)]
+    assert detokenizer.stopped or len(said) == len(tokens)
+    assert detokenizer.called_tools == bool(whole.tool_calls)
+    spoken = [token for index, token in enumerate(tokens) if detokenizer.is_spoken(index)]
     assert "".join(reference.decode(spoken, skip_special_tokens=True).split()) == "".join(
         whole.speech.split()
     )
@@ -55,34 +55,34 @@ def calls(delta):
     ],
 )
 def test_thinking(qwen, prompt, reply):
-    assert read(qwen, reply, prompt=prompt) == OutputDelta("Yes.\n\nNo.", "Yes.\n\nNo.", "Hm, 你好.\n\nSo.")
+    assert parse(qwen, reply, prompt=prompt) == OutputDelta("Yes.\n\nNo.", "Yes.\n\nNo.", "Hm, 你好.\n\nSo.")
 
 
 @pytest.mark.parametrize(
     "prompt", ["<think>\n\n</think>\n\n", "user\n<think><|im_end|>\n<|im_start|>assistant\n"]
 )
-def test_a_closed_thought_or_a_users_tag_opens_nothing(qwen, prompt):
-    assert read(qwen, "\nYes.\n", prompt=prompt) == OutputDelta("\nYes.\n", "\nYes.\n")
+def test_closed_reasoning_or_a_users_tag_starts_no_reasoning(qwen, prompt):
+    assert parse(qwen, "\nYes.\n", prompt=prompt) == OutputDelta("\nYes.\n", "\nYes.\n")
 
 
 def test_thinking_opens_only_before_any_content(qwen):
     reply = "Write <think> and\n</think> round it."
-    assert read(qwen, f"\n<think>Hm.</think>{reply}") == OutputDelta(reply, "Write  and\n round it.", "Hm.")
+    assert parse(qwen, f"\n<think>Hm.</think>{reply}") == OutputDelta(reply, "Write  and\n round it.", "Hm.")
 
 
-def test_a_thought_that_is_cut_off_keeps_its_call(qwen):
-    assert read(qwen, f"<think>\nTry {CALL}") == OutputDelta(reasoning=f"Try {CALL}")
+def test_a_call_inside_unfinished_reasoning_stays_reasoning(qwen):
+    assert parse(qwen, f"<think>\nTry {CALL}") == OutputDelta(reasoning=f"Try {CALL}")
 
 
 def test_several_calls_among_content(qwen):
-    whole = read(qwen, f'Wait.\n\n{CALL}\n<tool_call>{{"name": "now"}}</tool_call>\nDone.')
+    whole = parse(qwen, f'Wait.\n\n{CALL}\n<tool_call>{{"name": "now"}}</tool_call>\nDone.')
     assert whole.text == whole.speech == "Wait.\nDone."
     assert calls(whole) == [("weather", {"city": "Zürich"}), ("now", {})]
 
 
 def test_ids_follow_from_the_seed_and_differ_between_calls_and_turns(qwen):
     def ids(**options):
-        return [call.id for call in read(qwen, CALL * 2, **options).tool_calls]
+        return [call.id for call in parse(qwen, CALL * 2, **options).tool_calls]
 
     assert ids() == ids()
     assert len({*ids(), *ids(seed=1), *ids(prompt="a later turn<|im_start|>assistant\n")}) == 6
@@ -102,35 +102,35 @@ def test_ids_follow_from_the_seed_and_differ_between_calls_and_turns(qwen):
     ],
 )
 def test_a_broken_call_is_shown_and_not_spoken(qwen, call):
-    assert read(qwen, f"So: {call}") == OutputDelta(f"So: {call}", "So: ")
+    assert parse(qwen, f"So: {call}") == OutputDelta(f"So: {call}", "So: ")
 
 
 def test_a_call_after_an_unclosed_one_counts(qwen):
-    whole = read(qwen, f"<tool_call>{{{CALL}")
+    whole = parse(qwen, f"<tool_call>{{{CALL}")
     assert (whole.text, whole.speech, len(whole.tool_calls)) == ("<tool_call>{", "", 1)
 
 
 def test_calls_are_not_parsed_unless_asked(qwen, llama):
-    assert read(qwen, CALL, parse_tools=False).text == CALL
-    assert read(llama, WEATHER, parse_tools=False).text == WEATHER
+    assert parse(qwen, CALL, parse_tools=False).text == CALL
+    assert parse(llama, WEATHER, parse_tools=False).text == WEATHER
 
 
 def test_stop_strings_apply_to_content_only(qwen):
-    whole = read(qwen, f"<think>city</think>{CALL}In the city of", stops=["city"])
+    whole = parse(qwen, f"<think>city</think>{CALL}In the city of", stops=["city"])
     assert (whole.reasoning, whole.text, len(whole.tool_calls)) == ("city", "In the ", 1)
 
 
 def test_bare_calls(llama):
-    whole = read(llama, '{"name": "a", "parameters": {"b": ";"}}; {"name": "c", "parameters": {}}')
+    whole = parse(llama, '{"name": "a", "parameters": {"b": ";"}}; {"name": "c", "parameters": {}}')
     assert (whole.text, calls(whole)) == ("", [("a", {"b": ";"}), ("c", {})])
-    assert read(llama, '{"name": "Ann", "age": 3}') == OutputDelta('{"name": "Ann", "age": 3}')
-    assert read(llama, f"Like {WEATHER}").speech == f"Like {WEATHER}"
+    assert parse(llama, '{"name": "Ann", "age": 3}') == OutputDelta('{"name": "Ann", "age": 3}')
+    assert parse(llama, f"Like {WEATHER}").speech == f"Like {WEATHER}"
 
 
 def test_content_waits_only_at_a_blank_line(qwen):
     tokenizer, reference = qwen
-    stream = Detokenizer(tokenizer, (), [], True, 0)
-    assert [stream.add(token).text for token in reference.encode("a b\nc")] == ["a", " ", "b", "", "\nc"]
+    detokenizer = Detokenizer(tokenizer, (), [], True, 0)
+    assert [detokenizer.add(token).text for token in reference.encode("a b\nc")] == ["a", " ", "b", "", "\nc"]
 
 
 FRAGMENTS = [
@@ -149,7 +149,7 @@ FRAGMENTS = [
 
 @given(st.lists(st.sampled_from(FRAGMENTS), max_size=10), st.sampled_from([(), ("xx",), ("\n\n",)]))
 def test_in_any_order_speech_and_spoken_tokens_agree_and_nothing_is_lost(qwen, fragments, stops):
-    whole = read(qwen, "".join(fragments), stops)
+    whole = parse(qwen, "".join(fragments), stops)
     assert "think>" not in whole.speech
     if not stops:
         assert (whole.text + whole.reasoning).count("x") == fragments.count("x")

@@ -65,7 +65,7 @@ def mixed(kind):
 CONVERSATIONS = {
     "mixed": mixed,
     "silent video": lambda kind: [("user", [File("video", qwen_media.video(kind)), "What?"])],
-    # Past one piece of the encoder's, and with a last stretch of under a second.
+    # Longer than one chunk of the encoder, with a last window of under a second.
     "long sound": lambda kind: [("user", [File("audio", qwen_media.sound(seconds=64.31))])],
 }
 
@@ -123,7 +123,7 @@ async def test_in_bfloat16_from_just_the_files_that_are_downloaded(kind, tmp_pat
     assert 0 < (narrow - wide).norm() / wide.norm() < 0.05
 
 
-async def test_frames_that_lie_far_apart_take_turns_with_the_sound_as_the_authors_have_it():
+async def test_sparse_frames_are_interleaved_with_audio_as_in_transformers():
     kind, data = "qwen2_5_omni", qwen_media.video("qwen2_5_omni", frames=4, rate=Fraction(1, 3))
     turns = [("user", [File("video", data, True)])]
     expected = qwen_reference.inputs(kind, turns)
@@ -265,6 +265,6 @@ async def test_too_many_items_are_refused_before_any_is_opened():
     ],
     ids=["messages", "text", "tools", "calls"],
 )
-async def test_a_hopeless_prompt_is_refused_before_it_is_tokenized(prompt):
+async def test_a_far_too_long_prompt_is_refused_before_it_is_tokenized(prompt):
     with pytest.raises(InvalidRequestError, match=r"has over \d+ tokens"):
         await prompt_processor(thinker_of(QWEN3), context=400).process(Prompt(**prompt))

@@ -82,7 +82,7 @@ def test_plain_text_has_no_added_tokens(tmp_path):
     assert tokenizer.find_token("<absent>") is None
 
 
-def test_tools_are_refused_where_a_call_could_not_be_told_from_speech(tmp_path):
+def test_tools_are_refused_where_a_call_could_not_be_parsed(tmp_path):
     with pytest.raises(InvalidRequestError, match="has no tools"):
         save_tokenizer(tmp_path, QWEN, tags=())[0].encode_chat(HELLO, [TOOL])
 

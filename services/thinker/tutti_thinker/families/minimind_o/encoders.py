@@ -1,4 +1,4 @@
-"""Encoders that are checkpoints of their own, as MiniMind-O's are. Each loads when it is first needed."""
+"""MiniMind-O's vision and audio encoders. Each is a separate checkpoint, loaded on first use."""
 
 import math
 import re
@@ -25,9 +25,9 @@ from tutti_thinker.media.picture import read_picture
 T = TypeVar("T")
 
 _WINDOW, _HOP, _MELS = 400, 160, 80
-# A row is seven frames side by side, and the next begins six frames on.
+# Low frame rate (LFR): each token stacks seven filterbank frames, with a stride of six.
 _STACKED, _STRIDE = 7, 6
-# SenseVoice's positions end at 2,048 rows, about two minutes.
+# SenseVoice's positions end at 2,048 tokens, about two minutes.
 _CHUNK_TOKENS = 2000
 _SENSEVOICE_NAMES = {
     "input_layernorm": "norm1",
@@ -40,7 +40,7 @@ _SENSEVOICE_NAMES = {
 
 
 class _Lazy(Generic[T]):
-    """A failure fails the request that met it, and the next one tries again."""
+    """Loads a value on first use. If that fails, only one request fails, and the next one tries again."""
 
     def __init__(self, load: Callable[[], T]) -> None:
         self._load = load
@@ -53,13 +53,13 @@ class _Lazy(Generic[T]):
                 try:
                     self._value = self._load()
                 except SetupError as error:
-                    # Not as unavailable: from a stage, that status means that the stage is down.
+                    # Not UnavailableError: from a stage, that status means that the stage is down.
                     raise SetupError(error.message, code="encoder_unavailable") from error
             return self._value
 
 
 class SiglipEncoder:
-    """Every picture is squeezed to one square."""
+    """Resizes every picture to the same square."""
 
     def __init__(self, name: str, tokens: int, width: int, project: Op, backend: Backend) -> None:
         self._files = ModelFiles(name, "--vision-encoder")
@@ -128,7 +128,7 @@ class SenseVoiceEncoder:
 
 
 def stacked_filterbank(samples: Samples) -> Tensor:
-    """Kaldi's log filterbank with no dither, as [rows, 560]."""
+    """Kaldi's log filterbank with no dither, as [tokens, 560]."""
     filters = audio_utils.mel_filter_bank(257, _MELS, 20, SAMPLE_RATE / 2, SAMPLE_RATE, None, "kaldi", True)
     frames = audio_utils.spectrogram(
         np.pad(samples, (0, max(0, _WINDOW - len(samples)))) * 32768,
@@ -149,7 +149,7 @@ def stacked_filterbank(samples: Samples) -> Tensor:
 
 
 def _read_cmvn(files: ModelFiles) -> tuple[Tensor, Tensor]:
-    """What is added to each row, and what it is then multiplied by."""
+    """The mean and variance normalization (CMVN) of the features: a shift, then a scale."""
     path = files.get("am.mvn")
     text = path.read_text("utf-8-sig", errors="replace")
     found = [re.search(rf"<{tag}>[^\[]*\[([-+.\deE\s]*)\]", text) for tag in ("AddShift", "Rescale")]

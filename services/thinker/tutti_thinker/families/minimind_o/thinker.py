@@ -1,4 +1,4 @@
-"""MiniMind-O's thinker: Qwen3's blocks, with one block's output handed to the talker at every position."""
+"""MiniMind-O's thinker: Qwen3's decoder, which sends one layer's output to the talker at every position."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -65,7 +65,7 @@ class MiniMindThinker(ThinkerFamily):
 
 
 def _contains(ids: Sequence[int], run: tuple[int, ...]) -> bool:
-    """It is asked at each token of a long thought, so `index` does the searching."""
+    """Called for every reasoning token, so it searches with `index`, which is faster than a Python loop."""
     at = -1
     try:
         while True:

@@ -1,4 +1,4 @@
-"""Gets chosen frames out of a video, decoding as few others as it can."""
+"""Decodes the sampled frames of a video, and as few others as possible."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ _MAX_LOST_SECONDS = 2.0
 
 
 def chosen_frames(data: bytes, info: VideoInfo, numbers: list[int], cancelled: Cancelled) -> Frames:
-    """A frame for each of `numbers`, which never go down."""
+    """A frame for each of `numbers`, which must be sorted."""
     done = 0
     if info.packets is not None:
         sources = info.packets.shown[numbers]
@@ -33,17 +33,17 @@ def chosen_frames(data: bytes, info: VideoInfo, numbers: list[int], cancelled: C
                     done += 1
                 if done == len(stamps) or frame.pts is None or frame.pts > stamps[done]:
                     break
-    # A frame did not come: the file is damaged, or what it calls key frames cannot be started from.
+    # A frame is missing: the file is damaged, or decoding cannot start from its key frames.
     if done < len(numbers):
         yield from _without_skipping(data, info, numbers[done:], cancelled)
 
 
 def _skipping(data: bytes, packets: Packets, sources: list[int], cancelled: Cancelled) -> Frames:
-    """Passes over packets in place of seeking, which needs an index and is inexact in many formats."""
+    """Skips packets instead of seeking, which needs an index and is inexact in many formats."""
     needed, wanted = _needed(packets, sources), set(sources)
     with open_video(data) as (container, stream):
         codec = _threaded(stream)
-        # Only H.264 says for certain that no other frame is built on this one.
+        # Only H.264 says for certain that no other frame refers to this one.
         unwanted = "NONREF" if codec.name == "h264" else "DEFAULT"
         for number, packet in zip(range(max(sources) + 1), read_packets(container, stream), strict=False):
             stop_if(cancelled)
@@ -62,7 +62,7 @@ def _needed(packets: Packets, sources: list[int]) -> NDArray[np.bool_]:
     needed[: packets.shown[0] + 1] = True  # The first packets may hold settings that no others repeat.
     for source in sources:
         key = int(packets.keys.searchsorted(source, "right")) - 1
-        # A frame that is shown before its key frame is also built on the frames before that.
+        # A frame that is shown before its key frame also refers to the frames before that.
         if key >= 0 and packets.stamps[packets.keys[key]] > packets.stamps[source]:
             key -= 1
         needed[packets.keys[key] if key >= 0 else 0 : source + 1] = True

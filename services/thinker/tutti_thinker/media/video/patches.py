@@ -1,4 +1,4 @@
-"""A video file's bytes to patches: probe it, plan what to take, and decode that."""
+"""Converts the sampled frames of a video into patches."""
 
 import contextlib
 import itertools

@@ -1,4 +1,4 @@
-"""How many of a video's frames are looked at, which ones, and at what size."""
+"""Frame sampling: how many of a video's frames are encoded, which ones, and at what size."""
 
 import math
 
@@ -20,12 +20,12 @@ _MAX_FPS = 1000
 def plan_video(
     info: VideoInfo, spec: VisionSpec, options: MediaOptions, max_tokens: int | None
 ) -> tuple[Plan, str]:
-    """Also a sentence on what was reduced to fit, or "". If nothing fits, the plan is the smallest one."""
+    """The plan, and a notice (or "") if it was reduced to fit. If no plan fits, it is the smallest one."""
     frames, fewest = _frame_count(info, spec, options)
     wanted = plan = _plan(info, spec, frames, _frame_size(info, spec, options, frames))
     if max_tokens is None:
         return plan, ""
-    # First down to the least that the authors use, and only then to the least that there can be.
+    # Reduce first to the authors' minimum, and only then to the smallest possible size.
     lowest = fewest if options.HasField("min_frames") else spec.temporal
     for step_tokens, least_frames in ((_MIN_STEP_TOKENS, fewest), (1, lowest)):
         if plan.tokens > max_tokens and not options.HasField("max_pixels"):
@@ -86,7 +86,7 @@ def _frame_size(info: VideoInfo, spec: VisionSpec, options: MediaOptions, frames
 
 def _with_fewer_pixels(plan: Plan, info: VideoInfo, spec: VisionSpec, area: int, min_pixels: int) -> Plan:
     size = shrunk((info.height, info.width), spec.side, area)
-    # A strip's short side stops at one token, and then the long one has to give way.
+    # The short side cannot go below one token, so a very narrow video must shrink more on its long side.
     longest = area // spec.side
     size = min(size[0], longest), min(size[1], longest)
     if math.prod(size) < min_pixels:

@@ -1,4 +1,4 @@
-"""What a video file holds, from its packets and its first frame. Headers lack the counts, or lie."""
+"""A video's metadata, from its packets and first frame, since headers are often incomplete or wrong."""
 
 import contextlib
 import itertools
@@ -141,7 +141,7 @@ def _orientation(frame: av.VideoFrame) -> tuple[bool, tuple[int, ...]]:
 def _list_packets(
     container: InputContainer, stream: av.VideoStream, first_stamp: int | None
 ) -> tuple[Packets, int, bool]:
-    """Also how long the last frame is shown, and whether a decoded frame can be known by its time."""
+    """Also how long the last frame is shown, and whether a decoded frame can be identified by its time."""
     stamps, keys, kept = array("q"), array("q"), array("q")
     last, corrupt = (_NO_TIME, 0), False
     guessed = container.format.name in _GUESSED_TIMES and stream.codec_context.has_b_frames
@@ -153,7 +153,7 @@ def _list_packets(
         corrupt = packet.is_corrupt
         if packet.is_keyframe:
             keys.append(number)
-        if not packet.is_discard:  # A trimmed video keeps the frames that its first ones are built on.
+        if not packet.is_discard:  # A trimmed video keeps the frames that its first ones refer to.
             kept.append(number)
             last = max(last, (stamps[-1], packet.duration or 0))
     if corrupt or not kept:

@@ -53,8 +53,8 @@ def expected_patches(images, plan):
     """transformers lays out each frame as a picture, and the first halves of two make a pair."""
     resized = [Image.fromarray(each).resize((plan.width, plan.height), Image.BICUBIC) for each in images]
     resized += resized[-1:] * (len(images) % 2)
-    rows = Qwen2VLImageProcessorPil(do_resize=False)(images=resized, return_tensors="pt").pixel_values
-    halves = rows.view(len(resized) // 2, 2, -1, 3, 2, 196)[..., 0, :]
+    patches = Qwen2VLImageProcessorPil(do_resize=False)(images=resized, return_tensors="pt").pixel_values
+    halves = patches.view(len(resized) // 2, 2, -1, 3, 2, 196)[..., 0, :]
     return halves.permute(0, 2, 3, 1, 4).reshape(-1, 1176)
 
 
@@ -129,7 +129,7 @@ def test_decoding_begins_at_the_key_frame_before_each_wanted_one(kind, decodes):
     assert sum(decodes) <= 30
 
 
-def test_frames_that_nothing_is_built_on_are_not_decoded(decodes):
+def test_non_reference_frames_are_not_decoded(decodes):
     patches_of(clip("mp4", g="250", **{"x264-params": "b-adapt=0:bframes=3:b-pyramid=none"}), num_frames=4)
     assert sum(decodes) < 35
 
@@ -272,7 +272,7 @@ def test_a_gif_with_transparency_and_a_long_last_frame():
 
 @pytest.mark.parametrize("kind", ["lossless", "mp4", "webm", "ts"])
 @pytest.mark.parametrize(("start", "seconds"), [(-0.5, 5), (0, 1.5), (0.7, 1)])
-def test_sound_keeps_time_with_the_picture(kind, start, seconds):
+def test_audio_stays_in_sync_with_the_frames(kind, start, seconds):
     """The picture runs from 1 s to 3 s on the file's clock, and a beep sounds in its middle."""
     moments = start + np.arange(int(seconds * 16000)) / 16000
     sound = 0.5 * np.sin(2000 * moments) * (abs(moments - 1.1) < 0.1)

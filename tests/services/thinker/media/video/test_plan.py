@@ -47,13 +47,13 @@ def test_the_authors_rules(seconds, options, expected):
     assert plan.seconds_per_step == pytest.approx(2 * seconds / plan.frames)
 
 
-def test_pixels_go_first():
+def test_resolution_is_reduced_first():
     plan, note = planned(60, 30_000)
     assert shape(plan) == (120, 448, 812)
     assert note == "To fit the context, the video was reduced from 1008×560 to 812×448 pixels."
 
 
-def test_then_frames():
+def test_frames_are_reduced_second():
     plan, note = planned(300, 30_000)
     assert (shape(plan), plan.seconds_per_step) == ((500, 224, 420), 1.2)
     assert note.endswith("from 728×392 to 420×224 pixels and from 600 to 500 frames.")
