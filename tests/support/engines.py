@@ -110,14 +110,14 @@ def assert_same(reply, reference, tolerance=2e-4):
 
 def prompt_processor(thinker, cache_bytes=1 << 30, context=None, **item_limits):
     family, context = thinker.family, context or thinker.engine.max_model_len
-    media_encoder = MediaEncoder(
+    encoder = MediaEncoder(
         family.vision, family.audio, None, Workers(thinker.backend), MediaCache(cache_bytes), context
     )
     return PromptProcessor(
         thinker.tokenizer,
         family.vocabulary_size,
         context,
-        media_encoder,
+        encoder,
         family.timeline,
         item_limits,
         family.around_pictures,

@@ -63,7 +63,7 @@ class ThinkerFamily(ABC):
             self.decoder = Decoder(self.sizes, checkpoint, f"{self.prefix}model", backend, self.keep)
         else:
             self.decoder_files = checkpoint.leave(lambda name: is_decoders(name, self.prefix))
-        self._load_embedding_and_head(text, checkpoint, with_decoder)
+        self._load_embeddings(text, checkpoint, with_decoder)
         self.load_encoders(own, files, checkpoint)
         checkpoint.finish(self.is_unused)
 
@@ -97,9 +97,7 @@ class ThinkerFamily(ABC):
     def head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)[:, None]
 
-    def _load_embedding_and_head(
-        self, config: dict[str, Any], checkpoint: Checkpoint, with_head: bool
-    ) -> None:
+    def _load_embeddings(self, config: dict[str, Any], checkpoint: Checkpoint, with_head: bool) -> None:
         shape = config.get("vocab_size"), self.sizes.hidden
         table = checkpoint.take(f"{self.prefix}model.embed_tokens.weight", *shape)
         self.vocabulary_size = len(table)

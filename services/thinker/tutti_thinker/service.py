@@ -45,44 +45,26 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         thinker_pb2_grpc.add_ThinkerServiceServicer_to_server(self, server)
 
     def load(self, family: type[ThinkerFamily], model: Model, backend: Backend) -> StageInfo:
-        settings, workers = self.settings, Workers(backend)
+        settings, files, workers = self.settings, model.files(), Workers(backend)
         asr_model = settings.asr_model if family.borrows_ears and settings.asr_model != "none" else ""
         engine_type = choose_engine(settings, family)
-        self._tokenizer = load_tokenizer(model.files())
-        self._family = loaded = family(
-            model.files(), backend, settings, with_decoder=engine_type.needs_decoder
-        )
-        self._defaults = sampling.with_defaults(model.sampling, loaded.sampling, NEUTRAL)
-        self._transcriber = (
-            Transcriber(asr_model, backend, workers, settings.asr_full_window) if asr_model else None
-        )
-        self._engine = engine = engine_type(
-            loaded, model.files()
-        )  # Last: its KV cache takes the free memory.
+        self._tokenizer = load_tokenizer(files)
+        self._family = own = family(files, backend, settings, with_decoder=engine_type.needs_decoder)
+        self._defaults = sampling.with_defaults(model.sampling, own.sampling, NEUTRAL)
+        self._asr = Transcriber(asr_model, backend, workers, settings.asr_full_window) if asr_model else None
+        self._engine = engine = engine_type(own, files)  # Last, since its KV cache takes the free memory.
         context, limits = engine.max_model_len, item_limits(settings.limit_mm_per_prompt)
-        media_encoder = MediaEncoder(
-            loaded.vision,
-            loaded.audio,
-            self._transcriber,
-            workers,
-            MediaCache(settings.media_cache_bytes),
-            context,
-        )
+        cache = MediaCache(settings.media_cache_bytes)
+        encoder = MediaEncoder(own.vision, own.audio, self._asr, workers, cache, context)
         self._prompts = PromptProcessor(
-            self._tokenizer,
-            loaded.vocabulary_size,
-            context,
-            media_encoder,
-            loaded.timeline,
-            limits,
-            loaded.around_pictures,
+            self._tokenizer, own.vocabulary_size, context, encoder, own.timeline, limits, own.around_pictures
         )
         warm_up = self._checked(ThinkStart(sampling=Sampling(max_tokens=3)))
         # Two tokens, to warm up prefill too. A model that is traced on one token accepts no other length.
-        engine.start(self._reply(lay_out([0, 0], [], loaded.timeline), warm_up, Clock()))
+        engine.start(self._reply(lay_out([0, 0], [], own.timeline), warm_up, Clock()))
         return StageInfo(
             inputs=self._prompts.inputs,
-            gives=offered_tensors(loaded),
+            gives=offered_tensors(own),
             max_model_len=context,
             max_num_seqs=engine.max_num_seqs,
             asr_model=asr_model,
@@ -106,12 +88,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             if not recording.HasField("seed"):
                 recording.seed = new_seed()
             await attach_media([recording.media], rpc.read_each(requests, "media_piece"))
-            await rpc.write_all(
-                context,
-                self._transcriber.transcribe(recording)
-                if self._transcriber
-                else self._transcribe_by_prompt(recording),
-            )
+            transcribe = self._asr.transcribe if self._asr else self._transcribe_by_prompt
+            await rpc.write_all(context, transcribe(recording))
 
     async def _think(
         self, start: ThinkStart, requests: AsyncIterator[ThinkRequest] | None = None
@@ -128,9 +106,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         if start.say:
             self._prompts.check_length(len(processed.rows.ids) + len(start.resume_token_ids))
         reply = self._reply(processed.rows, start, clock)
-        yield ThinkResponse(
-            accepted=Accepted(prompt_tokens=len(processed.rows.ids), transcripts=processed.transcripts)
-        )
+        accepted = Accepted(prompt_tokens=len(processed.rows.ids), transcripts=processed.transcripts)
+        yield ThinkResponse(accepted=accepted)
         for notice in processed.notices:
             yield ThinkResponse(notice=notice)
         async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, requests))) as responses:
@@ -139,10 +116,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
 
     async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """A model with its own audio encoder needs no ASR model: it is prompted for a transcript."""
-        start, media_encoder = self._checked(task_prompts.transcribe(recording)), self._prompts.media_encoder
-        seconds = (
-            await media_encoder.encode_audio(await media_encoder.open(recording.media, is_video=False))
-        ).seconds
+        start, encoder = self._checked(task_prompts.transcribe(recording)), self._prompts.encoder
+        seconds = (await encoder.encode_audio(await encoder.open(recording.media, is_video=False))).seconds
         start.sampling.max_tokens = task_prompts.max_transcript_tokens(seconds)
         async with contextlib.aclosing(self._think(start)) as responses:
             async for response in responses:

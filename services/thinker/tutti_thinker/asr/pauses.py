@@ -14,13 +14,8 @@ _MIN_CONTRAST = 2.0
 _FAINT = 1e-3
 
 
-def has_sound(samples: Samples) -> bool:
-    """False for silence, and for a level so steady that it cannot hold speech."""
-    return loud_span(samples) != (0, 0)
-
-
 def loud_span(samples: Samples) -> tuple[int, int]:
-    """Where the first sound that could be a word begins, and where the last one ends."""
+    """The start and end of the sound that could be speech. (0, 0) for silence or steady noise."""
     if len(samples) < _FRAME:
         return 0, 0
     power = _smoothed(_power(samples), 3)

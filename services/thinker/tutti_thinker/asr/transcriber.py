@@ -26,9 +26,8 @@ class Transcriber:
         language = self._whisper.language_code(recording.language)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(cancelled.set)
-            samples = await stack.enter_async_context(
-                self._workers.decoded(recording.media.data, SAMPLE_RATE, cancelled.is_set)
-            )
+            decoding = self._workers.decoded(recording.media.data, cancelled.is_set)
+            samples = await stack.enter_async_context(decoding)
             clock.mark_work()
             segments = self._whisper.transcribe(
                 samples,
@@ -42,12 +41,10 @@ class Transcriber:
             async for segment in self._workers.each(segments):
                 clock.mark_output()
                 language = language or segment.language
-                yield HearResponse(
-                    segment=Segment(start_seconds=segment.start, end_seconds=segment.end, text=segment.text)
-                )
-        done = TranscriptDone(
-            language=language, duration_seconds=len(samples) / SAMPLE_RATE, stage=clock.done(0)
-        )
+                part = Segment(start_seconds=segment.start, end_seconds=segment.end, text=segment.text)
+                yield HearResponse(segment=part)
+        seconds = len(samples) / SAMPLE_RATE
+        done = TranscriptDone(language=language, duration_seconds=seconds, stage=clock.done(0))
         yield HearResponse(done=done)
 
     async def transcript(self, recording: Recording, max_words: int) -> str:

@@ -1,10 +1,11 @@
 """Speech to text with Whisper: splits a recording into windows, and retries those with a poor result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
 from tutti.errors import SetupError, quoted
@@ -13,8 +14,8 @@ from tutti.seeds import generator
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
-from tutti_runtime.media.cancel import CancelledError
-from tutti_thinker.asr.pauses import has_sound, loud_span, quietest
+from tutti_runtime.media.cancel import Cancelled, CancelledError, never
+from tutti_thinker.asr.pauses import loud_span, quietest
 from tutti_thinker.asr.whisper_decode import DecodingOptions, DecodingResult, Window, repeating_tail
 from tutti_thinker.asr.whisper_model import WhisperModel
 from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
@@ -70,8 +71,7 @@ class Whisper:
         self._extractor = WhisperFeatureExtractor(feature_size=config["num_mel_bins"])
         backend.release_spare_memory()
         # The first pass over each shape is slow, and most questions use this one.
-        silence = np.zeros(SAMPLE_RATE, np.float32)
-        self._window(silence, _SHORT_WINDOWS[0], DecodingOptions("", [], False, lambda: False))
+        self._window(np.zeros(SAMPLE_RATE, np.float32), _SHORT_WINDOWS[0], DecodingOptions())
 
     def language_code(self, language: str) -> str:
         """Whisper's code for a language given as "en", "en-US" or "English". Refuses an unknown one."""
@@ -86,17 +86,16 @@ class Whisper:
         temperature: float = 0.0,
         seed: int = 0,
         timestamps: bool = False,
-        cancelled: Callable[[], bool] = lambda: False,
+        cancelled: Cancelled = never,
     ) -> Iterator[Segment]:
         """Transcribes mono 16 kHz samples, a window at a time. Ends silently once `cancelled` is true."""
         # In a longer recording Whisper may stop before the end of a window, and timestamps show where.
         timed = timestamps or len(samples) > _SHORT_WINDOWS[-1]
-        options = DecodingOptions(
-            self.language_code(language), self._tokenizer.prompt_tokens(prompt), timed, cancelled
-        )
+        code, prompt_tokens = self.language_code(language), self._tokenizer.prompt_tokens(prompt)
+        options = DecodingOptions(code, prompt_tokens, timed, temperature, cancelled)
         first = True
         try:
-            for segments in self._transcribe_windows(samples, options, temperature, seed):
+            for segments in self._transcribe_windows(samples, options, seed):
                 for segment in segments if timestamps else [_merged(segments)]:
                     yield replace(segment, text=segment.text.lstrip()) if first else segment
                     first = False
@@ -104,7 +103,7 @@ class Whisper:
             return
 
     def _transcribe_windows(
-        self, samples: Samples, options: DecodingOptions, temperature: float, seed: int
+        self, samples: Samples, options: DecodingOptions, seed: int
     ) -> Iterator[list[Segment]]:
         """The segments of each window that has any. Windows meet in pauses and never overlap."""
         begin = 0
@@ -113,38 +112,35 @@ class Whisper:
             if end - begin > _FULL_WINDOW:
                 end = quietest(samples, begin + _FULL_WINDOW - _CUT_RANGE, begin + _FULL_WINDOW)
             audio = samples[begin:end]
-            rng = generator(seed, "whisper", begin)
-            if decoded := self._transcribe_window(audio, options, temperature, rng):
-                code, result = decoded
-                segments, used = self._segments(result, code, audio)
+            if result := self._transcribe_window(audio, options, generator(seed, "whisper", begin)):
+                segments, used = self._segments(result, audio)
                 if segments:
-                    options = replace(options, language=code)
+                    options = replace(options, language=result.language)
                     yield [_shifted(segment, begin / SAMPLE_RATE) for segment in segments]
                 end = begin + used
             begin = end
 
     def _transcribe_window(
-        self, audio: Samples, options: DecodingOptions, temperature: float, rng: np.random.Generator
-    ) -> tuple[str, DecodingResult] | None:
-        """The language and the words of up to one full window, or None if nobody speaks."""
-        if not has_sound(audio):
+        self, audio: Samples, options: DecodingOptions, rng: Generator
+    ) -> DecodingResult | None:
+        """The tokens of up to one full window, or None if nobody speaks."""
+        if loud_span(audio) == (0, 0):
             return None
         if size := next((x for x in self._short_windows if len(audio) + _SHORT_WINDOW_MARGIN <= x), 0):
             window = self._window(audio, size, options)
             if window.language_prob >= _MIN_LANGUAGE_PROB and window.no_speech_prob <= _MAX_NO_SPEECH_PROB:
-                result = window.decode(temperature, rng, stop_at_repeat=True)
+                result = window.decode(options.temperature, rng, stop_at_repeat=True)
                 if result.ended and result.avg_logprob >= _MIN_AVG_LOGPROB:
-                    return window.language, result
+                    return result
         window = self._window(audio, _FULL_WINDOW, options)
-        full = self._decode_with_fallback(window, temperature, rng)
-        return None if full is None else (window.language, full)
+        return self._decode_with_fallback(window, options.temperature, rng)
 
     def _window(self, audio: Samples, size: int, options: DecodingOptions) -> Window:
         features = self._extractor(audio, sampling_rate=SAMPLE_RATE, max_length=size)["input_features"][0]
         return Window(self._model, self._tokenizer, torch.from_numpy(features), audio, options)
 
     def _decode_with_fallback(
-        self, window: Window, temperature: float, rng: np.random.Generator
+        self, window: Window, temperature: float, rng: Generator
     ) -> DecodingResult | None:
         """Retries a loop at a higher temperature. People repeat words too, so only an endless one counts."""
         for increment in _TEMPERATURE_INCREMENTS:
@@ -158,7 +154,7 @@ class Whisper:
                 return result
         return replace(result, tokens=result.tokens[: words[-looped]])
 
-    def _segments(self, result: DecodingResult, language: str, audio: Samples) -> tuple[list[Segment], int]:
+    def _segments(self, result: DecodingResult, audio: Samples) -> tuple[list[Segment], int]:
         """The result's segments, and how many of the samples they cover."""
         tokenizer, seconds = self._tokenizer, len(audio) / SAMPLE_RATE
         segments: list[Segment] = []
@@ -168,14 +164,14 @@ class Whisper:
                 words.append(token)
                 continue
             time = min(tokenizer.seconds(token), seconds)
-            segments.append(Segment(start, time, tokenizer.text(words), language))
+            segments.append(Segment(start, time, tokenizer.text(words), result.language))
             start, words = time, []
         segments = [segment for segment in segments if segment.text.strip()]
         stopped_early = not words or not result.ended
         if segments and stopped_early and (rest := _resume_position(audio, segments[-1].end)):
             return [*segments[:-1], replace(segments[-1], end=rest / SAMPLE_RATE)], rest
         if (text := tokenizer.text(words)).strip():
-            segments.append(Segment(start, seconds, text, language))
+            segments.append(Segment(start, seconds, text, result.language))
         return segments, len(audio)
 
 

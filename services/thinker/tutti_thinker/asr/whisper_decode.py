@@ -1,15 +1,16 @@
 """The decode loop for one encoded window."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tutti_runtime.media.audio import Samples
-from tutti_runtime.media.cancel import stop_if
+from tutti_runtime.media.cancel import Cancelled, never, stop_if
 from tutti_thinker.asr.pauses import loud_span
 from tutti_thinker.asr.whisper_model import WhisperModel
 from tutti_thinker.asr.whisper_tokenizer import SECONDS_PER_TIMESTAMP, WhisperTokenizer
@@ -27,16 +28,18 @@ _LATE_TIMESTAMPS = 51
 @dataclass(frozen=True)
 class DecodingOptions:
     # Empty means that it is detected.
-    language: str
-    prompt_tokens: list[int]
-    timestamps: bool
-    cancelled: Callable[[], bool]
+    language: str = ""
+    prompt_tokens: Sequence[int] = ()
+    timestamps: bool = False
+    temperature: float = 0.0
+    cancelled: Cancelled = never
 
 
 @dataclass(frozen=True)
 class DecodingResult:
     """One attempt to transcribe a window."""
 
+    language: str
     tokens: list[int]
     avg_logprob: float
     # True if it ended with the end token, and not at a limit.
@@ -65,9 +68,7 @@ class Window:
         self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))
         self.language, self.language_prob = self._detect_language(start_logits)
 
-    def decode(
-        self, temperature: float, rng: np.random.Generator, *, stop_at_repeat: bool = False
-    ) -> DecodingResult:
+    def decode(self, temperature: float, rng: Generator, *, stop_at_repeat: bool = False) -> DecodingResult:
         tokenizer = self._tokenizer
         logits = self._prefill()
         room = self._decoder.max_tokens - self._state.length
@@ -80,10 +81,10 @@ class Window:
             token = int(noisy.argmax())
             total += float(_logprobs(logits)[token])
             if token == tokenizer.end:
-                return DecodingResult(tokens, total / (len(tokens) + 1), ended=True)
+                return DecodingResult(self.language, tokens, total / (len(tokens) + 1), ended=True)
             tokens.append(token)
             if len(tokens) >= limit or (stop_at_repeat and repeating_tail(tokenizer.text_tokens(tokens))):
-                return DecodingResult(tokens, total / len(tokens), ended=False)
+                return DecodingResult(self.language, tokens, total / len(tokens), ended=False)
             logits = self._feed([token])
 
     def _detect_language(self, start_logits: Logits) -> tuple[str, float]:

@@ -22,11 +22,11 @@ class DecoderState:
     length: int = 0
 
 
+@dataclass
 class _Loader:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend, width: int) -> None:
-        self.checkpoint = checkpoint
-        self.backend = backend
-        self.width = width
+    checkpoint: Checkpoint
+    backend: Backend
+    width: int
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         """OpenAI's float32 files hold float16 values. As float16 they take half the memory."""
@@ -124,12 +124,9 @@ class _Encoder:
         self._conv2 = backend.linear(second, load.bias(f"{name}.conv2", width))
         positions = load.matrix(f"{name}.embed_positions", config["max_source_positions"], width)
         self._positions = backend.place(positions)
-        self._layers = [
-            _EncoderLayer(
-                load, f"{name}.layers.{i}", config["encoder_attention_heads"], config["encoder_ffn_dim"]
-            )
-            for i in range(config["encoder_layers"])
-        ]
+        sizes = config["encoder_attention_heads"], config["encoder_ffn_dim"]
+        count = config["encoder_layers"]
+        self._layers = [_EncoderLayer(load, f"{name}.layers.{i}", *sizes) for i in range(count)]
         self._norm = load.norm(f"{name}.layer_norm")
 
     def __call__(self, features: Tensor) -> Tensor:
@@ -153,12 +150,9 @@ class _Decoder:
             table = load.matrix("proj_out", config["vocab_size"], width)
         self._head = backend.linear(table)
         self._positions = backend.place(load.matrix(f"{name}.embed_positions", self.max_tokens, width))
-        self._layers = [
-            _DecoderLayer(
-                load, f"{name}.layers.{i}", config["decoder_attention_heads"], config["decoder_ffn_dim"]
-            )
-            for i in range(config["decoder_layers"])
-        ]
+        sizes = config["decoder_attention_heads"], config["decoder_ffn_dim"]
+        count = config["decoder_layers"]
+        self._layers = [_DecoderLayer(load, f"{name}.layers.{i}", *sizes) for i in range(count)]
         self._norm = load.norm(f"{name}.layer_norm")
 
     def start(self, encoded: Tensor) -> DecoderState:

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import WhisperFeatureExtractor
 
@@ -13,9 +14,6 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.encoder_loader import load_encoder
-
-if TYPE_CHECKING:  # It imports PyAV, and a family must load without that.
-    from tutti_runtime.media.audio import Samples
 
 _HOP = 160
 # Anything shorter would leave no token after the encoder's strides.
@@ -27,7 +25,7 @@ class AudioEncoderProtocol(Protocol):
     @property
     def tokens_per_second(self) -> float: ...
 
-    def __call__(self, samples: "Samples") -> Iterator[Tensor]:
+    def __call__(self, samples: NDArray[np.float32]) -> Iterator[Tensor]:
         """The embeddings, chunk by chunk."""
 
 
@@ -51,7 +49,7 @@ class AudioEncoder:
         self._extractor = WhisperFeatureExtractor(feature_size=sizes.num_mel_bins)
         self._window = getattr(sizes, "n_window_infer", 2 * sizes.n_window)
 
-    def __call__(self, samples: "Samples") -> Iterator[Tensor]:
+    def __call__(self, samples: NDArray[np.float32]) -> Iterator[Tensor]:
         """No attention crosses a window, so a cut there changes nothing."""
         mel, place = self._mel(samples), self._backend.place
         step = self._window * math.ceil(_CHUNK_FRAMES / self._window)
@@ -60,7 +58,7 @@ class AudioEncoder:
             output = self._module(place(chunk), feature_lens=place(torch.tensor([chunk.shape[1]])))
             yield output.last_hidden_state[:, None].cpu()
 
-    def _mel(self, samples: "Samples") -> Tensor:
+    def _mel(self, samples: NDArray[np.float32]) -> Tensor:
         samples = np.pad(samples, (0, max(0, _MIN_SAMPLES - len(samples))))
         frames = len(samples) // _HOP
         if self._pads_with_silence:

@@ -20,6 +20,7 @@ class _HasSize(Protocol):
 
 
 V = TypeVar("V", bound=_HasSize)
+_Compute = Callable[[Cancelled], Awaitable[V]]
 
 
 @dataclass
@@ -38,7 +39,7 @@ class MediaCache:
         self._entries: OrderedDict[Hashable, tuple[_HasSize, int]] = OrderedDict()
         self._pending: dict[Hashable, _Pending] = {}
 
-    async def get(self, key: Hashable, compute: Callable[[Cancelled], Awaitable[V]]) -> V:
+    async def get(self, key: Hashable, compute: _Compute[V]) -> V:
         """The value for `key`, computed once for all concurrent callers.
 
         If every caller is cancelled, so is `compute`. Its argument then returns True, which tells its worker
@@ -51,7 +52,7 @@ class MediaCache:
         pending = self._pending.get(key)
         if pending is None or pending.task.done():
             abandoned = threading.Event()
-            task = asyncio.create_task(self._compute(key, compute, abandoned.is_set))
+            task = asyncio.create_task(self._run(key, compute, abandoned.is_set))
             pending = self._pending[key] = _Pending(task, abandoned)
         pending.waiters += 1
         try:
@@ -59,9 +60,7 @@ class MediaCache:
         finally:
             self._remove_waiter(key, pending)
 
-    async def _compute(
-        self, key: Hashable, compute: Callable[[Cancelled], Awaitable[V]], cancelled: Cancelled
-    ) -> V:
+    async def _run(self, key: Hashable, compute: _Compute[V], cancelled: Cancelled) -> V:
         value = await compute(cancelled)
         if not cancelled():  # Work that was told to stop may have returned only a part.
             self._store(key, value)

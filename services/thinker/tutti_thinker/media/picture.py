@@ -1,6 +1,7 @@
 """Decodes a picture file into patches."""
 
 import contextlib
+import functools
 import io
 from collections.abc import Iterator
 
@@ -18,6 +19,7 @@ MAX_PIXELS = 160_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _REMEDY = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file."
 _CODE = "invalid_image"
+_invalid = functools.partial(InvalidRequestError, code=_CODE)
 # The transform that makes a picture upright, for each EXIF orientation. 5 to 8 swap width and height.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -108,7 +110,3 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     peak = float(values.max())
     white = next((level for level in (1, 255, 65535) if peak <= level), peak)
     return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
-
-
-def _invalid(message: str) -> InvalidRequestError:
-    return InvalidRequestError(message, code=_CODE)

@@ -12,6 +12,7 @@ from tutti_runtime.media.audio import Samples, survey_audio
 from tutti_runtime.media.cancel import Cancelled
 from tutti_runtime.media.container import MAX_HOURS
 from tutti_runtime.stage.meter import meter
+from tutti_thinker.media import SAMPLE_RATE
 
 T = TypeVar("T")
 
@@ -37,13 +38,7 @@ class Workers:
 
     @contextlib.asynccontextmanager
     async def decoded(
-        self,
-        data: bytes,
-        rate: int,
-        cancelled: Cancelled,
-        *,
-        start: float | None = None,
-        max_seconds: float | None = None,
+        self, data: bytes, cancelled: Cancelled, start: float | None = None, max_seconds: float | None = None
     ) -> AsyncIterator[Samples]:
         """A recording's samples. A small file can decode to hours, so it waits for the memory budget."""
         sound = await self.run(lambda: survey_audio(data, start, max_seconds, cancelled))
@@ -53,7 +48,7 @@ class Workers:
             await self._freed.wait()
         self._free_seconds -= seconds
         try:
-            yield await self.run(lambda: sound.decode(rate, cancelled))
+            yield await self.run(lambda: sound.decode(SAMPLE_RATE, cancelled))
         finally:
             self._free_seconds += seconds
             self._freed.set()

@@ -37,12 +37,7 @@ class Detokenizer:
     """Holds text back while it is not yet parsed, or may be part of a character or of a stop string."""
 
     def __init__(
-        self,
-        tokenizer: ChatTokenizer,
-        stops: Sequence[str],
-        prompt: Sequence[int],
-        parse_tools: bool,
-        seed: int,
+        self, tokenizer: ChatTokenizer, stops: Sequence[str], prompt: list[int], parse_tools: bool, seed: int
     ) -> None:
         self._tokenizer = tokenizer
         self._stops = list(stops)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.prompt.chat_template import ToolCallFormat
+from tutti_thinker.prompt.chat_template import CallFormat
 from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 
@@ -29,15 +29,18 @@ class ParsedToken:
     calls: Sequence[ToolCall] = ()
 
 
+_HIDDEN = ParsedToken(TokenKind.HIDDEN)
+
+
 class OutputParser:
     """Returns each token once, in order. Only blank lines and the tokens of an open call are held."""
 
     def __init__(self, tokenizer: ChatTokenizer, prompt: Sequence[int], parse_tools: bool) -> None:
-        call_format = tokenizer.tool_call_format if parse_tools else None
+        call_format = tokenizer.call_format if parse_tools else None
         self._think, self._end_think = _tags(tokenizer, "think")
-        tagged = call_format is ToolCallFormat.TAGGED
+        tagged = call_format is CallFormat.TAGGED
         self._call, self._end_call = _tags(tokenizer, "tool_call") if tagged else (None, None)
-        self._may_be_bare_call = call_format is ToolCallFormat.BARE
+        self._may_be_bare_call = call_format is CallFormat.BARE
         self._holds_blanks = self._think is not None or self._call is not None
         self._thinking = self._after_tag = self._ends_in_reasoning(prompt, tokenizer)
         self._blanks: list[bytes] = []
@@ -51,7 +54,7 @@ class OutputParser:
             if self._has_content:  # A reply that only mentions the tag must stay content.
                 return self._add_text(data, TokenKind.WRITTEN)
             self._thinking = token == self._think
-            return [*self._drop_blanks_at_tag(), ParsedToken(TokenKind.HIDDEN)]
+            return [*self._drop_blanks_at_tag(), _HIDDEN]
         if not self._thinking and (token == self._call or self._begins_bare_call(data)):
             before = [*self._close_call(closed=False), *self._drop_blanks_at_tag()]
             self._open_call.append(data)
@@ -69,7 +72,7 @@ class OutputParser:
         if not data.strip():
             if self._after_tag:
                 self._needs_newline |= self._has_content and bool(data)
-                return [ParsedToken(TokenKind.HIDDEN)]
+                return [_HIDDEN]
             if self._blanks or (self._holds_blanks and b"\n" in data):
                 self._blanks.append(data)
                 return []
@@ -92,7 +95,7 @@ class OutputParser:
         blanks, self._blanks = self._blanks, []
         self._needs_newline |= self._has_content and bool(blanks)
         self._after_tag = True
-        return [ParsedToken(TokenKind.HIDDEN)] * len(blanks)
+        return [_HIDDEN] * len(blanks)
 
     def _begins_bare_call(self, data: bytes) -> bool:
         at_start = not (self._has_content or self._open_call)
@@ -103,10 +106,7 @@ class OutputParser:
         tokens, self._open_call = self._open_call, []
         body = tokens if self._call is None else tokens[1:-1]
         if closed and (calls := _parse_calls(b"".join(body).decode(errors="replace"))):
-            return [
-                *[ParsedToken(TokenKind.HIDDEN)] * (len(tokens) - 1),
-                ParsedToken(TokenKind.HIDDEN, calls=calls),
-            ]
+            return [_HIDDEN] * (len(tokens) - 1) + [ParsedToken(TokenKind.HIDDEN, calls=calls)]
         return [self._text(data, TokenKind.WRITTEN) for data in tokens]
 
     def _ends_in_reasoning(self, prompt: Sequence[int], tokenizer: ChatTokenizer) -> bool:

@@ -20,7 +20,7 @@ _CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "a
 _CALL_TAGS = {"<tool_call>", "</tool_call>"}
 
 
-class ToolCallFormat(enum.Enum):
+class CallFormat(enum.Enum):
     """How a model writes a tool call. Each value matches the probe's call, as such a template renders it."""
 
     TAGGED = r'<tool_call>\s*\{"name": "probe", "arguments": \{"a": 1\}\}\s*</tool_call>'
@@ -34,13 +34,10 @@ class ChatTemplate:
         self._tokenizer, self._source = tokenizer, source
         history: list[Json] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
         called = self._probe(history, tools=[{"type": "function", "function": _PROBE}])
-        self.tool_call_format = next((form for form in ToolCallFormat if re.search(form.value, called)), None)
+        self.call_format = next((form for form in CallFormat if re.search(form.value, called)), None)
         # A reply is parsed token by token, so each tag must be a single token.
-        if (
-            self.tool_call_format is ToolCallFormat.TAGGED
-            and not tokenizer.get_added_vocab().keys() >= _CALL_TAGS
-        ):
-            self.tool_call_format = None
+        if self.call_format is CallFormat.TAGGED and not tokenizer.get_added_vocab().keys() >= _CALL_TAGS:
+            self.call_format = None
         thinking, direct = (self._probe([_QUESTION], **_thinking_variables(on)) for on in (True, False))
         self._can_toggle_thinking = thinking != direct
         self._always_thinks = direct.rstrip().endswith("<think>")
@@ -63,7 +60,7 @@ class ChatTemplate:
 
     def _check_tools(self, messages: list[Json], tools: Sequence[Json]) -> None:
         in_history = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        if self.tool_call_format is None and (tools or in_history):
+        if self.call_format is None and (tools or in_history):
             raise InvalidRequestError(
                 "This model's chat template has no tools, or none in Qwen's or Llama 3's form. Leave out "
                 "tools, tool_calls and tool messages, or serve a model that calls tools.",

@@ -70,11 +70,11 @@ def marker_ids(config: dict[str, Any], *kinds: str) -> dict[str, Markers]:
             raise SetupError(f"The model's config.json lacks {name}_token_id. Download it again.")
         return int(found)
 
-    prefixes = {kind: "audio" if kind == "audio" else "vision" for kind in kinds}
-    return {
-        kind: Markers([read(f"{prefix}_start")], read(kind), [read(f"{prefix}_end")])
-        for kind, prefix in prefixes.items()
-    }
+    def markers(kind: str) -> Markers:
+        prefix = "audio" if kind == "audio" else "vision"
+        return Markers([read(f"{prefix}_start")], read(kind), [read(f"{prefix}_end")])
+
+    return {kind: markers(kind) for kind in kinds}
 
 
 @dataclass
@@ -96,9 +96,8 @@ class PromptRows:
         length = len(self.ids)
         inputs = {"ids": integers([*self.ids[start:stop], *sequence[max(start, length) : stop]])}
         if self.positions is not None:
-            later = (
-                torch.arange(max(start, length), max(stop, length)) - length + 1 + self.positions[-1].max()
-            )
+            steps = torch.arange(max(start, length), max(stop, length)) - length + 1
+            later = steps + self.positions[-1].max()
             inputs["positions"] = torch.cat([self.positions[start:stop], later[:, None].expand(-1, 3)])
         return inputs
 
@@ -153,15 +152,13 @@ class _Builder:
         if item.visual:
             ids = timeline.markers["video" if item.is_video else "image"]
             tracks.append((item.visual, ids, self._grid_positions(item.visual)))
-        if item.audio:
-            tracks.append(
-                (item.audio, timeline.markers["audio"], _linear_positions(len(item.audio.embeddings)))
-            )
-        self.add_text([i for _, ids, _ in tracks for i in ids.before], coincide=timeline.markers_coincide)
+        if audio := item.audio:
+            tracks.append((audio, timeline.markers["audio"], _linear_positions(len(audio.embeddings))))
+        before = [i for _, ids, _ in tracks for i in ids.before]
+        after = [i for _, ids, _ in reversed(tracks) for i in ids.after]
+        self.add_text(before, coincide=timeline.markers_coincide)
         self._add_tracks(tracks)
-        self.add_text(
-            [i for _, ids, _ in reversed(tracks) for i in ids.after], coincide=timeline.markers_coincide
-        )
+        self.add_text(after, coincide=timeline.markers_coincide)
 
     def _add_tracks(self, tracks: list[tuple[Features, Markers, Tensor]]) -> None:
         """Merges them by time. On a tie the picture comes first."""

@@ -83,15 +83,11 @@ class MediaEncoder:
 
         async def compute(cancelled: Cancelled) -> Features:
             assert self.audio
-            seconds = self.max_tokens / self.audio.tokens_per_second
+            limit = self.max_tokens / self.audio.tokens_per_second
             start = file.info.start if file.info else None
-            decoding = self.workers.decoded(
-                file.data, SAMPLE_RATE, cancelled, start=start, max_seconds=seconds
-            )
-            async with decoding as samples:
-                return Features(
-                    key, await self._joined(self.audio(samples)), seconds=len(samples) / SAMPLE_RATE
-                )
+            async with self.workers.decoded(file.data, cancelled, start, max_seconds=limit) as samples:
+                embeddings = await self._joined(self.audio(samples))
+                return Features(key, embeddings, seconds=len(samples) / SAMPLE_RATE)
 
         return await self.cache.get(key, compute)
 

@@ -43,7 +43,7 @@ class PromptProcessor:
     tokenizer: ChatTokenizer
     vocabulary_size: int
     max_model_len: int
-    media_encoder: MediaEncoder
+    encoder: MediaEncoder
     timeline: Timeline | None
     item_limits: Mapping[str, int]
     around_pictures: str = ""
@@ -51,7 +51,7 @@ class PromptProcessor:
     @property
     def inputs(self) -> list[Modality.ValueType]:
         own = self.timeline.markers if self.timeline else {}
-        takes = {*own, "audio"} if self.media_encoder.transcriber else own
+        takes = {*own, "audio"} if self.encoder.transcriber else own
         return [MODALITY_TEXT, *(modality for modality, kind in _KINDS.items() if kind in takes)]
 
     async def process(self, prompt: Prompt) -> ProcessedPrompt:
@@ -93,11 +93,7 @@ class PromptProcessor:
                 param="messages",
                 code="unsupported_modality",
             )
-        if (
-            media.modality == MODALITY_VIDEO
-            and media.options.use_audio_in_video
-            and not self.media_encoder.audio
-        ):
+        if media.modality == MODALITY_VIDEO and media.options.use_audio_in_video and not self.encoder.audio:
             raise InvalidRequestError(
                 "This model cannot hear a video's sound track. Leave out use_audio_in_video, and send the "
                 "file again as audio.",
@@ -165,10 +161,10 @@ class PromptProcessor:
     async def _attach(self, media: Media, path: str, result: ProcessedPrompt) -> str | int:
         """A recording's transcript, or else the attachment's number."""
         with _errors_at(path):
-            file = await self.media_encoder.open(media, is_video=media.modality == MODALITY_VIDEO)
+            file = await self.encoder.open(media, is_video=media.modality == MODALITY_VIDEO)
             attachment = _Attachment(path, file, is_visual=media.modality != MODALITY_AUDIO)
-            if not attachment.is_visual and not self.media_encoder.audio:
-                result.transcripts.append(await self.media_encoder.transcript(file))
+            if not attachment.is_visual and not self.encoder.audio:
+                result.transcripts.append(await self.encoder.transcript(file))
                 if not result.transcripts[-1]:
                     message = f"{path}: No speech was heard in this recording. Check the microphone."
                     result.notices.append(Notice(code="no_speech", message=message))
@@ -177,7 +173,7 @@ class PromptProcessor:
                 message = f"{path}: The video has no sound track, so only its picture was used."
                 result.notices.append(Notice(code="no_sound_track", message=message))
             elif not attachment.is_visual or (file.info and media.options.use_audio_in_video):
-                attachment.audio = await self.media_encoder.encode_audio(file)
+                attachment.audio = await self.encoder.encode_audio(file)
         result.attachments.append(attachment)
         self.check_length(_audio_tokens(result), "over ")
         return len(result.attachments) - 1
@@ -185,19 +181,14 @@ class PromptProcessor:
     async def _items(self, text_tokens: int, result: ProcessedPrompt) -> list[MediaItem]:
         fixed = _audio_tokens(result) + _MARKERS_PER_ITEM * len(result.attachments)
         plans = await self._plans(self._media_budget(text_tokens) - fixed, result)
-        self.check_length(
-            text_tokens + _audio_tokens(result) + sum(p.tokens for p in plans.values()),
-            "over " * bool(plans),
-        )
+        media_tokens = _audio_tokens(result) + sum(plan.tokens for plan in plans.values())
+        self.check_length(text_tokens + media_tokens, "over " if plans else "")
         items = []
         for number, attachment in enumerate(result.attachments):
+            file, plan = attachment.file, plans.get(number)
             with _errors_at(attachment.path):
-                visual = (
-                    await self.media_encoder.encode_visual(attachment.file, plans[number])
-                    if number in plans
-                    else None
-                )
-            items.append(MediaItem(visual, attachment.audio, is_video=attachment.file.info is not None))
+                visual = await self.encoder.encode_visual(file, plan) if plan else None
+            items.append(MediaItem(visual, attachment.audio, is_video=file.info is not None))
         return items
 
     def _media_budget(self, text_tokens: int) -> int:
@@ -214,21 +205,18 @@ class PromptProcessor:
         least, plans = {}, {}
         for number, attachment in visuals.items():
             with _errors_at(attachment.path):
-                plans[number], _ = await self.media_encoder.plan(attachment.file, None)
-                least[number], _ = await self.media_encoder.plan(attachment.file, 1)
+                plans[number], _ = await self.encoder.plan(attachment.file, None)
+                least[number], _ = await self.encoder.plan(attachment.file, 1)
         if sum(plan.tokens for plan in plans.values()) <= budget:
             return plans
         # Items whose size the request sets go first, since they cannot be reduced.
         order = sorted(visuals, key=lambda n: (least[n].tokens < plans[n].tokens, plans[n].tokens))
         for done, number in enumerate(order):
-            plans[number], reduced = await self.media_encoder.plan(
-                visuals[number].file, max(1, budget // (len(order) - done))
-            )
+            attachment, share = visuals[number], max(1, budget // (len(order) - done))
+            plans[number], reduced = await self.encoder.plan(attachment.file, share)
             budget -= plans[number].tokens
             if reduced:
-                result.notices.append(
-                    Notice(code="media_reduced", message=f"{visuals[number].path}: {reduced}")
-                )
+                result.notices.append(Notice(code="media_reduced", message=f"{attachment.path}: {reduced}"))
         return plans
 
 

@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.prompt.chat_template import (
-    ChatTemplate,
-    Json,
-    ToolCallFormat,
-    json_object,
-    template_source,
-)
+from tutti_thinker.prompt.chat_template import CallFormat, ChatTemplate, Json, json_object, template_source
 
 logger = logging.getLogger(__name__)
 
@@ -49,10 +43,8 @@ class ChatTokenizer:
     # SentencePiece marks a first word with a space that is not part of the text.
     drops_first_space = False
     longest_token = 1
-    tool_call_format: ToolCallFormat | None = None
-
-    def __init__(self) -> None:
-        self.end_ids: set[int] = set()
+    call_format: CallFormat | None = None
+    end_ids: Set[int] = frozenset()
 
     def encode_chat(
         self, turns: Sequence[Turn], tools: Sequence[str] = (), enable_thinking: bool | None = None
@@ -89,12 +81,11 @@ class HfChatTokenizer(ChatTokenizer):
         self.drops_first_space = not self._byte_level
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
-        self.tool_call_format = self._template.tool_call_format
+        self.call_format = self._template.call_format
         self._added = tokenizer.get_added_tokens_decoder()
-        control = (
-            t.content for t in self._added.values() if t.special or _UNMARKED_SPECIAL.fullmatch(t.content)
-        )
-        specials = sorted(control, key=len, reverse=True)
+        added = self._added.values()
+        specials = [t.content for t in added if t.special or _UNMARKED_SPECIAL.fullmatch(t.content)]
+        specials.sort(key=len, reverse=True)
         self._plain_ids = {text: self.encode_text(text) for text in specials}
         self._special_text = re.compile("|".join(map(re.escape, specials)) or "(?!)")
 
@@ -102,15 +93,15 @@ class HfChatTokenizer(ChatTokenizer):
         self, turns: Sequence[Turn], tools: Sequence[str] = (), enable_thinking: bool | None = None
     ) -> list[int]:
         """Only the template can make a special token. One that a user wrote stays text."""
-        placeholders = _Placeholders(self._special_text, self._plain_ids)
-        messages = [_message(turn, f"messages[{n}]", placeholders) for n, turn in enumerate(turns)]
+        escaper = _Escaper(self._special_text, self._plain_ids)
+        messages = [_message(turn, f"messages[{n}]", escaper) for n, turn in enumerate(turns)]
         functions = [
-            placeholders.escape(json_object(tool, f"tools[{n}]", "tools")) for n, tool in enumerate(tools)
+            escaper.escape(json_object(tool, f"tools[{n}]", "tools")) for n, tool in enumerate(tools)
         ]
-        pieces = self._template.render(messages, functions, enable_thinking).split(placeholders.delimiter)
+        pieces = self._template.render(messages, functions, enable_thinking).split(escaper.delimiter)
         ids: list[int] = []
         for index, piece in enumerate(pieces):
-            ids += placeholders.ids[int(piece)] if index % 2 else _encode(self._tokenizer, piece)
+            ids += escaper.ids[int(piece)] if index % 2 else _encode(self._tokenizer, piece)
         if sum(token < 0 for token in ids) != sum(isinstance(p, int) for turn in turns for p in turn.parts):
             raise InvalidRequestError(
                 "The model's chat template has no place for some of the media. Put it in a user's message.",
@@ -140,8 +131,8 @@ class HfChatTokenizer(ChatTokenizer):
         return token in self._added and self._added[token].special
 
 
-class _Placeholders:
-    """Strings that pass through a template unchanged, and the ids that replace each afterwards."""
+class _Escaper:
+    """Hides media and users' special tokens from a template, as placeholders that become ids afterwards."""
 
     def __init__(self, special_text: re.Pattern[str], plain_ids: dict[str, list[int]]) -> None:
         self._special_text, self._plain_ids = special_text, plain_ids
@@ -149,7 +140,7 @@ class _Placeholders:
         self.delimiter = f"z{secrets.token_hex(8)}"
         self.ids: list[list[int]] = []
 
-    def add(self, ids: list[int]) -> str:
+    def placeholder(self, ids: list[int]) -> str:
         self.ids.append(ids)
         return f"{self.delimiter}{len(self.ids) - 1}{self.delimiter}"
 
@@ -160,28 +151,24 @@ class _Placeholders:
                 f"A tool or a call nests more than {_MAX_JSON_DEPTH} deep. Flatten it.", param="tools"
             )
         if isinstance(value, str):
-            return self._special_text.sub(lambda match: self.add(self._plain_ids[match[0]]), value)
+            return self._special_text.sub(lambda match: self.placeholder(self._plain_ids[match[0]]), value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item, depth + 1) for key, item in value.items()}
         return [self.escape(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 
-def _message(turn: Turn, where: str, placeholders: _Placeholders) -> Json:
+def _message(turn: Turn, where: str, escaper: _Escaper) -> Json:
     content = ""
     # Neighbouring texts are joined first, as together they may spell a special token.
     for is_text, run in itertools.groupby(turn.parts, lambda part: isinstance(part, str)):
         parts: list[Any] = list(run)
-        content += (
-            placeholders.escape("".join(parts))
-            if is_text
-            else placeholders.add([-1 - number for number in parts])
-        )
+        content += escaper.escape("".join(parts)) if is_text else escaper.placeholder([-1 - n for n in parts])
     message: Json = {"role": turn.role, "content": content}
     if turn.tool_calls:
         calls = [_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(turn.tool_calls)]
-        message["tool_calls"] = placeholders.escape(calls)
+        message["tool_calls"] = escaper.escape(calls)
     if turn.tool_call_id:
-        message["tool_call_id"] = placeholders.escape(turn.tool_call_id)
+        message["tool_call_id"] = escaper.escape(turn.tool_call_id)
     return message
 
 
@@ -207,9 +194,8 @@ def _load_hf_tokenizer(files: ModelFiles, config: Json) -> PreTrainedTokenizerFa
     is_qwen = str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
     # Qwen3-Omni has no tokenizer.json, and only Qwen's class knows how its text is split.
     in_parts = is_qwen and not files.find("tokenizer.json")
-    path, *_ = [
-        files.get(name) for name in (("vocab.json", "merges.txt") if in_parts else ("tokenizer.json",))
-    ]
+    required = ("vocab.json", "merges.txt") if in_parts else ("tokenizer.json",)
+    path, *_ = map(files.get, required)
     try:
         if is_qwen:
             qwen: PreTrainedTokenizerFast = Qwen2Tokenizer.from_pretrained(path.parent, local_files_only=True)
@@ -217,12 +203,9 @@ def _load_hf_tokenizer(files: ModelFiles, config: Json) -> PreTrainedTokenizerFa
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower.
         raise SetupError(f"{path} is not a tokenizer ({error}). Download it again.") from error
-    names = {name: _content(config[name]) for name in _TEMPLATE_TOKENS if config.get(name)}
+    given = {name: config[name] for name in _TEMPLATE_TOKENS if config.get(name)}
+    names = {name: token if isinstance(token, str) else token["content"] for name, token in given.items()}
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
-
-
-def _content(token: str | dict[str, str]) -> str:
-    return token if isinstance(token, str) else token["content"]
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> list[int]:

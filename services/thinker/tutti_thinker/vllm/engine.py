@@ -109,11 +109,8 @@ class VllmEngine:
                     send(output)
             await asyncio.Future()  # The last step's states can follow its tokens. `stream` cancels this.
         except Exception as error:
-            send(
-                UnavailableError("vLLM's engine has died. Try again.")
-                if self._llm.errored
-                else _as_tutti_error(error)
-            )
+            died = UnavailableError("vLLM's engine has died. Try again.")
+            send(died if self._llm.errored else _as_tutti_error(error))
         finally:
             del self._readers[name]
 

@@ -25,7 +25,7 @@ from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend
 from tutti_runtime.layers.rotary import Rotary
 from tutti_thinker.family import is_decoders
-from tutti_thinker.vllm import multimodal
+from tutti_thinker.vllm.multimodal import ItemInfo, NoDummies, NoProcessor, prompt_positions, unpacked
 from tutti_thinker.vllm.states_connector import STATES_LAYER
 
 _compiled = support_torch_compile(dynamic_arg_dims={"positions": -1, "inputs_embeds": 0})
@@ -63,7 +63,7 @@ class _Blocks:
 
     def forward(self, positions: Tensor, inputs_embeds: Tensor) -> tuple[Tensor, Tensor]:
         """The final hidden states after the norm, and those of layer `keep`."""
-        angles = self.rotary(multimodal.unpacked(positions))
+        angles = self.rotary(unpacked(positions))
         x, residual, kept = inputs_embeds, None, None
         for index, layer in enumerate(self.layers):
             x, residual = layer(angles, x, residual)
@@ -85,9 +85,7 @@ class _ExpertBlocks(_Blocks, Qwen3MoeModel):
     pass
 
 
-@MULTIMODAL_REGISTRY.register_processor(
-    multimodal.NoProcessor, info=multimodal.ItemInfo, dummy_inputs=multimodal.NoDummies
-)
+@MULTIMODAL_REGISTRY.register_processor(NoProcessor, info=ItemInfo, dummy_inputs=NoDummies)
 class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
@@ -112,7 +110,7 @@ class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
     def get_mrope_input_positions(
         self, input_tokens: list[int], mm_features: list[Any]
     ) -> tuple[Tensor, np.int64]:
-        return multimodal.prompt_positions(len(input_tokens), mm_features)
+        return prompt_positions(len(input_tokens), mm_features)
 
     def embed_multimodal(self, rows: Iterable[Tensor], **_: object) -> list[Tensor]:
         """Each item as [rows, hidden * (1 + additions)]. Audio has no additions."""

@@ -66,7 +66,7 @@ def test_greedy_tokens(whisper, reference, processor, language, prompt, timestam
         max_new_tokens=30,
     )[0].tolist()
     tokenizer = whisper._tokenizer
-    options = DecodingOptions(language, tokenizer.prompt_tokens(prompt), timestamps, lambda: False)
+    options = DecodingOptions(language, tokenizer.prompt_tokens(prompt), timestamps)
     tokens = whisper._window(samples, FULL, options).decode(0, None).tokens
     opening = [*options.prompt_tokens, tokenizer.start, *tokenizer.task_tokens(language, timestamps)]
     assert [*opening, *tokens, tokenizer.end][: len(expected)] == expected
@@ -77,7 +77,7 @@ def test_a_language_other_than_english_is_detected(whisper, reference, processor
     text = "Muchas gracias, señor. ¿Cómo está usted? ¿Dónde está la casa?"
     samples = decode_audio(encode(*spoken(text, language="es")))
     expected = processor.tokenizer.decode(reference.detect_language(features_of(processor, samples)))
-    window = whisper._window(samples, FULL, DecodingOptions("", [], False, lambda: False))
+    window = whisper._window(samples, FULL, DecodingOptions())
     assert f"<|{window.language}|>" == expected != "<|en|>"
 
 
@@ -132,7 +132,7 @@ def test_an_english_only_checkpoint(backend, special, tmp_path):
     whisper = Whisper(str(tmp_path), backend)
     samples = decode_audio(question("Hello."))
     for timestamps, opening in [(False, [50257, 50362]), (True, [50257])]:
-        window = whisper._window(samples, FULL, DecodingOptions("", [], timestamps, lambda: False))
+        window = whisper._window(samples, FULL, DecodingOptions(timestamps=timestamps))
         features = torch.from_numpy(np.array(whisper._extractor(samples, sampling_rate=16000).input_features))
         expected = model(features, decoder_input_ids=torch.tensor([opening])).logits[0, -1]
         np.testing.assert_allclose(window._prefill(), expected.detach(), atol=2e-3)

@@ -25,7 +25,7 @@ async def test_a_long_recording_waits_for_the_budget_and_a_short_one_does_not(ca
     workers, held = InOrder(select_backend(ComputeSettings(device="cpu")), max_audio_seconds=6), []
 
     async def hold(seconds):
-        async with workers.decoded(sound(seconds=seconds), RATE, never) as samples:
+        async with workers.decoded(sound(seconds=seconds), never) as samples:
             held.append(len(samples) / RATE)
             await asyncio.Event().wait()
 
@@ -42,5 +42,5 @@ async def test_a_long_recording_waits_for_the_budget_and_a_short_one_does_not(ca
     for task in (holder, waiter, short):
         task.cancel()
     await settle()
-    async with asyncio.timeout(60), workers.decoded(sound(seconds=5.5), RATE, never) as samples:
+    async with asyncio.timeout(60), workers.decoded(sound(seconds=5.5), never) as samples:
         assert len(samples) == 5.5 * RATE

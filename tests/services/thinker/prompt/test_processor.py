@@ -185,7 +185,7 @@ async def test_a_second_question_about_a_reduced_video_decodes_and_encodes_nothi
     thinker = thinker_of(QWEN3)
     processor, workers = prompt_processor(thinker, context=1600), Counting(thinker.backend)
     processor = dataclasses.replace(
-        processor, media_encoder=dataclasses.replace(processor.media_encoder, workers=workers)
+        processor, encoder=dataclasses.replace(processor.encoder, workers=workers)
     )
     video = media("video", small_video(frames=48, sound_seconds=12), use_audio_in_video=True)
     first = await processor.process(asking(video, "What?"))

@@ -35,14 +35,13 @@ class MiniMindThinker(ThinkerFamily):
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
         settings, backend = self.settings, self.backend
-        audio_width, vision_width = config["audio_hidden_size"], config["image_hidden_size"]
+        audio_width, image_width = config["audio_hidden_size"], config["image_hidden_size"]
+        # The audio projector and the vision projector.
         self.project_sound = self._projector(checkpoint, "audio_proj.mlp", audio_width)
-        self.project_sight = self._projector(checkpoint, "vision_proj.mlp", vision_width)
+        self.project_sight = self._projector(checkpoint, "vision_proj.mlp", image_width)
         self.audio = SenseVoiceEncoder(settings.audio_encoder, audio_width, self.project_sound, backend)
         tokens = config["image_token_len"]
-        self.vision = SiglipEncoder(
-            settings.vision_encoder, tokens, vision_width, self.project_sight, backend
-        )
+        self.vision = SiglipEncoder(settings.vision_encoder, tokens, image_width, self.project_sight, backend)
         self.timeline = Timeline(
             {kind: Markers([], config[f"{kind}_ids"][0], []) for kind in ("image", "audio")}
         )

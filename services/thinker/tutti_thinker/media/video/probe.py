@@ -1,6 +1,7 @@
 """A video's metadata, from its packets and first frame, since headers are often incomplete or wrong."""
 
 import contextlib
+import functools
 import itertools
 import struct
 from array import array
@@ -31,6 +32,7 @@ Integers = NDArray[np.int64]
 
 MAX_FRAMES = MAX_HOURS * 3600 * 120
 _CODE = "invalid_video"
+invalid_video = functools.partial(InvalidRequestError, code=_CODE)
 _REMEDY = "Send an mp4, mov, webm, mkv, avi or GIF file."
 _TRUNCATED = "The video is truncated: it ends in the middle of its data. Check that the whole file was sent."
 # These store the order of decoding, from which FFmpeg can only guess when each frame is shown.
@@ -115,10 +117,6 @@ def open_video(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 def all_frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     for packet in itertools.chain(read_packets(container, stream), [None]):
         yield from decoded(stream, packet)
-
-
-def invalid_video(message: str) -> InvalidRequestError:
-    return InvalidRequestError(message, code=_CODE)
 
 
 def _first_frame(container: InputContainer, stream: av.VideoStream) -> av.VideoFrame:
