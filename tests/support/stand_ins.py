@@ -23,7 +23,7 @@ from tutti.v1.talker_pb2 import TalkResponse, TalkStart
 from tutti.v1.thinker_pb2 import ThinkResponse, ThinkStart
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage, host
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.watchdog import Patience
 
 SAMPLES = 2400

@@ -11,7 +11,7 @@ from triton.runtime import driver
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Layout
-from tutti_runtime.backends.cuda.fused import FusedBackend
+from tutti_runtime.backends.cuda.triton_ops import FusedBackend
 from tutti_runtime.doctor.conformance import CHECKS, run_checks
 
 OPERATIONS = {*vars(FusedBackend), "experts", "capture"}

@@ -9,13 +9,13 @@ from torch import Tensor
 from tutti.errors import TuttiError
 from tutti.v1.stage_pb2 import StageLoad
 from tutti_runtime.backends import Backend
-from tutti_runtime.engine.blocks import BlockPool
+from tutti_runtime.engine.block_pool import BlockPool
+from tutti_runtime.engine.cache_sizing import size_cache
+from tutti_runtime.engine.model_runner import Runner
 from tutti_runtime.engine.request import AnyRequest, Model, Predictor
-from tutti_runtime.engine.runner import Runner
 from tutti_runtime.engine.sampler import OVERFLOWED, SampleSpec, sample
 from tutti_runtime.engine.scheduler import Scheduler, Span
-from tutti_runtime.engine.sizing import size_cache
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 
 _DEFAULT_MAX_SEQUENCES = 64
 

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tutti_runtime.engine.blocks import BlockPool, digest
+from tutti_runtime.engine.block_pool import BlockPool, digest
 
 
 class Sequence:

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from tutti.v1.stage_pb2 import StageLoad
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 
 logger = logging.getLogger(__name__)
 

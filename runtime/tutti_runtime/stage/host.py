@@ -22,7 +22,7 @@ from tutti.settings import StageSettings
 from tutti.shutdown import DRAINING, Shutdown
 from tutti.v1 import stage_pb2_grpc
 from tutti.v1.stage_pb2 import DescribeRequest, DescribeResponse, StageInfo, StageLoad
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.metrics import Monitor
 from tutti_runtime.stage.watchdog import Patience, watch
 

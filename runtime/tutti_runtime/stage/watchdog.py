@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tests.support.tiny import random_prompt, save_tiny
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
-from tutti_runtime.backends.cpu.native import NativeCpuBackend
+from tutti_runtime.backends.cpu.native_backend import NativeCpuBackend
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 

@@ -8,7 +8,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from tutti import seeds
 from tutti.sampling import with_defaults
 from tutti.v1.stage_pb2 import Sampling
-from tutti_runtime.backends.cpu.choice import choose
+from tutti_runtime.backends.cpu.sampling import choose
 from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, SampleSpec, race_noise, sample, sample_on_device
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tutti_runtime.engine.blocks import SCRATCH_BLOCK, BlockPool
+from tutti_runtime.engine.block_pool import SCRATCH_BLOCK, BlockPool
 from tutti_runtime.engine.scheduler import Scheduler, Sequence
 
 SIZE = 4

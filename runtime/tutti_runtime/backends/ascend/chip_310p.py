@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends.ascend.common import TILE, AscendBackend, AscendPlan, Cache, causal_mask
+from tutti_runtime.backends.ascend.base import TILE, AscendBackend, AscendPlan, Cache, causal_mask
 from tutti_runtime.backends.base import Backend
 
 _FRACTAL_NZ = 29

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends.ascend.common import AscendBackend, AscendPlan, Cache, causal_mask, joined
-from tutti_runtime.backends.ascend.replay import AscendGraphs
+from tutti_runtime.backends.ascend.base import AscendBackend, AscendPlan, Cache, causal_mask, joined
+from tutti_runtime.backends.ascend.graphs import AscendGraphs
 from tutti_runtime.backends.base import Kv
 
 logger = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.backends.cpu.build import load_kernels
-from tutti_runtime.backends.cpu.native import NativeCpuBackend
-from tutti_runtime.backends.cpu.stock import StockCpuBackend
+from tutti_runtime.backends.cpu.native_backend import NativeCpuBackend
+from tutti_runtime.backends.cpu.torch_backend import StockCpuBackend
 
 
 def cpu_backend(device: str, settings: ComputeSettings, core_share: float = 1.0) -> Backend:

@@ -5,8 +5,8 @@
 // A cache `in_pairs` holds bfloat16, and is half as large. Each four bytes hold two neighbours along the
 // first of those axes, which one instruction multiplies.
 #pragma once
-#include "narrow.h"
-#include "pool.h"
+#include "low_precision.h"
+#include "thread_pool.h"
 
 #define BLOCK 16   // Rows in a block of the cache.
 #define QUERIES 6  // Computed at once, each with VECS vectors of sums.

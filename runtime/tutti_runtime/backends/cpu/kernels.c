@@ -3,8 +3,8 @@
 // Every output is summed in one fixed order, whatever else is in the batch and however many threads run.
 // So a row's result is the same to the bit alone, in a batch, in chunks, and after a cache hit.
 #include "attention.h"
-#include "product.h"
-#include "rows.h"
+#include "matmul.h"
+#include "norm_activation_rope.h"
 
 long panel_width(void) { return PANEL; }
 long reads_float16(void) { return READS_FLOAT16; }

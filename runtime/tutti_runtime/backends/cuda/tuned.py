@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tutti_runtime.backends.cuda import CudaBackend
-from tutti_runtime.backends.cuda.fused import FusedBackend
+from tutti_runtime.backends.cuda.triton_ops import FusedBackend
 from tutti_runtime.backends.graphs import Graphs
 
 

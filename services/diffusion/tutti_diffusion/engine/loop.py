@@ -8,7 +8,7 @@ from tutti.v1.stage_pb2 import StageLoad
 from tutti_diffusion.engine.picture import Picture
 from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 
 
 class StepLoop:

@@ -13,7 +13,7 @@ from torch import Tensor
 from tutti.errors import InvalidRequestError
 from tutti.v1.stage_pb2 import Credit
 from tutti.v1.talker_pb2 import TalkResponse
-from tutti_runtime.engine.blocks import content_key
+from tutti_runtime.engine.block_pool import content_key
 from tutti_runtime.engine.loop import Update
 from tutti_runtime.engine.request import Inputs, Request
 from tutti_runtime.stage.clock import Clock

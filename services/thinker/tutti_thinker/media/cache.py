@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
 
 from tutti_runtime.media.cancel import Cancelled
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 
 # Counted for each entry's key and objects, so that many tiny ones are bounded too.
 ENTRY_BYTES = 1024

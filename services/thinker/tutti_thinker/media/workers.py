@@ -11,7 +11,7 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.media.audio import Samples, survey_audio
 from tutti_runtime.media.cancel import Cancelled
 from tutti_runtime.media.container import MAX_HOURS
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 from tutti_thinker.media import SAMPLE_RATE
 
 T = TypeVar("T")

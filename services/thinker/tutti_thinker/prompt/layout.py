@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tutti.errors import SetupError
 from tutti_runtime.backends.base import integers
-from tutti_runtime.engine.blocks import content_key
+from tutti_runtime.engine.block_pool import content_key
 from tutti_runtime.engine.request import Inputs
 
 

@@ -25,7 +25,7 @@ from tutti.v1.stage_pb2 import StageLoad
 from tutti.v1.thinker_pb2 import ThinkResponse
 from tutti_runtime.engine.loop import Update
 from tutti_runtime.stage.frames import from_wire
-from tutti_runtime.stage.meter import meter
+from tutti_runtime.stage.load_meter import meter
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.output.reply import FRAME_ROWS, Reply
 from tutti_thinker.vllm import states_connector

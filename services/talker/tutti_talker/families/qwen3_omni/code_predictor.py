@@ -9,7 +9,7 @@ from torch import Tensor
 from tutti_runtime.backends.base import Backend, Layout, Plan
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import max_sequences
-from tutti_runtime.engine.runner import pad_rows
+from tutti_runtime.engine.model_runner import pad_rows
 from tutti_runtime.engine.sampler import SampleSpec, race_noise, sample_on_device
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import CachedDecoder, Decoder

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tutti_runtime.backends.ascend.common import AscendPlan
+from tutti_runtime.backends.ascend.base import AscendPlan
 from tutti_runtime.backends.base import Layout
 from tutti_runtime.backends.graphs import Graphs
 

@@ -9,7 +9,7 @@ import torch
 from tutti.errors import SetupError
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends.base import Backend, Layout
-from tutti_runtime.engine.blocks import SCRATCH_BLOCK
+from tutti_runtime.engine.block_pool import SCRATCH_BLOCK
 from tutti_runtime.engine.request import Model
 from tutti_runtime.engine.sampler import SampleSpec, sample
 from tutti_runtime.layers.decoder import CachedDecoder, Decoder

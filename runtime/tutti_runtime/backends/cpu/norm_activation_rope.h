@@ -1,6 +1,6 @@
 // Operations that treat each row alone.
 #pragma once
-#include "vector.h"
+#include "simd.h"
 
 // out = norm(x + residual) * weight, and sum = x + residual. Without a residual, out = norm(x) * weight.
 void rms_norm(const float *x, const float *residual, float *sum, float *out, const float *weight, long rows,

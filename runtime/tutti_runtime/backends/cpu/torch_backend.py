@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Chooser, Op
-from tutti_runtime.backends.cpu.choice import choose
+from tutti_runtime.backends.cpu.sampling import choose
 
 
 class StockCpuBackend(Backend):

@@ -252,7 +252,7 @@ class AscendBackend(Accelerator, ABC):
         return stretch
 
     def adapt(self, module: nn.Module) -> None:
-        from tutti_runtime.backends.ascend.stock import adapt  # It imports transformers.
+        from tutti_runtime.backends.ascend.hf_adapter import adapt  # It imports transformers.
 
         adapt(module, self)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
-from tutti_runtime.backends.cpu.products import (
+from tutti_runtime.backends.cpu.matmul import (
     Convolution,
     GroupedProduct,
     Product,
@@ -22,7 +22,7 @@ from tutti_runtime.backends.cpu.products import (
     addresses,
     dense,
 )
-from tutti_runtime.backends.cpu.stock import StockCpuBackend
+from tutti_runtime.backends.cpu.torch_backend import StockCpuBackend
 
 # A long chunk's attention is cut into runs of this many rows, for the threads to share.
 _RUN_ROWS = 12

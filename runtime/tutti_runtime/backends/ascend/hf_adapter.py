@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from tutti_runtime.backends.ascend.common import AscendBackend
+from tutti_runtime.backends.ascend.base import AscendBackend
 
 _ENCODERS = {
     "fun_asr_nano_encoder",
@@ -30,7 +30,9 @@ def adapt(module: nn.Module, backend: AscendBackend) -> None:
         AttentionMaskInterface.register(name, sdpa_mask)
         config._attn_implementation = name
     if type(module).__name__ == "QwenImageTransformer2DModel":
-        from tutti_runtime.backends.ascend.qwen_image import use_real_numbers  # It imports diffusers.
+        from tutti_runtime.backends.ascend.qwen_image_attention import (
+            use_real_numbers,  # It imports diffusers.
+        )
 
         use_real_numbers(module, backend)
     for parent in list(module.modules()):

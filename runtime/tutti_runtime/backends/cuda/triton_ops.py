@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, GroupedOp, Kv, Layout, Plan
-from tutti_runtime.backends.cuda import kernels
+from tutti_runtime.backends.cuda import triton_kernels
 
 # Triton's matrix products take no shorter side.
 _LEAST_TILE = 16
@@ -46,7 +46,9 @@ class FusedBackend(Backend):
             rows = _LEAST_TILE if len(x) <= _LEAST_TILE * experts else 64
             # However the rows are routed, each expert has at most one tile that is not full.
             grid = min(len(x), len(x) // rows + experts), _tiles(outputs, sizes["COLUMNS"])
-            self.launch(kernels.grouped_product, grid, x.contiguous(), weights, ends, out, ROWS=rows, **sizes)
+            self.launch(
+                triton_kernels.grouped_product, grid, x.contiguous(), weights, ends, out, ROWS=rows, **sizes
+            )
             return out
 
         return multiply
@@ -63,14 +65,16 @@ class FusedBackend(Backend):
     ) -> Tensor:
         out, width = x.new_empty(x.shape), x.shape[-1]
         arguments = x.contiguous(), residual, total, out, weight, eps
-        self.launch(kernels.rms_norm, (x.numel() // width,), *arguments, WIDTH=width, PADDED=_padded(width))
+        self.launch(
+            triton_kernels.rms_norm, (x.numel() // width,), *arguments, WIDTH=width, PADDED=_padded(width)
+        )
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         width = gate_up.shape[-1] // 2
         out = gate_up.new_empty(*gate_up.shape[:-1], width)
         grid = out.numel() // width, _tiles(width, _SWIGLU_TILE)
-        self.launch(kernels.swiglu, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_SWIGLU_TILE)
+        self.launch(triton_kernels.swiglu, grid, gate_up.contiguous(), out, WIDTH=width, TILE=_SWIGLU_TILE)
         return out
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,13 +82,13 @@ class FusedBackend(Backend):
         rows, heads, size = q.shape
         arguments = q, k, cos.contiguous(), sin.contiguous(), q.stride(0), k.stride(0)
         sizes = {"HEADS": heads, "HALF": size // 2, "PADDED": _padded(size // 2)}
-        self.launch(kernels.rotate, (rows, heads + k.shape[1]), *arguments, **sizes, num_warps=1)
+        self.launch(triton_kernels.rotate, (rows, heads + k.shape[1]), *arguments, **sizes, num_warps=1)
         return q, k
 
     def write_kv(self, kv: Kv, k: Tensor, v: Tensor, plan: Plan) -> None:
         k, v, width = _dense_rows(k), _dense_rows(v), k.shape[1] * k.shape[2]
         arguments = kv[0], kv[1], k, v, plan.slots, k.stride(0), v.stride(0)
-        self.launch(kernels.write_kv, (len(k),), *arguments, WIDTH=width, PADDED=_padded(width))
+        self.launch(triton_kernels.write_kv, (len(k),), *arguments, WIDTH=width, PADDED=_padded(width))
 
     def attend(self, q: Tensor, kv: Kv, plan: Plan) -> Tensor:
         assert isinstance(plan, RaggedPlan)
@@ -98,7 +102,7 @@ class FusedBackend(Backend):
 
         def run(parts: int, sequences: range, queries: int, into: Tensor, log_sums: Tensor | None) -> None:
             self.launch(
-                kernels.attend,
+                triton_kernels.attend,
                 (parts, kv_heads, len(sequences)),
                 *(q, kv[0], kv[1], into, log_sums, plan.tables, plan.lengths),
                 *(plan.starts if log_sums is None else None, q.stride(0), plan.tables.shape[1]),
@@ -116,7 +120,14 @@ class FusedBackend(Backend):
             log_sums = parts.new_empty(singles, heads, splits)
             run(splits, range(singles), _padded(group), parts, log_sums)
             self.launch(
-                kernels.merge, (singles * heads,), parts, log_sums, out, splits, **sizes, MOST=_MOST_SPLITS
+                triton_kernels.merge,
+                (singles * heads,),
+                parts,
+                log_sums,
+                out,
+                splits,
+                **sizes,
+                MOST=_MOST_SPLITS,
             )
         if plan.chunks:
             queries = max(new for new, _ in plan.chunks) * group

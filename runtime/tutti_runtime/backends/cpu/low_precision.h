@@ -1,6 +1,6 @@
 // Arithmetic on numbers narrower than float32, with the instructions that this machine has for it.
 #pragma once
-#include "vector.h"
+#include "simd.h"
 
 #if X86_LANES && defined(__F16C__)
 #define READS_FLOAT16 1

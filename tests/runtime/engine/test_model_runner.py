@@ -16,7 +16,7 @@ from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.talker_pb2 import TalkStart
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.engine.core import Engine
-from tutti_runtime.engine.runner import Runner
+from tutti_runtime.engine.model_runner import Runner
 from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.stage.frames import from_wire
 from tutti_talker.families.minimind_o.talker import MiniMindSpeechRequest, Network

@@ -1,4 +1,4 @@
-"""Linear layers and convolutions on our own kernels, with their weights packed once for product.h."""
+"""Linear layers and convolutions on our own kernels, with their weights packed once for matmul.h."""
 
 import copy
 import ctypes
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.cpu.stock import narrowest
+from tutti_runtime.backends.cpu.torch_backend import narrowest
 
 _Format = enum.IntEnum("_Format", "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INT8", start=0)
 _WIDENED = {torch.float32: _Format.FLOAT32, torch.bfloat16: _Format.BFLOAT16, torch.float16: _Format.FLOAT16}

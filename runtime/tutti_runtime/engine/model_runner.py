@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Layout, Plan, integers
-from tutti_runtime.engine.blocks import SCRATCH_BLOCK
+from tutti_runtime.engine.block_pool import SCRATCH_BLOCK
 from tutti_runtime.engine.request import AnyRequest, Inputs, Model
 from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.layers.decoder import CachedDecoder

@@ -1,7 +1,7 @@
 // Linear layers, and convolutions: those add up several taps, each on rows further along.
 #pragma once
-#include "narrow.h"
-#include "pool.h"
+#include "low_precision.h"
+#include "thread_pool.h"
 
 // How weights are stored. The first three are widened, and meet float32 inputs. For the last two, the
 // inputs are rounded to the weights' type, and the machine multiplies two or four at a time.
