@@ -29,7 +29,7 @@ from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_runtime.families.minimind_o.tiny import save_minimind_o
 
 PROMPT, TOKENS, STEPS = 32, 40, 100
-FRAMES = STEPS - plain.LANES
+FRAMES = STEPS - plain.CODEBOOKS
 SECONDS = FRAMES * 0.08
 CROWD = 8
 DTYPES = (torch.float32, torch.bfloat16)
@@ -66,13 +66,13 @@ class Loop:
         next(self.model.steps(prompt, TOKENS, STEPS))
 
     def reply(self, prompt, steps=STEPS):
-        assert self.decode(self.frames(prompt, steps)).numel() == (steps - plain.LANES) * mimi.FRAME_SAMPLES
+        assert self.decode(self.frames(prompt, steps)).numel() == (steps - plain.CODEBOOKS) * mimi.FRAME_SAMPLES
 
     def times(self, prompt):
         """For its first audio it stops at one frame and decodes that, as if it could stream."""
         return {
             "first token": timed(lambda: self.first_token(prompt)),
-            "first audio": timed(lambda: self.reply(prompt, plain.LANES + 1)),
+            "first audio": timed(lambda: self.reply(prompt, plain.CODEBOOKS + 1)),
             "end to end": timed(lambda: self.reply(prompt)),
         }
 
@@ -89,7 +89,7 @@ def prepare(kind, root, tiny):
     prompt, trials = next(prompts()), {}
     for dtype in DTYPES:
         loop = kind(root, dtype, dtype)
-        frames = loop.frames(prompt, plain.LANES + 1) * 8
+        frames = loop.frames(prompt, plain.CODEBOOKS + 1) * 8
         loop.decode(frames)
         # The prompt's share is scaled to what it is in a whole reply.
         start, some = (timed(functools.partial(loop.frames, prompt, steps)) for steps in (1, 21))

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-LANES, AUDIO_IDS, PAD = 8, 2112, 2049
+CODEBOOKS, AUDIO_IDS, PAD = 8, 2112, 2049
 TRUE_SIZE = {
     "model_type": "minimind-o",
     "vocab_size": 6400,
@@ -103,7 +103,7 @@ class Adapted(nn.Module):
         super().__init__()
         self.base = kind(inputs, outputs)
         self.adapters = nn.ModuleList(
-            nn.Sequential(kind(inputs, RANK), nn.GELU(), _linear(RANK, outputs)) for _ in range(LANES)
+            nn.Sequential(kind(inputs, RANK), nn.GELU(), _linear(RANK, outputs)) for _ in range(CODEBOOKS)
         )
 
 
@@ -131,8 +131,8 @@ class Plain(nn.Module):
     def steps(self, prompt, tokens, steps):
         """Yields each text token as an int, and each frame as a tensor [8], as soon as it is known."""
         text, cache, first = torch.tensor(prompt), {}, 0
-        audio, said = torch.full((len(prompt), LANES), PAD), torch.full((steps, LANES), PAD)
-        lanes = torch.arange(LANES)
+        audio, said = torch.full((len(prompt), CODEBOOKS), PAD), torch.full((steps, CODEBOOKS), PAD)
+        codebooks = torch.arange(CODEBOOKS)
         for step in range(steps):
             states = self.model(self.model.embed_tokens(text), first, cache)
             token = 0
@@ -141,8 +141,8 @@ class Plain(nn.Module):
                 yield token
             logits = self.talk(states[self.bridge], audio, first, cache)
             said[step, :step] = _draw_codes(logits, said[max(0, step - 3) : step])[:step]
-            if step >= LANES:
-                yield said[step - LANES + 1 + lanes, lanes]
+            if step >= CODEBOOKS:
+                yield said[step - CODEBOOKS + 1 + codebooks, codebooks]
             text, audio, first = torch.tensor([token]), said[step, None], len(prompt) + step
 
     def talk(self, bridge, audio, first, cache):

@@ -91,9 +91,9 @@ class Tutti:
             return [TalkRequest(frame=response.frame) for response in responses if response.HasField("frame")]
 
     def vocode(self, codes):
-        """Row by row, as a talker sends them."""
+        """Frame by frame, as a talker sends them."""
         name = self._stages["code2wav"].info.takes[0].name
-        frames = [Frame(position=n, tensors={name: to_wire(row[None].int())}) for n, row in enumerate(codes)]
+        frames = [Frame(position=n, tensors={name: to_wire(x[None].int())}) for n, x in enumerate(codes)]
         pieces = [VocodeRequest(frame=piece) for frame in frames for piece in split_frame(frame)]
         with self._channel("code2wav") as channel:
             requests = iter([VocodeRequest(start={}), *pieces])

@@ -1,4 +1,4 @@
-"""Builds the five CPU images with buildah, and has them hear, speak and draw. It needs root."""
+"""Builds the five CPU images with buildah, and tests ASR, TTS and pictures in them. It needs root."""
 
 import argparse
 import contextlib

@@ -113,8 +113,8 @@ def test_in_kubernetes_the_gateway_finds_each_stage_on_its_device(overlay):
         assert container["image"] == f"tutti-{name}:{overlay if has_device else 'cpu'}"
         assert variables.get("TUTTI_DEVICE") == (overlay if has_device else None)
         assert container["resources"].get("limits") == ({RESOURCES[overlay]: 1} if has_device else None)
-        lent = {volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume}
-        assert lent == (DRIVER if has_device and overlay != "cuda" else set())
+        mounted = {volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume}
+        assert mounted == (DRIVER if has_device and overlay != "cuda" else set())
 
 
 def test_an_overlay_of_ones_own_adds_monitoring_and_a_shared_volume(tmp_path):

@@ -169,9 +169,9 @@ def write(kind, arguments, tokens):
 
 
 def speech_options(model, tokens, steps):
-    """Makes `generate` speak `tokens` tokens in at most `steps` rows of codes.
+    """Makes `generate` speak `tokens` tokens in at most `steps` codec frames.
 
-    transformers never speaks the last token, and Qwen3-Omni's last step gives no row.
+    transformers never speaks the last token, and Qwen3-Omni's last step gives no frame.
     """
     options = {"thinker_max_new_tokens": tokens + 1, "thinker_do_sample": False, "talker_do_sample": False}
     if model.config.model_type == "qwen3_omni_moe":
@@ -203,7 +203,7 @@ def vocoder(model):
 
 
 def speak(kind, arguments, tokens, steps, voice=None, **options):
-    """The greedy talker's rows of codes for a greedy reply of `tokens` tokens."""
+    """The greedy talker's codec frames for a greedy reply of `tokens` tokens."""
     model = reference_model(kind)
     # Qwen2.5-Omni hands its talker whatever is not addressed to the thinker, and pixels are refused there.
     arguments = {"thinker_" * name.startswith("pixel") + name: value for name, value in arguments.items()}

@@ -1,4 +1,4 @@
-"""Pictures through every door."""
+"""Pictures through every API."""
 
 import base64
 import io
