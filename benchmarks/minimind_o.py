@@ -66,7 +66,9 @@ class Loop:
         next(self.model.steps(prompt, TOKENS, STEPS))
 
     def reply(self, prompt, steps=STEPS):
-        assert self.decode(self.frames(prompt, steps)).numel() == (steps - plain.CODEBOOKS) * mimi.FRAME_SAMPLES
+        assert (
+            self.decode(self.frames(prompt, steps)).numel() == (steps - plain.CODEBOOKS) * mimi.FRAME_SAMPLES
+        )
 
     def times(self, prompt):
         """For its first audio it stops at one frame and decodes that, as if it could stream."""
