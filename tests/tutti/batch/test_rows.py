@@ -68,7 +68,12 @@ def test_a_bad_line_harms_no_other(tmp_path, line, words):
 
 @pytest.mark.parametrize(
     ("data", "words"),
-    [(b"\n \n", "is empty"), (b'[\n {"prompt": "Hi"}\n]', "over lines"), (b"PK\0\0", "not text")],
+    [
+        (b"\n \n", "is empty"),
+        (b'[\n {"prompt": "Hi"}\n]', "over lines"),
+        (b"PK\0\0", "not text"),
+        (b"\0\0\0\x18ftypmp42", "not text"),
+    ],
 )
 def test_a_file_that_has_no_lines(tmp_path, data, words):
     with pytest.raises(TuttiError, match=words):
