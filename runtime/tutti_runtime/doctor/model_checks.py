@@ -65,7 +65,7 @@ class ModelCheck:
 
     def _settings(self, compute: ComputeSettings, folder: Path) -> StageSettings:
         paths = {flag: _build(builder, folder) for flag, builder in self.tiny.builders.items()}
-        values = dataclasses.asdict(compute) | _LIMITS
+        values = {**dataclasses.asdict(compute), **_LIMITS}
         return StageSettings(model=paths.pop("model"), family_flags=paths, asr_model=NO_MODEL, **values)
 
 
