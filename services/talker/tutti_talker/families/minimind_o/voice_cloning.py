@@ -16,6 +16,7 @@ from tutti.hub import ModelFiles
 from tutti.settings import ModelSettings
 from tutti_runtime.checkpoints.reader import read_pickle
 from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, open_mimi
+from tutti_runtime.families.minimind_o.spec import SPEAKER_MODEL
 from tutti_runtime.media.audio import TooLongError, decode_audio
 from tutti_talker.families.minimind_o.speaker_encoder import RATE, CamPlusPlus, log_mel
 
@@ -106,12 +107,13 @@ class _VoiceEncoder:
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
+        self._speaker_model = settings.value_of(SPEAKER_MODEL)
 
     @torch.no_grad()
     def voice(self, path: Path) -> RecordedVoice:
         samples = _read(path, RATE)
         _check(path, samples)
-        speaker = None if self._settings.speaker_model.lower() == "none" else self._speaker(samples)
+        speaker = None if self._speaker_model.lower() == "none" else self._speaker(samples)
         config = self._mimi.config
         samples = _sped_up(_read(path, config.sampling_rate), config.sampling_rate)
         codes = self._mimi.encode(samples[None, None, : _MAX_FRAMES * config.frame_size]).audio_codes
@@ -119,7 +121,7 @@ class _VoiceEncoder:
 
     def _speaker(self, samples: Tensor) -> Tensor:
         wrong_weights = SetupError(
-            f"The weights in {self._settings.speaker_model} are not those of CAM++ with {_SPEAKER_WIDTH} "
+            f"The weights in {self._speaker_model} are not those of CAM++ with {_SPEAKER_WIDTH} "
             "outputs. Give --speaker-model the right ones, or 'none'."
         )
         mel = log_mel(_sped_up(samples, RATE))
@@ -133,7 +135,7 @@ class _VoiceEncoder:
 
     @functools.cached_property
     def _speaker_weights(self) -> dict[str, Tensor]:
-        files = ModelFiles(self._settings.speaker_model, "--speaker-model")
+        files = ModelFiles(self._speaker_model, "--speaker-model")
         return read_pickle(
             next(filter(None, map(files.find, _SPEAKER_FILES)), None) or files.get(_SPEAKER_FILES[0])
         )

@@ -10,6 +10,7 @@ from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends.base import Op
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.families.minimind_o import config as minimind_o
+from tutti_runtime.families.minimind_o.spec import AUDIO_ENCODER, VISION_ENCODER
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.linear import fused_linear
 from tutti_thinker.families.minimind_o.encoders import SenseVoiceEncoder, SiglipEncoder
@@ -39,9 +40,13 @@ class MiniMindThinker(ThinkerFamily):
         # The audio projector and the vision projector.
         self.project_sound = self._projector(checkpoint, "audio_proj.mlp", audio_width)
         self.project_sight = self._projector(checkpoint, "vision_proj.mlp", image_width)
-        self.audio = SenseVoiceEncoder(settings.audio_encoder, audio_width, self.project_sound, backend)
+        self.audio = SenseVoiceEncoder(
+            settings.value_of(AUDIO_ENCODER), audio_width, self.project_sound, backend
+        )
         tokens = config["image_token_len"]
-        self.vision = SiglipEncoder(settings.vision_encoder, tokens, image_width, self.project_sight, backend)
+        self.vision = SiglipEncoder(
+            settings.value_of(VISION_ENCODER), tokens, image_width, self.project_sight, backend
+        )
         self.timeline = Timeline(
             {kind: Markers([], config[f"{kind}_ids"][0], []) for kind in ("image", "audio")}
         )
