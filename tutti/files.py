@@ -11,8 +11,10 @@ _PICTURE = re.compile(
 
 
 def text_encoding(data: bytes) -> str:
-    """The Unicode encoding (UTF-8, -16 or -32) of a text that begins with these bytes."""
-    return json.detect_encoding(data)
+    """The encoding of a text that begins with these bytes: UTF-8, unless a byte order mark says otherwise."""
+    found = json.detect_encoding(data)
+    # Its other answers are guesses from zero bytes, which would read some binary files as text.
+    return found if found in ("utf-16", "utf-32") else "utf-8-sig"
 
 
 def media_kind(data: bytes) -> str | None:

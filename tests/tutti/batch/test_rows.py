@@ -13,7 +13,7 @@ def rows_of(tmp_path, data):
     return list(read_rows(tmp_path / "input"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("spell", [str, lambda text: json.dumps(asking(text), ensure_ascii=False)])
 def test_a_file_as_people_save_it(tmp_path, encoding, end, spell):
