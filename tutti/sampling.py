@@ -7,7 +7,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1000
 
-_RANGES: dict[str, tuple[float, float]] = {
+RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
     "top_p": (0, 1),
     "repetition_penalty": (0.01, 10),
@@ -25,7 +25,7 @@ def given(sampling: Sampling) -> list[str]:
 
 def check(sampling: Sampling) -> None:
     for name in given(sampling):
-        if name in _RANGES:
+        if name in RANGES:
             _check_range(name, getattr(sampling, name))
     if sampling.HasField("max_tokens") and sampling.min_tokens > sampling.max_tokens:
         raise InvalidRequestError(
@@ -40,7 +40,7 @@ def check(sampling: Sampling) -> None:
 
 
 def _check_range(name: str, value: float) -> None:
-    low, high = _RANGES[name]
+    low, high = RANGES[name]
     if not low <= value <= high:
         raise InvalidRequestError(f"{name} must be from {low} to {high}, but is {value}.", param=name)
 

@@ -13,7 +13,8 @@ from tests.gateway.security.test_connections import post, sending
 from tutti.errors import TooLargeError
 from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES
 from tutti_gateway.api.rest import exchange
-from tutti_gateway.api.rest.fields import MAX_DEPTH, MAX_LIST_ITEMS, parse_json
+from tutti_gateway.api.schemas.base import MAX_LIST_ITEMS
+from tutti_gateway.api.schemas.parsing import MAX_DEPTH, parse_json
 
 
 def nested(depth):

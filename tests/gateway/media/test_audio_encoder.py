@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tutti.sound import whole_file
-from tutti_gateway.api.rest.base64_stream import Base64Stream
+from tutti_gateway.api.encoding import Base64Stream
 from tutti_gateway.media.audio_encoder import FORMATS, StreamEncoder
 
 FILES = [name for name in FORMATS if name != "pcm"]

@@ -7,7 +7,6 @@ from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE
 
 PCM = "audio/pcm"
 _G711_CODECS = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
-FORMATS = (PCM, *_G711_CODECS)
 BYTES_PER_MS = SAMPLE_RATE * SAMPLE_BYTES // 1000
 _G711_RATE = 8000
 

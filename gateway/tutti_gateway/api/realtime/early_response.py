@@ -56,7 +56,7 @@ class EarlyResponse:
 
     async def _reply(self, call: Call) -> bool:
         """False if it should be tried with less history."""
-        may_shorten = self.options.truncates and len(_without_oldest(self.kept)) < len(self.kept)
+        may_shorten = self.options.truncation == "auto" and len(_without_oldest(self.kept)) < len(self.kept)
         start = self.options.chat_start(await messages_of(self.kept))
         async with self._tasks.gateway.chat(start, call) as events:
             try:
@@ -74,7 +74,7 @@ class EarlyResponse:
 
     def _leaves_too_little_context(self, prompt_tokens: int) -> bool:
         context = self._tasks.gateway.stages.known("thinker").max_model_len
-        wanted = min(context // 4, self.options.max_output_tokens or _REPLY_TOKENS)
+        wanted = min(context // 4, self.options.max_tokens or _REPLY_TOKENS)
         return 0 < context < prompt_tokens + wanted
 
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Awaitable, Callable
 
 from tutti.errors import TuttiError
-from tutti_gateway.api.rest.exchange import error_json, to_json
+from tutti_gateway.api.encoding import error_json, to_json
 
 
 def new_id(kind: str) -> str:

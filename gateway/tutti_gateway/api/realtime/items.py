@@ -6,39 +6,33 @@ from dataclasses import dataclass
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt, ToolCall
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, Modality
+from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
 from tutti_gateway.api.realtime.event_sender import new_id
 from tutti_gateway.api.realtime.input_audio_buffer import MAX_TURN_MS
-from tutti_gateway.api.realtime.options import Options
 from tutti_gateway.api.realtime.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.realtime.user_audio import AudioClip
-from tutti_gateway.api.rest.exchange import Json
-from tutti_gateway.api.rest.fields import Fields, invalid, parse_json
-from tutti_gateway.api.rest.media_options import item_options
+from tutti_gateway.api.schemas import realtime
+from tutti_gateway.api.schemas.errors import invalid, missing
+from tutti_gateway.api.schemas.media_options import collect_options, merge_options
 from tutti_gateway.media.fetch import decode_base64
 from tutti_gateway.pipeline import validation
 
 NO_SPEECH = "no_speech"
-MAX_ID_LENGTH = 256
-_PART_TYPES = {
-    "system": ("input_text",),
-    "user": ("input_text", "input_audio", "input_image"),
-    "assistant": ("output_text", "output_audio"),
-}
 
 Content = str | AudioClip | Media
 
 
 @dataclass(frozen=True)
 class Item:
-    """Never changed, only replaced: a reply that was begun early holds while its items are still the same."""
+    """Immutable, so that an early response stays valid as long as its items are the same objects."""
 
     id: str
-    # A message's, "assistant" for a call, and "tool" for a call's output.
+    # A message's role, "assistant" for a function call, or "tool" for a call's output.
     role: str
     content: tuple[Content, ...] = ()
-    # The call that it is, or that it answers.
+    # The function call that this item is, or is the output of.
     call: ToolCall | None = None
     playback: PlaybackPosition | None = None
     status: str = "completed"
@@ -99,7 +93,7 @@ async def _part(part: Content, is_last: bool) -> Part:
     return Part(text=part) if isinstance(part, str) else Part(media=part)
 
 
-def check_takes(modality: Modality.ValueType, tasks: SessionTasks, param: str) -> None:
+def check_modality(modality: Modality.ValueType, tasks: SessionTasks, param: str) -> None:
     prompt = Prompt(messages=[Message(parts=[Part(media=Media(modality=modality))])])
     try:
         validation.check_prompt(prompt, tasks.gateway.stages.known("thinker"))
@@ -107,69 +101,41 @@ def check_takes(modality: Modality.ValueType, tasks: SessionTasks, param: str) -
         raise InvalidRequestError(error.message, param=param, code=error.code) from None
 
 
-def read_item(fields: Fields, options: Options, tasks: SessionTasks) -> Item:
-    kind = fields.choice("type", ("message", "function_call", "function_call_output")) or "message"
-    item_id = fields.text("id") or new_id("item")
-    if len(item_id) > MAX_ID_LENGTH:
-        raise invalid(fields.param("id"), f"has more than {MAX_ID_LENGTH} characters. Shorten it.")
-    if kind == "function_call":
-        item = Item(item_id, "assistant", call=_call(fields))
-    elif kind == "function_call_output":
-        answered = ToolCall(id=fields.require("call_id", str))
-        item = Item(item_id, "tool", (fields.require("output", str),), answered)
-    else:
-        role = fields.choice("role", _PART_TYPES) or fields.require("role", str)
-        content = tuple(_content(Fields(*part), role, options, tasks) for part in fields.items("content"))
-        if not content:
-            raise invalid(fields.param("content"), "is empty. Give a list of parts.")
-        item = Item(item_id, role, content)
-    fields.skip("object", "status")
-    fields.finish()
-    return item
+def read_item(given: realtime.NewItem, path: str, settings: realtime.AudioInput, tasks: SessionTasks) -> Item:
+    item_id = given.id or new_id("item")
+    if given.type == "function_call":
+        call = ToolCall(id=given.call_id or new_id("call"), name=given.name, arguments=given.arguments)
+        return Item(item_id, "assistant", call=call)
+    if given.type == "function_call_output":
+        return Item(item_id, "tool", (given.output,), ToolCall(id=given.call_id))
+    parts = (_content(x, f"{path}.content[{n}].", settings, tasks) for n, x in enumerate(given.content))
+    return Item(item_id, given.role, tuple(parts))
 
 
-def _call(fields: Fields) -> ToolCall:
-    """Checked now, since a bad one in the history would fail every later reply."""
-    arguments = fields.require("arguments", str)
-    try:
-        is_object = isinstance(parse_json(arguments.encode()), dict)
-    except InvalidRequestError:
-        is_object = False
-    if not is_object:
-        raise invalid(fields.param("arguments"), "must hold a JSON object.")
-    call_id = fields.text("call_id") or new_id("call")
-    return ToolCall(id=call_id, name=fields.require("name", str), arguments=arguments)
+def _content(part: realtime.Part, prefix: str, settings: realtime.AudioInput, tasks: SessionTasks) -> Content:
+    if isinstance(part, realtime.TextPart):
+        return part.text
+    if part.type == "input_image":
+        return _image(part, prefix, tasks)
+    if part.type == "input_audio" and part.audio is not None:
+        return _clip(part.audio, f"{prefix}audio", settings, tasks)
+    if part.transcript is None:
+        raise missing(f"{prefix}audio")
+    return part.transcript
 
 
-def _content(part: Fields, role: str, options: Options, tasks: SessionTasks) -> Content:
-    kind = part.choice("type", _PART_TYPES[role]) or part.require("type", str)
-    content: Content
-    if kind == "input_image":
-        content = _picture(part, tasks)
-    elif kind == "input_audio" and not (part.holds("transcript") and not part.holds("audio")):
-        content = _clip(part, options, tasks)
-    else:
-        content = part.require("text" if kind.endswith("text") else "transcript", str)
-    if kind.endswith("audio"):
-        part.skip("audio", "transcript")
-    part.finish()
-    return content
-
-
-def _clip(part: Fields, options: Options, tasks: SessionTasks) -> AudioClip:
-    param = part.param("audio")
-    check_takes(MODALITY_AUDIO, tasks, param)
-    data = decode_base64(part.require("audio", str), param)
-    if not 1 <= seconds_in(data, options.input_format) * 1000 <= MAX_TURN_MS:
+def _clip(audio: str, param: str, settings: realtime.AudioInput, tasks: SessionTasks) -> AudioClip:
+    check_modality(MODALITY_AUDIO, tasks, param)
+    data = decode_base64(audio, param)
+    if not 1 <= seconds_in(data, settings.format.type) * 1000 <= MAX_TURN_MS:
         raise invalid(param, f"must hold from 1 ms to {MAX_TURN_MS // 60_000} minutes of sound.")
-    return AudioClip(Decoder(options.input_format).decode(data), tasks, options.transcription)
+    return AudioClip(Decoder(settings.format.type).decode(data), tasks, settings.transcription)
 
 
-def _picture(part: Fields, tasks: SessionTasks) -> Media:
-    param = part.param("image_url")
-    check_takes(MODALITY_IMAGE, tasks, param)
-    url = part.require("image_url", str)
-    if url[:5].lower() != "data:" or not (data := decode_base64(url, param)):
+def _image(part: realtime.ImagePart, prefix: str, tasks: SessionTasks) -> Media:
+    param = f"{prefix}image_url"
+    check_modality(MODALITY_IMAGE, tasks, param)
+    if part.image_url[:5].lower() != "data:" or not (data := decode_base64(part.image_url, param)):
         raise invalid(param, "must be a data: URL that holds the picture in base64.", "invalid_media_url")
-    options = item_options({}, Fields({}), part, is_video=False)
+    options = merge_options({}, collect_options((part, prefix)), is_video=False)
     return Media(modality=MODALITY_IMAGE, data=data, options=options)

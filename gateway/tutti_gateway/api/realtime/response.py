@@ -10,6 +10,7 @@ from tutti.errors import TuttiError
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.prompt_pb2 import ToolCall
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice
+from tutti_gateway.api.encoding import Json, error_json, message_json
 from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS, Encoder, seconds_of
 from tutti_gateway.api.realtime.conversation import ROOT, Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse
@@ -17,7 +18,6 @@ from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import NO_SPEECH, Item
 from tutti_gateway.api.realtime.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
-from tutti_gateway.api.rest.exchange import Json, error_json, message_json
 
 # A client that falls further behind slows its own stages.
 _UNSENT_BYTES = 256 << 10
@@ -50,8 +50,8 @@ class Response:
         self._tasks, self._sender, self._on_end = tasks, sender, on_end
         self._metadata, self._event_id = metadata, event_id
         self._previous_id = (conversation and conversation.last_id) or ROOT
-        self._playback = PlaybackPosition(self._options.speed, plays_from)
-        self._encoder = Encoder(self._options.output_format)
+        self._playback = PlaybackPosition(self._options.audio.output.speed, plays_from)
+        self._encoder = Encoder(self._options.audio.output.format.type)
         self._output: list[Item] = []
         self._calls: list[ToolCall] = []
         self._notices: list[Notice] = []
@@ -215,9 +215,7 @@ class Response:
             "status_details": None,
             "output": [item.json() for item in self._output],
             "conversation_id": self.conversation and self.conversation.id,
-            "output_modalities": self._options.modalities,
-            "max_output_tokens": self._options.max_output_tokens or "inf",
-            "audio": {"output": self._options.output_json()},
+            **self._options.response_json(),
             "usage": None,
             "metadata": self._metadata,
         }

@@ -1,30 +1,32 @@
-"""One conversation: what each of the client's events does, and what a turn's start, pause and end do."""
+"""One conversation: handles the client's events, and the start, pause and end of each turn."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError, TuttiError, quoted
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
+from tutti_gateway.api.encoding import Json, error_json
 from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
 from tutti_gateway.api.realtime.conversation import Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse
 from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.input_audio_buffer import InputAudioBuffer, SpeechStarted, SpeechStopped
-from tutti_gateway.api.realtime.items import Item, check_takes, read_item
-from tutti_gateway.api.realtime.options import Options, default_options, for_response, for_session
+from tutti_gateway.api.realtime.items import Item, check_modality, read_item
+from tutti_gateway.api.realtime.options import Options, check_update, default_options
 from tutti_gateway.api.realtime.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.response import Response
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.realtime.user_audio import AudioClip
-from tutti_gateway.api.rest.exchange import Json, error_json
-from tutti_gateway.api.rest.fields import Fields, invalid, typed
+from tutti_gateway.api.schemas import realtime
+from tutti_gateway.api.schemas.base import validated
+from tutti_gateway.api.schemas.errors import invalid
+from tutti_gateway.api.schemas.parsing import parse_body
 from tutti_gateway.media.fetch import decode_base64
 
 MAX_APPEND_BYTES = 15 << 20
-_APPEND = "input_audio_buffer.append"
-# A long append is judged in steps, so that it holds no thread for long.
+# A long append goes through VAD in steps, so that it holds no thread for long.
 _STEP_BYTES = 24_000
 # Time for the `response.create` that follows a commit to arrive.
 _CREATE_SECONDS = 0.1
@@ -45,66 +47,75 @@ class Session:
         self._tasks, self._sender, self._stages = tasks, sender, tasks.gateway.stages
         self._options = default_options(self._stages)
         self._conversation = Conversation(sender)
-        self._decoder = Decoder(self._options.input_format)
+        self._decoder = Decoder(self._input.format.type)
         self._input_buffer = InputAudioBuffer()
-        self._input_buffer.set_turn_detection(self._options.turn_detection)
+        self._input_buffer.set_turn_detection(self._input.turn_detection)
         self._turn_id = new_id("item")
         self._pause: _Pause | None = None
         self._early_response: EarlyResponse | None = None
-        # A turn ended during a reply that it was not to interrupt.
-        self._owes_response = False
-        # By item id, the replies that the client may not have played out. A tool's call makes two in a row.
+        # A turn ended during a reply that it may not interrupt, and waits for its own reply.
+        self._response_pending = False
+        # By item id, the replies that the client may still be playing. A tool call gives two in sequence.
         self._playing: dict[str, PlaybackPosition] = {}
         self._event_id: str | None = None
-        self._handlers: dict[str, Callable[[Fields], None]] = {
-            "session.update": self._update,
-            "input_audio_buffer.commit": self._commit,
-            "input_audio_buffer.clear": self._clear,
-            "conversation.item.create": self._create_item,
-            "conversation.item.retrieve": self._retrieve_item,
-            "conversation.item.truncate": self._truncate_item,
-            "conversation.item.delete": self._delete_item,
-            "response.create": self._create_response,
-            "response.cancel": self._cancel_response,
-        }
-        self._show("session.created")
+        self._send_session("session.created")
+
+    @property
+    def _input(self) -> realtime.AudioInput:
+        return self._options.audio.input
 
     async def handle(self, message: bytes) -> None:
         """An event that is refused changes nothing."""
         self._event_id = None
         try:
-            event = Fields.of_body(message)
-            self._event_id = event.get("event_id", str)
-            kind = event.choice("type", (_APPEND, *self._handlers)) or event.require("type", str)
-            if kind == _APPEND:
-                await self._append(event)
-            else:
-                self._handlers[kind](event)
+            body = parse_body(message)
+            self._event_id = validated(realtime.EventId.model_validate, body).event_id
+            await self._dispatch(validated(realtime.CLIENT_EVENT.validate_python, body))
         except Exception as error:
             self._sender.send_error(self._tasks.explained(error), self._event_id)
 
-    def _show(self, kind: str) -> None:
-        about = {"id": self.id, "object": "realtime.session", "type": "realtime"}
-        model = self._stages.known("thinker").model
-        self._sender.send(kind, session={**about, "model": model, **self._options.session_json()})
+    async def _dispatch(self, event: realtime.ClientEvent) -> None:
+        match event.type:
+            case "input_audio_buffer.append":
+                await self._append(decode_base64(event.audio, "audio"))
+            case "input_audio_buffer.commit":
+                self._commit()
+            case "input_audio_buffer.clear":
+                self._clear()
+            case "session.update":
+                self._update(event.session)
+            case "conversation.item.create":
+                self._create_item(event)
+            case "conversation.item.retrieve":
+                item = self._conversation.find(event.item_id)
+                self._sender.send("conversation.item.retrieved", item=item.json())
+            case "conversation.item.truncate":
+                self._truncate_item(self._conversation.find(event.item_id), event.audio_end_ms)
+            case "conversation.item.delete":
+                self._delete_item(self._conversation.find(event.item_id))
+            case "response.create":
+                self._create_response(event.response)
+            case "response.cancel":
+                self._cancel_response(event.response_id)
 
-    def _update(self, event: Fields) -> None:
-        session = Fields(event.require("session", dict), "session")
-        event.finish()
-        self._options = for_session(self._options, session, self._stages)
-        if self._decoder.name != self._options.input_format:
-            self._decoder = Decoder(self._options.input_format)
-        self._input_buffer.set_turn_detection(self._options.turn_detection)
+    def _send_session(self, kind: str) -> None:
+        about = {"id": self.id, "object": "realtime.session", "model": self._stages.known("thinker").model}
+        self._sender.send(kind, session=self._options.session_json() | about)
+
+    def _update(self, session: realtime.SessionConfig) -> None:
+        check_update(session, "session", self._stages)
+        self._options = self._options.updated(session)
+        if self._decoder.name != self._input.format.type:
+            self._decoder = Decoder(self._input.format.type)
+        self._input_buffer.set_turn_detection(self._input.turn_detection)
         self._drop_pause()
-        self._show("session.updated")
+        self._send_session("session.updated")
 
-    async def _append(self, event: Fields) -> None:
-        data = decode_base64(event.require("audio", str), "audio")
-        event.finish()
+    async def _append(self, data: bytes) -> None:
         if len(data) > MAX_APPEND_BYTES:
             problem = f"One append holds at most {MAX_APPEND_BYTES >> 20} MiB of audio. Send it in pieces."
             raise TooLargeError(problem, param="audio", code="request_too_large")
-        check_takes(MODALITY_AUDIO, self._tasks, "audio")
+        check_modality(MODALITY_AUDIO, self._tasks, "audio")
         self._input_buffer.check_room(seconds_in(data, self._decoder.name))
         for start in range(0, len(data), _STEP_BYTES):
             pcm = self._decoder.decode(data[start : start + _STEP_BYTES])
@@ -113,19 +124,19 @@ class Session:
                     self._start_turn(mark)
                 else:
                     self._end_turn(mark)
-        self._work_ahead()
+        self._start_early_response()
 
     def _start_turn(self, mark: SpeechStarted) -> None:
         self._turn_id = new_id("item")
         self._sender.send(
             "input_audio_buffer.speech_started", audio_start_ms=mark.at_ms, item_id=self._turn_id
         )
-        if self._options.turn_detection and self._options.turn_detection.interrupt_response:
+        if self._input.turn_detection and self._input.turn_detection.interrupt_response:
             self._barge_in()
 
     def _barge_in(self) -> None:
         """Speech is made faster than it is played, so a reply that is done may still be cut short."""
-        self._owes_response = False
+        self._response_pending = False
         if self.response and self.response.conversation:
             self.response.cancel("turn_detected")
         playing, self._playing = self._playing, {}
@@ -134,13 +145,13 @@ class Session:
             if self._conversation.holds(item_id) and (played < playback.seconds or not playback.is_whole):
                 self._conversation.truncate(item_id, round(played * 1000))
 
-    def _work_ahead(self) -> None:
-        """Hears and answers during the silence that may end the turn."""
+    def _start_early_response(self) -> None:
+        """Transcribes and answers during the silence that may end the turn."""
         if (stop := self._input_buffer.pause) is None:
             self._drop_pause()
             return
         items = [*self._conversation.items, self._item_at(stop)]
-        rule = self._options.turn_detection
+        rule = self._input.turn_detection
         if rule and rule.create_response and not self.response:
             self._early_response = self._response_for(self._options, items)
 
@@ -151,7 +162,7 @@ class Session:
         return self._pause.item
 
     def _turn_item(self, pcm: bytes) -> Item:
-        clip = AudioClip(pcm, self._tasks, self._options.transcription)
+        clip = AudioClip(pcm, self._tasks, self._input.transcription)
         if clip.is_sent_as_text:
             clip.transcribe()
         return Item(self._turn_id, "user", (clip,))
@@ -164,7 +175,7 @@ class Session:
         self._pause = self._early_response = None
 
     def _response_for(self, options: Options, items: list[Item]) -> EarlyResponse:
-        """The one that was begun early, if nothing has changed since."""
+        """Reuses the early response, if nothing has changed since it started."""
         early, self._early_response = self._early_response, None
         if early and early.answers(options, items):
             return early
@@ -182,21 +193,19 @@ class Session:
         item = self._item_at(stop)
         self._pause = None
         self._add_turn(item)
-        if self._options.turn_detection and self._options.turn_detection.create_response:
-            self._owes_response = True
-            self._respond_if_owed()
+        if self._input.turn_detection and self._input.turn_detection.create_response:
+            self._response_pending = True
+            self._respond_if_pending()
 
-    def _commit(self, event: Fields) -> None:
-        event.finish()
+    def _commit(self) -> None:
         self._conversation.check_room()
         pcm = self._input_buffer.commit()
         self._drop_pause()
         self._add_turn(self._turn_item(pcm))
 
-    def _clear(self, event: Fields) -> None:
-        event.finish()
+    def _clear(self) -> None:
         self._input_buffer.clear()
-        self._decoder = Decoder(self._options.input_format)
+        self._decoder = Decoder(self._input.format.type)
         self._drop_pause()
         self._sender.send("input_audio_buffer.cleared")
 
@@ -211,61 +220,44 @@ class Session:
         self._conversation.finish(item)
         for index, clip in item.clips:
             if clip.hints:
-                self._tasks.start(self._tell_transcript(item.id, index, clip))
+                self._tasks.start(self._send_transcript(item.id, index, clip))
 
-    async def _tell_transcript(self, item_id: str, index: int, clip: AudioClip) -> None:
+    async def _send_transcript(self, item_id: str, index: int, clip: AudioClip) -> None:
         if not clip.is_sent_as_text:
             # The reply does not need the transcript, so it goes first.
             await asyncio.sleep(_CREATE_SECONDS)
             if self.response:
                 await self.response.output_started.wait()
-        kind, place = (
-            "conversation.item.input_audio_transcription",
-            {"item_id": item_id, "content_index": index},
-        )
+        kind = "conversation.item.input_audio_transcription"
+        part = {"item_id": item_id, "content_index": index}
         failure = await asyncio.shield(clip.transcribe()) if self._conversation.holds_clip(clip) else None
         if not self._conversation.holds_clip(clip):
             return
         if failure:
-            self._sender.send(f"{kind}.failed", **place, **error_json(failure))
+            self._sender.send(f"{kind}.failed", **part, **error_json(failure))
             return
-        self._sender.send(f"{kind}.delta", **place, delta=clip.transcript)
+        self._sender.send(f"{kind}.delta", **part, delta=clip.transcript)
         usage = {"type": "duration", "seconds": clip.seconds}
-        self._sender.send(f"{kind}.completed", **place, transcript=clip.transcript, usage=usage)
+        self._sender.send(f"{kind}.completed", **part, transcript=clip.transcript, usage=usage)
 
-    def _create_item(self, event: Fields) -> None:
-        item = read_item(Fields(event.require("item", dict), "item"), self._options, self._tasks)
-        after = event.get("previous_item_id", str)
-        event.finish()
+    def _create_item(self, event: realtime.ItemCreate) -> None:
+        item = read_item(event.item, "item", self._input, self._tasks)
         if item.id == self._turn_id:
             raise invalid("item.id", f"{quoted(item.id)} is the open turn's. Give another, or none.")
         self._conversation.check(item)
-        self._add(item, after)
+        self._add(item, event.previous_item_id)
 
-    def _named_item(self, event: Fields) -> Item:
-        item = self._conversation.find(event.require("item_id", str))
-        event.finish()
-        return item
-
-    def _retrieve_item(self, event: Fields) -> None:
-        self._sender.send("conversation.item.retrieved", item=self._named_item(event).json())
-
-    def _truncate_item(self, event: Fields) -> None:
-        event.integer("content_index", high=0)
-        ms = event.integer("audio_end_ms")
-        ms = event.require("audio_end_ms", int) if ms is None else ms
-        item = self._named_item(event)
+    def _truncate_item(self, item: Item, ms: int) -> None:
         if not item.playback:
             raise invalid("item_id", "names an item with no speech. Only a spoken reply can be truncated.")
-        # One more, for a client that rounds up.
+        # Allow 1 ms more, for a client that rounds up.
         if ms > (length := round(item.playback.seconds * 1000)) + 1:
             raise invalid("audio_end_ms", f"is {ms}, but the item has only {length} ms of speech.")
         with self._editing(item):
             self._playing.clear()  # The client has stopped its player, and knows best what was heard.
             self._conversation.truncate(item.id, ms)
 
-    def _delete_item(self, event: Fields) -> None:
-        item = self._named_item(event)
+    def _delete_item(self, item: Item) -> None:
         with self._editing(item):
             self._playing.pop(item.id, None)
             self._conversation.delete(item.id)
@@ -280,30 +272,26 @@ class Session:
     @contextlib.contextmanager
     def _editing(self, item: Item) -> Iterator[None]:
         """Stops the reply that writes the item. A turn that waited for it is answered after the edit."""
-        is_owed, self._owes_response = self._owes_response, False
+        was_pending, self._response_pending = self._response_pending, False
         if self.response and self.response.message is item:
             self.response.cancel("client_cancelled")
         yield
-        self._owes_response = is_owed
-        self._respond_if_owed()
+        self._response_pending = was_pending
+        self._respond_if_pending()
 
-    def _create_response(self, event: Fields) -> None:
-        asked = event.child("response")
-        event.finish()
-        options = for_response(self._options, asked, self._stages)
-        is_in_band = asked.choice("conversation", ("auto", "none")) != "none"
-        metadata = _metadata(asked)
-        has_input = asked.holds("input")
-        items = [self._input_item(Fields(*item)) for item in asked.items("input")]
-        asked.finish()
+    def _create_response(self, asked: realtime.ResponseConfig) -> None:
+        check_update(asked, "response", self._stages)
+        options = self._options.updated(asked)
+        items = [self._input_item(x, f"response.input[{n}]") for n, x in enumerate(asked.input or ())]
         if self.response:
             raise InvalidRequestError(
                 f"The response {self.response.id} is in progress. Wait for response.done, or cancel it.",
                 code="conversation_already_has_active_response",
             )
         self._conversation.check_room()
-        early = self._response_for(options, items if has_input else self._conversation.items)
-        self._respond(early, self._conversation if is_in_band else None, metadata, self._event_id)
+        early = self._response_for(options, self._conversation.items if asked.input is None else items)
+        conversation = None if asked.conversation == "none" else self._conversation
+        self._respond(early, conversation, asked.metadata, self._event_id)
 
     def _respond(
         self,
@@ -313,23 +301,18 @@ class Session:
         event_id: str | None = None,
     ) -> None:
         self._playing = {key: x for key, x in self._playing.items() if x.seconds_played() < x.seconds}
-        # A client that cancels a reply stops playing it, so nothing waits behind one that is not whole.
+        # A client that cancels a reply stops playing it, so only complete replies delay this one.
         free_at = max((x.played_out_at for x in self._playing.values() if x.is_whole), default=0.0)
         self.response = Response(
             early, self._tasks, self._sender, conversation, self._on_response_end, metadata, event_id, free_at
         )
 
-    def _input_item(self, fields: Fields) -> Item:
-        if fields.holds("id") and not any(map(fields.holds, ("content", "arguments", "output"))):
-            fields.choice("type", ("item_reference",))
-            item = self._conversation.find(fields.text("id"), fields.param("id"))
-            fields.finish()
-            return item
-        return read_item(fields, self._options, self._tasks)
+    def _input_item(self, given: realtime.InputItem, path: str) -> Item:
+        if given.type == "item_reference":
+            return self._conversation.find(given.id, f"{path}.id")
+        return read_item(given, path, self._input, self._tasks)
 
-    def _cancel_response(self, event: Fields) -> None:
-        named = event.text("response_id")
-        event.finish()
+    def _cancel_response(self, named: str) -> None:
         if not self.response or named not in ("", self.response.id):
             raise InvalidRequestError("No such response is in progress.", code="response_cancel_not_active")
         self.response.cancel("client_cancelled")
@@ -339,16 +322,9 @@ class Session:
         if message and message.playback:
             self._playing[message.id] = message.playback
         self.response = None
-        self._respond_if_owed()
+        self._respond_if_pending()
 
-    def _respond_if_owed(self) -> None:
-        if self._owes_response and not self.response:
-            self._owes_response = False
+    def _respond_if_pending(self) -> None:
+        if self._response_pending and not self.response:
+            self._response_pending = False
             self._respond(self._response_for(self._options, self._conversation.items), self._conversation)
-
-
-def _metadata(response: Fields) -> Json | None:
-    metadata = response.get("metadata", dict)
-    for value in (metadata or {}).values():
-        typed(value, str, "Each value of response.metadata")
-    return metadata

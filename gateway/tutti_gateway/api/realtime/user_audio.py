@@ -7,8 +7,8 @@ from tutti.sound import whole_file
 from tutti.v1.prompt_pb2 import Media, Part, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_gateway.api.realtime.audio_formats import seconds_of
-from tutti_gateway.api.realtime.options import Transcription
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
+from tutti_gateway.api.schemas.realtime import Transcription
 
 
 class AudioClip:
@@ -44,7 +44,8 @@ class AudioClip:
 
     async def _transcribe(self) -> TuttiError | None:
         hints = self.hints or Transcription()
-        recording = Recording(media=Media(data=self.file), language=hints.language, prompt=hints.prompt)
+        language, prompt = hints.language or "", hints.prompt or ""
+        recording = Recording(media=Media(data=self.file), language=language, prompt=prompt)
         try:
             async with self._tasks.transcription_slots:
                 with self._tasks.request("transcription") as call:

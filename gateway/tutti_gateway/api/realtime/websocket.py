@@ -9,11 +9,11 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, UnavailableError, quoted
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
+from tutti_gateway.api.encoding import error_response
 from tutti_gateway.api.realtime.event_sender import EventSender
 from tutti_gateway.api.realtime.options import check_model
 from tutti_gateway.api.realtime.session import Session
 from tutti_gateway.api.realtime.session_tasks import API_NAME, SessionTasks
-from tutti_gateway.api.rest.exchange import error_response
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.security.auth import check_key

@@ -1,1 +1,1 @@
-"""The REST door, in the shape of OpenAI's API."""
+"""The REST API, compatible with OpenAI's."""

@@ -1,4 +1,4 @@
-"""The REST routes, and what every request passes on its way to one."""
+"""The REST routes, and the middleware that every request passes through."""
 
 import functools
 import time
@@ -15,20 +15,12 @@ from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, quoted
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.v1.gateway_pb2 import StageStatus
 from tutti.v1.stage_pb2 import Modality, StageInfo
+from tutti_gateway.api.encoding import Json, error_json, error_response, json_response, message_json, to_json
 from tutti_gateway.api.rest.chat import answer_chat
-from tutti_gateway.api.rest.chat_pictures import answer_with_pictures, wants_pictures
-from tutti_gateway.api.rest.exchange import (
-    Endpoint,
-    Exchange,
-    Json,
-    error_json,
-    error_response,
-    json_response,
-    message_json,
-    to_json,
-)
+from tutti_gateway.api.rest.chat_images import answer_chat_with_images, wants_images
+from tutti_gateway.api.rest.exchange import Endpoint, Exchange
 from tutti_gateway.api.rest.images import answer_images
-from tutti_gateway.api.rest.openapi.document import openapi_document
+from tutti_gateway.api.rest.openapi import openapi_document
 from tutti_gateway.api.rest.speech import answer_speech
 from tutti_gateway.api.rest.transcription import answer_transcription
 from tutti_gateway.api.rest.transcripts import Transcripts
@@ -39,8 +31,7 @@ from tutti_gateway.playground.routes import PAGE_PATHS, fixed_route, page_routes
 from tutti_gateway.security.auth import check_key
 from tutti_gateway.security.origins import ForbiddenError, check_origin, with_cors
 
-# Probes, scrapers and a browser that loads a page have no key, are answered during a drain, and would flood
-# the log.
+# For probes, scrapers and browsers. These need no API key, are served during a drain, and are not logged.
 _OPEN_PATHS = {"/health", "/metrics", "/openapi.json", *PAGE_PATHS}
 _ROUTES = {
     "/v1/chat/completions": "chat",
@@ -64,16 +55,16 @@ def build_app(gateway: Gateway) -> ASGIApp:
     app.include_router(_listing_routes(gateway))
     app.add_exception_handler(TuttiError, _on_error)
     app.add_exception_handler(HTTPException, _on_no_route)
-    return with_cors(_Doorkeeper(app, gateway), gateway.settings)
+    return with_cors(_Middleware(app, gateway), gateway.settings)
 
 
 async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchange: Exchange) -> None:
-    draws = route == "images" or (route == "chat" and wants_pictures(gateway, exchange.body))
+    is_for_images = route == "images" or (route == "chat" and wants_images(gateway, exchange.body))
     # Parsing multiplies the memory that a body takes, so a request waits in the queue unparsed.
-    async with gateway.admit(exchange.call, draws):
+    async with gateway.admit(exchange.call, is_for_images):
         match route:
-            case "chat" if draws:
-                await answer_with_pictures(gateway, exchange)
+            case "chat" if is_for_images:
+                await answer_chat_with_images(gateway, exchange)
             case "chat":
                 await answer_chat(gateway, transcripts, exchange)
             case "images":
@@ -84,7 +75,7 @@ async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchan
                 await answer_transcription(gateway, exchange)
 
 
-class _Doorkeeper:
+class _Middleware:
     """Gives each request its id and its log line, and checks its origin and key before it is read."""
 
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
@@ -121,7 +112,7 @@ class _Doorkeeper:
 
 
 def _route_of(path: str) -> str:
-    """A name of ours, since a path is the user's text."""
+    """The route's label in metrics and logs. The path cannot be used, since the client chooses it."""
     return "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
 
 
@@ -160,15 +151,15 @@ def _listing_routes(gateway: Gateway) -> APIRouter:
     router = APIRouter(prefix="/v1")
     started = int(time.time())
 
-    def described(role: str) -> StageInfo:
+    def stage_info(role: str) -> StageInfo:
         """Raises the 503 that says why, if no stage of the role has ever answered."""
         known = gateway.stages.known(role)
         return known if known.role else gateway.stages.choose([role])[0].info
 
     def served_models() -> dict[str, Json]:
-        """The one that chat goes to comes first."""
+        """The chat model comes first."""
         about = {"object": "model", "created": started, "owned_by": "tutti"}
-        stages = (described(gateway.stages.roles[0]), gateway.stages.known("diffusion"))
+        stages = (stage_info(gateway.stages.roles[0]), gateway.stages.known("diffusion"))
         return {
             info.model: {"id": info.model, **about, "max_model_len": info.max_model_len or None}
             for info in stages
@@ -188,7 +179,7 @@ def _listing_routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/audio/voices")
     async def voices() -> Response:
-        names = list(described("talker").voices) if "talker" in gateway.stages.roles else []
+        names = list(stage_info("talker").voices) if "talker" in gateway.stages.roles else []
         return json_response({"voices": names, "default": names[0] if names else None})
 
     return router

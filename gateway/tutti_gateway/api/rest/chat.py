@@ -11,18 +11,17 @@ from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE, whole_file
 from tutti.v1.gateway_pb2 import ReplyDone
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, Notice
 from tutti.v1.thinker_pb2 import Accepted, TextDelta, TokenLogprob
-from tutti_gateway.api.rest.base64_stream import Base64Stream
-from tutti_gateway.api.rest.chat_request import ChatRequest, read_chat_request
+from tutti_gateway.api.encoding import Base64Stream, Json, json_response, message_json
+from tutti_gateway.api.rest.chat_request import ParsedChat, read_chat_request
 from tutti_gateway.api.rest.end_token import without_end_token
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange, Json, json_response, message_json
-from tutti_gateway.api.rest.tools import call_json
+from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.rest.transcripts import Transcripts
 from tutti_gateway.gateway import Gateway
 
-# A smaller body is parsed in less time than a thread takes to wake.
+# A smaller body is parsed in less time than it takes to hand it to a thread.
 _LARGE_BODY_BYTES = 256 << 10
 # JSON has no infinity, and OpenAI writes this for an impossible token.
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 _FINISH_REASONS = {FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}
 
 
@@ -35,7 +34,8 @@ async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exch
     async with gateway.chat(request.start, exchange.call) as events:
         accepted = (await anext(events)).accepted
         model = request.start.model or gateway.stages.known("thinker").model
-        answer = (_Streamed if request.stream else _Whole)(exchange, request, accepted, model, transcripts)
+        kind: type[_ChunkStream | _Completion] = _ChunkStream if request.stream else _Completion
+        answer = kind(exchange, request, accepted, model, transcripts)
         await answer.begin()
         for notice in request.notices:
             await answer.notice(notice)
@@ -53,7 +53,7 @@ async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exch
 
 class _Answer(ABC):
     def __init__(
-        self, exchange: Exchange, request: ChatRequest, accepted: Accepted, model: str, store: Transcripts
+        self, exchange: Exchange, request: ParsedChat, accepted: Accepted, model: str, store: Transcripts
     ) -> None:
         self._exchange = exchange
         self._request = request
@@ -61,28 +61,17 @@ class _Answer(ABC):
         self._store = store
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._audio_id = f"audio_{uuid.uuid4().hex}"
-        self._words: list[str] = []
+        self._text: list[str] = []
         self._calls: list[Json] = []
-
-    @abstractmethod
-    async def begin(self) -> None: ...
-
-    @abstractmethod
-    async def delta(self, delta: TextDelta) -> None: ...
-
-    @abstractmethod
-    async def audio(self, data: bytes) -> None: ...
 
     @abstractmethod
     async def notice(self, notice: Notice) -> None: ...
 
-    @abstractmethod
-    async def done(self, done: ReplyDone) -> None: ...
-
-    async def _take_calls(self, delta: TextDelta) -> None:
+    async def _add_tool_calls(self, delta: TextDelta) -> None:
         for call in delta.tool_calls:
             if self._request.parallel_tool_calls or not self._calls:
-                self._calls.append(call_json(call))
+                function = {"name": call.name, "arguments": call.arguments}
+                self._calls.append({"id": call.id, "type": "function", "function": function})
             else:
                 message = (
                     f"A further call, of {quoted(call.name)}, is left out: parallel_tool_calls is false."
@@ -90,7 +79,7 @@ class _Answer(ABC):
                 await self.notice(Notice(code="tool_call_dropped", message=message))
 
     def _keep_transcript(self) -> int:
-        return self._store.keep(self._audio_id, "".join(self._words))
+        return self._store.keep(self._audio_id, "".join(self._text))
 
     def _extensions(self, done: ReplyDone) -> Json:
         if not self._request.include_timings:
@@ -98,7 +87,7 @@ class _Answer(ABC):
         return {"timings": _timings(done), "transcripts": list(self._accepted.transcripts)}
 
 
-class _Whole(_Answer):
+class _Completion(_Answer):
     async def begin(self) -> None:
         self._pcm: list[bytes] = []
         self._reasoning: list[str] = []
@@ -106,9 +95,9 @@ class _Whole(_Answer):
         self._warnings: list[Json] = []
 
     async def delta(self, delta: TextDelta) -> None:
-        self._words.append(delta.text)
+        self._text.append(delta.text)
         self._reasoning.append(delta.reasoning)
-        await self._take_calls(delta)
+        await self._add_tool_calls(delta)
         if delta.HasField("logprob"):
             self._logprobs.append(_logprob_entry(delta))
 
@@ -119,7 +108,7 @@ class _Whole(_Answer):
         self._warnings.append(message_json(notice))
 
     async def done(self, done: ReplyDone) -> None:
-        text = "".join(self._words)
+        text = "".join(self._text)
         message: Json = {"role": "assistant", "content": text}
         if reasoning := "".join(self._reasoning):
             message["reasoning_content"] = reasoning
@@ -144,8 +133,8 @@ class _Whole(_Answer):
         await self._exchange.respond(json_response(completion | warnings | self._extensions(done)))
 
 
-class _Streamed(_Answer):
-    """The SDK joins every string and adds every number that it is sent, so each fact is sent once."""
+class _ChunkStream(_Answer):
+    """The SDK joins every string and adds every number that it is sent, so each value is sent once."""
 
     async def begin(self) -> None:
         self._base64 = Base64Stream()
@@ -161,12 +150,12 @@ class _Streamed(_Answer):
     async def delta(self, delta: TextDelta) -> None:
         change: Json = {"content": delta.text}
         if self._has_audio_deltas:
-            self._words.append(delta.text)
+            self._text.append(delta.text)
             change["audio"] = {"transcript": delta.text}
         if delta.reasoning:
             change["reasoning_content"] = delta.reasoning
         sent = len(self._calls)
-        await self._take_calls(delta)
+        await self._add_tool_calls(delta)
         if calls := [{"index": index, **call} for index, call in enumerate(self._calls[sent:], sent)]:
             change["tool_calls"] = calls
         if delta.HasField("logprob"):
@@ -238,6 +227,6 @@ def _logprob_entry(delta: TextDelta) -> Json:
 def _token(token: TokenLogprob) -> Json:
     return {
         "token": token.token.decode(errors="replace"),
-        "logprob": max(_LEAST_LOGPROB, token.logprob),
+        "logprob": max(_MIN_LOGPROB, token.logprob),
         "bytes": list(token.token),
     }

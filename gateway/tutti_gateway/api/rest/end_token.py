@@ -1,4 +1,4 @@
-"""Leaves the token that ends a reply out of its logprobs, as OpenAI does, so that they join to its text."""
+"""Leaves the token that ends a reply out of its logprobs, as OpenAI does, so that they match its text."""
 
 from collections.abc import AsyncIterator
 
@@ -8,21 +8,21 @@ from tutti.v1.thinker_pb2 import TextDelta
 
 
 async def without_end_token(events: AsyncIterator[ChatResponse]) -> AsyncIterator[ChatResponse]:
-    """A token that shows no text may be the end, so its logprob waits for the next one. Text never waits."""
+    """A token without text may be the last, so its logprob is held until the next. Text is never held."""
     held = None
     async for event in events:
         if held and (event.HasField("delta") or _thinker_was_cut(event.done)):
             yield ChatResponse(delta=held)
             held = None
         delta = event.delta
-        if delta.HasField("logprob") and not _shows(delta):
+        if delta.HasField("logprob") and not _is_in_text(delta):
             held = TextDelta(logprob=delta.logprob, top_logprobs=delta.top_logprobs)
             event.delta.ClearField("logprob")
         yield event
 
 
-def _shows(delta: TextDelta) -> bool:
-    """A stop string may have taken the end of the token."""
+def _is_in_text(delta: TextDelta) -> bool:
+    """A stop string may have removed the end of the token."""
     token, text = delta.logprob.token, (delta.reasoning + delta.text).encode()
     return any(text.endswith(token[: length + 1]) for length in range(len(token)))
 

@@ -1,56 +1,26 @@
-"""One HTTP request that runs on the stages: its body, its answer, its errors, and a client that leaves.
+"""One HTTP request that runs on the stages: its body, its answer, its errors, and client disconnects.
 
-This is plain ASGI, since each token passes through it on cores that the model needs.
+This is plain ASGI to save CPU time: every token passes through it, on cores that the model also needs.
 """
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import Message
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tutti import logs
-from tutti.errors import RETRY_AFTER, OverloadedError, StalledError, TooLargeError, TuttiError, explained
+from tutti.errors import StalledError, TooLargeError, TuttiError, explained
+from tutti_gateway.api.encoding import Json, error_json, error_response, to_json
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
-
-Json = dict[str, Any]
 
 MAX_BODY_BYTES = 256 << 20
 EVENT_STREAM = "text/event-stream"
 _PIECE_BYTES = 256 << 10
 _BURST_BYTES = 16 << 10
-
-# ASCII only: some clients cut a stream into lines at U+2028 and its kin too.
-to_json = json.JSONEncoder(separators=(",", ":")).encode
-
-
-def message_json(message: Message) -> Json:
-    """A protobuf message with its own field names, zeros included."""
-    return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
-
-
-def json_response(payload: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(to_json(payload), status, headers, "application/json")
-
-
-def error_json(error: TuttiError) -> Json:
-    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
-    if isinstance(error, OverloadedError):
-        kind = "rate_limit_error"
-    return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-
-
-def error_response(error: TuttiError) -> Response:
-    headers = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}}.get(error.http_status)
-    if isinstance(error, OverloadedError):
-        headers = {RETRY_AFTER: f"{error.retry_after:g}"}
-    return json_response(error_json(error), error.http_status, headers)
 
 
 class Exchange:
@@ -65,7 +35,7 @@ class Exchange:
         self._writer: asyncio.Task[None] | None = None
 
     async def respond(self, response: Response) -> None:
-        """In pieces, so that a large answer counts as an open request until the client has taken it."""
+        """Writes in pieces, so that the request counts as open until the client has read a large response."""
         status, body = response.status_code, bytes(response.body)
         await self._send({"type": "http.response.start", "status": status, "headers": response.raw_headers})
         last = max(len(body) - 1, 0) // _PIECE_BYTES * _PIECE_BYTES
@@ -75,7 +45,7 @@ class Exchange:
 
     async def begin(self, media_type: str, headers: Mapping[str, str] | None = None) -> None:
         self.streaming = media_type
-        # The last asks nginx not to hold the stream back.
+        # `x-accel-buffering` asks nginx not to buffer the stream.
         fixed = {"content-type": media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
         raw = Headers({**fixed, **(headers or {})}).raw
         await self._send({"type": "http.response.start", "status": 200, "headers": raw})
@@ -84,7 +54,7 @@ class Exchange:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def event(self, payload: Json) -> None:
-        """Events that come in one burst share a write, which is most of what each would cost."""
+        """Events that come together share one write, because the write is most of an event's cost."""
         self._unsent += f"data: {to_json(payload)}\n\n".encode()
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_unsent())
@@ -108,19 +78,19 @@ class Exchange:
         elif self.streaming == EVENT_STREAM:
             await self.event(error_json(error))
             await self.end()
-        # Raw audio has no place for an error. Left unended, the connection breaks, which clients do report.
+        # Raw audio cannot carry an error. Its stream is not ended, so the client sees a broken connection.
 
-    async def read_body(self, count: Callable[[int], None], patience: float) -> None:
+    async def read_body(self, count: Callable[[int], None], idle_seconds: float) -> None:
         declared = self.headers.get("content-length", "")
         _check_body_size(int(declared) if declared.isdecimal() else 0)
         body, more = bytearray(), True
         while more:
             try:
-                # However it trickles in, it has no longer than the whole request.
-                async with asyncio.timeout(min(patience, self.call.remaining())):
+                # A body that keeps arriving slowly is still limited by the request's deadline.
+                async with asyncio.timeout(min(idle_seconds, self.call.remaining())):
                     message = await self._receive()
             except TimeoutError:
-                raise StalledError("sent nothing more of its request", patience) from None
+                raise StalledError("sent nothing more of its request", idle_seconds) from None
             if message["type"] == "http.disconnect":
                 raise asyncio.CancelledError
             body += (piece := message.get("body", b""))
@@ -144,7 +114,7 @@ def _check_body_size(size: int) -> None:
 
 
 class Endpoint:
-    """The ASGI app of one route. `answer` runs in a task that is cancelled when the client leaves."""
+    """The ASGI app of one route. `answer` runs in a task that is cancelled on a disconnect."""
 
     def __init__(self, gateway: Gateway, answer: Callable[[Exchange], Awaitable[None]]) -> None:
         self._gateway, self._answer = gateway, answer
@@ -154,7 +124,7 @@ class Endpoint:
         try:
             await asyncio.create_task(self._serve(exchange))
         except asyncio.CancelledError as error:
-            # The client has left, or the server is stopping: nobody is there to be told.
+            # The client has disconnected, or the server is stopping, so no error can be sent.
             exchange.call.error = error
         except TuttiError as error:
             await exchange.fail(error)

@@ -9,14 +9,13 @@ from tutti.errors import InvalidRequestError
 from tutti.sound import whole_file
 from tutti.v1.gateway_pb2 import ReplyDone, SpeakRequest, SpeakResponse, SpeechOptions
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice, Sampling
-from tutti_gateway.api.rest.base64_stream import Base64Stream
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange, Json, message_json, to_json
-from tutti_gateway.api.rest.fields import Fields
+from tutti_gateway.api.encoding import Base64Stream, Json, message_json, to_json
+from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.schemas.audio import SpeechRequest
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.media.audio_encoder import FORMATS, format_name
 
 WARNINGS_HEADER = "x-tutti-warnings"
-NEUTRAL: dict[str, tuple[object, ...]] = {"instructions": ("",), "language": ("auto", "Auto", "")}
 # Proxies refuse a response whose headers pass 4 kB.
 _MAX_HEADER_LENGTH = 3000
 _CUT_SHORT = Notice(
@@ -26,13 +25,13 @@ _CUT_SHORT = Notice(
 
 
 async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
-    request, audio_format, stream_format = _read(Fields.of_body(exchange.body))
+    request, audio_format, stream_format = _read(SpeechRequest.from_json(exchange.body))
     async with gateway.speak(request, exchange.call) as events:
-        # The status and the headers wait for the first sound, since there may be nothing to say.
+        # The status and the headers wait for the first audio, since the text may have nothing to speak.
         warnings = []
         while (first := await anext(events)).HasField("notice"):
             warnings.append(message_json(first.notice))
-        # A caller who sets a limit expects to meet it.
+        # A caller who sets `max_new_tokens` expects the speech to stop there.
         rest = _remaining(first, events, warns_of_cut=not request.speech.talker_sampling.max_tokens)
         if stream_format == "sse":
             await _send_events(exchange, rest, warnings)
@@ -42,28 +41,23 @@ async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
             await _send_whole(exchange, rest, warnings, audio_format)
 
 
-def _read(body: Fields) -> tuple[SpeakRequest, str, str | None]:
-    audio_format = format_name(body.text("response_format") or "mp3", "response_format")
+def _read(body: SpeechRequest) -> tuple[SpeakRequest, str, str | None]:
+    audio_format = format_name(body.response_format or "mp3", "response_format")
     implied = None if FORMATS[audio_format].states_length else "audio"
-    if body.get("stream", bool):
-        implied = "sse"
-    stream_format = body.choice("stream_format", ("audio", "sse")) or implied
+    stream_format = body.stream_format or ("sse" if body.stream else implied)
     speech = SpeechOptions(
-        voice=body.voice(),
+        voice=body.voice,
         format=audio_format if stream_format else "pcm",
-        speed=body.number("speed"),
-        talker_sampling=Sampling(seed=body.seed(), max_tokens=body.integer("max_new_tokens", low=1)),
+        speed=body.speed,
+        talker_sampling=Sampling(seed=body.seed, max_tokens=body.max_new_tokens),
     )
-    request = SpeakRequest(model=body.text("model"), text=body.require("input", str), speech=speech)
-    body.skip("user", "metadata")
-    body.finish(NEUTRAL)
-    return request, audio_format, stream_format
+    return SpeakRequest(model=body.model, text=body.input, speech=speech), audio_format, stream_format
 
 
 async def _remaining(
     event: SpeakResponse, others: AsyncIterator[SpeakResponse], warns_of_cut: bool
 ) -> AsyncIterator[SpeakResponse]:
-    """This route has no `finish_reason`, so a notice stands for `length`."""
+    """This route has no `finish_reason`, so a notice reports `length`."""
     while not event.HasField("done"):
         yield event
         event = await anext(others)
@@ -92,7 +86,7 @@ async def _send_bytes(
         if event.audio:
             await exchange.write(event.audio)
         elif event.notice == _CUT_SHORT:
-            # The headers are gone, so only a broken stream can tell the client.
+            # The headers are already sent, so only a broken stream can tell the client.
             raise InvalidRequestError(_CUT_SHORT.message, param="input", code=_CUT_SHORT.code)
     await exchange.end()
 

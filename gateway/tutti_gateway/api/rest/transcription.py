@@ -4,6 +4,7 @@ import contextlib
 import html
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
 
 from python_multipart.exceptions import FormParserError
 from starlette.datastructures import UploadFile
@@ -13,43 +14,41 @@ from starlette.responses import Response
 from tutti.errors import InvalidRequestError, quoted
 from tutti.v1.gateway_pb2 import TranscribeResponse
 from tutti.v1.prompt_pb2 import Media, Recording, Segment, TranscriptDone
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange, Json, json_response
-from tutti_gateway.api.rest.fields import Fields, invalid
+from tutti_gateway.api.encoding import Json, json_response
+from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.schemas.audio import TranscriptionRequest
+from tutti_gateway.api.schemas.base import validated
+from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.gateway import Gateway
 
 _TIMED_FORMATS = ("srt", "vtt", "verbose_json")
-FORMATS = ("json", "text", *_TIMED_FORMATS)
-NEUTRAL = {"timestamp_granularities": ("segment",), "chunking_strategy": ("auto",)}
 _MAX_FIELDS = 64
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_FORM_TYPES: dict[str, Any] = {"temperature": float, "seed": int, "stream": lambda x: _BOOLEANS[x.lower()]}
 
 
 async def answer_transcription(gateway: Gateway, exchange: Exchange) -> None:
-    file, form = await _read_form(exchange)
-    model = form.text("model")
-    shape = form.choice("response_format", FORMATS) or "json"
-    stream = form.get("stream", bool)
-    if stream and shape in _TIMED_FORMATS:
+    form = await _read_form(exchange)
+    shape = form.response_format
+    if form.stream and shape in _TIMED_FORMATS:
         raise invalid("stream", f"cannot give {shape}. Leave it out, or set response_format to json.")
     recording = Recording(
-        media=Media(data=file),
-        language=form.text("language"),
-        prompt=form.text("prompt"),
-        temperature=form.number("temperature") or 0,
+        media=Media(data=form.file),
+        language=form.language,
+        prompt=form.prompt,
+        temperature=form.temperature,
         timestamps=shape in _TIMED_FORMATS,
-        seed=form.seed(),
+        seed=form.seed,
     )
-    form.skip("user")
-    form.finish(NEUTRAL)
-    async with gateway.transcribe(recording, exchange.call, model) as events:
-        if stream:
+    async with gateway.transcribe(recording, exchange.call, form.model) as events:
+        if form.stream:
             await _send_events(exchange, events)
         else:
             *parts, last = [event async for event in events]
-            await exchange.respond(_whole(shape, [part.segment for part in parts], last.done))
+            await exchange.respond(_response(shape, [part.segment for part in parts], last.done))
 
 
-async def _read_form(exchange: Exchange) -> tuple[bytes, Fields]:
+async def _read_form(exchange: Exchange) -> TranscriptionRequest:
     async def body() -> AsyncGenerator[bytes, None]:
         yield exchange.body
 
@@ -71,19 +70,13 @@ async def _read_form(exchange: Exchange) -> tuple[bytes, Fields]:
         if isinstance(text, str) and text:
             name = key.removesuffix("[]")
             values[name] = f"{values[name]},{text}" if name in values else _form_value(name, text)
-    return file, Fields(values)
+    return validated(TranscriptionRequest.model_validate, {"file": file, **values})
 
 
 def _form_value(name: str, text: str) -> object:
     """A form has only strings. One that does not convert stays a string, and is refused as such."""
     with contextlib.suppress(ValueError, KeyError):
-        match name:
-            case "temperature":
-                return float(text)
-            case "seed":
-                return int(text)
-            case "stream":
-                return _BOOLEANS[text.lower()]
+        return _FORM_TYPES[name](text)
     return text
 
 
@@ -100,7 +93,7 @@ async def _send_events(exchange: Exchange, events: AsyncIterator[TranscribeRespo
     await exchange.end(b"data: [DONE]\n\n")
 
 
-def _whole(shape: str, segments: list[Segment], done: TranscriptDone) -> Response:
+def _response(shape: str, segments: list[Segment], done: TranscriptDone) -> Response:
     if shape in ("srt", "vtt"):
         return Response(subtitles(segments, shape), media_type="text/vtt" if shape == "vtt" else "text/plain")
     text = "".join(segment.text for segment in segments).lstrip()
@@ -119,7 +112,7 @@ def _whole(shape: str, segments: list[Segment], done: TranscriptDone) -> Respons
 def subtitles(segments: list[Segment], shape: str) -> str:
     cues = ["WEBVTT\n\n"] if shape == "vtt" else []
     for number, segment in enumerate((s for s in segments if s.text.strip()), 1):
-        times = f"{_clock(segment.start_seconds)} --> {_clock(segment.end_seconds)}"
+        times = f"{_timestamp(segment.start_seconds)} --> {_timestamp(segment.end_seconds)}"
         # A blank line would end the cue.
         words = " ".join(segment.text.split())
         if shape == "vtt":
@@ -129,6 +122,6 @@ def subtitles(segments: list[Segment], shape: str) -> str:
     return "".join(cues)
 
 
-def _clock(seconds: float) -> str:
+def _timestamp(seconds: float) -> str:
     minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
     return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"

@@ -5,14 +5,16 @@ const api = await (await fetch("openapi.json")).json();
 
 const nameOf = (schema) => schema.$ref?.split("/").pop();
 const resolved = (schema) => ({ ...api.components.schemas[nameOf(schema)], ...schema });
-const alternatives = (schema) => schema.anyOf?.filter((other) => other.type !== "null");
+const members = (schema) => schema.anyOf ?? schema.oneOf;
+const alternatives = (schema) => members(schema)?.filter((other) => other.type !== "null");
 const prose = (text = "") => text.split("`").map((piece, n) => (n % 2 ? element("code", {}, piece) : piece));
 const folded = (summary, inside) => element("details", {}, element("summary", {}, ...summary), element("div", {}, ...inside));
 
 function typeOf(schema) {
   if (schema.$ref) return nameOf(schema);
   if (schema.enum) return schema.enum.map((value) => JSON.stringify(value)).join(" | ");
-  if (schema.anyOf) return schema.anyOf.map(typeOf).join(" | ");
+  if (schema.const) return JSON.stringify(schema.const);
+  if (members(schema)) return members(schema).map(typeOf).join(" | ");
   if (schema.items) return `list of ${typeOf(schema.items)}`;
   return schema.type ?? "any";
 }
@@ -26,7 +28,8 @@ function fieldsOf(reference) {
 }
 
 function field(name, schema, isRequired) {
-  const type = element("small", {}, ` ${typeOf(schema)}${isRequired ? ", required" : ""} `);
+  const fallback = schema.default ? `, default ${JSON.stringify(schema.default)}` : "";
+  const type = element("small", {}, ` ${typeOf(schema)}${isRequired ? ", required" : fallback} `);
   const line = [element("code", {}, name), type, ...prose(schema.description)];
   const inside = fieldsOf(schema);
   return inside.length ? folded(line, inside) : element("div", { className: "field" }, ...line);

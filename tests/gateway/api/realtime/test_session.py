@@ -35,11 +35,11 @@ STORY = "one two three four five six seven eight nine ten"
 
 
 class Thinker(Stage):
-    """Hears the next of `words` in each recording. With `asr_model=""` it has ears of its own."""
+    """Transcribes each recording as the next of `words`. With `asr_model=""` it takes audio directly."""
 
     def __init__(self, script=think, words=(), **info):
         inputs = [MODALITY_TEXT, MODALITY_AUDIO, MODALITY_IMAGE]
-        super().__init__("thinker", self._either, **{"inputs": inputs, "asr_model": "ears", **info})
+        super().__init__("thinker", self._either, **{"inputs": inputs, "asr_model": "toy-asr", **info})
         self._think, self._words = script, iter(words)
         self.recordings = []
 
@@ -163,7 +163,7 @@ async def test_items_are_placed_and_deleted_and_an_out_of_band_reply_leaves_none
     assert (media.modality, media.size, media.options.max_pixels) == (MODALITY_IMAGE, 3, 512 * 512)
 
 
-async def test_a_manual_commit_is_heard_once_however_it_was_cut():
+async def test_a_manual_commit_is_transcribed_once_however_it_was_cut():
     pcm = np.arange(6000, dtype="<i2").tobytes()
     async with session(Thinker(words=["First", "Second"])) as client:
         await client.update(**MANUAL)
@@ -173,14 +173,14 @@ async def test_a_manual_commit_is_heard_once_however_it_was_cut():
             await client.append(pcm, size=1001)
             await client.connection.input_audio_buffer.commit()
             item_id = (await client.next("input_audio_buffer.committed")).item_id
-            heard = await client.next(TRANSCRIBED)
-            assert (heard.item_id, heard.transcript) == (item_id, words)
+            done = await client.next(TRANSCRIBED)
+            assert (done.item_id, done.transcript) == (item_id, words)
             await client.respond()
     assert [pcm_of(file) for file in client.thinker.recordings] == [pcm, pcm]
     assert client.thinker.prompt() == [("user", "First"), ("assistant", "Hello there."), ("user", "Second")]
 
 
-async def test_a_model_with_its_own_ears_gets_the_sound_and_transcribes_only_if_asked():
+async def test_a_model_with_an_audio_encoder_gets_the_audio_and_transcribes_only_if_asked():
     async with session(Thinker(asr_model="")) as client:
         await client.append(speech(QUESTION) + silence(800))
         await client.next("response.done")
@@ -455,11 +455,11 @@ async def test_each_bad_event_gets_an_error_that_names_it_and_changes_nothing():
     assert client.thinker.prompt() == [("user", "x")]
 
 
-async def test_a_turn_that_fails_or_has_no_words_does_not_spoil_the_next():
-    async with session(Thinker(words=[TuttiError("Deaf."), "", "Hello"])) as client:
+async def test_a_turn_that_fails_or_has_no_words_does_not_affect_the_next():
+    async with session(Thinker(words=[TuttiError("ASR failed."), "", "Hello"])) as client:
         turn = speech(QUESTION) + silence(1000)
         await client.append(turn, size=1 << 20)
-        assert "Deaf." in (await client.next("error")).error.message
+        assert "ASR failed." in (await client.next("error")).error.message
         assert (await client.next("response.done")).response.status == "failed"
         assert "conversation.item.input_audio_transcription.failed" in kinds(client.seen)
         await client.append(turn, size=1 << 20)
@@ -470,12 +470,12 @@ async def test_a_turn_that_fails_or_has_no_words_does_not_spoil_the_next():
 
 
 @pytest.mark.parametrize("is_asked", [False, True])
-async def test_a_deleted_turn_is_heard_no_further_unless_a_reply_waits_for_it(is_asked):
-    may_hear = asyncio.Event()
+async def test_a_deleted_turn_is_transcribed_no_further_unless_a_reply_waits_for_it(is_asked):
+    may_transcribe = asyncio.Event()
 
     class Slow(Thinker):
         async def _either(self, requests, write):
-            await may_hear.wait()
+            await may_transcribe.wait()
             await super()._either(requests, write)
 
     async with session(Slow()) as client:
@@ -489,7 +489,7 @@ async def test_a_deleted_turn_is_heard_no_further_unless_a_reply_waits_for_it(is
         await client.connection.conversation.item.delete(item_id=item.id)
         await client.next("conversation.item.deleted")
         if is_asked:
-            may_hear.set()
+            may_transcribe.set()
             assert (await client.next("response.done")).response.status == "completed"
         await until(lambda: not client.thinker.open_calls)
         await client.settled()

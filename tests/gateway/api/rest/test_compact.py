@@ -1,4 +1,4 @@
-"""The REST door of the real `compact` model, through the stock SDK."""
+"""The REST API of the real `compact` model, through the stock SDK."""
 
 import base64
 import contextlib
@@ -144,7 +144,7 @@ def test_both_kinds_of_audio_part_are_heard_and_timed(client):
     reply = client.chat.completions.create(
         **{**aloud(), "messages": [{"role": "user", "content": parts}]}, extra_body={"include_timings": True}
     )
-    assert ["france" in heard.lower() for heard in reply.transcripts] == [True, True]
+    assert ["france" in text.lower() for text in reply.transcripts] == [True, True]
     assert [stage["role"] for stage in reply.timings["stages"]] == ["thinker", "talker", "code2wav"]
     hops = {(hop["source"], hop["target"]): int(hop["bytes"]) for hop in reply.timings["hops"]}
     assert hops["gateway", "thinker"] > len(data)
@@ -235,23 +235,23 @@ def test_speech_that_cannot_be_spoken(http):
 
 
 def test_transcriptions(client):
-    def hear(**options):
+    def transcribe(**options):
         return client.audio.transcriptions.create(model="whisper-1", file=clips.question(CAPITAL), **options)
 
-    text = hear(language="en", temperature=0).text
+    text = transcribe(language="en", temperature=0).text
     assert "france" in text.lower()
-    assert hear(response_format="text") == f"{text}\n"
-    assert hear(response_format="srt").startswith("1\n00:00:0")
-    verbose = hear(response_format="verbose_json", timestamp_granularities=["segment"])
+    assert transcribe(response_format="text") == f"{text}\n"
+    assert transcribe(response_format="srt").startswith("1\n00:00:0")
+    verbose = transcribe(response_format="verbose_json", timestamp_granularities=["segment"])
     assert (verbose.language, verbose.duration) == (
         "en",
         pytest.approx(seconds(clips.question(CAPITAL)), abs=0.05),
     )
     assert "".join(segment.text for segment in verbose.segments).strip() == verbose.text
-    *deltas, done = hear(stream=True)
+    *deltas, done = transcribe(stream=True)
     assert "".join(event.delta for event in deltas) == done.text == text
     with pytest.raises(openai.BadRequestError, match="timestamp_granularities"):
-        hear(response_format="verbose_json", timestamp_granularities=["word", "segment"])
+        transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"])
 
 
 def test_listings_and_health(client, http):

@@ -1,6 +1,5 @@
 """/openapi.json against what the routes really take and give."""
 
-import copy
 import json
 import re
 from pathlib import Path
@@ -10,40 +9,34 @@ import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
-from tests.gateway.scripted import ACCEPTED, DONE, QUESTION, SPOKEN, Stage, chain, gateway, paint, think
+from tests.gateway.scripted import ACCEPTED, DONE, QUESTION, SPOKEN, Stage, chain, gateway, think
 from tutti.errors import InvalidRequestError, TuttiError
 from tutti.v1.prompt_pb2 import Segment, TranscriptDone
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Notice
 from tutti.v1.thinker_pb2 import HearResponse, TextDelta, ThinkResponse
 from tutti_gateway.api import rest
 from tutti_gateway.api.rest.chat_request import read_chat_request
-from tutti_gateway.api.rest.openapi.document import openapi_document
+from tutti_gateway.api.rest.openapi import openapi_document
 from tutti_gateway.api.rest.transcripts import Transcripts
 from tutti_gateway.media.audio_encoder import FORMATS
 
-CHAT, SPEECH, HEARING, IMAGES = (
+CHAT, SPEECH, TRANSCRIPTIONS, IMAGES = (
     f"/v1/{name}"
     for name in ("chat/completions", "audio/speech", "audio/transcriptions", "images/generations")
 )
 DOCUMENT = openapi_document(needs_key=False)
 SCHEMAS = DOCUMENT["components"]["schemas"]
 TOOL = {"type": "function", "function": {"name": "add", "parameters": {}}}
-# The readers name each field that they know, so its name is among these.
-WORDS = {
-    word
-    for file in Path(rest.__file__).parent.glob("*.py")
-    for word in re.findall(r'"(\w+)"', file.read_text())
-}
 
 
 def closed(schema):
-    """With no room for a field that it does not name."""
+    """The same schema, but it refuses any field that it does not name."""
     if isinstance(schema, list):
         return [closed(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    shut = {"additionalProperties": False} if "properties" in schema else {}
-    return shut | {key: closed(value) for key, value in schema.items()}
+    strict = {"additionalProperties": False} if "properties" in schema else {}
+    return strict | {key: closed(value) for key, value in schema.items()}
 
 
 def check(value, schema):
@@ -51,7 +44,7 @@ def check(value, schema):
 
 
 def described(response, path=None):
-    """Checks a response, and gives its place in the document."""
+    """Checks a response, and gives its route, status and media type."""
     path = path or response.request.url.path
     operation = DOCUMENT["paths"][path][response.request.method.lower()]
     promised = operation["responses"][str(response.status_code)]
@@ -86,13 +79,13 @@ async def think_in_full(requests, write):
     await write(ThinkResponse(done=DONE))
 
 
-async def hear(requests, write):
+async def transcribe(requests, write):
     await write(HearResponse(segment=Segment(text="Heard.", end_seconds=1)))
     await write(HearResponse(done=TranscriptDone(language="en", duration_seconds=1)))
 
 
 def every_stage():
-    return Stage("thinker", inputs=[MODALITY_TEXT, MODALITY_AUDIO]), *chain()[1:], Stage("diffusion", paint)
+    return Stage("thinker", inputs=[MODALITY_TEXT, MODALITY_AUDIO]), *chain()[1:], Stage("diffusion")
 
 
 @pytest.mark.parametrize("key", [None, "secret"])
@@ -121,10 +114,10 @@ async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given
                 seen.add(await post(http, SPEECH, {"input": "Hi", "response_format": name, **stream}))
             thinker.script = think_in_full
             seen.add(await post(http, CHAT, {**QUESTION, "tools": [TOOL], "logprobs": True, **stream}))
-        thinker.script = hear
+        thinker.script = transcribe
         shapes = SCHEMAS["TranscriptionRequest"]["properties"]["response_format"]["anyOf"][0]["enum"]
         for form in ({"stream": "true"}, *({"response_format": shape} for shape in shapes)):
-            seen.add(described(await http.post(HEARING, data=form, files={"file": b"sound"})))
+            seen.add(described(await http.post(TRANSCRIPTIONS, data=form, files={"file": b"sound"})))
         for path in ("/v1/models", "/v1/models/{name}", "/v1/audio/voices", "/health", "/metrics"):
             seen.add(described(await http.get(path.format(name="toy-thinker")), path))
     assert seen == {
@@ -154,7 +147,7 @@ async def test_errors_are_described():
     async with gateway(thinker, api_key="secret") as apis:
         answers = [await apis.chat(QUESTION), await apis.http.get("/v1/models")]
         apis.http.headers["authorization"] = "Bearer secret"
-        answers += [await apis.http.post(path, json={}) for path in (CHAT, SPEECH, HEARING, IMAGES)]
+        answers += [await apis.http.post(path, json={}) for path in (CHAT, SPEECH, TRANSCRIPTIONS, IMAGES)]
         answers += [await apis.chat({**QUESTION, "model": "other"}), await apis.chat(QUESTION)]
         thinker.script = fail_late
         answers.append(late := await apis.chat({**QUESTION, "stream": True}))
@@ -163,86 +156,6 @@ async def test_errors_are_described():
         answers += [await apis.chat(QUESTION), await apis.http.get("/health")]
     assert [described(answer)[1] for answer in answers] == [401, 401, *[400] * 4, 404, 500, 200, 503, 503]
     assert "It broke." in late.text
-
-
-def is_unknown(message):
-    return message.endswith("is not supported by this server. Leave it out.")
-
-
-def holding(part):
-    return {"messages": [{"role": "user", "content": [part]}]}
-
-
-def linking(kind):
-    return holding({"type": kind, kind: {"url": "data:;base64,AA=="}})
-
-
-def fields_of(schema):
-    while "properties" not in schema:
-        schema = schema["anyOf"][0]
-    return schema["properties"]
-
-
-PART = ("messages", 0, "content", 0)
-ASSISTANT = {"messages": [{"role": "assistant", "content": "Hi"}]}
-
-
-@pytest.mark.parametrize(
-    ("name", "field", "body", "place"),
-    [
-        ("ChatRequest", None, QUESTION, ()),
-        *(
-            ("ChatRequest", field, {**QUESTION, field: {}}, (field,))
-            for field in ("audio", "stream_options", "chat_template_kwargs", "mm_processor_kwargs")
-        ),
-        ("StageSampling", None, {**QUESTION, "sampling_params_list": [{}]}, ("sampling_params_list", 0)),
-        ("Tool", None, {**QUESTION, "tools": [TOOL]}, ("tools", 0)),
-        ("Message", None, ASSISTANT, ("messages", 0)),
-        ("TextPart", None, holding({"type": "text", "text": "Hi"}), PART),
-        ("ImageUrlPart", None, linking("image_url"), PART),
-        ("VideoUrlPart", None, linking("video_url"), PART),
-        ("AudioUrlPart", "audio_url", linking("audio_url"), (*PART, "audio_url")),
-        ("ImageUrlPart", "image_url", linking("image_url"), (*PART, "image_url")),
-        ("VideoUrlPart", "video_url", linking("video_url"), (*PART, "video_url")),
-    ],
-)
-def test_chat_knows_exactly_the_described_fields(name, field, body, place):
-    def knows(word):
-        inner = changed = copy.deepcopy(body)
-        for key in place:
-            inner = inner[key]
-        inner[word] = 7
-        try:
-            read_chat_request(json.dumps(changed).encode(), Transcripts(), False)
-        except InvalidRequestError as error:
-            return not is_unknown(error.message)
-        return True
-
-    fields = set(fields_of(SCHEMAS[name]["properties"][field] if field else SCHEMAS[name]))
-    # Only a tool's message has this one.
-    assert set(filter(knows, WORDS | fields)) == fields - {"tool_call_id"}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "path", "body"),
-    [
-        ("SpeechRequest", SPEECH, {"input": "Hi"}),
-        ("ImageRequest", IMAGES, {"prompt": "A wall"}),
-        ("ChatPictureRequest", CHAT, QUESTION),
-        ("TranscriptionRequest", HEARING, {}),
-    ],
-)
-async def test_the_other_routes_know_exactly_the_described_fields(name, path, body):
-    fields, known = set(SCHEMAS[name]["properties"]), set()
-    async with gateway(Stage("diffusion")) as apis:
-        apis.http.headers["connection"] = "close"  # Else each answer waits 40 ms for a delayed ACK.
-        for word in WORDS | fields:
-            form = {"data": {} if word == "file" else {word: "7"}, "files": {"file": b"sound"}}
-            answer = await apis.http.post(path, **(form if path == HEARING else {"json": {**body, word: 7}}))
-            if answer.is_success or not is_unknown(answer.json()["error"]["message"]):
-                known.add(word)
-    assert known == fields
 
 
 def test_described_ranges_of_sampling_are_the_real_ones():
@@ -268,7 +181,7 @@ def test_the_real_models_answers_are_described(compact):
         ask = {**SPOKEN, "max_tokens": 3, "include_timings": True, "logprobs": True, "top_logprobs": 2}
         answers = [
             speech,
-            http.post(HEARING, data=form, files={"file": speech.content}),
+            http.post(TRANSCRIPTIONS, data=form, files={"file": speech.content}),
             http.post(CHAT, json=ask),
             http.post(CHAT, json={**ask, "stream": True}),
             *map(http.get, ("/health", "/v1/models", "/v1/audio/voices")),

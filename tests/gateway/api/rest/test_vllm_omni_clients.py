@@ -64,11 +64,11 @@ async def test_any_other_request_has_one_choice(options, speaks):
 
 @pytest.mark.parametrize("roles", [["diffusion"], ["thinker", "diffusion"]])
 async def test_a_literal_extra_body_with_no_model_draws(roles):
-    *_, painter = stages = [Stage(role) for role in roles]
+    *_, diffusion = stages = [Stage(role) for role in roles]
     async with gateway(*stages) as apis:
         reply = await apis.chat({**QUESTION, "extra_body": {**PICTURE, "num_outputs_per_prompt": 1}})
         as_text = await apis.chat({**QUESTION, "extra_body": PICTURE, "modalities": ["text"]})
     url = reply.json()["choices"][0]["message"]["content"][0]["image_url"]["url"]
     assert Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))).size == (64, 48)
-    assert [(x.prompt, x.width, x.steps, x.seed) for x in painter.starts] == [("Hi", 64, 2, 42)]
+    assert [(x.prompt, x.width, x.steps, x.seed) for x in diffusion.starts] == [("Hi", 64, 2, 42)]
     assert as_text.status_code == 400

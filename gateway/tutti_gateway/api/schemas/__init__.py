@@ -1,0 +1,1 @@
+"""OpenAI's API as pydantic models, which validate REST and Realtime requests and generate /openapi.json."""

@@ -1,0 +1,38 @@
+"""The bodies of POST /v1/audio/speech and POST /v1/audio/transcriptions."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from tutti_gateway.api.schemas.base import about
+from tutti_gateway.api.schemas.common import AudioFormat, JsonRequest, RestRequest, Seed, Speed, Voice
+from tutti_gateway.api.schemas.fields import Count, Ignored, Number, Only, Rule
+from tutti_gateway.pipeline.validation import MAX_SPEECH_CHARACTERS
+
+
+class SpeechRequest(JsonRequest):
+    input: Annotated[str, Rule(minLength=1, maxLength=MAX_SPEECH_CHARACTERS)]
+    voice: Voice = ""
+    speed: Speed | None = None
+    seed: Seed | None = None
+    max_new_tokens: Count | None = about("The most codec frames that the talker makes.")
+    response_format: AudioFormat = about("All are mono at 24 kHz.", "mp3")
+    stream_format: Literal["audio", "sse"] | None = about("Unset: `audio`, except for `wav` and `flac`.")
+    instructions: Annotated[object, Only("")] = None
+    language: Annotated[object, Only("auto", "Auto", "")] = None
+    user: Ignored = None
+    metadata: Ignored = None
+
+
+class TranscriptionRequest(RestRequest):
+    file: bytes = Field(description="The recording.")
+    language: str = about("A code such as `en`. Unset, it is detected.", "")
+    prompt: str = about("Text that came before.", "")
+    temperature: Annotated[Number, Rule(minimum=0)] = 0
+    seed: Seed | None = None
+    response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = about(
+        "Only `json` and `text` can be streamed.", "json"
+    )
+    timestamp_granularities: Annotated[object, Only("segment")] = None
+    chunking_strategy: Annotated[object, Only("auto")] = None
+    user: Ignored = None

@@ -1,0 +1,97 @@
+"""The fields that several routes share, in REST and Realtime: model, seed, voice, modalities and tools."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
+
+from tutti.errors import quoted
+from tutti_gateway.api.encoding import Json
+from tutti_gateway.api.schemas.base import Items, Schema, about
+from tutti_gateway.api.schemas.errors import NOT_UNICODE, FieldError, invalid
+from tutti_gateway.api.schemas.fields import Integer, Number, Range, Rule
+from tutti_gateway.media.audio_encoder import FORMATS
+
+
+class RestRequest(Schema):
+    model: str = about("The served model, if left out.", "")
+    stream: bool = about("Answer with server-sent events.", False)
+
+
+class JsonRequest(RestRequest):
+    extra_body: dict[Any, Any] | None = about("Its fields count as top-level ones.")
+
+
+class VoiceId(Schema):
+    id: str
+
+
+class Function(Schema):
+    name: str
+    description: str | None = None
+    parameters: dict[Any, Any] | None = None
+
+
+class Tool(Schema):
+    type: Literal["function"] = "function"
+    _as_sent: Json
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, value: Json, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """The order of a tool's keys is part of the prompt."""
+        tool = validate(value)
+        tool._as_sent = value
+        return tool
+
+    def in_chat_shape(self) -> Json:
+        return self._as_sent
+
+
+def _voice_name(value: object) -> object:
+    return VoiceId.model_validate(value).id if isinstance(value, dict) else value
+
+
+def _check_modalities(value: object) -> object:
+    if isinstance(value, list) and any(item not in ("text", "audio") for item in value):
+        raise FieldError('may hold only "text" and "audio".', "unsupported_modality")
+    return value
+
+
+def _refuse_forced_call(choice: object) -> object:
+    if isinstance(choice, dict | str) and choice not in ("", "auto", "none"):
+        shown = "a named tool" if isinstance(choice, dict) else quoted(choice)
+        problem = f'cannot be {shown}, since this server cannot force a call. Use "auto" or "none".'
+        raise FieldError(problem, "unsupported_parameter")
+    return "auto" if choice == "" else choice
+
+
+Voice = Annotated[
+    str,
+    BeforeValidator(_voice_name, json_schema_input_type=str | VoiceId),
+    Field(description="A name from `/v1/audio/voices`. OpenAI's names mean the default."),
+]
+Seed = Annotated[
+    Integer,
+    Range(-(2**63), 2**64 - 1),
+    AfterValidator(lambda seed: seed % 2**64),
+    Field(description="Without one, the gateway picks one."),
+]
+Speed = Annotated[Number, Rule(minimum=0.25, maximum=4, description="If the talker can change it.")]
+AudioFormat = Annotated[str, Rule(enum=[*FORMATS, "pcm16"])]
+Modalities = Annotated[Items[Literal["text", "audio"]], BeforeValidator(_check_modalities)]
+ToolChoice = Annotated[Literal["auto", "none"], BeforeValidator(_refuse_forced_call)]
+
+
+def tools_for_prompt(tools: Sequence[Tool], path: str, name_field: str) -> list[str]:
+    texts: dict[str, str] = {}
+    for n, tool in enumerate(x.in_chat_shape() for x in tools):
+        if not (name := tool["function"]["name"]) or name in texts:
+            problem = f"is {quoted(name)}. Give each tool a name of its own."
+            raise invalid(f"{path}[{n}].{name_field}", problem)
+        try:
+            texts[name] = json.dumps(tool, ensure_ascii=False).encode().decode()
+        except UnicodeEncodeError:
+            raise invalid(f"{path}[{n}]", NOT_UNICODE) from None
+    return list(texts.values())
