@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import math
-import os
 import queue
 import threading
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
@@ -18,8 +15,7 @@ from typing import Any
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.request import MAX_UNREAD, AnyRequest, Out, Request
 from tutti_runtime.engine.scheduler import Span
-
-logger = logging.getLogger(__name__)
+from tutti_runtime.stage.failures import exit_on_crash, run_batch
 
 # A change to a request, to be made on the engine's thread.
 Update = Callable[[], None]
@@ -86,18 +82,14 @@ class StepLoop:
 
     # The rest runs on the engine's thread.
 
+    @exit_on_crash()
     def _run(self) -> None:
-        try:
-            self._engine.backend.enter_thread()
-            while True:
-                while not self._commands.empty():
-                    self._commands.get()()
-                if not self._step():
-                    self._commands.get()()
-        except Exception:
-            # Without this thread the stage would look healthy while every request hung.
-            logger.exception("the step loop failed, so the stage ends")
-            os._exit(1)
+        self._engine.backend.enter_thread()
+        while True:
+            while not self._commands.empty():
+                self._commands.get()()
+            if not self._step():
+                self._commands.get()()
 
     def _step(self) -> bool:
         spans, start = self._engine.schedule(), time.monotonic()
@@ -106,25 +98,14 @@ class StepLoop:
             self._send()
         if not spans:
             return False
-        self._compute(spans)
+        run_batch(self._engine.backend, spans, self._engine.run, self._fail)
         self._step_seconds = time.monotonic() - start
         for span in spans:
             self._apply(span.sequence)
         return True
 
-    def _compute(self, spans: list[Span[AnyRequest]]) -> None:
-        try:
-            return self._engine.run(spans)
-        except Exception as error:
-            if self._engine.backend.is_lost():
-                raise
-            if len(spans) == 1:
-                traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
-                return self._end(spans[0].sequence, error)
-        # Run alone, only the request at fault fails, and a batch that was too large for memory gets through.
-        for span in spans:
-            self._compute([span])
-        return None
+    def _fail(self, span: Span[AnyRequest], error: Exception) -> None:
+        self._end(span.sequence, error)
 
     def _add(self, request: AnyRequest, reader: _Reader) -> None:
         self._readers[request] = reader

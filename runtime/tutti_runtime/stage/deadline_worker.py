@@ -1,8 +1,6 @@
 """One thread that computes first for the listener who is closest to running out of speech."""
 
 import asyncio
-import logging
-import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
@@ -12,9 +10,8 @@ from typing import Generic, TypeVar
 from tutti.v1.stage_pb2 import StageLoad
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.failures import exit_on_crash, run_batch
 from tutti_runtime.stage.load_meter import meter
-
-logger = logging.getLogger(__name__)
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -76,12 +73,13 @@ class DeadlineWorker(Generic[Job, Result]):
             self._changed.notify()
         return ticket
 
+    @exit_on_crash()
     def _serve(self) -> None:
         self._backend.enter_thread()
         while True:
             if batch := self._take():
                 with meter.working(len(batch)):
-                    self._settle(batch)
+                    run_batch(self._backend, batch, self._compute, self._fail)
             del batch  # An idle worker must not keep a finished request's state alive.
 
     def _take(self) -> list[_Ticket[Job, Result]]:
@@ -97,26 +95,15 @@ class DeadlineWorker(Generic[Job, Result]):
             ticket.clock.mark_work()
         return batch
 
-    def _settle(self, batch: list[_Ticket[Job, Result]]) -> None:
-        try:
-            results = list(zip(batch, self._work([ticket.job for ticket in batch]), strict=True))
-        except Exception as error:
-            if self._backend.is_lost():
-                # The stage would look healthy while every request failed.
-                logger.exception("the device is lost, so the stage ends")
-                os._exit(1)
-            if len(batch) == 1:
-                self._count_step(1)
-                batch[0].future.set_exception(error)
-                return
-        else:
-            self._count_step(len(batch))
-            for ticket, result in results:
-                ticket.future.set_result(result)
-            return
-        # Run alone, only the job at fault fails, and a batch that was too large for memory gets through.
-        for ticket in batch:
-            self._settle([ticket])
+    def _compute(self, batch: list[_Ticket[Job, Result]]) -> None:
+        results = list(zip(batch, self._work([ticket.job for ticket in batch]), strict=True))
+        self._count_step(len(batch))
+        for ticket, result in results:
+            ticket.future.set_result(result)
+
+    def _fail(self, ticket: _Ticket[Job, Result], error: Exception) -> None:
+        self._count_step(1)
+        ticket.future.set_exception(error)
 
     def _count_step(self, finished: int) -> None:
         with self._changed:

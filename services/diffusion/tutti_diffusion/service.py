@@ -67,9 +67,10 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
 
     def load(self, family: type[DiffusionFamily], model: catalogue.Model, backend: "Backend") -> StageInfo:
         backend.enter_thread()
-        self._backend, painter = backend, family(model, backend, self.settings)
-        self._loop = StepLoop(painter, Scheduler(painter.batch_size, _STEP_SCALE * backend.step_tokens))
-        return StageInfo(max_num_seqs=painter.batch_size, dtype=painter.precision)
+        pipeline = family(model, backend, self.settings)
+        scheduler = Scheduler(pipeline.batch_size, _STEP_SCALE * backend.step_tokens)
+        self._loop = StepLoop(pipeline, scheduler, backend)
+        return StageInfo(max_num_seqs=pipeline.batch_size, dtype=pipeline.precision)
 
     def current_load(self) -> StageLoad:
         return self._loop.current_load() if self._loop else StageLoad()
@@ -98,11 +99,7 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
             return
         assert self._loop is not None
         loading.set_result(self._loop)
-        while True:
-            self._loop.wait()
-            while self._loop.step():
-                pass
-            self._backend.release_spare_memory()
+        self._loop.run_forever()
 
     def _load(self) -> None:
         # Before torch is imported, so that a model that cannot be had costs nothing.

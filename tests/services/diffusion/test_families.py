@@ -43,8 +43,9 @@ def no_gradients():
 def open_loop(folder, **settings):
     settings, model = StageSettings(device="cpu", threads=1, **settings), catalogue.resolve(str(folder))
     kind = plugins.load("families.diffusion", model.families()["diffusion"], "family")
-    family = kind(model, select_backend(settings), settings)
-    return StepLoop(family, Scheduler(family.batch_size, 10_000))
+    backend = select_backend(settings)
+    family = kind(model, backend, settings)
+    return StepLoop(family, Scheduler(family.batch_size, 10_000), backend)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""The step loop: one thread that draws, while requests come and go between its steps."""
+"""The step loop: one thread runs the denoising steps, and requests join and leave between steps."""
 
 import threading
+from typing import TYPE_CHECKING
 
 from tutti import logs
 from tutti.errors import TuttiError, explained
@@ -8,13 +9,17 @@ from tutti.v1.stage_pb2 import StageLoad
 from tutti_diffusion.engine.picture import Picture
 from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
+from tutti_runtime.stage.failures import exit_on_crash, run_batch
 from tutti_runtime.stage.load_meter import meter
+
+if TYPE_CHECKING:
+    from tutti_runtime.backends import Backend
 
 
 class StepLoop:
-    def __init__(self, family: DiffusionFamily, scheduler: Scheduler) -> None:
+    def __init__(self, family: DiffusionFamily, scheduler: Scheduler, backend: "Backend") -> None:
         self.family = family
-        self._scheduler = scheduler
+        self._scheduler, self._backend = scheduler, backend
         self._changed = threading.Condition()
         self._steps = 0
 
@@ -31,41 +36,43 @@ class StepLoop:
         held = len(self._scheduler.pictures)
         return StageLoad(sequences=held, waiting=max(held - meter.read().running, 0), steps=self._steps)
 
-    def wait(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._scheduler.pictures)
+    @exit_on_crash()
+    def run_forever(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._scheduler.pictures)
+            while self.step():
+                pass
+            self._backend.release_spare_memory()
 
     def step(self) -> bool:
-        """False if there was nothing to draw."""
+        """Returns False if no picture is waiting."""
         with self._changed:
             batch = self._scheduler.next_batch()
         if not batch:
             return False
         before = [picture.step for picture in batch]
         with meter.working(len(batch)):
-            self._advance(batch)
+            run_batch(self._backend, batch, self._advance, _fail)
         taken = [picture.step - step for picture, step in zip(batch, before, strict=True)]
         self._scheduler.count(sum(picture.rows * n for picture, n in zip(batch, taken, strict=True)))
         self._steps += max(taken)
         return True
 
     def _advance(self, batch: list[Picture]) -> None:
-        for picture in batch:
-            picture.clock.mark_work()
-        try:
-            return self.family.advance(batch)
-        except Exception as error:
-            if len(batch) == 1:
-                return batch[0].end(_explained(error))
-        # Run alone, only the picture at fault fails, and a batch that was too large for memory gets through.
-        for picture in batch:
-            if not picture.over:
-                self._advance([picture])
-        return None
+        # When a failed batch is retried, some of its pictures may have ended already.
+        if unfinished := [picture for picture in batch if not picture.over]:
+            for picture in unfinished:
+                picture.clock.mark_work()
+            self.family.advance(unfinished)
 
 
-def _explained(error: Exception) -> TuttiError:
-    """Always a new error, since the traceback of the old one holds the step's tensors."""
+def _fail(picture: Picture, error: Exception) -> None:
+    picture.end(_for_client(error))
+
+
+def _for_client(error: Exception) -> TuttiError:
+    """Always a new error, because the old one and its causes can hold the step's tensors."""
     if isinstance(error, TuttiError):
         return type(error)(error.message, param=error.param, code=error.code)
     if (known := explained(error)).code == "out_of_memory":
