@@ -33,10 +33,8 @@ class Schema(pydantic.BaseModel):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         fields = cls.model_fields.items()
-        cls._required = {name: None for name, field in fields if field.is_required()}
-        cls._hints = {
-            name: x.neutral for name, field in fields for x in field.metadata if isinstance(x, Hint)
-        }
+        cls._required = {key: None for key, field in fields if field.is_required()}
+        cls._hints = {key: x.neutral for key, field in fields for x in field.metadata if isinstance(x, Hint)}
 
     @model_validator(mode="before")
     @classmethod

@@ -56,7 +56,13 @@ def shown_name(name: str) -> str:
     return name if name.isprintable() and 0 < len(name) <= _MAX_NAME_LENGTH else quoted(name)
 
 
-def validate_union(value: object, validate: Callable[[object], object]) -> object:
+def validate_union(value: Any, validate: Callable[[object], object]) -> object:
+    for key in ("type", "role") if isinstance(value, dict) else ():
+        # pydantic copies a wrong discriminator into its error several times, however large it is.
+        if isinstance(tag := value.get(key), list | dict):
+            value = {**value, key: type(tag)()}
+        elif isinstance(tag, str) and len(tag) > _MAX_NAME_LENGTH:
+            value = {**value, key: tag[:_MAX_NAME_LENGTH]}
     try:
         return validate(value)
     except ValidationError as error:
@@ -97,9 +103,8 @@ def _cause(error: ErrorDetails) -> FieldError:
         case "extra_forbidden":
             return FieldError(f"{NOT_SUPPORTED} Leave it out.", "unsupported_parameter")
         case "literal_error":
-            return not_a_choice(
-                value, re.findall("'(.*?)'", context.get("expected") or context["expected_tags"])
-            )
+            choices = context.get("expected") or context["expected_tags"]
+            return not_a_choice(value, re.findall("'(.*?)'", choices))
         case "string_unicode":
             return FieldError(NOT_UNICODE)
         case "string_too_long":

@@ -55,6 +55,8 @@ class Only(Rule):
 
 
 class Hint(Rule):
+    """It must annotate the whole field, `None` included. The route sends `Schema.ignored_hints()`."""
+
     def __init__(self, *neutral: object) -> None:
         super().__init__(description="Has no effect, and is named in `warnings`.")
         self.neutral = neutral

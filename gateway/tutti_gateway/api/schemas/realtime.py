@@ -225,7 +225,7 @@ class SessionConfig(ReplyConfig):
 
 class ResponseConfig(ReplyConfig):
     conversation: Literal["auto", "none"] = "auto"
-    metadata: dict[Any, str] | None = None
+    metadata: Annotated[dict[Any, str], Field(fail_fast=True)] | None = None
     input: Items[InputItem] | None = None
 
 

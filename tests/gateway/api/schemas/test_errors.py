@@ -1,6 +1,7 @@
 """pydantic's errors, as a client sees them."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -65,6 +66,19 @@ def test_a_path_through_nested_unions_has_only_the_clients_names():
     with pytest.raises(InvalidRequestError) as caught:
         validated(CLIENT_EVENT.validate_python, event)
     assert caught.value.param == "response.input[1].content[0].text"
+
+
+@pytest.mark.parametrize("wrap", [str, lambda text: {"a": text}])
+def test_a_huge_part_type_is_not_copied_into_the_error(wrap):
+    body = with_part({"type": wrap("A" * (4 << 20))})
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidRequestError) as caught:
+            validated(ChatRequest.model_validate, body)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+    assert caught.value.param == f"{PART}.type"
 
 
 def test_a_flood_of_unknown_fields_is_one_error():
