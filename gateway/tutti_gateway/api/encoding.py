@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from starlette.responses import Response
 
 from tutti.errors import RETRY_AFTER, OverloadedError, TuttiError
+from tutti.v1.stage_pb2 import Notice
 
 Json = dict[str, Any]
 
@@ -23,6 +24,10 @@ to_json = json.JSONEncoder(separators=(",", ":")).encode
 def message_json(message: Message) -> Json:
     """A protobuf message with its own field names, zeros included."""
     return MessageToDict(message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+
+
+def warnings_json(notices: list[Notice]) -> Json:
+    return {"warnings": [message_json(notice) for notice in notices]} if notices else {}
 
 
 def json_response(payload: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

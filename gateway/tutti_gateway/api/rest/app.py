@@ -3,7 +3,7 @@
 import functools
 import time
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -13,7 +13,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tutti import __version__
 from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, quoted
 from tutti.rpc import REQUEST_ID_KEY
-from tutti.v1.gateway_pb2 import StageStatus
 from tutti.v1.stage_pb2 import Modality, StageInfo
 from tutti_gateway.api.encoding import Json, error_json, error_response, json_response, message_json, to_json
 from tutti_gateway.api.rest.chat import answer_chat
@@ -40,6 +39,7 @@ _ROUTES = {
     "/v1/audio/transcriptions": "transcription",
     "/v1/audio/voices": "voices",
 }
+_HANDLERS = {"images": answer_images, "speech": answer_speech, "transcription": answer_transcription}
 
 
 def build_app(gateway: Gateway) -> ASGIApp:
@@ -51,8 +51,8 @@ def build_app(gateway: Gateway) -> ASGIApp:
             app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     document = to_json(openapi_document(needs_key=bool(gateway.settings.api_key))).encode()
     app.router.routes += [fixed_route("/openapi.json", document, "application/json"), *page_routes()]
-    app.include_router(_status_routes(gateway))
-    app.include_router(_listing_routes(gateway))
+    _add_status_routes(app, gateway)
+    _add_listing_routes(app, gateway)
     app.add_exception_handler(TuttiError, _on_error)
     app.add_exception_handler(HTTPException, _on_no_route)
     return with_cors(_Middleware(app, gateway), gateway.settings)
@@ -62,17 +62,12 @@ async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchan
     is_for_images = route == "images" or (route == "chat" and wants_images(gateway, exchange.body))
     # Parsing multiplies the memory that a body takes, so a request waits in the queue unparsed.
     async with gateway.admit(exchange.call, is_for_images):
-        match route:
-            case "chat" if is_for_images:
-                await answer_chat_with_images(gateway, exchange)
-            case "chat":
-                await answer_chat(gateway, transcripts, exchange)
-            case "images":
-                await answer_images(gateway, exchange)
-            case "speech":
-                await answer_speech(gateway, exchange)
-            case "transcription":
-                await answer_transcription(gateway, exchange)
+        if route != "chat":
+            await _HANDLERS[route](gateway, exchange)
+        elif is_for_images:
+            await answer_chat_with_images(gateway, exchange)
+        else:
+            await answer_chat(gateway, transcripts, exchange)
 
 
 class _Middleware:
@@ -116,10 +111,8 @@ def _route_of(path: str) -> str:
     return "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
 
 
-def _status_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-
-    @router.api_route("/health", methods=["GET", "HEAD"])
+def _add_status_routes(app: FastAPI, gateway: Gateway) -> None:
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         state = await gateway.describe()
         status = "unavailable" if gateway.stages.problem(gateway.stages.required) else "ok"
@@ -131,24 +124,17 @@ def _status_routes(gateway: Gateway) -> APIRouter:
             "version": __version__,
             "model": state.model or None,
             "outputs": [Modality.Name(output).removeprefix("MODALITY_").lower() for output in state.outputs],
-            "stages": [_stage_json(stage) for stage in state.stages],
+            "stages": [{"info": None, "load": None, **message_json(stage)} for stage in state.stages],
         }
         return json_response(answer, 200 if status == "ok" else 503)
 
-    @router.get("/metrics")
+    @app.get("/metrics")
     async def metrics() -> Response:
         await gateway.stages.refresh()
         return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    return router
 
-
-def _stage_json(stage: StageStatus) -> Json:
-    return {"info": None, "load": None, **message_json(stage)}
-
-
-def _listing_routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+def _add_listing_routes(app: FastAPI, gateway: Gateway) -> None:
     started = int(time.time())
 
     def stage_info(role: str) -> StageInfo:
@@ -166,23 +152,21 @@ def _listing_routes(gateway: Gateway) -> APIRouter:
             if info.role
         }
 
-    @router.get("/models")
+    @app.get("/v1/models")
     async def models() -> Response:
         return json_response({"object": "list", "data": list(served_models().values())})
 
-    @router.get("/models/{name:path}")
+    @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         served = served_models()
         first = next(iter(served))
         check_model(name, first, served)
         return json_response(served[name or first])
 
-    @router.get("/audio/voices")
+    @app.get("/v1/audio/voices")
     async def voices() -> Response:
         names = list(stage_info("talker").voices) if "talker" in gateway.stages.roles else []
         return json_response({"voices": names, "default": names[0] if names else None})
-
-    return router
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -194,14 +178,10 @@ async def _on_error(request: Request, error: Exception) -> Response:
 async def _on_no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     path = quoted(request.scope["path"])
-    cause: TuttiError
+    problem = f"There is no route {path}. The API is under /v1, as in /v1/chat/completions."
+    cause: TuttiError = NotFoundError(problem, code="unknown_url")
     if allowed := (error.headers or {}).get("Allow"):
-        cause = InvalidRequestError(
-            f"{path} does not take {request.method}. Use {allowed}.", code="bad_method"
-        )
-    else:
-        cause = NotFoundError(
-            f"There is no route {path}. The API is under /v1, as in /v1/chat/completions.", code="unknown_url"
-        )
+        problem = f"{path} does not take {request.method}. Use {allowed}."
+        cause = InvalidRequestError(problem, code="bad_method")
     request.state.call.error = cause
     return json_response(error_json(cause), error.status_code, error.headers)

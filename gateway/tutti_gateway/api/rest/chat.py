@@ -11,7 +11,7 @@ from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE, whole_file
 from tutti.v1.gateway_pb2 import ReplyDone
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, Notice
 from tutti.v1.thinker_pb2 import Accepted, TextDelta, TokenLogprob
-from tutti_gateway.api.encoding import Base64Stream, Json, json_response, message_json
+from tutti_gateway.api.encoding import Base64Stream, Json, json_response, message_json, warnings_json
 from tutti_gateway.api.rest.chat_request import ParsedChat, read_chat_request
 from tutti_gateway.api.rest.end_token import without_end_token
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
@@ -73,10 +73,8 @@ class _Answer(ABC):
                 function = {"name": call.name, "arguments": call.arguments}
                 self._calls.append({"id": call.id, "type": "function", "function": function})
             else:
-                message = (
-                    f"A further call, of {quoted(call.name)}, is left out: parallel_tool_calls is false."
-                )
-                await self.notice(Notice(code="tool_call_dropped", message=message))
+                text = f"A further call, of {quoted(call.name)}, is left out: parallel_tool_calls is false."
+                await self.notice(Notice(code="tool_call_dropped", message=text))
 
     def _keep_transcript(self) -> int:
         return self._store.keep(self._audio_id, "".join(self._text))
@@ -92,7 +90,7 @@ class _Completion(_Answer):
         self._pcm: list[bytes] = []
         self._reasoning: list[str] = []
         self._logprobs: list[Json] = []
-        self._warnings: list[Json] = []
+        self._notices: list[Notice] = []
 
     async def delta(self, delta: TextDelta) -> None:
         self._text.append(delta.text)
@@ -105,7 +103,7 @@ class _Completion(_Answer):
         self._pcm.append(data)
 
     async def notice(self, notice: Notice) -> None:
-        self._warnings.append(message_json(notice))
+        self._notices.append(notice)
 
     async def done(self, done: ReplyDone) -> None:
         text = "".join(self._text)
@@ -129,8 +127,8 @@ class _Completion(_Answer):
             speech = {"role": "assistant", "content": None, "audio": message.pop("audio")}
             choices.append({**choice, "message": speech, "logprobs": None})
         completion = {**self._head, "object": "chat.completion", "choices": choices, "usage": _usage(done)}
-        warnings = {"warnings": self._warnings} if self._warnings else {}
-        await self._exchange.respond(json_response(completion | warnings | self._extensions(done)))
+        completion |= warnings_json(self._notices) | self._extensions(done)
+        await self._exchange.respond(json_response(completion))
 
 
 class _ChunkStream(_Answer):
@@ -193,9 +191,8 @@ class _ChunkStream(_Answer):
         file = await asyncio.to_thread(whole_file, pcm, "wav")
         frames = len(pcm) // SAMPLE_BYTES
         about = {"format": "wav", "sample_rate_hz": SAMPLE_RATE, "frame_count": frames, "channels": 1}
-        await self._send(
-            {"content": base64.b64encode(file).decode()}, {"audio_metadata": about}, modality="audio"
-        )
+        delta = {"content": base64.b64encode(file).decode()}
+        await self._send(delta, {"audio_metadata": about}, modality="audio")
 
     async def _send(self, delta: Json, of_choice: Json | None = None, **of_chunk: object) -> None:
         choice = {"index": 0, "delta": delta, "finish_reason": None, **(of_choice or {})}
@@ -207,11 +204,8 @@ def _finish_reason(done: ReplyDone) -> str:
 
 
 def _usage(done: ReplyDone) -> Json:
-    return {
-        "prompt_tokens": done.prompt_tokens,
-        "completion_tokens": done.completion_tokens,
-        "total_tokens": done.prompt_tokens + done.completion_tokens,
-    }
+    prompt, completion = done.prompt_tokens, done.completion_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
 def _timings(done: ReplyDone) -> Json:
@@ -225,8 +219,5 @@ def _logprob_entry(delta: TextDelta) -> Json:
 
 
 def _token(token: TokenLogprob) -> Json:
-    return {
-        "token": token.token.decode(errors="replace"),
-        "logprob": max(_MIN_LOGPROB, token.logprob),
-        "bytes": list(token.token),
-    }
+    text, logprob = token.token.decode(errors="replace"), max(_MIN_LOGPROB, token.logprob)
+    return {"token": text, "logprob": logprob, "bytes": list(token.token)}

@@ -5,9 +5,9 @@ import time
 import uuid
 
 from tutti.errors import InvalidRequestError
-from tutti_gateway.api.encoding import json_response
+from tutti_gateway.api.encoding import json_response, warnings_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
-from tutti_gateway.api.rest.images import data_url, draw_all, draw_request, warnings
+from tutti_gateway.api.rest.images import data_url, draw_all, draw_request
 from tutti_gateway.api.schemas.errors import invalid, missing
 from tutti_gateway.api.schemas.images import ChatImageRequest, ChatRouting, PromptMessage
 from tutti_gateway.gateway import Gateway
@@ -46,7 +46,7 @@ async def answer_chat_with_images(gateway: Gateway, exchange: Exchange) -> None:
         "created": int(time.time()),
         "model": request.model or gateway.stages.known("diffusion").model,
         "choices": [{**choice, "logprobs": None, "finish_reason": "stop"}],
-        **warnings(notices),
+        **warnings_json(notices),
     }
     if stream:
         await exchange.begin(EVENT_STREAM)

@@ -9,7 +9,7 @@ from tutti.errors import quoted
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, PictureFile
 from tutti.v1.stage_pb2 import Notice
-from tutti_gateway.api.encoding import Json, json_response, message_json, to_json
+from tutti_gateway.api.encoding import Json, json_response, to_json, warnings_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.images import DiffusionParams, ImageRequest
@@ -18,10 +18,10 @@ from tutti_gateway.gateway import Gateway
 
 async def answer_images(gateway: Gateway, exchange: Exchange) -> None:
     body = ImageRequest.from_json(exchange.body)
-    request, notices = draw_request(body, body.prompt), body.ignored_hints()
     if body.stream:
-        await _stream(gateway, request, exchange, notices, body.include_progress)
+        await _stream(gateway, body, exchange)
         return
+    request, notices = draw_request(body, body.prompt), body.ignored_hints()
     pictures = await draw_all(gateway, request, exchange, notices)
     as_url = body.response_format == "url"
     data = [
@@ -29,7 +29,7 @@ async def answer_images(gateway: Gateway, exchange: Exchange) -> None:
         for x in pictures
     ]
     answer = {"created": int(time.time()), "data": data, **_file_info(pictures[0], request.format)}
-    await exchange.respond(json_response(answer | warnings(notices)))
+    await exchange.respond(json_response(answer | warnings_json(notices)))
 
 
 def draw_request(body: DiffusionParams, prompt: str) -> GatewayServiceDrawRequest:
@@ -69,19 +69,11 @@ def data_url(picture: PictureFile, kind: str) -> str:
     return f"data:image/{kind};base64,{_base64(picture)}"
 
 
-def warnings(notices: list[Notice]) -> Json:
-    return {"warnings": [message_json(notice) for notice in notices]} if notices else {}
+async def _stream(gateway: Gateway, body: ImageRequest, exchange: Exchange) -> None:
+    request, notices = draw_request(body, body.prompt), body.ignored_hints()
 
-
-async def _stream(
-    gateway: Gateway,
-    request: GatewayServiceDrawRequest,
-    exchange: Exchange,
-    notices: list[Notice],
-    with_progress: bool,
-) -> None:
     async def send(kind: str, payload: Json) -> None:
-        payload = {"type": f"image_generation.{kind}", **payload, **warnings(notices)}
+        payload = {"type": f"image_generation.{kind}", **payload, **warnings_json(notices)}
         notices.clear()
         await exchange.write(f"event: {payload['type']}\ndata: {to_json(payload)}\n\n".encode())
 
@@ -91,15 +83,13 @@ async def _stream(
                 await exchange.begin(EVENT_STREAM)
             if event.HasField("notice"):
                 notices.append(event.notice)
-            elif event.HasField("progress") and with_progress:
+            elif event.HasField("progress") and body.include_progress:
                 await send("progress", {"step": event.progress.step, "steps": event.progress.steps})
             elif event.HasField("picture"):
-                picture = event.picture
-                about = {"index": picture.number, "seed": picture.seed, "created_at": int(time.time())}
-                await send(
-                    "completed",
-                    {"b64_json": _base64(picture), **about, **_file_info(picture, request.format)},
-                )
+                picture, now = event.picture, int(time.time())
+                about: Json = {"index": picture.number, "seed": picture.seed, "created_at": now}
+                about |= _file_info(picture, request.format)
+                await send("completed", {"b64_json": _base64(picture), **about})
     await exchange.end(b"data: [DONE]\n\n")
 
 

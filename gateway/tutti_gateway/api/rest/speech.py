@@ -15,6 +15,8 @@ from tutti_gateway.api.schemas.audio import SpeechRequest
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.media.audio_encoder import FORMATS, format_name
 
+_Events = AsyncIterator[SpeakResponse]
+
 WARNINGS_HEADER = "x-tutti-warnings"
 # Proxies refuse a response whose headers pass 4 kB.
 _MAX_HEADER_LENGTH = 3000
@@ -35,10 +37,8 @@ async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
         rest = _remaining(first, events, warns_of_cut=not request.speech.talker_sampling.max_tokens)
         if stream_format == "sse":
             await _send_events(exchange, rest, warnings)
-        elif stream_format == "audio":
-            await _send_bytes(exchange, rest, warnings, audio_format)
         else:
-            await _send_whole(exchange, rest, warnings, audio_format)
+            await (_send_bytes if stream_format else _send_whole)(exchange, rest, warnings, audio_format)
 
 
 def _read(body: SpeechRequest) -> tuple[SpeakRequest, str, str | None]:
@@ -54,9 +54,7 @@ def _read(body: SpeechRequest) -> tuple[SpeakRequest, str, str | None]:
     return SpeakRequest(model=body.model, text=body.input, speech=speech), audio_format, stream_format
 
 
-async def _remaining(
-    event: SpeakResponse, others: AsyncIterator[SpeakResponse], warns_of_cut: bool
-) -> AsyncIterator[SpeakResponse]:
+async def _remaining(event: SpeakResponse, others: _Events, warns_of_cut: bool) -> _Events:
     """This route has no `finish_reason`, so a notice reports `length`."""
     while not event.HasField("done"):
         yield event
@@ -66,9 +64,7 @@ async def _remaining(
     yield event
 
 
-async def _send_whole(
-    exchange: Exchange, events: AsyncIterator[SpeakResponse], warnings: list[Json], audio_format: str
-) -> None:
+async def _send_whole(exchange: Exchange, events: _Events, warnings: list[Json], audio_format: str) -> None:
     pcm = []
     async for event in events:
         pcm.append(event.audio)
@@ -78,9 +74,7 @@ async def _send_whole(
     await exchange.respond(Response(file, 200, _headers(warnings), FORMATS[audio_format].media_type))
 
 
-async def _send_bytes(
-    exchange: Exchange, events: AsyncIterator[SpeakResponse], warnings: list[Json], audio_format: str
-) -> None:
+async def _send_bytes(exchange: Exchange, events: _Events, warnings: list[Json], audio_format: str) -> None:
     await exchange.begin(FORMATS[audio_format].media_type, _headers(warnings))
     async for event in events:
         if event.audio:
@@ -91,9 +85,7 @@ async def _send_bytes(
     await exchange.end()
 
 
-async def _send_events(
-    exchange: Exchange, events: AsyncIterator[SpeakResponse], warnings: list[Json]
-) -> None:
+async def _send_events(exchange: Exchange, events: _Events, warnings: list[Json]) -> None:
     await exchange.begin(EVENT_STREAM, _headers(warnings))
     encoder = Base64Stream()
     async for event in events:

@@ -38,7 +38,7 @@ class Range(Rule):
         super().__init__(minimum=low, maximum=high)
 
     def check(self, value: float) -> float:
-        low, high = self.keywords.values()
+        low, high = self.keywords["minimum"], self.keywords["maximum"]
         if not low <= value <= high:
             raise FieldError(f"must be from {low} to {high}, but is {quoted(value)}.")
         return value
