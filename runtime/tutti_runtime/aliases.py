@@ -13,6 +13,7 @@ from types import ModuleType
 
 # An old module, and the one that has its names now.
 MOVED_MODULES = {
+    "tutti_runtime.backends.cuda.tuned": "tutti_runtime.backends.cuda",
     "tutti_runtime.checkpoint": "tutti_runtime.checkpoints.reader",
     "tutti_runtime.clock": "tutti_runtime.stage.clock",
     "tutti_runtime.deadline": "tutti_runtime.stage.deadline_worker",

@@ -24,7 +24,7 @@ from tutti.v1.thinker_pb2 import ThinkResponse, ThinkStart
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage, host
 from tutti_runtime.stage.load_meter import meter
-from tutti_runtime.stage.watchdog import Patience
+from tutti_runtime.stage.watchdog import HangLimits
 
 SAMPLES = 2400
 PROGRAM = (sys.executable, "-m", "tests.support.stand_ins")
@@ -131,5 +131,5 @@ if __name__ == "__main__":
     parser.add_argument("--impatient", action="store_true")
     args = parser.parse_args()
     if args.impatient:
-        StandIn.patience = Patience(idle_seconds=1, step_seconds=2, look_seconds=0.1)
+        StandIn.hang_limits = HangLimits(idle_seconds=1, step_seconds=2, poll_seconds=0.1)
     host(stages[args.role](StageSettings(**read_flags(args, StageSettings))))

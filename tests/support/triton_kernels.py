@@ -11,17 +11,17 @@ from triton.runtime import driver
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Layout
-from tutti_runtime.backends.cuda.triton_ops import FusedBackend
+from tutti_runtime.backends.cuda.triton_ops import TritonBackend
 from tutti_runtime.doctor.conformance import CHECKS, run_checks
 
-OPERATIONS = {*vars(FusedBackend), "experts", "capture"}
+OPERATIONS = {*vars(TritonBackend), "experts", "capture"}
 
 
 def conform(dtype, *names):
     """Needs TRITON_INTERPRET=1. The checks whose names begin with one of `names`, or else all of them."""
     checks = [x for x in CHECKS if x.operation in OPERATIONS and x.name.startswith(names or "")]
     return [
-        vars(outcome) for outcome in run_checks(FusedBackend("cpu", ComputeSettings(dtype=dtype)), checks)
+        vars(outcome) for outcome in run_checks(TritonBackend("cpu", ComputeSettings(dtype=dtype)), checks)
     ]
 
 
@@ -36,11 +36,11 @@ def think(*kinds):
         replies = thinker.run(*(thinker.reply(random_prompt(n, n), max_tokens=3) for n in (3, 19)))
         return torch.stack([row for reply in replies for row in reply.logits])
 
-    fused = functools.partial(FusedBackend, "cpu", ComputeSettings(max_num_batched_tokens=16))
+    fused = functools.partial(TritonBackend, "cpu", ComputeSettings(max_num_batched_tokens=16))
     return {kind: float((logits(kind, fused()) - logits(kind, None)).abs().max()) for kind in kinds}
 
 
-class Compiling(FusedBackend):
+class Compiling(TritonBackend):
     """Compiles each kernel for the very arguments that it would be launched with."""
 
     def __init__(self, dtype):

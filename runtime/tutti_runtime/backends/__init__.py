@@ -24,7 +24,7 @@ def select_backend(
 ) -> Backend:
     """The back end that `--device` names, or the first of several. `stage` is a role and its family.
 
-    With `may_round`, it works in int8 where that is faster.
+    With `may_round`, it quantizes to int8 where that is faster.
     """
     devices = (_auto_device(settings, stage),) if settings.device == "auto" else listed(settings.device)
     kinds = {device.partition(":")[0] for device in devices}
@@ -68,7 +68,7 @@ def _device_count(name: str) -> int:
     try:
         kind: Any = plugins.load("backends", name, "device")
         return int(kind.device_count()) if hasattr(kind, "device_count") else 0
-    except Exception as error:  # Another package's fault must not keep a stage from starting.
+    except Exception as error:  # A fault in another package must not stop a stage from starting.
         logger.warning("the back end %s is passed over: %s", name, error)
         return 0
 
@@ -79,7 +79,7 @@ def _refusal(name: str, settings: ComputeSettings, stage: tuple[str, str] | None
 
 
 def _auto_device(settings: ComputeSettings, stage: tuple[str, str] | None) -> str:
-    """Only this falls back."""
+    """Only `--device auto` falls back to another device. A device that the user names never does."""
     for name in found_cards():
         if reason := _refusal(name, settings, stage):
             logger.info("--device auto passes over %s: %s", name, reason)

@@ -1,4 +1,4 @@
-"""What all cards have in common: memory of their own, transfers to it, and graphs."""
+"""The base class for GPUs and NPUs: device memory, uploads and graphs."""
 
 import contextlib
 import functools
@@ -13,8 +13,8 @@ from tutti.settings import DEFAULT_MEMORY_SHARE, ComputeSettings
 from tutti_runtime.backends.base import Backend, Step
 from tutti_runtime.backends.graphs import Graphs
 
-# Pinned memory is never given back, so it is for a step's inputs and not for weights.
-_MOST_PINNED_BYTES = 16 << 20
+# Pinned memory is never freed, so it is for a step's inputs and not for weights.
+_MAX_PINNED_BYTES = 16 << 20
 # The host only launches work and prepares media.
 _HOST_THREADS = 4
 
@@ -25,7 +25,7 @@ class Accelerator(Backend):
     # Completes "Install ...".
     requirements: str
     pins_memory = True
-    # Of the memory that profiling leaves. The rest is for graphs, workspaces and fragmentation.
+    # The KV cache's share of the memory left after profiling. Graphs and workspaces need the rest.
     cache_share = 0.9
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
@@ -70,7 +70,7 @@ class Accelerator(Backend):
         return False
 
     def upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        if self.pins_memory and tensor.is_cpu and 0 < tensor.nbytes <= _MOST_PINNED_BYTES:
+        if self.pins_memory and tensor.is_cpu and 0 < tensor.nbytes <= _MAX_PINNED_BYTES:
             # From pageable memory, a copy would wait for all the work that is queued on the card.
             pinned = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, pin_memory=True)
             return pinned.copy_(tensor).to(self.device, non_blocking=True)

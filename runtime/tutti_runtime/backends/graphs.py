@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class RecordingError(SetupError):
-    """The device did not take a step as a graph. That is a fault, where other setup errors are refusals."""
+    """A step could not be captured. Unlike other setup errors, this is a fault and not a refusal."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +32,16 @@ class _Recording:
 class Graphs(ABC):
     """All the graphs of one device. They share a memory pool, so only one runs at a time."""
 
-    # For each function. Further shapes run eagerly: replacing old graphs could mean recording for ever.
+    # Graphs per function. Further shapes run eagerly: replacing old graphs could mean recording for ever.
     limit = 64
 
     def __init__(self, module: Any, device: torch.device) -> None:
-        """`module` is as `torch.cuda`."""
+        """`module` is `torch.cuda`, or a module with the same API."""
         self.module = module
         self.pool = module.graph_pool_handle()
         self.stream = module.Stream(device)
         self.lock = threading.RLock()
-        # Graphs are kept for good, because a pool cannot be used again once its last graph has gone.
+        # Graphs are never freed, because a pool cannot be used again after its last graph is freed.
         self.recordings: dict[Callable[..., Any], dict[Hashable, _Recording]] = {}
         self._buffers: dict[Hashable, Tensor] = {}
         self._recording = False
@@ -54,7 +54,7 @@ class Graphs(ABC):
         """Records this thread's work into `graph`, on `self.stream` and in `self.pool`."""
 
     def replay(self, graph: Any, arguments: tuple[Any, ...]) -> None:
-        """`arguments` are this call's own, for a device that must be told host values again."""
+        """`arguments` are this call's own, for a device that needs their host values at each replay."""
         graph.replay()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -80,11 +80,11 @@ class Graphs(ABC):
         _fill(_tensors(static), _tensors(arguments))
         self._recording = True
         try:
-            # Recording runs nothing, and cannot compile kernels or set up this thread's libraries.
+            # Run it first: capture computes nothing, and cannot compile kernels or set up libraries.
             result = map_tensors(torch.clone, function(*static))
             graph, outputs = self.new_graph(), self._buffers_like(result, "outputs")
             try:
-                with _no_collection(), self.capturing(graph):
+                with _gc_disabled(), self.capturing(graph):
                     _fill(_tensors(outputs), _tensors(function(*static)))
             except RuntimeError as error:
                 raise RecordingError(
@@ -95,7 +95,7 @@ class Graphs(ABC):
         return result, _Recording(graph, _tensors(static), outputs)
 
     def _buffers_like(self, tree: Any, side: str) -> Any:
-        """All graphs share them, since a copy of a vocoder's state for each shape would take gigabytes."""
+        """All graphs share the buffers, since a vocoder's state for each shape would take gigabytes."""
         numbers = itertools.count()
 
         def buffer(like: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class Graphs(ABC):
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """The collector might free an old graph, and destroying one ends the recording of another."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -144,7 +144,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def _signature(tree: Any, tensors: list[Tensor]) -> Hashable:
-    """All that a graph freezes of `tree`. Its tensors are added to `tensors`."""
+    """What a graph freezes of `tree`: shapes, dtypes and host values. Its tensors are added to `tensors`."""
     if isinstance(tree, Tensor):
         tensors.append(tree)
         return tree.shape, tree.dtype

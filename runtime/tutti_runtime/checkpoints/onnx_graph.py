@@ -26,8 +26,8 @@ def nodes_for(graph: GraphProto, wanted: Iterable[str], given: Collection[str]) 
     return nodes[::-1]
 
 
-def outside_needs(part: Message) -> Iterator[str]:
-    """What a model or a part of it would take from beyond its own file and ONNX's standard operators."""
+def external_dependencies(part: Message) -> Iterator[str]:
+    """What a model or a part of it needs besides its own file and ONNX's standard operators."""
     if isinstance(part, TensorProto):
         if part.data_location == TensorProto.EXTERNAL:
             yield "weights in another file"
@@ -37,4 +37,4 @@ def outside_needs(part: Message) -> Iterator[str]:
     for field, value in part.ListFields():
         if field.message_type:
             for inner in [value] if isinstance(value, Message) else value:
-                yield from outside_needs(inner)
+                yield from external_dependencies(inner)

@@ -32,12 +32,12 @@ class Checkpoint:
         return name in self._shard_of
 
     def count(self, name: str) -> int:
-        """How many numbered parts lie under `name`, as under "model.layers"."""
+        """The number of numbered submodules under `name`, such as "model.layers"."""
         below = (key.removeprefix(f"{name}.") for key in self._shard_of if key.startswith(f"{name}."))
         return len({key.partition(".")[0] for key in below})
 
     def leave(self, wanted: Callable[[str], bool]) -> list[Path]:
-        """Leaves those tensors for another engine to read, and gives the files that hold them."""
+        """Leaves those tensors for another engine to read, and returns the files that hold them."""
         names = set(filter(wanted, self._shard_of))
         self._left -= names
         return [self._files.get(shard) for shard in sorted({self._shard_of[name] for name in names})]
@@ -110,7 +110,7 @@ def read_pickle(path: Path) -> dict[Any, Any]:
         # Only the zip form, which torch has written since 1.6, can be mapped.
         content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        # Not torch's own words, which advise loading it unguarded.
+        # torch's own message is left out, because it advises loading the file unsafely.
         raise _damaged(path, "it is damaged, or holds code, which Tutti never runs") from error
     if not isinstance(content, dict):
         raise _damaged(path, "it holds no named tensors")

@@ -1,4 +1,4 @@
-"""Who holds which block of the cache, and which full blocks can be found again by their content."""
+"""The KV cache's block allocator: reference counts, and prefix caching by the hash of each full block."""
 
 import hashlib
 from array import array
@@ -9,8 +9,8 @@ from collections.abc import Iterable
 SCRATCH_BLOCK = 0
 
 
-def digest(parent: bytes, keys: list[int]) -> bytes:
-    """Names a full block by its rows and by all that came before them."""
+def block_hash(parent: bytes, keys: list[int]) -> bytes:
+    """Identifies a full block by its rows and by all the rows before them."""
     return hashlib.blake2b(parent + array("q", keys).tobytes(), digest_size=16).digest()
 
 
@@ -22,42 +22,42 @@ def content_key(data: bytes) -> int:
 class BlockPool:
     def __init__(self, count: int) -> None:
         self.total = count - 1
-        self._holders = [0] * count
-        # Blocks are taken from the front. Named ones wait at the back, the least recently used first.
+        self._ref_counts = [0] * count
+        # Blocks are taken from the front. Cached ones wait at the back, the least recently used first.
         self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(SCRATCH_BLOCK + 1, count))
-        self._by_name: dict[bytes, int] = {}
-        self._name_of: dict[int, bytes] = {}
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
         return len(self._free)
 
-    def find(self, name: bytes) -> int | None:
-        return self._by_name.get(name)
+    def find(self, digest: bytes) -> int | None:
+        return self._by_hash.get(digest)
 
-    def holders(self, block: int) -> int:
-        return self._holders[block]
+    def ref_count(self, block: int) -> int:
+        return self._ref_counts[block]
 
     def take(self) -> int:
         block = next(iter(self._free))
-        if (name := self._name_of.pop(block, None)) is not None:
-            del self._by_name[name]
+        if (digest := self._hash_of.pop(block, None)) is not None:
+            del self._by_hash[digest]
         self.share(block)
         return block
 
     def share(self, block: int) -> None:
         self._free.pop(block, None)
-        self._holders[block] += 1
+        self._ref_counts[block] += 1
 
-    def publish(self, block: int, name: bytes) -> None:
+    def publish(self, block: int, digest: bytes) -> None:
         """Lets later sequences find a block that has been filled."""
-        if name not in self._by_name:
-            self._by_name[name] = block
-            self._name_of[block] = name
+        if digest not in self._by_hash:
+            self._by_hash[digest] = block
+            self._hash_of[block] = digest
 
     def release(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self._holders[block] -= 1
-            if not self._holders[block]:
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
                 self._free[block] = None
-                self._free.move_to_end(block, last=block in self._name_of)
+                self._free.move_to_end(block, last=block in self._hash_of)

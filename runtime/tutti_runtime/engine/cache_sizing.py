@@ -17,11 +17,11 @@ from tutti_runtime.layers.decoder import CachedDecoder, Decoder
 logger = logging.getLogger(__name__)
 
 # A small batch should still leave room in the cache for prefixes and for requests that wait.
-_LEAST_SEQUENCES = 64
+_MIN_SEQUENCES = 64
 
 
 def size_cache(model: Model, backend: Backend, max_sequences: int, max_rows: int) -> tuple[int, int]:
-    """How many blocks there are, and the longest sequence, which is sure to fit in them alone."""
+    """Returns the number of blocks, and the longest allowed sequence, which fits in them when alone."""
     settings, config = backend.settings, model.decoder.config
     length = settings.max_model_len or config.max_positions
     if length > config.max_positions:
@@ -29,11 +29,11 @@ def size_cache(model: Model, backend: Backend, max_sequences: int, max_rows: int
             f"--max-model-len is {length}, but the model reads {config.max_positions}. Lower it."
         )
     if not settings.kv_cache_memory_bytes:
-        # Twice, because graphs keep their working memory apart.
+        # Twice, because graphs have their own working memory.
         step = functools.partial(_full_step, model, backend, min(max_sequences, max_rows), max_rows, length)
         backend.reserve_for(step, times=2)
     one_sequence = -(-length // backend.block_size)
-    wanted = max(max_sequences, _LEAST_SEQUENCES) * one_sequence
+    wanted = max(max_sequences, _MIN_SEQUENCES) * one_sequence
     usable = min(_affordable_blocks(model.decoder, one_sequence + 1) - 1, wanted)
     room = max(0, usable) * backend.block_size
     if room < length:
@@ -48,24 +48,24 @@ def size_cache(model: Model, backend: Backend, max_sequences: int, max_rows: int
     return usable + 1, min(length, room)
 
 
-def _affordable_blocks(decoder: Decoder, least: int) -> int:
+def _affordable_blocks(decoder: Decoder, min_blocks: int) -> int:
     """Each device holds its own layers' part of every block, so the fullest one decides."""
     config, counts = decoder.config, []
-    for stretch in decoder.stretches:
-        backend = stretch.backend
-        row_values = 2 * len(stretch.blocks) * config.kv_heads * backend.cached_head_dim(config.head_dim)
+    for shard in decoder.stretches:
+        backend = shard.backend
+        row_values = 2 * len(shard.blocks) * config.kv_heads * backend.cached_head_dim(config.head_dim)
         if backend is decoder.backend:
             row_values += decoder.kept_width
         block_bytes = row_values * backend.dtype.itemsize * backend.block_size
         given = backend.settings.kv_cache_memory_bytes
         counts.append(
-            (given or backend.cache_budget(decoder.weight_bytes, least * block_bytes)) // block_bytes
+            (given or backend.cache_budget(decoder.weight_bytes, min_blocks * block_bytes)) // block_bytes
         )
     return min(counts)
 
 
 def _full_step(model: Model, backend: Backend, sequences: int, rows: int, length: int) -> None:
-    """As many rows and sequences as a step can have, all in the scratch block, sampled the costliest way."""
+    """The largest possible step, for memory profiling: in the scratch block, with the costliest sampling."""
     each = min(-(-rows // sequences), length)
     rows = each * sequences
     decoder = CachedDecoder(model.decoder, SCRATCH_BLOCK + 1)

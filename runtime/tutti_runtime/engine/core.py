@@ -1,4 +1,4 @@
-"""One step of the engine: schedule, run, choose, settle. No threads and no I/O."""
+"""One step of the engine: schedule, run the model, sample, update the requests. No threads and no I/O."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from tutti.v1.stage_pb2 import StageLoad
 from tutti_runtime.backends import Backend
 from tutti_runtime.engine.block_pool import BlockPool
 from tutti_runtime.engine.cache_sizing import size_cache
-from tutti_runtime.engine.model_runner import Runner
+from tutti_runtime.engine.model_runner import ModelRunner
 from tutti_runtime.engine.request import AnyRequest, Model, Predictor
 from tutti_runtime.engine.sampler import OVERFLOWED, SampleSpec, sample
 from tutti_runtime.engine.scheduler import Scheduler, Span
@@ -32,7 +32,7 @@ class Engine:
         self.max_num_seqs = max_sequences(backend)
         max_rows = backend.settings.max_num_batched_tokens or backend.step_tokens
         blocks, self.max_model_len = size_cache(model, backend, self.max_num_seqs, max_rows)
-        self._runner = Runner(model, backend, blocks)
+        self._runner = ModelRunner(model, backend, blocks)
         self.scheduler: Scheduler[AnyRequest] = Scheduler(
             BlockPool(blocks), backend.block_size, self.max_num_seqs, max_rows
         )
@@ -50,7 +50,7 @@ class Engine:
 
     @torch.inference_mode()
     def run(self, spans: list[Span[AnyRequest]]) -> None:
-        """Computes the spans and makes their choices. Each of their requests must then be settled."""
+        """Runs the model on the spans and samples. Afterwards, call `settle` for each of their requests."""
         for span in spans:
             span.sequence.clock.mark_work()
         with meter.working(len(spans)):
@@ -61,6 +61,7 @@ class Engine:
             self._choose([span.sequence for span in spans], logits, hidden)
 
     def settle(self, request: AnyRequest) -> None:
+        """Lets the request react to a step or an update, and frees its blocks if it finished or rewound."""
         if request.overflowed:
             raise TuttiError(
                 f"The model's values overflowed {self.backend.dtype_name}. Run this stage on a device with "
@@ -95,13 +96,14 @@ class Engine:
         )
 
     def _choose(self, requests: list[AnyRequest], logits: Tensor, hidden: Tensor) -> None:
+        """`logits` and `hidden` have one row for each request: its last."""
         ready = ((row, r.draws()) for row, r in enumerate(requests) if r.computed == len(r.keys))
-        wanted = {row: draws for row, draws in ready if draws}
-        choices = self._sample(wanted, logits)
+        specs = {row: own for row, own in ready if own}
+        choices = self._sample(specs, logits)
         for row in [row for row, own in choices.items() if OVERFLOWED in own]:
             requests[row].overflowed = True
-            del wanted[row], choices[row]
-        if self._predictor and (further := {row: draw for row, own in wanted.items() if (draw := own[-1])}):
+            del specs[row], choices[row]
+        if self._predictor and (further := {row: spec for row, own in specs.items() if (spec := own[-1])}):
             first = [choices[row][0] or 0 for row in further]
             predicted = self._predictor(self._select(hidden, list(further)), first, list(further.values()))
             for row, ids in zip(further, predicted, strict=True):
@@ -110,15 +112,17 @@ class Engine:
             requests[row].choose(own, logits[row])
 
     def _sample(
-        self, wanted: dict[int, Sequence[SampleSpec | None]], logits: Tensor
+        self, specs: dict[int, Sequence[SampleSpec | None]], logits: Tensor
     ) -> dict[int, list[int | None]]:
-        lanes = logits.shape[1]
-        draws = {row * lanes + i: d for row, own in wanted.items() for i, d in enumerate(own[:lanes]) if d}
-        if not draws:
-            return {row: [None] * lanes for row in wanted}
-        ids = sample(self._select(logits.flatten(0, 1), list(draws)), list(draws.values()), self._chooser)
-        chosen = dict(zip(draws, ids, strict=True))
-        return {row: [chosen.get(row * lanes + lane) for lane in range(lanes)] for row in wanted}
+        codebooks = logits.shape[1]
+        flat = {
+            row * codebooks + i: s for row, own in specs.items() for i, s in enumerate(own[:codebooks]) if s
+        }
+        if not flat:
+            return {row: [None] * codebooks for row in specs}
+        ids = sample(self._select(logits.flatten(0, 1), list(flat)), list(flat.values()), self._chooser)
+        chosen = dict(zip(flat, ids, strict=True))
+        return {row: [chosen.get(row * codebooks + i) for i in range(codebooks)] for row in specs}
 
     def _select(self, rows: Tensor, indices: list[int]) -> Tensor:
         if len(indices) == len(rows):

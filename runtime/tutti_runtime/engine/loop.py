@@ -1,4 +1,4 @@
-"""The engine's thread, and the way to it from asyncio."""
+"""The engine's thread, and the asyncio interface to it."""
 
 import asyncio
 import contextlib
@@ -20,13 +20,13 @@ from tutti_runtime.stage.failures import exit_on_crash, run_batch
 # A change to a request, to be made on the engine's thread.
 Update = Callable[[], None]
 
-# On a small machine, passing each token on by itself takes a third of the cores from a fast model.
-_GATHER_SECONDS = 0.04
+# On a small machine, sending each token separately takes a third of the cores from a fast model.
+_COALESCE_SECONDS = 0.04
 
 
 @dataclass
-class _Parcel:
-    """Messages of one request that leave the engine's thread together."""
+class _Delivery:
+    """Messages of one request that are sent from the engine's thread together."""
 
     messages: list[Any] = field(default_factory=list)
     is_last: bool = False
@@ -36,7 +36,7 @@ class _Parcel:
 @dataclass(frozen=True, eq=False)
 class _Reader:
     loop: asyncio.AbstractEventLoop
-    parcels: asyncio.Queue[_Parcel] = field(default_factory=asyncio.Queue)
+    deliveries: asyncio.Queue[_Delivery] = field(default_factory=asyncio.Queue)
 
 
 class StepLoop:
@@ -44,8 +44,8 @@ class StepLoop:
         self._engine = engine
         self._commands: queue.SimpleQueue[Update] = queue.SimpleQueue()
         self._readers: dict[AnyRequest, _Reader] = {}
-        # What waits to leave, and by when it must.
-        self._parcels: dict[_Reader, _Parcel] = defaultdict(_Parcel)
+        # Messages that are not sent yet, and the time by which they must be.
+        self._pending: dict[_Reader, _Delivery] = defaultdict(_Delivery)
         self._send_by = math.inf
         self._step_seconds = 0.0
         threading.Thread(target=self._run, name="step", daemon=True).start()
@@ -53,21 +53,21 @@ class StepLoop:
     async def stream(
         self, request: Request[Out], updates: AsyncIterator[Update]
     ) -> AsyncGenerator[Out, None]:
-        """Runs the request and yields what it emits. Closing the generator frees its place within a step."""
+        """Runs the request and yields what it emits. Closing the generator removes it within a step."""
         reader = _Reader(asyncio.get_running_loop())
         self._commands.put(functools.partial(self._add, request, reader))
         feeding = asyncio.create_task(self._feed(request, updates, reader))
         try:
             while True:
-                parcel = await reader.parcels.get()
-                for message in request.packed(parcel.messages):
+                delivery = await reader.deliveries.get()
+                for message in request.packed(delivery.messages):
                     yield message
-                if parcel.error:
-                    raise parcel.error
-                if parcel.is_last:
+                if delivery.error:
+                    raise delivery.error
+                if delivery.is_last:
                     return
-                request.read += len(parcel.messages)
-                if 0 < MAX_UNREAD - (request.sent - request.read) <= len(parcel.messages):
+                request.read += len(delivery.messages)
+                if 0 < MAX_UNREAD - (request.sent - request.read) <= len(delivery.messages):
                     self._commands.put(lambda: None)  # It can run again, and the loop may be asleep.
         finally:
             feeding.cancel()
@@ -78,7 +78,7 @@ class StepLoop:
             async for update in updates:
                 self._commands.put(functools.partial(self._apply, request, update))
         except Exception as error:
-            reader.parcels.put_nowait(_Parcel(error=error))
+            reader.deliveries.put_nowait(_Delivery(error=error))
 
     # The rest runs on the engine's thread.
 
@@ -93,7 +93,7 @@ class StepLoop:
 
     def _step(self) -> bool:
         spans, start = self._engine.schedule(), time.monotonic()
-        # A step that reads a prompt may take long, any other as long as the last. With none, the loop sleeps.
+        # Send before sleeping, before a prefill (it may be slow), or if one more step would be too late.
         if not spans or len(spans[-1]) > 1 or start + self._step_seconds >= self._send_by:
             self._send()
         if not spans:
@@ -125,25 +125,25 @@ class StepLoop:
             self._end(request, error)
             return
         if request.outbox:
-            self._parcel(request, _GATHER_SECONDS if request.is_patient else 0).messages += request.outbox
+            self._delivery(request, _COALESCE_SECONDS if request.is_patient else 0).messages += request.outbox
             request.sent += len(request.outbox)
             request.outbox = []
         if request.finished:
             self._end(request)
 
     def _end(self, request: AnyRequest, error: Exception | None = None) -> None:
-        parcel = self._parcel(request, 0)
-        parcel.is_last, parcel.error = True, error
+        delivery = self._delivery(request, 0)
+        delivery.is_last, delivery.error = True, error
         self._drop(request)
 
-    def _parcel(self, request: AnyRequest, seconds: float) -> _Parcel:
-        """The request's next parcel, which will leave within that time."""
+    def _delivery(self, request: AnyRequest, seconds: float) -> _Delivery:
+        """The request's next delivery, which will be sent within `seconds`."""
         self._send_by = min(self._send_by, time.monotonic() + seconds)
-        return self._parcels[self._readers[request]]
+        return self._pending[self._readers[request]]
 
     def _send(self) -> None:
-        for reader, parcel in self._parcels.items():
+        for reader, delivery in self._pending.items():
             with contextlib.suppress(RuntimeError):  # The event loop has closed: the stage is shutting down.
-                reader.loop.call_soon_threadsafe(reader.parcels.put_nowait, parcel)
-        self._parcels.clear()
+                reader.loop.call_soon_threadsafe(reader.deliveries.put_nowait, delivery)
+        self._pending.clear()
         self._send_by = math.inf

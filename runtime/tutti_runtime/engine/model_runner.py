@@ -11,13 +11,13 @@ from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.layers.decoder import CachedDecoder
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, model: Model, backend: Backend, blocks: int) -> None:
         self._model = model
         self._backend = backend
         self._block_size = backend.block_size
         self._decoder = CachedDecoder(model.decoder, blocks)
-        # Kept states lie in the same slots as keys and values, so a prefix-cache hit finds them too.
+        # Kept hidden states use the same slots as keys and values, so a prefix-cache hit finds them too.
         self._states = backend.zeros(blocks * self._block_size, model.decoder.kept_width)
         self._decode = self._forward if backend.further_parts else backend.capture(self._forward)
 
@@ -27,7 +27,7 @@ class Runner:
         decoding = len(spans[-1]) == 1
         padding = self._backend.bucket(len(spans)) - len(spans) if decoding else 0
         inputs = {name: pad_rows(rows, padding) for name, rows in _gather(spans).items()}
-        # Positions keep their dtype: 16 bits cannot tell neighbours apart.
+        # Positions keep their dtype: 16 bits cannot tell neighbouring positions apart.
         inputs = {name: upload(x) if name == "positions" else place(x) for name, x in inputs.items()}
         layout = self._layout(spans, padding)
         plans = self._decoder.plans(layout)

@@ -11,7 +11,7 @@ from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.stage.clock import Clock
 
-# A request with this many messages unread sits out, so a slow reader slows no one else.
+# A request with this many unread messages is not scheduled, so a slow reader slows no one else.
 MAX_UNREAD = 64
 
 Out = TypeVar("Out")
@@ -42,15 +42,15 @@ class Request(Sequence, ABC, Generic[Out]):
 
     @property
     def is_patient(self) -> bool:
-        """Whether its messages may wait a moment, to leave together with its next ones."""
+        """Whether its messages may be delayed briefly, to be sent together with its next ones."""
         return False
 
     def packed(self, messages: list[Out]) -> list[Out]:
-        """What to write for messages that leave together. It is called on the event loop."""
+        """Merges messages that are sent together. It is called on the event loop."""
         return messages
 
     def rewind(self, rows: int) -> None:
-        """Takes back every row after the first `rows`."""
+        """Removes every row after the first `rows`."""
         if rows < len(self.keys):
             del self.keys[rows:]
             self.computed = min(self.computed, rows)
@@ -65,12 +65,14 @@ class Request(Sequence, ABC, Generic[Out]):
 
     @abstractmethod
     def draws(self) -> Items[SampleSpec | None]:
-        """Asked when every known row is computed. One entry a lane, None where the request chooses for
-        itself; or no entries, if no choice is due. With a `Predictor`, one more entry is for it."""
+        """What to sample once every known row is computed: one entry per codebook, or none to skip sampling.
+
+        None means that the request chooses that id itself. With a `Predictor`, one more entry is for it.
+        """
 
     @abstractmethod
     def choose(self, choices: list[int | None], logits: Tensor) -> None:
-        """Takes the result of `draws`, and the logits [lanes, vocabulary] that it came from.
+        """Takes the result of `draws`, and the logits [codebooks, vocabulary] that it came from.
 
         A step that fails for another request is run again, so work that may fail belongs in `settle`.
         """
@@ -90,7 +92,7 @@ class Model(Protocol):
         """[rows, hidden]"""
 
     def head(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] to logits [rows, lanes, vocabulary]. A lane is a codebook; text has one."""
+        """[rows, hidden] to logits [rows, codebooks, vocabulary]. Text has one codebook."""
 
 
 class Predictor(Protocol):

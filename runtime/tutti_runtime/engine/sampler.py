@@ -1,4 +1,4 @@
-"""From logits to choices. Each row's result depends on that row alone, never on its neighbours."""
+"""Samples ids from logits. Each result depends only on its own logits, never on the rest of the batch."""
 
 import math
 from collections import Counter
@@ -20,7 +20,7 @@ NEUTRAL = Sampling(temperature=1, top_k=0, top_p=1, repetition_penalty=1)
 OVERFLOWED = -1
 
 _GREEDY_BELOW = 1e-5
-# The nucleus nearly always lies within this many choices, which spares sorting the whole vocabulary.
+# The nucleus nearly always lies within this many ids, which avoids sorting the whole vocabulary.
 _LIKELY_NUCLEUS = 256
 
 # The ids whose logits change, and an amount for each.
@@ -29,10 +29,10 @@ _Edit = tuple[Array, Array]
 
 @dataclass(frozen=True)
 class SampleSpec:
-    """One choice to make."""
+    """How to sample one id."""
 
     sampling: Sampling
-    # Gives the random generator of this seed and position. A greedy draw never calls it.
+    # Returns the random generator of this seed and position. Greedy sampling never calls it.
     noise: Callable[[], np.random.Generator]
     # How many times the repetition penalty applies to each id.
     repeated: Mapping[int, int] = field(default_factory=dict)
@@ -45,17 +45,20 @@ class SampleSpec:
         return self.sampling.temperature < _GREEDY_BELOW
 
 
-def sample(logits: Tensor, draws: Sequence[SampleSpec], chooser: Chooser | None = None) -> list[int]:
+def sample(logits: Tensor, specs: Sequence[SampleSpec], chooser: Chooser | None = None) -> list[int]:
     """One id, or OVERFLOWED, for each row of `logits` [N, vocabulary], which is left as it is."""
     logits = logits.float()
     if chooser:
-        return [_chosen_by(chooser, row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
-    sound = logits.amax(dim=-1).isfinite()
-    return torch.where(sound, _choices(_penalized(logits, draws), draws), OVERFLOWED).tolist()
+        return [_sample_with(chooser, row, spec) for row, spec in zip(logits.numpy(), specs, strict=True)]
+    is_finite = logits.amax(dim=-1).isfinite()
+    return torch.where(is_finite, _sample_batch(_penalized(logits, specs), specs), OVERFLOWED).tolist()
 
 
-def _chosen_by(chooser: Chooser, logits: Array, draw: SampleSpec) -> int:
-    factors, shifts = _factors(draw), [edit for edit in (_shifts(draw), _bans(draw)) if edit]
+def _sample_with(chooser: Chooser, logits: Array, spec: SampleSpec) -> int:
+    factors, shifts = (
+        _repetition_factors(spec),
+        [edit for edit in (_penalty_shifts(spec), _bans(spec)) if edit],
+    )
     if factors or shifts:
         logits = logits.copy()
     if factors:
@@ -63,25 +66,27 @@ def _chosen_by(chooser: Chooser, logits: Array, draw: SampleSpec) -> int:
         logits[ids] = np.where(logits[ids] > 0, logits[ids] / factor, logits[ids] * factor)
     for ids, amounts in shifts:
         logits[ids] -= amounts
-    width, settings = len(logits), draw.sampling
-    noise = None if draw.greedy else _exponentials(draw, (2, _side(width)))
+    width, settings = len(logits), spec.sampling
+    noise = None if spec.greedy else _exponentials(spec, (2, _side(width)))
     chosen = chooser(logits, settings.temperature, min(settings.top_k or width, width), settings.top_p, noise)
     return OVERFLOWED if chosen is None else chosen
 
 
-def _choices(logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
-    random = [row for row, draw in enumerate(draws) if not draw.greedy]
-    if len(random) == len(draws):
-        return _draw(logits, draws)
+def _sample_batch(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
+    random = [row for row, spec in enumerate(specs) if not spec.greedy]
+    if len(random) == len(specs):
+        return _sample_randomly(logits, specs)
     choices = logits.max(dim=-1).indices
     if random:
         rows = torch.tensor(random, device=logits.device)
-        choices.index_copy_(0, rows, _draw(logits.index_select(0, rows), [draws[row] for row in random]))
+        choices.index_copy_(
+            0, rows, _sample_randomly(logits.index_select(0, rows), [specs[row] for row in random])
+        )
     return choices
 
 
 def sample_on_device(logits: Tensor, top_k: int, top_p: Tensor, noise: Tensor) -> Tensor:
-    """Ids [N] at temperature 1, with no host read, for a choice that is made inside a forward pass.
+    """Ids [N] at temperature 1, with no host read, for sampling inside a forward pass.
 
     `top_p` is [N, 1], where 0 is greedy. `noise` is [N, 2, side], from `race_noise`.
     """
@@ -89,13 +94,13 @@ def sample_on_device(logits: Tensor, top_k: int, top_p: Tensor, noise: Tensor) -
     best = probs.topk(min(top_k, probs.shape[1])).values
     running = best.cumsum(dim=-1)
     last = (running < running[:, -1:] * top_p).sum(dim=-1, keepdim=True)
-    return _race(probs * (probs >= best.gather(1, last)), noise)
+    return _exponential_race(probs * (probs >= best.gather(1, last)), noise)
 
 
-def race_noise(draws: Sequence[SampleSpec], width: int, choices: int = 1) -> Tensor:
-    """[draws, choices, 2, side], on the host: enough for that many choices among `width` ids."""
+def race_noise(specs: Sequence[SampleSpec], width: int, choices: int = 1) -> Tensor:
+    """[specs, choices, 2, side], on the host: enough to sample `choices` times among `width` ids."""
     shape = (choices, 2, _side(width))
-    noise = [np.ones(shape, np.float32) if draw.greedy else _exponentials(draw, shape) for draw in draws]
+    noise = [np.ones(shape, np.float32) if spec.greedy else _exponentials(spec, shape) for spec in specs]
     return torch.from_numpy(np.array(noise))
 
 
@@ -103,8 +108,8 @@ def _side(width: int) -> int:
     return math.isqrt(width - 1) + 1
 
 
-def _exponentials(draw: SampleSpec, shape: tuple[int, ...]) -> Array:
-    return np.maximum(draw.noise().standard_exponential(shape), 1e-20).astype(np.float32)
+def _exponentials(spec: SampleSpec, shape: tuple[int, ...]) -> Array:
+    return np.maximum(spec.noise().standard_exponential(shape), 1e-20).astype(np.float32)
 
 
 def top_logprobs(logits: Tensor, token: int, count: int) -> list[tuple[int, float]]:
@@ -114,36 +119,36 @@ def top_logprobs(logits: Tensor, token: int, count: int) -> list[tuple[int, floa
     return [(token, logprobs[token].item()), *zip(best.indices.tolist(), best.values.tolist(), strict=True)]
 
 
-def _penalized(logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
+def _penalized(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
     flat = logits.flatten()
-    if factors := _spread([_factors(draw) for draw in draws], logits):
-        places, factor = factors
-        values = flat.index_select(0, places)
-        flat = flat.index_copy(0, places, torch.where(values > 0, values / factor, values * factor))
-    for edit in (_shifts, _bans):
-        if shifts := _spread([edit(draw) for draw in draws], logits):
+    if factors := _flatten_edits([_repetition_factors(spec) for spec in specs], logits):
+        indices, factor = factors
+        values = flat.index_select(0, indices)
+        flat = flat.index_copy(0, indices, torch.where(values > 0, values / factor, values * factor))
+    for edit in (_penalty_shifts, _bans):
+        if shifts := _flatten_edits([edit(spec) for spec in specs], logits):
             flat = flat.index_add(0, *shifts, alpha=-1)
     return flat.view_as(logits)
 
 
-def _factors(draw: SampleSpec) -> _Edit | None:
-    penalty = draw.sampling.repetition_penalty
-    if penalty == 1 or not draw.repeated:
+def _repetition_factors(spec: SampleSpec) -> _Edit | None:
+    penalty = spec.sampling.repetition_penalty
+    if penalty == 1 or not spec.repeated:
         return None
-    ids, times = _columns(draw.repeated)
+    ids, times = _columns(spec.repeated)
     return ids, penalty**times
 
 
-def _shifts(draw: SampleSpec) -> _Edit | None:
-    presence, frequency = draw.sampling.presence_penalty, draw.sampling.frequency_penalty
-    if not (presence or frequency) or not draw.chosen:
+def _penalty_shifts(spec: SampleSpec) -> _Edit | None:
+    presence, frequency = spec.sampling.presence_penalty, spec.sampling.frequency_penalty
+    if not (presence or frequency) or not spec.chosen:
         return None
-    ids, times = _columns(draw.chosen)
+    ids, times = _columns(spec.chosen)
     return ids, presence + frequency * times
 
 
-def _bans(draw: SampleSpec) -> _Edit | None:
-    return (np.array(draw.banned), np.full(len(draw.banned), np.inf)) if draw.banned else None
+def _bans(spec: SampleSpec) -> _Edit | None:
+    return (np.array(spec.banned), np.full(len(spec.banned), np.inf)) if spec.banned else None
 
 
 def _columns(counts: Mapping[int, int]) -> tuple[Array, Array]:
@@ -151,28 +156,28 @@ def _columns(counts: Mapping[int, int]) -> tuple[Array, Array]:
     return np.fromiter(counts, np.int64, len(counts)), np.fromiter(counts.values(), np.int64, len(counts))
 
 
-def _spread(edits: list[_Edit | None], logits: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Each row's edit, as places in the flattened logits and their amounts."""
+def _flatten_edits(edits: list[_Edit | None], logits: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Each row's edit, as indices in the flattened logits and their amounts."""
     found = [(edit[0] + row * logits.shape[1], edit[1]) for row, edit in enumerate(edits) if edit]
     if not found:
         return None
-    places, amounts = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*found, strict=True))
-    return places.to(logits.device), amounts.to(logits)
+    indices, amounts = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*found, strict=True))
+    return indices.to(logits.device), amounts.to(logits)
 
 
-def _draw(logits: Tensor, draws: Sequence[SampleSpec]) -> Tensor:
-    settings = [draw.sampling for draw in draws]
+def _sample_randomly(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
+    settings = [spec.sampling for spec in specs]
     probs = (logits / logits.new_tensor([[s.temperature] for s in settings])).softmax(dim=-1)
     width = probs.shape[1]
     top_k = [min(s.top_k or width, width) for s in settings]
     top_p = [s.top_p for s in settings]
     if min(top_k) < width or min(top_p) < 1:
-        probs = probs * (probs >= _floors(probs, top_k, top_p))
-    return _race(probs, race_noise(draws, width)[:, 0].to(probs.device))
+        probs = probs * (probs >= _min_kept_probs(probs, top_k, top_p))
+    return _exponential_race(probs, race_noise(specs, width)[:, 0].to(probs.device))
 
 
-def _floors(probs: Tensor, top_k: list[int], top_p: list[float], count: int = 0) -> Tensor:
-    """The least probability that each row keeps: top-k first, then top-p of what is left."""
+def _min_kept_probs(probs: Tensor, top_k: list[int], top_p: list[float], count: int = 0) -> Tensor:
+    """The smallest probability that each row keeps: top-k first, then top-p of what is left."""
     width = probs.shape[1]
     count = count or min(width, max(k if k < width else _LIKELY_NUCLEUS for k in top_k))
     k, p = probs.new_tensor(top_k)[:, None], probs.new_tensor(top_p)[:, None]
@@ -182,16 +187,16 @@ def _floors(probs: Tensor, top_k: list[int], top_p: list[float], count: int = 0)
     goal = torch.where(k < width, running[:, -1:], 1.0) * p
     unfiltered = (k == width) & (p == 1)
     if count < width and ((running[:, -1:] < goal) & ~unfiltered).any():
-        return _floors(probs, top_k, top_p, width)
+        return _min_kept_probs(probs, top_k, top_p, width)
     last = torch.minimum((running < goal).sum(dim=-1, keepdim=True), k.long() - 1).clamp(max=count - 1)
     return best.gather(1, last) * ~unfiltered
 
 
-def _race(probs: Tensor, noise: Tensor) -> Tensor:
+def _exponential_race(probs: Tensor, noise: Tensor) -> Tensor:
     """The largest probability / exponential noise wins: first among groups of ids, then within the group.
 
-    Unlike a search of the running sum, a race changes its winner only at a near tie, so rounding that
-    differs with the batch or the device seldom shows. Two rounds need 2 sqrt(V) random numbers, not V,
+    Unlike a search of the cumulative sum, a race changes its winner only at a near tie, so rounding that
+    differs with the batch or the device rarely shows. Two rounds need 2 sqrt(V) random numbers, not V,
     so they can come from the host, which makes them the same on every device.
     """
     side = noise.shape[2]

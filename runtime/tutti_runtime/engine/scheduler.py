@@ -1,24 +1,24 @@
 """Chooses the rows of each step. It touches no tensor.
 
-A sequence has no place of its own in the batch: each step takes the most urgent of those that can run.
+A sequence has no fixed slot in the batch: each step takes the most urgent of those that can run.
 One that waits, for rows from upstream or for a slow reader, therefore holds only cache blocks, and those
-can be taken from it. That is why stages cannot deadlock each other.
+can be preempted. That is why stages cannot deadlock each other.
 """
 
 from collections import Counter
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from tutti_runtime.engine.block_pool import BlockPool, digest
+from tutti_runtime.engine.block_pool import BlockPool, block_hash
 
 
 class Sequence:
     def __init__(self) -> None:
-        # One for each row that is known so far. Equal keys after equal keys must give equal states.
+        # The prefix-cache key of each known row. Equal prefixes of keys must give equal states.
         self.keys: list[int] = []
         self.computed = 0
         self.blocks: list[int] = []
-        # The names of its full, computed blocks.
+        # The hash of each of its full, computed blocks.
         self.names: list[bytes] = []
         # Rows that the prefix cache supplied at its first step.
         self.cached: int | None = None
@@ -29,7 +29,7 @@ class Sequence:
 
     @property
     def due(self) -> float:
-        """The lowest runs first. Among equals, the oldest does."""
+        """Its priority: the lowest value runs first, and the oldest sequence wins a tie."""
         return 0.0
 
 
@@ -65,7 +65,7 @@ class Scheduler(Generic[S]):
 
     def release(self, sequence: S) -> None:
         """Frees its blocks. If it runs again it starts over, with whatever the prefix cache still has."""
-        self.pool.release(reversed(sequence.blocks))  # The end of a prefix is the first part to lose.
+        self.pool.release(reversed(sequence.blocks))  # So that the end of a prefix is evicted first.
         sequence.blocks, sequence.names, sequence.computed = [], [], 0
 
     def schedule(self) -> list[Span[S]]:
@@ -87,7 +87,7 @@ class Scheduler(Generic[S]):
         sequence = span.sequence
         sequence.computed = span.stop
         for index in range(len(sequence.names), span.stop // self._block_size):
-            sequence.names.append(self._next_name(sequence, sequence.names))
+            sequence.names.append(self._next_hash(sequence, sequence.names))
             self.pool.publish(sequence.blocks[index], sequence.names[index])
 
     def _reserve(self, sequence: S, chosen: list[Span[S]]) -> bool:
@@ -95,7 +95,7 @@ class Scheduler(Generic[S]):
         needed = -(-len(sequence.keys) // self._block_size) - len(sequence.blocks)
         if not needed:
             return True
-        names, hits = ([], []) if sequence.blocks else self._cached_prefix(sequence)
+        hashes, hits = ([], []) if sequence.blocks else self._cached_prefix(sequence)
         victims = self._victims(sequence, chosen, needed - len(hits), hits)
         if victims is None:
             return False
@@ -105,7 +105,7 @@ class Scheduler(Generic[S]):
         for block in hits:
             self.pool.share(block)
         if hits:
-            sequence.names, sequence.computed = names, len(hits) * self._block_size
+            sequence.names, sequence.computed = hashes, len(hits) * self._block_size
         if sequence.cached is None:
             sequence.cached = sequence.computed
             self.prefix_queries += len(sequence.keys)
@@ -114,29 +114,29 @@ class Scheduler(Generic[S]):
         return True
 
     def _cached_prefix(self, sequence: S) -> tuple[list[bytes], list[int]]:
-        names: list[bytes] = []
+        hashes: list[bytes] = []
         hits: list[int] = []
         # The last row is always computed, since the next choice needs its logits.
         while (len(hits) + 1) * self._block_size < len(sequence.keys):
-            name = self._next_name(sequence, names)
-            if (block := self.pool.find(name)) is None:
+            digest = self._next_hash(sequence, hashes)
+            if (block := self.pool.find(digest)) is None:
                 break
-            names.append(name)
+            hashes.append(digest)
             hits.append(block)
-        return names, hits
+        return hashes, hits
 
-    def _next_name(self, sequence: S, names: list[bytes]) -> bytes:
-        start = len(names) * self._block_size
-        return digest(names[-1] if names else b"", sequence.keys[start : start + self._block_size])
+    def _next_hash(self, sequence: S, hashes: list[bytes]) -> bytes:
+        start = len(hashes) * self._block_size
+        return block_hash(hashes[-1] if hashes else b"", sequence.keys[start : start + self._block_size])
 
     def _victims(self, sequence: S, chosen: list[Span[S]], wanted: int, hits: list[int]) -> list[S] | None:
-        """Whom to preempt so that `wanted` blocks are free beside `hits`. None if that cannot be done."""
-        missing = wanted - self.pool.free + sum(not self.pool.holders(block) for block in hits)
+        """The sequences to preempt to free `wanted` blocks besides `hits`. None if that is impossible."""
+        missing = wanted - self.pool.free + sum(not self.pool.ref_count(block) for block in hits)
         if missing <= 0:
             return []
-        spared = {sequence, *(span.sequence for span in chosen)}
+        protected = {sequence, *(span.sequence for span in chosen)}
         younger = set(self.sequences[self.sequences.index(sequence) :])
-        others = [s for s in reversed(self.sequences) if s.blocks and s not in spared]
+        others = [s for s in reversed(self.sequences) if s.blocks and s not in protected]
         # Age decides, not urgency, so two sequences that can both run never take turns evicting each other.
         candidates = [s for s in others if not s.runnable] + [
             s for s in others if s.runnable and s in younger
@@ -145,7 +145,7 @@ class Scheduler(Generic[S]):
         kept = set(hits)
         for count, victim in enumerate(candidates, 1):
             released.update(victim.blocks)
-            missing -= sum(released[b] == self.pool.holders(b) and b not in kept for b in victim.blocks)
+            missing -= sum(released[b] == self.pool.ref_count(b) and b not in kept for b in victim.blocks)
             if missing <= 0:
                 return candidates[:count]
         return None

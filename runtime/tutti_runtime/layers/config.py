@@ -15,7 +15,7 @@ class ExpertsConfig:
     normalized: bool
     # The width of an expert that every token uses, behind a gate of its own. 0 if there is none.
     shared_ffn: int
-    # The blocks that have a plain MLP all the same.
+    # The blocks that have a dense MLP instead of experts.
     dense_layers: frozenset[int]
 
 
@@ -41,7 +41,7 @@ class DecoderConfig:
     def read(
         cls, config: dict[str, Any], *, qkv_bias: bool = False, qk_norm: bool = False, moe: bool = False
     ) -> Self:
-        """The keywords say what the architecture has whatever its config says."""
+        """The keywords turn on features that the architecture always has, whatever its config says."""
         _refuse_unsupported(config)
         try:
             heads = config["num_attention_heads"]
@@ -95,7 +95,7 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
         "original_max_position_embeddings": config["max_position_embeddings"],
         **given,
     }
-    # Qwen2.5-VL's "mrope" is no way of scaling. It only says that there is an `mrope_section`.
+    # Qwen2.5-VL's "mrope" is not a scaling method. It only says that there is an `mrope_section`.
     return rope | {"rope_type": "default"} if rope["rope_type"] == "mrope" else rope
 
 

@@ -1,4 +1,4 @@
-"""The decoder of Llama and its relatives, over a paged cache. The rows of all sequences lie end to end."""
+"""The decoder of Llama and its relatives, over a paged cache. The rows of all sequences are concatenated."""
 
 import functools
 import itertools
@@ -76,7 +76,7 @@ class Block:
 
 
 class DeviceShard:
-    """The blocks that lie on one device."""
+    """The decoder blocks on one device."""
 
     def __init__(
         self, config: DecoderConfig, checkpoint: Checkpoint, name: str, layers: range, backend: Backend
@@ -107,7 +107,7 @@ class DeviceShard:
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         angles, kept, start = self._rotary(positions), None, 0
         added = 0 if additions is None else additions.shape[1]
-        # Blocks run together, up to one whose output is wanted here.
+        # Blocks run together, up to the next one whose output is needed here.
         for index in (i for i in self._layers if i < added or i in (keep, self._layers.stop - 1)):
             stop = index - self._layers.start + 1
             x, residual = self._run(slice(start, stop), x, residual, angles, cache, plan)
@@ -120,14 +120,14 @@ class DeviceShard:
 
     def _run_each(
         self,
-        chosen: slice,
+        layers: slice,
         x: Tensor,
         residual: Tensor,
         angles: tuple[Tensor, Tensor],
         cache: list[Kv],
         plan: Plan,
     ) -> tuple[Tensor, Tensor]:
-        for block, kv in zip(self.blocks[chosen], cache[chosen], strict=True):
+        for block, kv in zip(self.blocks[layers], cache[layers], strict=True):
             x, residual = block(x, residual, angles, kv, plan)
         return x, residual
 
@@ -149,10 +149,10 @@ class Decoder:
         parts = backend.parts
         if len(parts) > config.layers:
             raise SetupError(f"The model has only {config.layers} layers. Name at most that many devices.")
-        borders = [config.layers * number // len(parts) for number in range(len(parts) + 1)]
-        self.stretches = [
+        bounds = [config.layers * number // len(parts) for number in range(len(parts) + 1)]
+        self.stretches = [  # One shard for each device.
             DeviceShard(config, checkpoint, name, range(*ends), part)
-            for ends, part in zip(itertools.pairwise(borders), parts, strict=True)
+            for ends, part in zip(itertools.pairwise(bounds), parts, strict=True)
         ]
         backend.make_current()
         self.norm = backend.place(checkpoint.take(f"{name}.norm.weight", config.hidden))
@@ -160,7 +160,7 @@ class Decoder:
 
 
 class CachedDecoder:
-    """A decoder with a cache of so many blocks. Its inputs and results lie on the first device."""
+    """A decoder with a KV cache of `blocks` blocks. Its inputs and results are on the first device."""
 
     def __init__(self, decoder: Decoder, blocks: int) -> None:
         self._decoder, self._parts = decoder, decoder.backend.parts
@@ -175,7 +175,7 @@ class CachedDecoder:
     def __call__(
         self, x: Tensor, positions: Tensor, plans: Sequence[Plan], additions: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """The last states after their norm, and the kept ones. Each is [rows, hidden].
+        """The final hidden states after the norm, and the output of block `keep`. Each is [rows, hidden].
 
         `additions` [rows, n, hidden] are added to the outputs of the first n blocks.
         """
@@ -190,13 +190,13 @@ class CachedDecoder:
     def _run_split(
         self, plans: Sequence[Plan], x: Tensor, residual: Tensor, *fixed: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        home, kept = self._parts[0], None
+        first, kept = self._parts[0], None
         runs = self._eager if plans[0].chunks else self._replayed
         try:
             for part, run, plan in zip(self._parts, runs, plans, strict=True):
                 part.make_current()
                 x, residual, found = run(plan, *map_tensors(part.upload, (x, residual, *fixed)))
-                kept = kept if found is None else home.upload(found)
+                kept = kept if found is None else first.upload(found)
         finally:
-            home.make_current()
-        return home.upload(x), home.upload(residual), kept
+            first.make_current()
+        return first.upload(x), first.upload(residual), kept

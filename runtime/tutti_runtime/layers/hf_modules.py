@@ -1,4 +1,4 @@
-"""A module of transformers, such as an encoder, with its weights from a checkpoint and on a back end."""
+"""Loads a Hugging Face module, such as an encoder, from a checkpoint onto a back end."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -28,8 +28,8 @@ class Mlp:
         *,
         bias: bool = False,
     ) -> None:
-        widening = {f"{name}.gate_proj": ffn, f"{name}.up_proj": ffn}
-        self.gate_up = fused_linear(checkpoint, backend, widening, hidden, bias=bias)
+        gate_up = {f"{name}.gate_proj": ffn, f"{name}.up_proj": ffn}
+        self.gate_up = fused_linear(checkpoint, backend, gate_up, hidden, bias=bias)
         self.down = fused_linear(checkpoint, backend, {f"{name}.down_proj": hidden}, ffn, bias=bias)
         self._swiglu = backend.swiglu
 

@@ -1,4 +1,4 @@
-"""Rotary positions: the angles of a step's rows, worked out once for all layers."""
+"""Rotary position embeddings (RoPE): the angles of a step's rows, computed once for all layers."""
 
 import math
 from typing import Any
@@ -13,13 +13,13 @@ from tutti_runtime.backends import Backend
 class Rotary:
     def __init__(self, head_dim: int, rope: dict[str, Any], backend: Backend) -> None:
         frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-        stretched = _stretched_share(frequencies, rope)
-        frequencies = frequencies / rope.get("factor", 1) * stretched + frequencies * (1 - stretched)
+        interpolation = _interpolation_weights(frequencies, rope)
+        frequencies = frequencies / rope.get("factor", 1) * interpolation + frequencies * (1 - interpolation)
         # Kept in float32: 16 bits cannot tell neighbouring positions apart.
         self._frequencies = frequencies.repeat(2).to(backend.device)
-        self._gain = 1.0
+        self._attention_factor = 1.0
         if rope["rope_type"] == "yarn":
-            self._gain = rope.get("attention_factor") or 0.1 * math.log(rope["factor"]) + 1
+            self._attention_factor = rope.get("attention_factor") or 0.1 * math.log(rope["factor"]) + 1
         self._dtype = backend.dtype
         self._axes = _axes(head_dim // 2, rope).repeat(2).to(backend.device)
 
@@ -28,13 +28,13 @@ class Rotary:
         each = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self._axes)
         angles = each[:, None] * self._frequencies
         cos, sin = angles.cos(), angles.sin()
-        if self._gain != 1:
-            cos, sin = cos * self._gain, sin * self._gain
+        if self._attention_factor != 1:
+            cos, sin = cos * self._attention_factor, sin * self._attention_factor
         return cos.to(self._dtype), sin.to(self._dtype)
 
 
 def _axes(count: int, rope: dict[str, Any]) -> Tensor:
-    """Which axis of a position each frequency turns with."""
+    """For M-RoPE: the position axis (time, height or width) that each frequency uses."""
     sections = rope.get("mrope_section") or [count, 0, 0]
     if sum(sections) != count:
         raise SetupError(f"The model's mrope_section is {sections}, which must sum to {count}.")
@@ -43,22 +43,22 @@ def _axes(count: int, rope: dict[str, Any]) -> Tensor:
     return torch.tensor([i % 3 if i < 3 * sections[i % 3] else 0 for i in range(count)])
 
 
-def _stretched_share(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
-    """How far each frequency is slowed to reach a longer context: from 0, not at all, to 1, by `factor`."""
+def _interpolation_weights(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
+    """How much each frequency is scaled for a longer context: 0 is not at all, 1 is divided by `factor`."""
     kind, trained = rope["rope_type"], rope["original_max_position_embeddings"]
     if kind in ("default", "linear"):
         return torch.full_like(frequencies, kind == "linear")
     if kind == "llama3":
-        turns = frequencies * trained / (2 * math.pi)
+        rotations = frequencies * trained / (2 * math.pi)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        share: Tensor = (high - turns) / (high - low)
+        share: Tensor = (high - rotations) / (high - low)
         return share.clamp(0, 1)
     if kind == "yarn":
 
-        def index_turning(times: float) -> float:
+        def index_with_rotations(times: float) -> float:
             return len(frequencies) * math.log(trained / (2 * math.pi * times), rope["rope_theta"])
 
-        first = max(math.floor(index_turning(rope.get("beta_fast") or 32)), 0)
-        last = min(math.ceil(index_turning(rope.get("beta_slow") or 1)), 2 * len(frequencies) - 1)
+        first = max(math.floor(index_with_rotations(rope.get("beta_fast") or 32)), 0)
+        last = min(math.ceil(index_with_rotations(rope.get("beta_slow") or 1)), 2 * len(frequencies) - 1)
         return ((torch.arange(len(frequencies)) - first) / max(last - first, 1e-3)).clamp(0, 1)
     raise SetupError(f"The model's rope_type is {kind!r}. Tutti has default, linear, llama3 and yarn.")

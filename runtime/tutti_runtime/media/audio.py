@@ -1,4 +1,4 @@
-"""A sound file's bytes to mono samples."""
+"""Decodes an audio file's bytes to mono samples."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,13 @@ from numpy.typing import NDArray
 
 from tutti.errors import InvalidRequestError
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_runtime.media.container import MAX_HOURS, UNOPENED, decoded, open_container, read_packets
+from tutti_runtime.media.container import (
+    MAX_HOURS,
+    OPEN_FAILURE_CAUSES,
+    decoded,
+    open_container,
+    read_packets,
+)
 
 Samples = NDArray[np.float32]
 
@@ -20,30 +26,30 @@ _MIN_RATE, _MAX_RATE = 1_000, 768_000
 _BLOCK = 1 << 15
 # A smaller jump in a track's times is jitter, which silence would turn into a click.
 _MIN_GAP_SECONDS = 0.1
-# Between the power of two channels' difference and of their sum. Wide stereo comes to about 1.
-_OPPOSED = 10
+# The power of two channels' difference, divided by that of their sum. For wide stereo it is about 1.
+_OPPOSITE_PHASE_RATIO = 10
 # A real packet of compressed sound is a frame or a few, and under half of this.
 _MAX_PACKET_BYTES, _MAX_FLAC_FRAMES = 1 << 18, 64
-_FLAC_MARKS = (b"\xff\xf8", b"\xff\xf9")
+_FLAC_SYNC_CODES = (b"\xff\xf8", b"\xff\xf9")
 _REMEDY = "Send a wav, mp3, flac, ogg, m4a or webm file."
 
 
 class TooLongError(InvalidRequestError):
-    """The sound passes `max_seconds`, or the limit on all sound."""
+    """The audio is longer than `max_seconds`, or than `MAX_HOURS`."""
 
 
 @dataclass(frozen=True)
-class Sound:
+class ProbedAudio:
     """A file whose length is known, and whose samples take no memory yet."""
 
     data: bytes
     # Without the gaps.
     seconds: float
-    # The place and length of each, in seconds. A first one below 0 is an early start.
+    # Each gap's position and length, in seconds. A negative first length means an early start.
     gaps: list[tuple[float, float]]
 
     @property
-    def whole_seconds(self) -> float:
+    def seconds_with_gaps(self) -> float:
         return self.seconds + max(0, sum(gap for _, gap in self.gaps))
 
     def decode(self, rate: int, cancelled: Cancelled = never) -> Samples:
@@ -54,7 +60,7 @@ class Sound:
                 "The audio has no samples that can be read. Check that the whole recording was sent."
             )
         gaps = [(round(at * rate), round(gap * rate)) for at, gap in self.gaps]
-        return _in_time(samples, gaps) if gaps else samples
+        return _with_gaps(samples, gaps) if gaps else samples
 
 
 def decode_audio(
@@ -67,14 +73,16 @@ def decode_audio(
 ) -> Samples:
     """The file's first sound track, as the mean of its channels. A damaged file gives what can be read.
 
-    With a video's `start`, the sound keeps time with the picture: what comes before that moment is dropped,
+    With a video's `start`, the audio stays in sync with it: what comes before that moment is dropped,
     and a late beginning or a gap is filled with silence. Raises `CancelledError` once `cancelled` is true.
     """
-    return survey_audio(data, start, max_seconds, cancelled).decode(rate, cancelled)
+    return probe_audio(data, start, max_seconds, cancelled).decode(rate, cancelled)
 
 
-def survey_audio(data: bytes, start: float | None, max_seconds: float | None, cancelled: Cancelled) -> Sound:
-    """Decodes and keeps nothing. A header may lack the duration or lie, and a small file can hold days."""
+def probe_audio(
+    data: bytes, start: float | None, max_seconds: float | None, cancelled: Cancelled
+) -> ProbedAudio:
+    """Measures by decoding: a header's duration may be missing or wrong, and a small file can hold days."""
     if not data:
         raise _invalid(f"The audio is empty. {_REMEDY}")
     seconds = silence = 0.0
@@ -95,17 +103,17 @@ def survey_audio(data: bytes, start: float | None, max_seconds: float | None, ca
             raise _too_long(f"{max_seconds:g} seconds")
         if seconds + max(silence, 0) > MAX_HOURS * 3600:
             raise _too_long(f"{MAX_HOURS} hours")
-    return Sound(data, seconds, gaps)
+    return ProbedAudio(data, seconds, gaps)
 
 
-def _in_time(samples: Samples, gaps: list[tuple[int, int]]) -> Samples:
+def _with_gaps(samples: Samples, gaps: list[tuple[int, int]]) -> Samples:
     pieces = np.split(samples, [at for at, _ in gaps])
     timed = np.zeros(max(1, len(samples) + sum(gap for _, gap in gaps)), np.float32)
     position = 0
     for piece, gap in zip(pieces, [0, *(gap for _, gap in gaps)], strict=True):
         position += gap
-        heard = piece[max(0, -position) :]
-        timed[max(0, position) :][: len(heard)] = heard
+        kept = piece[max(0, -position) :]
+        timed[max(0, position) :][: len(kept)] = kept
         position += len(piece)
     return timed
 
@@ -117,7 +125,7 @@ def _blocks(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
 
 
 def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
-    refusal = _invalid(f"The file is not audio in a known format, {UNOPENED}. {_REMEDY}")
+    refusal = _invalid(f"The file is not audio in a known format, {OPEN_FAILURE_CAUSES}. {_REMEDY}")
     with open_container(data, refusal) as container:
         if not container.streams.audio:
             raise _invalid(f"The file has no sound track. {_REMEDY}")
@@ -132,7 +140,7 @@ def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
 
 
 def _check_packet(packet: "av.Packet[Any]", codec: str) -> None:
-    """PyAV decodes all of a packet at once, before its length can be held against a limit."""
+    """PyAV decodes all of a packet at once, before its length can be checked against a limit."""
     too_large = packet.size > _MAX_PACKET_BYTES and not codec.startswith("pcm_")
     # A dozen bytes of FLAC can be a megabyte of silence.
     if too_large or (codec == "flac" and _flac_frames(bytes(packet)) > _MAX_FLAC_FRAMES):
@@ -140,8 +148,8 @@ def _check_packet(packet: "av.Packet[Any]", codec: str) -> None:
 
 
 def _flac_frames(packet: bytes) -> int:
-    """At least as many as it holds."""
-    return sum(map(packet.count, _FLAC_MARKS))
+    """An upper bound on the number of frames in the packet."""
+    return sum(map(packet.count, _FLAC_SYNC_CODES))
 
 
 def _shape(frame: av.AudioFrame) -> tuple[int, str, str]:
@@ -165,9 +173,9 @@ def _mono(frame: av.AudioFrame) -> av.AudioFrame:
     packed = np.nan_to_num(frame.to_ndarray(), posinf=0, neginf=0).clip(-1, 1).reshape(-1, channels)
     mean = np.einsum("sc->s", packed) / channels
     if channels == 2:
-        # A miswired lead turns one channel over, and then the sound is in their difference.
+        # A miswired cable inverts one channel, and then the sound is in their difference.
         difference = packed[:, 0] - mean
-        if np.square(difference).sum() > _OPPOSED * np.square(mean).sum():
+        if np.square(difference).sum() > _OPPOSITE_PHASE_RATIO * np.square(mean).sum():
             mean = difference
     mono = av.AudioFrame.from_ndarray(mean[None], format="flt", layout="mono")
     mono.sample_rate = frame.sample_rate

@@ -6,7 +6,7 @@ Cancelled = Callable[[], bool]
 
 
 class CancelledError(Exception):
-    """Raised in place of a result, so that a part is never taken for the whole."""
+    """Raised in place of a result, so that a partial result is never mistaken for a complete one."""
 
 
 def never() -> bool:

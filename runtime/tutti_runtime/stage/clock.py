@@ -1,11 +1,11 @@
-"""One request's times in one stage."""
+"""One request's timings in one stage, and its playback deadline."""
 
 import time
 from contextvars import ContextVar
 
 from tutti.v1.stage_pb2 import FINISH_REASON_STOP, FinishReason, StageDone
 
-# The clocks that the running call has made. The host logs and counts the call by the first.
+# The clocks that the current call has created. The host logs and counts the call from the first one.
 call_clocks: ContextVar[list["Clock"]] = ContextVar("call_clocks")
 
 
@@ -26,7 +26,7 @@ class Clock:
         self._input = self._input or time.monotonic()
 
     def mark_prepared(self) -> None:
-        """Its media have been heard and seen. That was work, so the queue begins only now."""
+        """Its media are encoded. That was work, so its queue time starts only now."""
         self._prepared = self._prepared or time.monotonic()
 
     def mark_work(self, at: float | None = None) -> None:
@@ -35,7 +35,7 @@ class Clock:
         self._work = self._work or at or time.monotonic()
 
     def mark_output(self, speech_seconds: float = 0.0) -> None:
-        """Something was made, which takes `speech_seconds` to play."""
+        """It produced output, which takes `speech_seconds` to play."""
         self.mark_work()
         self._output = self._output or time.monotonic()
         self._speech_seconds += speech_seconds

@@ -1,4 +1,4 @@
-"""One thread that computes first for the listener who is closest to running out of speech."""
+"""A worker thread with earliest-deadline-first scheduling: see `Clock.due`."""
 
 import asyncio
 import threading
@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class _Ticket(Generic[Job, Result]):
+class _Task(Generic[Job, Result]):
     job: Job
     clock: Clock
     group: Hashable
@@ -34,30 +34,30 @@ class DeadlineWorker(Generic[Job, Result]):
     def __init__(
         self, backend: Backend, work: Callable[[list[Job]], Sequence[Result]], batch_size: int = 1
     ) -> None:
-        """`work` gives one result for each job. If it raises it must leave the jobs fit to be run again."""
+        """`work` returns one result for each job. If it raises, it must be safe to run the jobs again."""
         self._backend, self._work = backend, work
         self._batch_size = batch_size
         self._changed = threading.Condition()
-        self._waiting: list[_Ticket[Job, Result]] = []
+        self._waiting: list[_Task[Job, Result]] = []
         self._running = 0
         self._steps = 0
         threading.Thread(target=self._serve, name="deadline", daemon=True).start()
 
     async def run(self, job: Job, clock: Clock, group: Hashable = None) -> Result:
         """Only jobs of one `group` share a batch. Cancelling the call drops a job that has not begun."""
-        ticket = self._submit(job, clock, group)
+        task = self._submit(job, clock, group)
         try:
-            return await asyncio.wrap_future(ticket.future)
+            return await asyncio.wrap_future(task.future)
         finally:
             with self._changed:
-                if ticket in self._waiting:
-                    self._waiting.remove(ticket)
+                if task in self._waiting:
+                    self._waiting.remove(task)
 
     def warm_up(self, job: Job, copies: int = 1) -> Result:
-        """Blocks. Thread pools and kernel caches belong to a thread, so warming must happen on this one."""
+        """Blocks. Thread pools and kernel caches belong to a thread, so warm-up must run on the worker's."""
         with self._changed:  # So that the copies make one batch.
-            tickets = [self._submit(job, Clock(), None) for _ in range(copies)]
-        results = [ticket.future.result() for ticket in tickets]
+            tasks = [self._submit(job, Clock(), None) for _ in range(copies)]
+        results = [task.future.result() for task in tasks]
         return results[0]
 
     def current_load(self) -> StageLoad:
@@ -65,13 +65,13 @@ class DeadlineWorker(Generic[Job, Result]):
             waiting = len(self._waiting)
             return StageLoad(sequences=waiting + self._running, waiting=waiting, steps=self._steps)
 
-    def _submit(self, job: Job, clock: Clock, group: Hashable) -> _Ticket[Job, Result]:
+    def _submit(self, job: Job, clock: Clock, group: Hashable) -> _Task[Job, Result]:
         clock.mark_input()
-        ticket: _Ticket[Job, Result] = _Ticket(job, clock, group)
+        task: _Task[Job, Result] = _Task(job, clock, group)
         with self._changed:
-            self._waiting.append(ticket)
+            self._waiting.append(task)
             self._changed.notify()
-        return ticket
+        return task
 
     @exit_on_crash()
     def _serve(self) -> None:
@@ -82,28 +82,28 @@ class DeadlineWorker(Generic[Job, Result]):
                     run_batch(self._backend, batch, self._compute, self._fail)
             del batch  # An idle worker must not keep a finished request's state alive.
 
-    def _take(self) -> list[_Ticket[Job, Result]]:
+    def _take(self) -> list[_Task[Job, Result]]:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting)
-            self._waiting.sort(key=lambda ticket: ticket.clock.due)
+            self._waiting.sort(key=lambda task: task.clock.due)
             group = self._waiting[0].group
-            chosen = [ticket for ticket in self._waiting if ticket.group == group][: self._batch_size]
-            self._waiting = [ticket for ticket in self._waiting if ticket not in chosen]
-            batch = [ticket for ticket in chosen if ticket.future.set_running_or_notify_cancel()]
+            chosen = [task for task in self._waiting if task.group == group][: self._batch_size]
+            self._waiting = [task for task in self._waiting if task not in chosen]
+            batch = [task for task in chosen if task.future.set_running_or_notify_cancel()]
             self._running = len(batch)
-        for ticket in batch:
-            ticket.clock.mark_work()
+        for task in batch:
+            task.clock.mark_work()
         return batch
 
-    def _compute(self, batch: list[_Ticket[Job, Result]]) -> None:
-        results = list(zip(batch, self._work([ticket.job for ticket in batch]), strict=True))
+    def _compute(self, batch: list[_Task[Job, Result]]) -> None:
+        results = list(zip(batch, self._work([task.job for task in batch]), strict=True))
         self._count_step(len(batch))
-        for ticket, result in results:
-            ticket.future.set_result(result)
+        for task, result in results:
+            task.future.set_result(result)
 
-    def _fail(self, ticket: _Ticket[Job, Result], error: Exception) -> None:
+    def _fail(self, task: _Task[Job, Result], error: Exception) -> None:
         self._count_step(1)
-        ticket.future.set_exception(error)
+        task.future.set_exception(error)
 
     def _count_step(self, finished: int) -> None:
         with self._changed:

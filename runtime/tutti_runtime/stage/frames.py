@@ -1,4 +1,4 @@
-"""Frames on their way into and out of a stage."""
+"""Converts the wire's `Frame` messages to and from torch tensors, and checks the incoming ones."""
 
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def from_wire(tensor: Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Rows:
-    """The part of a frame that the receiver did not have yet. Tensors are on the host, as they were sent."""
+    """The part of a frame that the receiver did not have yet, as host tensors in the sender's dtype."""
 
     tensors: dict[str, torch.Tensor]
     text: str
@@ -40,7 +40,7 @@ class Rows:
 
 
 class RowReader:
-    """Checks each frame of one stream against what the stage takes, and drops rows that came before."""
+    """Checks each frame of one stream against the stage's input specs, and drops repeated positions."""
 
     def __init__(self, takes: Iterable[TensorSpec]) -> None:
         self._takes = list(takes)

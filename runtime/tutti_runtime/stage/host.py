@@ -1,4 +1,4 @@
-"""The process around a stage: its gRPC server, its health, and its way in and out."""
+"""The process around a stage: its gRPC server, its health, start-up and shutdown."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from tutti.v1 import stage_pb2_grpc
 from tutti.v1.stage_pb2 import DescribeRequest, DescribeResponse, StageInfo, StageLoad
 from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.metrics import Monitor
-from tutti_runtime.stage.watchdog import Patience, watch
+from tutti_runtime.stage.watchdog import HangLimits, watch
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend
@@ -40,11 +40,11 @@ class Stage(ABC):
     role: ClassVar[str]
     service_name: ClassVar[str]
     default_port: ClassVar[int]
-    # The share of the machine's cores that this role takes unless it is told a number.
+    # The share of the machine's cores that this role takes unless `--threads` is given.
     core_share: ClassVar[float]
-    # What `--dtype auto` means here, unless it is left to the device.
+    # What `--dtype auto` means for this role. "auto" leaves the choice to the device.
     auto_dtype: ClassVar[str] = "auto"
-    patience: ClassVar[Patience] = Patience()
+    hang_limits: ClassVar[HangLimits] = HangLimits()
 
     def __init__(self, settings: StageSettings) -> None:
         self.settings = settings
@@ -77,10 +77,10 @@ class Stage(ABC):
             raise SetupError(f"The model {title} has no {self.role} stage. Leave it out.")
         family = plugins.load(f"families.{self.role}", name, f"{self.role} family")
         asked = self.settings
-        # Whoever names a dtype or an engine expects just that.
-        is_free = (asked.quantization, asked.dtype, asked.engine) == ("auto", "auto", "native")
+        # A user who names a dtype or an engine expects exactly that, so no automatic int8.
+        all_auto = (asked.quantization, asked.dtype, asked.engine) == ("auto", "auto", "native")
         compute = replace(asked, dtype=self.auto_dtype) if asked.dtype == "auto" else asked
-        backend = select_backend(compute, self.core_share, (self.role, name), is_free and model.suits_int8)
+        backend = select_backend(compute, self.core_share, (self.role, name), all_auto and model.suits_int8)
         info = StageInfo(
             role=self.role,
             model=title,
@@ -189,7 +189,7 @@ async def _serve(stage: Stage) -> None:
         if not loading.done():
             return  # A download or a load cannot be interrupted, so the exit ends it.
         loading.result()
-        watchdog = asyncio.create_task(watch(stage.patience))
+        watchdog = asyncio.create_task(watch(stage.hang_limits))
         await server.set_serving(True)
         seconds = time.monotonic() - started
         logger.info(

@@ -1,4 +1,4 @@
-"""How hard this process works. A stage is one process, so all of its threads share one meter."""
+"""Counts busy time and batch sizes. A stage is one process, so all of its threads share one meter."""
 
 import contextlib
 import threading
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tutti.v1.stage_pb2 import StageLoad
 
 
-class Meter:
+class LoadMeter:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._workers = 0
@@ -58,4 +58,4 @@ class Meter:
             )
 
 
-meter = Meter()
+meter = LoadMeter()

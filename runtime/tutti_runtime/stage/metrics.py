@@ -1,4 +1,4 @@
-"""What a stage tells its operator: its own metrics, and a log line for each call."""
+"""A stage's Prometheus metrics, and a log line for each call."""
 
 import asyncio
 import contextlib

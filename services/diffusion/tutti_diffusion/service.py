@@ -1,4 +1,4 @@
-"""The diffusion stage's gRPC service. Nothing here imports torch until the model is wanted."""
+"""The diffusion stage's gRPC service. Nothing here imports torch until the model is needed."""
 
 import asyncio
 import contextlib
@@ -28,14 +28,14 @@ from tutti_diffusion.family import DiffusionFamily
 from tutti_diffusion.request import check, with_defaults
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
-from tutti_runtime.stage.watchdog import Patience
+from tutti_runtime.stage.watchdog import HangLimits
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend
 
 logger = logging.getLogger(__name__)
 
-# No listener waits on a picture's step, so it may be this many times the size of a thinker's.
+# No audio playback waits for a picture's step, so it may be this many times larger than a thinker's.
 _STEP_SCALE = 16
 
 
@@ -44,8 +44,8 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
     service_name = "tutti.v1.DiffusionService"
     default_port = 50064
     core_share = 1.0
-    # A stock pipeline draws a whole picture in one turn, which may take a CPU hours.
-    patience = Patience(step_seconds=math.inf)
+    # A generic pipeline makes a whole picture in one step of the loop, which may take hours on a CPU.
+    hang_limits = HangLimits(step_seconds=math.inf)
 
     def __init__(self, settings: StageSettings) -> None:
         super().__init__(settings)
@@ -56,8 +56,8 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
         diffusion_pb2_grpc.add_DiffusionServiceServicer_to_server(self, server)
 
     def prepare(self) -> None:
-        draws = catalogue.resolve(self.settings.model).draws
-        self._name = self.settings.model if draws else self.settings.image_model
+        is_image_model = catalogue.resolve(self.settings.model).draws
+        self._name = self.settings.model if is_image_model else self.settings.image_model
         if self._name == NO_MODEL:
             raise SetupError("The diffusion stage has no model. Give --image-model one.")
         if self.settings.background:
@@ -102,11 +102,11 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
         self._loop.run_forever()
 
     def _load(self) -> None:
-        # Before torch is imported, so that a model that cannot be had costs nothing.
+        # Before torch is imported, so that an unavailable model fails quickly.
         model = catalogue.resolve_pipeline(self._name)
         logger.info("loading %s", self._name)
         if self.settings.background:
-            # This import holds the interpreter's lock, so at a low priority the stage would seem frozen.
+            # This import holds the GIL, so at a low priority the stage would seem frozen.
             import torch  # noqa: F401
 
             lower_cpu_priority()
@@ -128,22 +128,22 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
 
 async def _draw(loop: StepLoop, start: DrawStart) -> AsyncGenerator[DrawResponse, None]:
     events: asyncio.Queue[Event] = asyncio.Queue()
-    tell = functools.partial(_tell, asyncio.get_running_loop(), events)
+    report = functools.partial(_report, asyncio.get_running_loop(), events)
     clock, step, steps = Clock(), 0, start.steps * start.count
-    pictures = [Picture(start, number, tell, clock) for number in range(start.count)]
+    pictures = [Picture(start, number, report, clock) for number in range(start.count)]
     try:
         loop.submit(pictures)
         yield DrawResponse(progress=Progress(steps=steps))
         for notice in loop.family.review(start):
             yield DrawResponse(notice=notice)
-        left = len(pictures)
-        while left:
+        remaining = len(pictures)
+        while remaining:
             match await events.get():
                 case Stepped(seconds):
                     step += 1
                     yield DrawResponse(progress=Progress(step=step, steps=steps, seconds=seconds))
                 case Finished(number, pixels):
-                    left -= 1
+                    remaining -= 1
                     clock.mark_output()
                     for piece in split_frame(
                         Frame(position=number, tensors={"pixels": tensors.encode(pixels)})
@@ -159,6 +159,6 @@ async def _draw(loop: StepLoop, start: DrawStart) -> AsyncGenerator[DrawResponse
             picture.over = True
 
 
-def _tell(home: asyncio.AbstractEventLoop, events: asyncio.Queue[Event], event: Event) -> None:
+def _report(event_loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event], event: Event) -> None:
     with contextlib.suppress(RuntimeError):  # The server has stopped.
-        home.call_soon_threadsafe(events.put_nowait, event)
+        event_loop.call_soon_threadsafe(events.put_nowait, event)

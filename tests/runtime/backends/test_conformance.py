@@ -12,7 +12,7 @@ from tests.support.kernels import BUILDS, native
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend, found_cards, select_backend
-from tutti_runtime.backends.cpu import StockCpuBackend
+from tutti_runtime.backends.cpu import TorchCpuBackend
 from tutti_runtime.doctor.conformance import CHECKS, run_checks
 
 OPERATIONS = sorted({check.operation for check in CHECKS})
@@ -26,9 +26,9 @@ def card(dtype):
 
 BACKENDS = {
     "plain": lambda: Backend("cpu", ComputeSettings()),
-    "stock": lambda: StockCpuBackend("cpu", ComputeSettings()),
-    "stock-bfloat16": lambda: StockCpuBackend("cpu", ComputeSettings(dtype="bfloat16")),
-    "stock-float16": lambda: StockCpuBackend("cpu", ComputeSettings(dtype="float16")),
+    "torch": lambda: TorchCpuBackend("cpu", ComputeSettings()),
+    "torch-bfloat16": lambda: TorchCpuBackend("cpu", ComputeSettings(dtype="bfloat16")),
+    "torch-float16": lambda: TorchCpuBackend("cpu", ComputeSettings(dtype="float16")),
     **{f"kernels-{build}": functools.partial(native, build) for build in BUILDS},
     "kernels-bfloat16": lambda: native(dtype="bfloat16"),
     "kernels-int8": lambda: native(quantization="int8"),
@@ -61,7 +61,7 @@ def test_every_operation_is_checked():
     }
     operations = {name for name, kind in gives.items() if "Tensor" in kind and not name.startswith("_")}
     reached_through_others = {"place", "upload", "zeros", "attend_decode", "attend_prefill"}
-    # A fused block is held to the bits of these operations, in test_cpu.py.
+    # A fused block is compared bit for bit with these operations, in test_cpu.py.
     assert operations - reached_through_others - {"fuse"} == set(OPERATIONS) - {"capture"}
 
 

@@ -30,9 +30,9 @@ def route(**variables):
     )
 
 
-def test_without_a_compiler_the_stock_route_runs_and_says_why():
+def test_without_a_compiler_the_torch_fallback_runs_and_says_why():
     result = route(CC="no-such-compiler")
-    assert result.stdout.strip() == "StockCpuBackend"
+    assert result.stdout.strip() == "TorchCpuBackend"
     assert "A C compiler makes Tutti much faster" in result.stderr
 
 
@@ -45,7 +45,7 @@ def test_the_kernels_are_built_even_with_nowhere_to_keep_them(tmp_path):
 
 @needs_compiler
 @pytest.mark.parametrize("precision", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
-def test_logits_are_the_same_to_the_bit_alone_batched_chunked_and_cached(tmp_path, precision):
+def test_logits_are_bit_identical_alone_batched_chunked_and_cached(tmp_path, precision):
     save_tiny(tmp_path, "qwen3", num_attention_heads=6, head_dim=24)
     thinker, prompt = LocalThinker(tmp_path, **precision), random_prompt(70)
     alone = thinker.answer(prompt, max_tokens=20)
@@ -60,7 +60,7 @@ def test_logits_are_the_same_to_the_bit_alone_batched_chunked_and_cached(tmp_pat
 
 @needs_compiler
 @pytest.mark.parametrize(("model_type", "sizes"), [("qwen2", {}), ("qwen3", {"head_dim": 24})])
-def test_a_fused_block_gives_the_bits_of_its_parts(tmp_path, monkeypatch, model_type, sizes):
+def test_a_fused_block_is_bit_identical_to_its_parts(tmp_path, monkeypatch, model_type, sizes):
     def logits():
         return torch.stack(LocalThinker(tmp_path).answer(random_prompt(37), max_tokens=5).logits)
 

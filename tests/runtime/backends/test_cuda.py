@@ -88,7 +88,7 @@ def cuda(monkeypatch):
     for name in ("is_available", "device_count", "get_device_capability", "get_device_name"):
         monkeypatch.setattr(torch.cuda, name, getattr(module, name))
     monkeypatch.setattr(torch, "get_device_module", lambda kind: module)
-    monkeypatch.setattr("tutti_runtime.backends.base._present_device", torch.device)
+    monkeypatch.setattr("tutti_runtime.backends.device._usable_device", torch.device)
     monkeypatch.setattr("triton.runtime.driver", mock.Mock())
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     return module

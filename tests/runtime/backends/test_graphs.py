@@ -59,7 +59,7 @@ def test_a_replay_does_not_run_the_function():
     assert scaled(torch.tensor([3.0])) == 6
 
 
-def test_a_replay_is_told_this_calls_host_values():
+def test_a_replay_gets_this_calls_host_values():
     class Updating(RecordedGraphs):
         def replay(self, graph, given):
             told.append(given[1].note)

@@ -34,8 +34,8 @@ async def test_a_reader_that_stops_holds_up_only_its_own_request(thinker):
     assert len(await tokens_of(slow_stream)) == 299
 
 
-async def test_later_tokens_leave_together_and_the_first_alone(thinker, monkeypatch):
-    monkeypatch.setattr("tutti_runtime.engine.loop._GATHER_SECONDS", 600)
+async def test_later_tokens_are_sent_together_and_the_first_alone(thinker, monkeypatch):
+    monkeypatch.setattr("tutti_runtime.engine.loop._COALESCE_SECONDS", 600)
     loop, options = StepLoop(thinker.engine), {"max_tokens": 20, "ignore_eos": True}
     expected = await tokens_of(loop.stream(thinker.reply([5, 6, 7], **options), updates()))
     reply = thinker.reply([5, 6, 7], takes_further=True, **options)
@@ -76,18 +76,18 @@ async def test_a_failure_in_an_update_or_a_step_ends_that_request_alone(thinker)
     assert thinker.engine.load().blocks_used == 0
 
 
-@pytest.mark.parametrize("place", ["inputs", "draws", "choose", "write"])
-async def test_a_request_that_fails_in_a_batch_harms_no_other(place):
+@pytest.mark.parametrize("method", ["inputs", "draws", "choose", "write"])
+async def test_a_request_that_fails_in_a_batch_harms_no_other(method):
     thinker = LocalThinker(MINIMIND)
     loop, replies = StepLoop(thinker.engine), [thinker.reply(CASE["prompt_ids"]) for _ in range(3)]
-    faulty, sound = replies[1], getattr(replies[1], place)
+    faulty, original = replies[1], getattr(replies[1], method)
 
-    def fail_in_company(*arguments):
+    def fail_in_a_batch(*arguments):
         if faulty.sampling_state.count > 1 and all(reply.computed for reply in replies):
             raise MemoryError
-        return sound(*arguments)
+        return original(*arguments)
 
-    setattr(faulty, place, fail_in_company)
+    setattr(faulty, method, fail_in_a_batch)
     streams = (tokens_of(loop.stream(reply, updates())) for reply in replies)
     first, failure, last = await asyncio.gather(*streams, return_exceptions=True)
     assert (first, type(failure), last) == (CASE["text_ids"], MemoryError, CASE["text_ids"])

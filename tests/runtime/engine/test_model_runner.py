@@ -16,7 +16,7 @@ from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.talker_pb2 import TalkStart
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.engine.core import Engine
-from tutti_runtime.engine.model_runner import Runner
+from tutti_runtime.engine.model_runner import ModelRunner
 from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.stage.frames import from_wire
 from tutti_talker.families.minimind_o.talker import MiniMindSpeechRequest, Network
@@ -75,7 +75,7 @@ def test_qwen_talkers_replay(kind, predictor_runs):
 
 
 @pytest.mark.parametrize("name", ["dense", "moe", *KINDS])
-def test_no_host_tensor_lies_on_a_thinkers_way_to_its_logits(name):
+def test_no_host_tensor_is_used_in_a_thinkers_forward_pass(name):
     """On the meta device, as on an accelerator, an operation that mixes in a host tensor fails."""
     backend = Backend("meta", ComputeSettings(dtype="bfloat16", max_model_len=64))
     thinker = LocalThinker(tiny(name) if name in KINDS else DATA / name, backend)
@@ -83,7 +83,7 @@ def test_no_host_tensor_lies_on_a_thinkers_way_to_its_logits(name):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_no_host_tensor_lies_on_minimind_talkers_way_to_its_logits(variant):
+def test_no_host_tensor_is_used_in_minimind_talkers_forward_pass(variant):
     backend = Backend("meta", ComputeSettings(dtype="bfloat16", max_model_len=64))
     network = Network(catalogue.resolve(str(DATA / variant)), backend)
     speech = MiniMindSpeechRequest(TalkStart(), network, 64)
@@ -107,7 +107,7 @@ def assert_runs_on_device(model, request, backend):
         return checked
 
     backend.capture, request.blocks = capture, [1]
-    logits = Runner(model, backend, 2).run([Span(request, 0, 1)])
+    logits = ModelRunner(model, backend, 2).run([Span(request, 0, 1)])
     assert (logits[0] if isinstance(logits, tuple) else logits).is_meta
 
 

@@ -12,7 +12,7 @@ from tutti_runtime.backends.cpu.sampling import choose
 from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, SampleSpec, race_noise, sample, sample_on_device
 
 
-def draw(position=0, repeated=None, chosen=None, banned=(), **settings):
+def spec(position=0, repeated=None, chosen=None, banned=(), **settings):
     noise = functools.partial(seeds.generator, 7, "thinker", position)
     return SampleSpec(
         with_defaults(Sampling(**settings), NEUTRAL), noise, repeated or {}, chosen or {}, banned
@@ -27,29 +27,29 @@ def logits_of(width, spread=2.0):
     ("width", "spread", "temperature", "top_k", "top_p"),
     [(30, 1, 1, 0, 1), (30, 1, 0.5, 5, 1), (30, 1, 1.5, 0, 0.7), (30, 1, 1, 8, 0.6), (600, 0.2, 1, 0, 0.8)],
 )
-def test_draws_follow_the_distribution_that_transformers_samples(width, spread, temperature, top_k, top_p):
+def test_samples_follow_the_distribution_that_transformers_samples(width, spread, temperature, top_k, top_p):
     logits, count = logits_of(width, spread), 8000
     scores = TemperatureLogitsWarper(float(temperature))(None, logits)
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or width)(None, scores))
     expected = scores.softmax(-1)[0]
-    draws = [draw(i, temperature=temperature, top_k=top_k, top_p=top_p) for i in range(count)]
-    seen = torch.tensor(sample(logits.expand(count, -1), draws)).bincount(minlength=width) / count
+    specs = [spec(i, temperature=temperature, top_k=top_k, top_p=top_p) for i in range(count)]
+    seen = torch.tensor(sample(logits.expand(count, -1), specs)).bincount(minlength=width) / count
     assert torch.equal(seen > 0, expected > 0)
     assert ((seen - expected).abs() <= 4.5 * (expected / count).sqrt()).all()
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(12, 0.8), (50, 0.8), (12, 0.0)])
-def test_draws_on_the_device_follow_it_too(top_k, top_p):
+def test_samples_on_the_device_follow_it_too(top_k, top_p):
     logits, count = logits_of(30, 1), 8000
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits)).softmax(-1)[0]
-    noise = race_noise([draw()], 30, count)[0]
+    noise = race_noise([spec()], 30, count)[0]
     ids = sample_on_device(logits.expand(count, -1), top_k, torch.full((count, 1), top_p), noise)
     seen = ids.bincount(minlength=30) / count
     assert torch.equal(seen > 0, expected > 0)
     assert ((seen - expected).abs() <= 4.5 * (expected / count).sqrt()).all()
 
 
-def test_a_row_draws_the_same_whatever_its_neighbours_ask():
+def test_a_row_samples_the_same_whatever_its_neighbours_ask():
     kinds = [
         {},
         {"top_k": 3},
@@ -58,13 +58,13 @@ def test_a_row_draws_the_same_whatever_its_neighbours_ask():
         {"top_k": 900, "top_p": 0.99},
         {"top_p": 0},
     ]
-    draws = [draw(i, **kinds[i % len(kinds)]) for i in range(60)]
+    specs = [spec(i, **kinds[i % len(kinds)]) for i in range(60)]
     logits = logits_of(1000)
-    assert sample(logits.expand(60, -1), draws) == [sample(logits, [one])[0] for one in draws]
+    assert sample(logits.expand(60, -1), specs) == [sample(logits, [one])[0] for one in specs]
 
 
 @pytest.mark.parametrize(("width", "spread"), [(7, 1), (1000, 0.1), (1000, 3), (50_000, 3), (50_000, 30)])
-def test_the_cpus_own_chooser_draws_the_same(width, spread):
+def test_the_cpus_own_chooser_samples_the_same(width, spread):
     pick = random.Random(width).choice
     options = {
         "temperature": (0, 1e-4, 0.5, 1, 2),
@@ -75,18 +75,18 @@ def test_the_cpus_own_chooser_draws_the_same(width, spread):
     }
     logits = torch.randn(100, width, generator=torch.Generator().manual_seed(1)) * spread
     logits[0, 3], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
-    draws = []
+    specs = []
     for position, best in enumerate(logits.topk(4).indices.tolist()):
         settings = {name: pick(values) for name, values in options.items()}
-        draws.append(draw(position, {best[0]: 1}, {best[1]: 2}, pick(((), best[2:])), **settings))
-    expected = sample(logits[3:], draws[3:])
-    assert sample(logits, draws, choose) == [OVERFLOWED] * 3 + expected
+        specs.append(spec(position, {best[0]: 1}, {best[1]: 2}, pick(((), best[2:])), **settings))
+    expected = sample(logits[3:], specs[3:])
+    assert sample(logits, specs, choose) == [OVERFLOWED] * 3 + expected
 
 
-def test_rounding_in_the_logits_changes_no_draw():
-    logits, draws = logits_of(50_000).expand(200, -1), [draw(i) for i in range(200)]
+def test_rounding_in_the_logits_changes_no_sample():
+    logits, specs = logits_of(50_000).expand(200, -1), [spec(i) for i in range(200)]
     rounding = 1e-5 * torch.randn(logits.shape, generator=torch.Generator().manual_seed(2))
-    assert sample(logits, draws) == sample(logits + rounding, draws)
+    assert sample(logits, specs) == sample(logits + rounding, specs)
 
 
 @pytest.mark.parametrize(
@@ -104,5 +104,5 @@ def test_rounding_in_the_logits_changes_no_draw():
 )
 def test_penalties(logits, options, winner):
     rows = torch.tensor([logits, logits])
-    assert sample(rows, [draw(temperature=0), draw(temperature=0, **options)]) == [0, winner]
+    assert sample(rows, [spec(temperature=0), spec(temperature=0, **options)]) == [0, winner]
     assert torch.equal(rows[0], rows[1])

@@ -48,7 +48,7 @@ class Machine:
         held = Counter(block for job in self.scheduler.sequences for block in job.blocks)
         assert SCRATCH_BLOCK not in held
         assert self.pool.free == self.pool.total - len(held)
-        assert all(self.pool.holders(block) == count for block, count in held.items())
+        assert all(self.pool.ref_count(block) == count for block, count in held.items())
         return [span.sequence for span in spans]
 
     def run_to_rest(self):
@@ -59,7 +59,7 @@ class Machine:
         for row in range(span.stop):
             slot, prefix = (job.blocks[row // SIZE], row % SIZE), job.keys[: row + 1]
             if row >= span.start:
-                assert self.pool.holders(slot[0]) == 1
+                assert self.pool.ref_count(slot[0]) == 1
                 self.cache[slot] = prefix
             assert self.cache[slot] == prefix
 
@@ -109,7 +109,9 @@ def test_no_block_is_lost_or_wrongly_shared_and_nothing_starves(events, blocks, 
 
 @settings(max_examples=100)
 @given(jobs, st.lists(jobs, min_size=1, max_size=5), st.integers(1, 4), st.integers(1, 20), st.booleans())
-def test_an_endless_stream_of_newcomers_starves_no_one(large, kinds, max_sequences, max_rows, has_deadlines):
+def test_an_endless_stream_of_new_requests_starves_no_one(
+    large, kinds, max_sequences, max_rows, has_deadlines
+):
     """The job comes to a busy machine, and needs all of its cache. Deadlines count from arrival."""
     machine = Machine(10, max_sequences, max_rows)
     live = machine.scheduler.sequences

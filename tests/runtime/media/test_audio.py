@@ -90,7 +90,7 @@ def test_eight_planar_channels():
 
 
 @pytest.mark.parametrize("channels", [2, 3, 7, 11, 64])
-def test_the_last_of_any_number_of_channels_is_heard(channels):
+def test_the_last_of_any_number_of_channels_is_in_the_mix(channels):
     frames = np.zeros((16000, channels))
     frames[:, -1] = tone(16000)
     assert_tone(decode_audio(wav(pcm(frames), channels=channels)), level=0.5 / channels)
@@ -153,10 +153,10 @@ def test_a_damaged_tail_gives_what_was_readable(container):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_random_damage_gives_samples_or_a_refusal(container):
     whole = np.frombuffer(encode(tone(16000, 0.5), 16000, container), np.uint8)
-    draws = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     for reach in [64, 600, len(whole)] * 15:
         data = whole.copy()
-        data[draws.integers(reach, size=4)] = draws.integers(256, size=4)
+        data[rng.integers(reach, size=4)] = rng.integers(256, size=4)
         try:
             assert np.isfinite(decode_audio(data.tobytes())).all()
         except InvalidRequestError as error:

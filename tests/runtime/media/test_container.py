@@ -1,4 +1,4 @@
-"""What a file from a stranger can make FFmpeg do: open nothing else, and take no great memory."""
+"""What an untrusted file can make FFmpeg do: open nothing else, and take no great memory."""
 
 import io
 import os
@@ -82,7 +82,7 @@ def test_a_movie_whose_data_lies_in_another_file_opens_none(watch):
     assert not watch.touched
 
 
-def test_no_format_that_is_read_takes_its_pictures_from_a_row_of_files():
+def test_no_format_that_is_read_takes_its_pictures_from_a_series_of_files():
     for still in ("PNG", "JPEG", "BMP"):
         with pytest.raises(InvalidRequestError, match="not video"):
             probe_video(picture(format=still) * 3)

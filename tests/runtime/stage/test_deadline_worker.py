@@ -33,7 +33,7 @@ class Bench:
         return [job.upper() for job in jobs if job != "lost"]
 
     async def queue(self, *jobs):
-        """Each job is (name, seconds of speech in hand, group). The first task returned is the holder's."""
+        """Each job is (name, seconds of buffered speech, group). The first task returned is the holder's."""
         tasks = [asyncio.create_task(self.worker.run("hold", Clock()))]
         await asyncio.to_thread(self.holding.wait)
         for name, seconds, group in jobs:
@@ -48,7 +48,7 @@ class Bench:
         return (await asyncio.wait_for(asyncio.gather(*tasks, return_exceptions=True), 60))[1:]
 
 
-async def test_the_listener_with_least_speech_in_hand_goes_first():
+async def test_the_listener_with_least_speech_buffered_goes_first():
     bench = Bench()
     tasks = await bench.queue(("a", 300, 0), ("b", 100, 0), ("c", 200, 0))
     assert await bench.finish(tasks) == ["A", "B", "C"]

@@ -49,7 +49,7 @@ def check_operator(func, name, args, placed):
 
 
 def reads_on_host(name, args, kwargs):
-    """Whether the host has to wait for a value, be it only to learn a shape."""
+    """Whether the host has to wait for a value, even if only to learn a shape."""
     if name == "repeat_interleave":
         return kwargs.get("output_size") is None
     return name in _DATA_DEPENDENT or (name in INDEXING and _has_mask(args[1]))

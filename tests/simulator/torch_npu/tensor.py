@@ -46,7 +46,7 @@ class NpuTensor(torch.Tensor):
         return self.cpu().tolist()
 
     def new_tensor(self, data, *, dtype=None, device=None):
-        """torch's own finds the card by a device guard, and the guard of a Python back end knows only one."""
+        """torch's version finds the card by a device guard, and a Python back end's guard knows only one."""
         return torch.tensor(data, dtype=dtype or self.dtype, device=device or self.device)
 
     @classmethod
@@ -71,7 +71,7 @@ def _handler(func):
     if func is aten.scaled_dot_product_attention.default:
         return _attention
     if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
-        # Inference mode hands these over whole. The rules are about the operators that they are made of.
+        # Inference mode does not decompose these. The rules are about the operators that they are made of.
         return functools.partial(func._op_dk, _COMPOSITE)
     written = [
         (at, x.name) for at, x in enumerate(func._schema.arguments) if x.alias_info and x.alias_info.is_write
@@ -205,7 +205,7 @@ def _follow_shape(target):
 
 
 def _empty(func, /, *args, **kwargs):
-    """New memory holds anything, so nothing may count on zeros."""
+    """New memory is uninitialized, so no code may rely on zeros."""
     made = _handler(func)(*args, **kwargs)
     if made.is_floating_point():
         made.held.fill_(torch.nan)
@@ -221,7 +221,7 @@ for _func in (aten.empty.memory_format, aten.empty_strided.default):
     _KERNELS.impl(_func, functools.partial(_empty, _func), "PrivateUse1")
 for _func in (aten.arange.default, aten.arange.start, aten.arange.start_step):
     _KERNELS.impl(_func, _handler(_func), "PrivateUse1")
-# For the items of a list given to torch.tensor, which goes past __torch_dispatch__.
+# For the items of a list given to torch.tensor, which bypasses __torch_dispatch__.
 _KERNELS.impl(aten._local_scalar_dense.default, _handler(aten._local_scalar_dense.default), "PrivateUse1")
 _KERNELS.impl(aten._copy_from.default, _copy_from, "PrivateUse1")
 _KERNELS.impl(aten.scaled_dot_product_attention.default, _attention, "AutogradPrivateUse1")

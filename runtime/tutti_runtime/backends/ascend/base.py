@@ -1,4 +1,4 @@
-"""What the 910 and the 310P do alike."""
+"""The base class of the Ascend 910 and 310P back ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,9 +15,9 @@ from tutti_runtime.backends.accelerator import Accelerator
 from tutti_runtime.backends.ascend import driver
 from tutti_runtime.backends.base import GroupedOp, Kv, Layout, Op, Plan
 
-# The causal operators take one mask of this side, and work out the rest from the batch's own lengths.
+# The causal operators take one square mask of this size, and derive the rest from the sequence lengths.
 MASK_SIDE = 2048
-# The matrix units work on tiles of this side.
+# The matrix units work on square tiles of this size.
 TILE = 16
 _ROTARY_HEADS = (64, 128)
 _GATING_ROWS = 1024
@@ -25,13 +25,13 @@ _GATING_ROWS = 1024
 
 @dataclass(frozen=True)
 class AscendPlan(Plan):
-    """`tables`, `lengths` and `places`, which are the slots again, are int32."""
+    """`tables` and `lengths` are int32 here, as the operators require."""
 
-    places: Tensor
+    slots_int32: Tensor
     layout: Layout = field(compare=False)
 
     @property
-    def is_fresh(self) -> bool:
+    def is_uncached_prefill(self) -> bool:
         """Whether it is a prefill that reads nothing from the cache."""
         return bool(self.chunks) and self.layout.new == self.layout.total
 
@@ -41,8 +41,8 @@ class Cache:
     keys: Tensor
     values: Tensor
     heads: int
-    # A fresh prefill's keys and values, on their way from `write_kv` to `attend`.
-    fresh: tuple[Tensor, Tensor] | None = None
+    # The keys and values of a prefill with no cached prefix, passed from `write_kv` to `attend`.
+    uncached: tuple[Tensor, Tensor] | None = None
 
 
 class AscendBackend(Accelerator, ABC):
@@ -57,9 +57,9 @@ class AscendBackend(Accelerator, ABC):
 
     # Its name in --device.
     chip: str
-    # The sizes of a head that its attention takes. Others are padded with zeros.
+    # The head sizes that its attention supports. Others are padded with zeros.
     head_sizes: tuple[int, ...]
-    most_sequences: int
+    most_sequences: int  # In one batch.
     has_private_layouts: bool
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
@@ -75,7 +75,7 @@ class AscendBackend(Accelerator, ABC):
             raise SetupError(f"An {self.chip} takes {self.most_sequences} at once. Lower --max-num-seqs.")
         self.ops: Any = driver.load_torch_npu()
         super().__init__(device, settings, core_share)
-        # All three hold for the whole process. With the compiler on, every new shape costs a compilation.
+        # All three are process-wide. With the compiler on, every new shape costs a compilation.
         self.module.set_compile_mode(jit_compile=False)
         self.module.config.allow_internal_format = self.has_private_layouts
         self.module.conv.allow_hf32 = False
@@ -93,7 +93,7 @@ class AscendBackend(Accelerator, ABC):
         return f"{super().summary()}, {self.module.get_device_name(self.device)}"
 
     def _check_libraries(self) -> None:
-        """NNAL's operators are there whether or not it is. Only a call tells."""
+        """NNAL's operators exist even if NNAL is not installed, so only a call can check it."""
         keys, values = (self._new_blocks(1, 1, self.head_sizes[0], torch.float16) for _ in range(2))
         row = self.upload(torch.zeros(1, 1, self.head_sizes[0], dtype=torch.float16))
         try:
@@ -151,28 +151,28 @@ class AscendBackend(Accelerator, ABC):
 
     def write_kv(self, kv: Kv, k: Tensor, v: Tensor, plan: Plan) -> None:
         assert isinstance(plan, AscendPlan)
-        k, v = self._widened(k), self._widened(v)
-        self._write(kv, k, v, plan.places)
-        kv.fresh = (k, v) if plan.is_fresh else None
+        k, v = self._pad_heads(k), self._pad_heads(v)
+        self._write(kv, k, v, plan.slots_int32)
+        kv.uncached = (k, v) if plan.is_uncached_prefill else None
 
-    def _write(self, kv: Cache, k: Tensor, v: Tensor, places: Tensor) -> None:
+    def _write(self, kv: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
         self.ops._npu_reshape_and_cache(
-            key=k, value=v, key_cache=kv.keys, value_cache=kv.values, slot_indices=places
+            key=k, value=v, key_cache=kv.keys, value_cache=kv.values, slot_indices=slots
         )
 
     def attend(self, q: Tensor, kv: Kv, plan: Plan) -> Tensor:
         assert isinstance(plan, AscendPlan)
-        out = self._attend(self._widened(q), kv, plan, q.shape[2] ** -0.5)
-        kv.fresh = None
+        out = self._attend(self._pad_heads(q), kv, plan, q.shape[2] ** -0.5)
+        kv.uncached = None
         return out[:, :, : q.shape[2]].flatten(1)
 
     def attend_windows(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int]) -> Tensor:
-        """Full attention inside each run of rows. All three, and the result, are [T, heads, D]."""
+        """Full attention inside each window of `lengths` tokens. Inputs and result are [T, heads, D]."""
         size = q.shape[2]
-        q, k, v = map(self._widened, (q, k, v))
+        q, k, v = map(self._pad_heads, (q, k, v))
         return self._attend_windows(q, k, v, lengths, size**-0.5)[:, :, :size]
 
-    def _widened(self, x: Tensor) -> Tensor:
+    def _pad_heads(self, x: Tensor) -> Tensor:
         return padded(x, self.cached_head_dim(x.shape[-1]))
 
     # Layers
@@ -183,7 +183,7 @@ class AscendBackend(Accelerator, ABC):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
         matrix, offset = self._matrix(weight), self._place_optional(bias)
-        # On rows that are not contiguous, torch would expand the weight, and so lose its layout.
+        # For an input that is not contiguous, torch would expand the weight and lose its layout.
         return lambda x: F.linear(x.reshape(-1, x.shape[-1]), matrix, offset).view(*x.shape[:-1], -1)
 
     def grouped_linear(self, weights: Tensor) -> GroupedOp:
@@ -192,7 +192,7 @@ class AscendBackend(Accelerator, ABC):
         return lambda x, ends: multiply(padded(x, aligned(inputs)), ends.long(), False)[:, :outputs]
 
     def _grouped(self, weights: Tensor) -> Callable[[Tensor, Tensor, bool], Tensor]:
-        """For rows of aligned width. Groups are int64: each expert's count, or else their running totals."""
+        """Rows must have an aligned width. `groups` is int64: each expert's count, or running totals."""
         matrices = self._matrix(F.pad(weights, (0, -weights.shape[2] % TILE, 0, -weights.shape[1] % TILE)).mT)
 
         def multiply(x: Tensor, groups: Tensor, counts: bool) -> Tensor:
@@ -205,38 +205,38 @@ class AscendBackend(Accelerator, ABC):
 
     @abstractmethod
     def _route(self, x: Tensor, chosen: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor, bool]:
-        """Rows sorted by expert, where each choice went, and the last two arguments for `_grouped`."""
+        """Rows sorted by expert, the index that unsorts them, and the last two arguments for `_grouped`."""
 
     def experts(
         self, gate_up: Tensor, down: Tensor, per_token: int, normalized: bool
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        if self.dtype == torch.float32:  # The operator that mixes has 16 bits only.
+        if self.dtype == torch.float32:  # The unpermute operator supports only 16-bit types.
             return super().experts(gate_up, down, per_token, normalized)
         count, hidden, ffn = down.shape
         halves = F.pad(gate_up.unflatten(1, (2, ffn)), (0, 0, 0, -ffn % TILE))
-        widen, narrow = self._grouped(halves.flatten(1, 2)), self._grouped(down)
+        project_up, project_down = self._grouped(halves.flatten(1, 2)), self._grouped(down)
         sizes = {"expert_num": count, "active_expert_range": [0, count]}
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
             weights, chosen = self._gate(logits, per_token)
             if normalized:
                 weights = weights / weights.sum(dim=-1, keepdim=True)
-            rows, places, groups, counts = self._route(
+            rows, unsort, groups, counts = self._route(
                 padded(x, aligned(hidden)), chosen, active_num=chosen.numel(), **sizes
             )
-            y = narrow(self.swiglu(widen(rows, groups, counts)), groups, counts)
-            mixed: Tensor = self.ops.npu_moe_token_unpermute(y, places, probs=weights)
+            y = project_down(self.swiglu(project_up(rows, groups, counts)), groups, counts)
+            mixed: Tensor = self.ops.npu_moe_token_unpermute(y, unsort, probs=weights)
             return mixed[:, :hidden]
 
         return mix
 
     def _gate(self, logits: Tensor, per_token: int) -> tuple[Tensor, Tensor]:
-        # For more rows than these, the 310P gives wrong results and no error.
+        # With more than `_GATING_ROWS` rows, the 310P silently gives wrong results.
         parts = [self.ops.npu_moe_gating_top_k_softmax(x, k=per_token) for x in logits.split(_GATING_ROWS)]
         return joined([part[0] for part in parts]), joined([part[1] for part in parts])
 
     def conv_transpose1d(self, weight: Tensor, bias: Tensor | None, *, stride: int, padding: int = 0) -> Op:
-        """As a plain convolution with a channel for each phase. The chips' own is slow, and float32 only."""
+        """As a plain convolution with a channel for each phase. The native one is slow and float32 only."""
         _, outputs, size = weight.shape
         phases = F.pad(weight, (0, -size % stride)).unflatten(2, (-1, stride)).flip(2)
         convolve = self.conv1d(
@@ -245,16 +245,16 @@ class AscendBackend(Accelerator, ABC):
             padding=phases.shape[2] - 1,
         )
 
-        def stretch(x: Tensor) -> Tensor:
+        def upsample(x: Tensor) -> Tensor:
             whole = torch.unflatten(convolve(x), 1, (outputs, stride)).mT.flatten(2)
             return whole[:, :, padding : (x.shape[2] - 1) * stride + size - padding]
 
-        return stretch
+        return upsample
 
     def adapt(self, module: nn.Module) -> None:
-        from tutti_runtime.backends.ascend.hf_adapter import adapt  # It imports transformers.
+        from tutti_runtime.backends.ascend.hf_adapter import adapt  # transformers is slow to import.
 
-        adapt(module, self)
+        adapt(module, self, self.chip, self.attend_windows)
 
     # Operations
 
@@ -293,9 +293,9 @@ def joined(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def causal_mask(hidden: float, dtype: torch.dtype) -> Tensor:
-    """On the host."""
-    return torch.full((MASK_SIDE, MASK_SIDE), hidden, dtype=dtype).triu_(1)
+def causal_mask(masked: float, dtype: torch.dtype) -> Tensor:
+    """A host tensor, with `masked` above the diagonal."""
+    return torch.full((MASK_SIDE, MASK_SIDE), masked, dtype=dtype).triu_(1)
 
 
 def _refuse_overflow(tensor: Tensor, converted: Tensor) -> None:

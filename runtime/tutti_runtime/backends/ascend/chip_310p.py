@@ -30,7 +30,7 @@ class Ascend310PBackend(AscendBackend):
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
         if settings.dtype == "bfloat16":
             raise SetupError(_NO_BFLOAT16)
-        # Its matrix units have nothing wider, so that is what a vocoder's float32 comes to.
+        # Its matrix units support nothing wider, so a vocoder that asks for float32 gets float16 too.
         super().__init__(device, replace(settings, dtype="float16"), core_share)
 
     @classmethod
@@ -78,8 +78,8 @@ class Ascend310PBackend(AscendBackend):
 
     def _attend(self, q: Tensor, kv: Cache, plan: AscendPlan, scale: float) -> Tensor:
         new = plan.layout.new
-        if kv.fresh:
-            return self._attend_fresh(q, *kv.fresh, new, scale)
+        if kv.uncached:
+            return self._attend_uncached(q, *kv.uncached, new, scale)
         paged = {"key_cache": kv.keys, "value_cache": kv.values, "num_kv_heads": kv.heads}
         paged |= {"block_table": plan.tables, "context_lens": plan.lengths}
         if not plan.chunks:
@@ -87,26 +87,25 @@ class Ascend310PBackend(AscendBackend):
         operator = self.ops._npu_paged_attention_splitfuse_v2
         return _run(operator, q, scale, mask=self._chunk_mask, seq_len=_on_host(new), **paged)
 
-    def _attend_fresh(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
-        # The rows that align the batch join the end of its last sequence, where the causal mask hides them.
-        rows, spare = len(q), -len(q) % TILE
-        if spare:
-            q, k, v = (F.pad(x, (0, 0, 0, 0, 0, spare)) for x in (q, k, v))
-        packed = _packed(k, v, [*lengths[:-1], lengths[-1] + spare])
+    def _attend_uncached(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
+        # Padding rows go at the end of the last sequence, where the causal mask hides them.
+        rows, padding = len(q), -len(q) % TILE
+        if padding:
+            q, k, v = (F.pad(x, (0, 0, 0, 0, 0, padding)) for x in (q, k, v))
+        packed = _packed(k, v, [*lengths[:-1], lengths[-1] + padding])
         return _run(self.ops._npu_flash_attention_v3, q, scale, mask=self._prefill_mask, **packed)[:rows]
 
     def _attend_windows(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
-        # No rows may be added here: with no mask, every query would see them.
+        # No padding is allowed here: with no mask, every query would see them.
         return _run(self.ops._npu_flash_attention_unpad, q, scale, **_packed(k, v, lengths))
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        batch, _, rows, size = q.shape
-        if mask is None and k.shape[2] == rows and size <= self.head_sizes[-1]:
+        batch, _, length, size = q.shape
+        if mask is None and k.shape[2] == length and size <= self.head_sizes[-1]:
             q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
-            return torch.unflatten(self.attend_windows(q, k, v, [rows] * batch), 0, (batch, rows)).transpose(
-                1, 2
-            )
-        # What is left has few queries. Scaling them first keeps the product within float16.
+            out = self.attend_windows(q, k, v, [length] * batch)
+            return torch.unflatten(out, 0, (batch, length)).transpose(1, 2)
+        # The remaining cases have few queries. Scaling them first keeps the product within float16.
         scores = ((q * size**-0.5) @ k.mT).float()
         if mask is not None:
             scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min)
@@ -114,8 +113,8 @@ class Ascend310PBackend(AscendBackend):
         return weighted
 
     def _route(self, x: Tensor, chosen: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor, bool]:
-        rows, places, totals, _ = self.ops.npu_moe_init_routing_v2(x, chosen, **options)
-        return rows, places, totals.long(), False
+        rows, unsort, totals, _ = self.ops.npu_moe_init_routing_v2(x, chosen, **options)
+        return rows, unsort, totals.long(), False
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         is_aligned = gate_up.shape[-1] % (2 * TILE) == 0

@@ -19,14 +19,14 @@ logger = logging.getLogger(__name__)
 
 # The attention operator's `sparse_mode` for queries that are the last rows of their sequence.
 _CAUSAL = 3
-_AGAINST_CAPTURE = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
+_PREVENT_CAPTURE = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 
 
 class Ascend910Backend(AscendBackend):
     chip = "ascend910"
     head_sizes = (64, 128, 192)
     most_sequences = 4096
-    # They would put convolutions on a path that cannot be captured.
+    # Private layouts would put convolutions on a path that cannot be captured.
     has_private_layouts = False
     graphs: AscendGraphs | None
 
@@ -44,14 +44,14 @@ class Ascend910Backend(AscendBackend):
         return torch.bfloat16
 
     def new_graphs(self) -> AscendGraphs | None:
-        for name, value in _AGAINST_CAPTURE.items():
+        for name, value in _PREVENT_CAPTURE.items():
             if os.environ.get(name) == value:
                 logger.warning("%s=%s rules out graphs, so every step runs eagerly", name, value)
                 return None
         return AscendGraphs(self.ops, self.device, self.block_size)
 
     def table_width(self, blocks: int) -> int:
-        """Attention reads only as far as the lengths say, so a wide table is free, and it spares graphs."""
+        """Attention reads only as far as the lengths say, so a wide table is free and needs fewer graphs."""
         return super().table_width(max(blocks, 256)) if self.graphs else blocks
 
     def new_kv(self, blocks: int, kv_heads: int, head_dim: int) -> Kv:
@@ -65,12 +65,12 @@ class Ascend910Backend(AscendBackend):
     def _attend(self, q: Tensor, kv: Cache, plan: AscendPlan, scale: float) -> Tensor:
         layout = plan.layout
         causal: dict[str, Any] = {"atten_mask": self._mask, "sparse_mode": _CAUSAL}
-        if kv.fresh:
-            return self._attend_windows(q, *kv.fresh, layout.new, scale, **causal)
-        reissues = self.graphs and self.graphs.reissues(plan)
-        operator = self.graphs.attend if self.graphs and reissues else self._infer
+        if kv.uncached:
+            return self._attend_windows(q, *kv.uncached, layout.new, scale, **causal)
+        updates_lengths = self.graphs and self.graphs.updates_lengths(plan)
+        operator = self.graphs.attend if self.graphs and updates_lengths else self._infer
         starts, parts = [0, *itertools.accumulate(layout.new)], []
-        for run in self._runs(layout.total, len(kv.keys)):
+        for run in self._split_batch(layout.total, len(kv.keys)):
             options = _options(q[starts[run.start] : starts[run.stop]], kv.heads, layout.new[run], scale)
             paged = {"block_table": plan.tables[run], "block_size": self.block_size}
             cached = {"key": kv.keys.flatten(2), "value": kv.values.flatten(2)}
@@ -79,8 +79,8 @@ class Ascend910Backend(AscendBackend):
             )
         return joined(parts)
 
-    def _runs(self, totals: list[int], cache_blocks: int) -> Iterator[slice]:
-        """The sequences of one call may not have more blocks than the cache, as shared prefixes can."""
+    def _split_batch(self, totals: list[int], cache_blocks: int) -> Iterator[slice]:
+        """One call may not read more blocks than the cache has, which shared prefixes make possible."""
         first = used = 0
         for index, total in enumerate(totals):
             blocks = -(-total // self.block_size)
@@ -115,10 +115,10 @@ class Ascend910Backend(AscendBackend):
         return super().attend_all(q, k, v, None if mask is None else mask.contiguous())
 
     def _route(self, x: Tensor, chosen: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor, bool]:
-        rows, places, counts, _ = self.ops.npu_moe_init_routing_v2(
+        rows, unsort, counts, _ = self.ops.npu_moe_init_routing_v2(
             x, chosen, expert_tokens_num_flag=True, expert_tokens_num_type=1, **options
         )
-        return rows, places, counts, True
+        return rows, unsort, counts, True
 
     def _rotate_any_size(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         q, k = (self.ops.npu_rotary_mul(x[None], cos[None], sin[None])[0] for x in (q, k))

@@ -25,12 +25,12 @@ def load_torch_npu() -> Any:
 
 
 def found_chip(index: int = 0) -> str | None:
-    """The back end for this machine's chips, a description if there is none for them, or None."""
+    """The back end's name for this chip, a description of an unsupported chip, or None if there is none."""
     vendor = load_torch_npu()
     if vendor is None or not vendor.npu.device_count():
         return None
     if 0 < index < vendor.npu.device_count():
-        # Asking starts the current device, and the first may be someone else's.
+        # The query initializes the current device, and device 0 may belong to another process.
         vendor.npu.set_device(index)
     version = vendor.npu.get_soc_version()
     named = (name for name, versions in _VERSIONS.items() if version in versions)

@@ -36,9 +36,9 @@ class AscendGraphs(Graphs):
         super().__init__(ops.npu, device)
         self._ops, self._device, self._block_size = ops, device, block_size
         self._updates = self.module.Stream(device)
-        # Of the cache that was made last, which is the engine's.
+        # The size of the KV cache that was created last, which is the engine's.
         self.cache_blocks = 0
-        # Of the call under way, if it has a plan among its arguments, and the graph being recorded for it.
+        # The layout of the current call, if its arguments include a plan, and the graph being recorded.
         self._layout: Layout | None = None
         self._graph: _Graph | None = None
         self._workspace: Tensor | None = None
@@ -68,12 +68,12 @@ class AscendGraphs(Graphs):
             return super().call(function, *arguments)
 
     def _is_one_call(self, plan: AscendPlan) -> bool:
-        """Only a decode step whose attention need not be cut up has the same tasks each time."""
+        """Only a decode step whose attention need not be split has the same tasks each time."""
         blocks = sum(-(-total // self._block_size) for total in plan.layout.total)
         return not plan.chunks and blocks <= self.cache_blocks
 
-    def reissues(self, plan: AscendPlan) -> bool:
-        """Whether this plan is being recorded and will change. One that is no argument stays as it is."""
+    def updates_lengths(self, plan: AscendPlan) -> bool:
+        """Whether this plan is being recorded as an argument, so that its lengths change on replay."""
         return self._graph is not None and plan.layout is self._layout
 
     def attend(self, **arguments: Any) -> Tensor:

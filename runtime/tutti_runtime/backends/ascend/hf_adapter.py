@@ -1,15 +1,19 @@
-"""Fits our own instances of transformers' and diffusers' modules to the chips."""
+"""Adapts our instances of transformers and diffusers modules to Ascend chips."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from tutti_runtime.backends.ascend.base import AscendBackend
+from tutti_runtime.backends.base import Backend
 
-_ENCODERS = {
+# As `AscendBackend.attend_windows`.
+WindowAttention = Callable[[Tensor, Tensor, Tensor, list[int]], Tensor]
+
+_ENCODER_TYPES = {
     "fun_asr_nano_encoder",
     "qwen2_5_omni_audio_encoder",
     "qwen2_5_omni_vision_encoder",
@@ -18,15 +22,15 @@ _ENCODERS = {
     "qwen3_omni_moe_vision_encoder",
     "siglip_vision_model",
 }
-_NORMS = {"Qwen2_5_VLRMSNorm", "Qwen2_5OmniRMSNorm"}
+_RMS_NORM_CLASSES = {"Qwen2_5_VLRMSNorm", "Qwen2_5OmniRMSNorm"}
 
 
-def adapt(module: nn.Module, backend: AscendBackend) -> None:
+def adapt(module: nn.Module, backend: Backend, chip: str, attend_windows: WindowAttention) -> None:
     config: Any = getattr(module, "config", None)
-    if getattr(config, "model_type", None) in _ENCODERS:
-        # An encoder hands all its windows over in one call only to an attention with "flash" in its name.
-        name = f"tutti_flash_{backend.chip}"
-        AttentionInterface.register(name, functools.partial(_attention, backend))
+    if getattr(config, "model_type", None) in _ENCODER_TYPES:
+        # An encoder passes all its windows in one call only if the attention's name has "flash" in it.
+        name = f"tutti_flash_{chip}"
+        AttentionInterface.register(name, functools.partial(_attention, backend, attend_windows))
         AttentionMaskInterface.register(name, sdpa_mask)
         config._attn_implementation = name
     if type(module).__name__ == "QwenImageTransformer2DModel":
@@ -37,12 +41,13 @@ def adapt(module: nn.Module, backend: AscendBackend) -> None:
         use_real_numbers(module, backend)
     for parent in list(module.modules()):
         for key, child in list(parent.named_children()):
-            if type(child).__name__ in _NORMS:
+            if type(child).__name__ in _RMS_NORM_CLASSES:
                 setattr(parent, key, _FusedNorm(child, backend))
 
 
 def _attention(
-    backend: AscendBackend,
+    backend: Backend,
+    attend_windows: WindowAttention,
     module: nn.Module,
     q: Tensor,
     k: Tensor,
@@ -51,16 +56,16 @@ def _attention(
     cu_seq_lens_q: Tensor | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    """From [B, heads, rows, D] to [B, rows, heads, D]. All these encoders scale by the head's size."""
+    """From [B, heads, length, D] to [B, length, heads, D]. All these encoders scale by the head's size."""
     if cu_seq_lens_q is None:
         return backend.attend_all(q, k, v, attention_mask).transpose(1, 2), None
     lengths = [length for length in cu_seq_lens_q.cpu().diff().tolist() if length]
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    return backend.attend_windows(q, k, v, lengths)[None], None
+    return attend_windows(q, k, v, lengths)[None], None
 
 
 class _FusedNorm(nn.Module):
-    def __init__(self, norm: Any, backend: AscendBackend) -> None:
+    def __init__(self, norm: Any, backend: Backend) -> None:
         super().__init__()
         self.weight, self._eps, self._backend = norm.weight, norm.variance_epsilon, backend
 

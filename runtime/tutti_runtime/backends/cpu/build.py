@@ -1,4 +1,4 @@
-"""Compiles kernels.c for this very CPU, once, and loads it."""
+"""Compiles kernels.c for this CPU, caches the library, and loads it."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ _SOURCES = [Path(__file__).with_name("kernels.c"), *sorted(Path(__file__).parent
 _NATIVE = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
 _FLAGS = (_NATIVE, "-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-pthread")
 
-# Each function's arguments: p is a pointer, n a whole number, and d a double.
+# Each function's arguments: p is a pointer, n an integer, and d a double.
 _SIGNATURES = {
     "use_threads": "n",
     "multiply": "pppnnpn",
@@ -31,7 +31,7 @@ _SIGNATURES = {
     "rotate": "pnppnnn",
     "run_blocks": "ppnpppppppnpnn",
 }
-# These give 0, or 1 if they could not get their working memory.
+# These return 0, or 1 if they could not allocate their working memory.
 _MAY_FAIL = ("multiply", "multiply_groups", "attend", "run_blocks")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 

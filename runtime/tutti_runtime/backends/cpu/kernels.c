@@ -1,7 +1,7 @@
-// The CPU's kernels. Values are float32; weights stay as narrow as they can.
+// The CPU's kernels. Values are float32; weights keep the smallest type that they can.
 //
 // Every output is summed in one fixed order, whatever else is in the batch and however many threads run.
-// So a row's result is the same to the bit alone, in a batch, in chunks, and after a cache hit.
+// So a row's result is bit-identical alone, in a batch, in chunks, and after a cache hit.
 #include "attention.h"
 #include "matmul.h"
 #include "norm_activation_rope.h"
@@ -12,21 +12,21 @@ long multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
 long emulates_int8(void) { return EMULATES_INT8; }
 long int8_offset(void) { return INT8_OFFSET; }
 
-// Whole decoder blocks. Through Python, the calls between their products would take as long as a small model's step.
+// Whole decoder blocks. In Python, the calls between their matmuls would take as long as a small model's step.
 
 #define TASK_ROWS 16
 
 typedef struct {
     const layer *qkv, *out, *gate_up, *down;
     const float *attention_norm, *mlp_norm, *q_norm, *k_norm;
-    long heads, kv_heads, in_pairs;
+    long heads, kv_heads, packed_bf16;
     double eps;
 } block;
 
 typedef struct {
     const block *block;
     const float *x, *residual, *cos, *sin;
-    float *sum, *narrow, *wide, *cache;  // Each layer reads `narrow` and writes `wide`.
+    float *sum, *in, *out, *cache;  // Each layer reads `in` and writes `out`.
     const int64_t *slots;
     long rows, hidden, size;
 } step;
@@ -36,29 +36,29 @@ static long rows_from(const step *s, long task) { return MIN(TASK_ROWS, s->rows 
 static long before_attention(const void *job, long task) {
     const step *s = job;
     long at = task * TASK_ROWS * s->hidden;
-    rms_norm(s->x + at, s->residual + at, s->sum + at, s->narrow + at, s->block->attention_norm, rows_from(s, task),
+    rms_norm(s->x + at, s->residual + at, s->sum + at, s->in + at, s->block->attention_norm, rows_from(s, task),
              s->hidden, s->block->eps);
     return 0;
 }
 
-static long into_cache(const void *job, long task) {
+static long rotate_and_cache(const void *job, long task) {
     const step *s = job;
     const block *b = s->block;
     long first = task * TASK_ROWS, rows = rows_from(s, task), width = b->qkv->outputs, size = s->size;
-    float *q = s->wide + first * width, *k = q + b->heads * size, *v = k + b->kv_heads * size;
+    float *q = s->out + first * width, *k = q + b->heads * size, *v = k + b->kv_heads * size;
     for (long at = 0; b->q_norm && at < rows * width; at += width) {
         rms_norm(q + at, NULL, NULL, q + at, b->q_norm, b->heads, size, b->eps);
         rms_norm(k + at, NULL, NULL, k + at, b->k_norm, b->kv_heads, size, b->eps);
     }
     rotate(q, width, s->cos + first * size, s->sin + first * size, rows, b->heads + b->kv_heads, size);
-    write_kv(s->cache, k, width, v, width, s->slots + first, rows, b->kv_heads, size, b->in_pairs);
+    write_kv(s->cache, k, width, v, width, s->slots + first, rows, b->kv_heads, size, b->packed_bf16);
     return 0;
 }
 
 static long before_mlp(const void *job, long task) {
     const step *s = job;
     long at = task * TASK_ROWS * s->hidden;
-    rms_norm(s->wide + at, s->sum + at, s->sum + at, s->narrow + at, s->block->mlp_norm, rows_from(s, task), s->hidden,
+    rms_norm(s->out + at, s->sum + at, s->sum + at, s->in + at, s->block->mlp_norm, rows_from(s, task), s->hidden,
              s->block->eps);
     return 0;
 }
@@ -66,12 +66,12 @@ static long before_mlp(const void *job, long task) {
 static long inside_mlp(const void *job, long task) {
     const step *s = job;
     long width = s->block->down->inputs, at = task * TASK_ROWS * width;
-    swiglu(s->wide + 2 * at, s->narrow + at, rows_from(s, task), width);
+    swiglu(s->out + 2 * at, s->in + at, rows_from(s, task), width);
     return 0;
 }
 
-static long multiply_before(const layer *next, const layer *l, const float *x, float *out, long rows) {
-    if (next) expect(next->weight, CEIL_DIV(next->outputs, PANEL) * panel_bytes_of(next));
+static long multiply_prefetching(const layer *next, const layer *l, const float *x, float *out, long rows) {
+    if (next) hint_next_read(next->weight, CEIL_DIV(next->outputs, PANEL) * panel_bytes_of(next));
     return multiply(l, x, out, 1, rows, NULL, 0);
 }
 
@@ -83,18 +83,18 @@ long run_blocks(const block *blocks, float *const *caches, long count, const flo
     step s = {NULL, x, residual, cos, sin, result + rows * hidden, .slots = slots, .rows = rows, .hidden = hidden};
     for (const block *b = blocks; b < blocks + count && !failed; b++, s.x = result, s.residual = s.sum) {
         long half = ROUND_UP(rows * MAX(hidden, MAX(b->qkv->outputs, b->gate_up->outputs)), 16);
-        if (!(s.narrow = scratch_memory(FOR_CALLER, 2 * half * sizeof(float)))) return 1;
-        s.block = b, s.wide = s.narrow + half, s.cache = *caches++, s.size = b->out->inputs / b->heads;
+        if (!(s.in = scratch_memory(FOR_CALLER, 2 * half * sizeof(float)))) return 1;
+        s.block = b, s.out = s.in + half, s.cache = *caches++, s.size = b->out->inputs / b->heads;
         failed = in_parallel(before_attention, &s, tasks)
-                 || multiply_before(b->out, b->qkv, s.narrow, s.wide, rows)
-                 || in_parallel(into_cache, &s, tasks)
-                 || attend(s.cache, s.wide, b->qkv->outputs, s.narrow, tables, table_width, runs, run_count, b->heads,
-                           b->kv_heads, s.size, b->in_pairs, 1)
-                 || multiply_before(b->gate_up, b->out, s.narrow, s.wide, rows)
+                 || multiply_prefetching(b->out, b->qkv, s.in, s.out, rows)
+                 || in_parallel(rotate_and_cache, &s, tasks)
+                 || attend(s.cache, s.out, b->qkv->outputs, s.in, tables, table_width, runs, run_count, b->heads,
+                           b->kv_heads, s.size, b->packed_bf16, 1)
+                 || multiply_prefetching(b->gate_up, b->out, s.in, s.out, rows)
                  || in_parallel(before_mlp, &s, tasks)
-                 || multiply_before(b->down, b->gate_up, s.narrow, s.wide, rows)
+                 || multiply_prefetching(b->down, b->gate_up, s.in, s.out, rows)
                  || in_parallel(inside_mlp, &s, tasks)
-                 || multiply_before(b + 1 < blocks + count ? b[1].qkv : NULL, b->down, s.narrow, result, rows);
+                 || multiply_prefetching(b + 1 < blocks + count ? b[1].qkv : NULL, b->down, s.in, result, rows);
     }
     return failed;
 }

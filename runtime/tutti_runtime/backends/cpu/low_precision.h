@@ -1,4 +1,4 @@
-// Arithmetic on numbers narrower than float32, with the instructions that this machine has for it.
+// Arithmetic in float16, bfloat16 and int8, with the instructions that this CPU has for it.
 #pragma once
 #include "simd.h"
 
@@ -14,8 +14,8 @@ INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si1
 INLINE vec load_float16(const void *from) { __builtin_trap(); }
 #endif
 
-// Four bytes, in every lane.
-INLINE ivec load_everywhere(const void *from) { int32_t x; memcpy(&x, from, 4); return x - (ivec){0}; }
+// Copies four bytes to every SIMD lane.
+INLINE ivec broadcast_word(const void *from) { int32_t x; memcpy(&x, from, 4); return x - (ivec){0}; }
 
 // `dot_pairs` adds the products of two bfloat16 to each lane.
 #if X86_LANES == 16 && defined(__AVX512BF16__)
@@ -28,32 +28,32 @@ INLINE vec dot_pairs(vec sum, vec w, ivec x) { __builtin_trap(); }
 INLINE void store_bfloat16(void *to, vec v) { __builtin_trap(); }
 #endif
 
-// `dot_fours` adds the products of four int8 to each lane. Where the instruction wants one side unsigned,
-// weights are stored with INT8_OFFSET added. Neither side is ever -128, so no route overflows.
+// `dot_int8` adds the products of four int8 to each lane. Where the instruction wants one side unsigned,
+// weights are stored with INT8_OFFSET added. Neither side is ever -128, so no variant overflows.
 #if X86_LANES == 16 && defined(__AVX512VNNI__)
 #define INT8_OFFSET 128
-INLINE ivec dot_fours(ivec sum, ivec w, ivec x) { return (ivec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return (ivec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
 #elif X86_LANES == 8 && defined(__AVXVNNI__)
 #define INT8_OFFSET 128
-INLINE ivec dot_fours(ivec sum, ivec w, ivec x) { return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x); }
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x); }
 #elif X86_LANES == 16 && defined(__AVX512BW__)
-INLINE ivec dot_fours(ivec sum, ivec w, ivec x) {
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
     __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
     return sum + (ivec)_mm512_madd_epi16(_mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), signed_x), _mm512_set1_epi16(1));
 }
 #elif X86_LANES == 8
-INLINE ivec dot_fours(ivec sum, ivec w, ivec x) {
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
     __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
     return sum + (ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
 }
 #elif LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
-INLINE ivec dot_fours(ivec sum, ivec w, ivec x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
 #else
 #define EMULATES_INT8 1
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 INLINE ivec byte_of(ivec v, int index) { return (ivec)((uvec)v << (24 - 8 * index)) >> 24; }
-INLINE ivec dot_fours(ivec sum, ivec w, ivec x) {
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
     UNROLLED for (int i = 0; i < 4; i++) sum += byte_of(w, i) * byte_of(x, i);
     return sum;
 }
@@ -72,14 +72,14 @@ INLINE ivec dot_fours(ivec sum, ivec w, ivec x) {
 typedef struct {
     int8_t values[GROUP];
     float scale;
-    int32_t correction;  // Takes INT8_OFFSET back out of a sum.
+    int32_t correction;  // Removes the effect of INT8_OFFSET from a sum.
 } int8_group;
 
 INLINE void round_group(int8_group *to, const vec x[GROUP / LANES]) {
     typedef int8_t bytes __attribute__((vector_size(LANES)));
     vec top = {0}, sum = {0};
-    UNROLLED for (int v = 0; v < GROUP / LANES; v++) top = larger(magnitude(x[v]), top);
-    float scale = MAX(largest_lane(top), 1e-30f) / 127, inverse = 1 / scale;
+    UNROLLED for (int v = 0; v < GROUP / LANES; v++) top = vec_max(vec_abs(x[v]), top);
+    float scale = MAX(max_lanes(top), 1e-30f) / 127, inverse = 1 / scale;
     UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
         vec whole = rounded(x[v] * inverse);
         bytes narrow = __builtin_convertvector(__builtin_convertvector(whole, ivec), bytes);

@@ -1,9 +1,9 @@
-// Linear layers, and convolutions: those add up several taps, each on rows further along.
+// Matrix products for linear layers and convolutions. A convolution sums one product per tap, on shifted rows.
 #pragma once
 #include "low_precision.h"
 #include "thread_pool.h"
 
-// How weights are stored. The first three are widened, and meet float32 inputs. For the last two, the
+// How weights are stored. The first three are converted to float32, as the inputs are. For the last two, the
 // inputs are rounded to the weights' type, and the machine multiplies two or four at a time.
 enum format { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8 };
 
@@ -11,7 +11,7 @@ enum format { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8 };
 #define TILE (REGISTERS == 32 ? 8 : 6)  // Rows computed at once. Their sums, the weights and an input fit the registers.
 #define INT8_TILE (REGISTERS == 32 ? 8 : 4)
 #define FETCH_AHEAD 8192           // Bytes. The hardware's own prefetcher stops at the end of each page.
-#define TASK_WEIGHTS 32768         // Enough to be worth a claim, and few enough to share out evenly.
+#define TASK_WEIGHTS 32768         // Enough to repay a task's overhead, and few enough to balance the threads.
 #define STAGED_BYTES (192 * 1024)  // A task's inputs stay in the second-level cache.
 
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
     const layer *layer;
     const float *x, *const *addends;
     float *out;
-    long period, rows;  // The items lie end to end with their padding, `period` rows apart, and make `rows` in all.
+    long period, rows;  // Batch items are concatenated with their padding, `period` rows apart: `rows` in total.
     long addend_count, number, row_bytes, rows_per_task, panels_per_task, tasks_across;
 } product;
 
@@ -34,7 +34,7 @@ typedef struct { const char *at; long stride; } lookahead;
 
 INLINE long step_bytes(enum format format) { return PANEL * (format == BFLOAT16 || format == FLOAT16 ? 2 : 4); }
 
-INLINE long reach_of(const layer *l) { return (l->taps - 1) * l->dilation; }
+INLINE long receptive_span(const layer *l) { return (l->taps - 1) * l->dilation; }
 
 INLINE long steps_of(const layer *l, enum format format) {
     return format < BFLOAT16_PAIRS ? l->inputs : ROUND_UP(l->inputs, GROUP) / (format == INT8 ? 4 : 2);
@@ -61,7 +61,7 @@ INLINE void add_floats(vec sums[TILE][2], int rows, enum format format, const ch
         }
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < 2; v++)
-                if (format == BFLOAT16_PAIRS) sums[r][v] = dot_pairs(sums[r][v], weights[v], load_everywhere(x + r * row_bytes));
+                if (format == BFLOAT16_PAIRS) sums[r][v] = dot_pairs(sums[r][v], weights[v], broadcast_word(x + r * row_bytes));
                 else sums[r][v] += *(const float *)(x + r * row_bytes) * weights[v];
     }
 }
@@ -78,7 +78,7 @@ INLINE void add_int8(vec sums[TILE][2], int rows, const char *x, long row_bytes,
             fetch(ahead, INT8);
             UNROLLED for (int r = 0; r < rows; r++)
                 UNROLLED for (int v = 0; v < 2; v++)
-                    whole[r][v] = dot_fours(whole[r][v], weights[v], load_everywhere(GROUP_OF(r)->values + k));
+                    whole[r][v] = dot_int8(whole[r][v], weights[v], broadcast_word(GROUP_OF(r)->values + k));
         }
         UNROLLED for (int r = 0; r < rows; r++)
             UNROLLED for (int v = 0; v < 2; v++) sums[r][v] += __builtin_convertvector(whole[r][v], vec) * GROUP_OF(r)->scale;
@@ -99,7 +99,7 @@ INLINE void sum_tile(const product *p, int rows, enum format format, const char 
     UNROLLED for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
 
-// Apart from its caller, so that the loop has all the registers.
+// Not inlined, so that the loop has all the registers.
 __attribute__((noinline)) static void compute_tile(const product *p, long rows, const char *x, long panel,
                                                    lookahead ahead, vec sums[TILE][2]) {
 #define TILE_OF(n)                                                                                             \
@@ -111,28 +111,28 @@ __attribute__((noinline)) static void compute_tile(const product *p, long rows, 
     FOR_SIZE(rows, TILE, TILE_OF)
 }
 
-// `places` says where each row lies in the result.
-INLINE void store_tile(const product *p, const long *places, long rows, long panel, vec sums[TILE][2]) {
+// `offsets` says where each row lies in the result.
+INLINE void store_tile(const product *p, const long *offsets, long rows, long panel, vec sums[TILE][2]) {
     const layer *l = p->layer;
     float *out = p->out;
     for (long v = 0, first = panel * PANEL; v < 2 && first < l->outputs; v++, first += LANES) {
         long count = l->outputs - first, addend_count = p->addend_count;
         vec bias = load(l->bias + first), scale = l->scale ? load(l->scale + first) : splat(1);
         for (long r = 0; r < rows; r++) {
-            if (places[r] < 0) continue;
+            if (offsets[r] < 0) continue;
             vec sum = sums[r][v] * scale + bias;
-            for (long i = 0; i < addend_count; i++) sum += load_some(p->addends[i] + places[r] + first, count);
-            store_some(out + places[r] + first, sum, count);
+            for (long i = 0; i < addend_count; i++) sum += load_partial(p->addends[i] + offsets[r] + first, count);
+            store_partial(out + offsets[r] + first, sum, count);
         }
     }
 }
 
-// A row whose taps reach into the next item has no place.
-static void find_places(const product *p, long row, long rows, long *places) {
-    long out_rows = p->period - reach_of(p->layer);
+// A row whose taps reach into the next item has no output, and gets the offset -1.
+static void find_offsets(const product *p, long row, long rows, long *offsets) {
+    long out_rows = p->period - receptive_span(p->layer);
     for (long r = 0, item = row / p->period, own = row % p->period; r < rows; r++, own++) {
         if (own == p->period) item++, own = 0;
-        places[r] = own < out_rows ? (item * out_rows + own) * p->layer->outputs : -1;
+        offsets[r] = own < out_rows ? (item * out_rows + own) * p->layer->outputs : -1;
     }
 }
 
@@ -144,8 +144,8 @@ static void stage_row(const layer *l, const float *x, long inputs, char *to) {
         vec group[GROUP / LANES];
         UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
             long at = first + v * LANES;
-            vec given = at < inputs ? load_some(x + at, inputs - at) : splat(0);
-            group[v] = given * pick(given < 0.f, splat(slope), splat(1));
+            vec given = at < inputs ? load_partial(x + at, inputs - at) : splat(0);
+            group[v] = given * blend(given < 0.f, splat(slope), splat(1));
             if (format < BFLOAT16_PAIRS) store((float *)to + at, group[v]);
             else if (format == BFLOAT16_PAIRS) store_bfloat16(to + 2 * at, group[v]);
         }
@@ -153,11 +153,11 @@ static void stage_row(const layer *l, const float *x, long inputs, char *to) {
     }
 }
 
-// A thread's tasks mostly share their rows, so it keeps those that it staged last.
+// A thread's tasks mostly read the same rows, so it keeps the rows that it staged last.
 static const char *staged_rows(const product *p, long first_row, long rows) {
     static _Thread_local long number, row;
     const layer *l = p->layer;
-    rows += reach_of(l);
+    rows += receptive_span(l);
     char *staged = scratch_memory(FOR_TASK, rows * p->row_bytes);
     if (!staged || (number == p->number && row == first_row)) return staged;
     number = p->number, row = first_row;
@@ -170,7 +170,7 @@ static const char *staged_rows(const product *p, long first_row, long rows) {
     return staged;
 }
 
-static long product_task(const void *job, long task) {
+static long matmul_task(const void *job, long task) {
     const product *p = job;
     const layer *l = p->layer;
     long first_row = task / p->tasks_across * p->rows_per_task, rows = MIN(p->rows - first_row, p->rows_per_task);
@@ -180,8 +180,8 @@ static long product_task(const void *job, long task) {
     long panel_bytes = panel_bytes_of(l), slice = panel_bytes / tiles;
     const char *x = staged_rows(p, first_row, rows);
     if (!x) return 1;
-    long places[rows];
-    find_places(p, first_row, rows, places);
+    long offsets[rows];
+    find_offsets(p, first_row, rows, offsets);
     for (long panel = first_panel; panel < end_panel; panel++) {
         // Only the first of several tiles reads from memory. So that it need not wait, each fetches a slice of the next panel.
         const char *next = l->weight + panel * panel_bytes + (tiles > 1 ? panel_bytes : FETCH_AHEAD);
@@ -190,18 +190,18 @@ static long product_task(const void *job, long task) {
             vec sums[TILE][2];
             long count = MIN(tile_rows, rows - row);
             for (long r = row; r < row + count; r++)
-                UNROLLED for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(p->out + places[r] + panel * PANEL + i, 1);
+                UNROLLED for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(p->out + offsets[r] + panel * PANEL + i, 1);
             compute_tile(p, count, x + row * p->row_bytes, panel, ahead, sums);
-            store_tile(p, places + row, count, panel, sums);
+            store_tile(p, offsets + row, count, panel, sums);
         }
     }
     return 0;
 }
 
-static product plan_product(const layer *l, const float *x, float *out, long items, long x_rows) {
+static product plan_matmul(const layer *l, const float *x, float *out, long items, long x_rows) {
     static atomic_long count;
     long period = x_rows + 2 * l->padding;
-    product p = {l, x, NULL, out, period, MAX(0, items * period - reach_of(l)), .number = ++count};
+    product p = {l, x, NULL, out, period, MAX(0, items * period - receptive_span(l)), .number = ++count};
     long group_bytes = l->format == INT8 ? sizeof(int8_group) : GROUP * (l->format == BFLOAT16_PAIRS ? 2 : 4);
     p.row_bytes = ROUND_UP(CEIL_DIV(l->inputs, GROUP) * group_bytes, 64);
     if (p.row_bytes % 1024 == 0) p.row_bytes += 64;  // Else a tile's rows would evict each other from the cache.
@@ -217,15 +217,15 @@ static long task_count(const product *p) { return p->tasks_across * CEIL_DIV(p->
 // x is [items][x_rows][inputs]. `out`, and each of the addends that are added to it, is [items][rows][outputs].
 long multiply(const layer *l, const float *x, float *out, long items, long x_rows, const float *const *addends,
               long addend_count) {
-    product p = plan_product(l, x, out, items, x_rows);
+    product p = plan_matmul(l, x, out, items, x_rows);
     p.addends = addends, p.addend_count = addend_count;
-    return in_parallel(product_task, &p, task_count(&p));
+    return in_parallel(matmul_task, &p, task_count(&p));
 }
 
 static long group_task(const void *job, long task) {
     const product *p = job;
     for (; task >= task_count(p); p++) task -= task_count(p);
-    return product_task(p, task);
+    return matmul_task(p, task);
 }
 
 // Each of `count` layers of one shape, on its own run of rows. `ends` says where each run ends.
@@ -235,7 +235,7 @@ long multiply_groups(const layer *layers, const float *x, float *out, const int3
     for (long i = 0, start = 0; i < count; start = ends[i++])
         if (ends[i] > start) {
             const layer *l = layers + i;
-            products[used] = plan_product(l, x + start * l->inputs, out + start * l->outputs, 1, ends[i] - start);
+            products[used] = plan_matmul(l, x + start * l->inputs, out + start * l->outputs, 1, ends[i] - start);
             tasks += task_count(products + used++);
         }
     return in_parallel(group_task, products, tasks);

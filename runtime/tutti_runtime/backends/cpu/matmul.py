@@ -12,15 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.cpu.torch_backend import narrowest
+from tutti_runtime.backends.cpu.torch_backend import narrowest_lossless
 
 _Format = enum.IntEnum("_Format", "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INT8", start=0)
-_WIDENED = {torch.float32: _Format.FLOAT32, torch.bfloat16: _Format.BFLOAT16, torch.float16: _Format.FLOAT16}
+_FLOAT_FORMATS = {
+    torch.float32: _Format.FLOAT32,
+    torch.bfloat16: _Format.BFLOAT16,
+    torch.float16: _Format.FLOAT16,
+}
 # Inputs are rounded in groups of this many.
 _GROUP = 32
 # Weights are rounded this many outputs at a time, so that a vocabulary is never in float32 all at once.
 _ROUNDED_AT_ONCE = 1024
-_PIECE_BYTES = 64 << 20
+_ARENA_BYTES = 64 << 20
 
 
 class _Layer(ctypes.Structure):
@@ -32,7 +36,7 @@ class _Layer(ctypes.Structure):
 
 
 class _HugePages:
-    """Weights lie end to end in large pieces of memory. On small pages they are read more slowly."""
+    """Stores weights one after another in large arenas. On small pages they are read more slowly."""
 
     def __init__(self) -> None:
         self._lock, self._free = threading.Lock(), torch.empty(0, dtype=torch.uint8)
@@ -42,7 +46,7 @@ class _HugePages:
         with self._lock:
             if size > len(self._free):
                 # numpy asks the system for huge pages. Those that are never written cost nothing.
-                piece = np.empty(max(size, _PIECE_BYTES) + 64, np.uint8)
+                piece = np.empty(max(size, _ARENA_BYTES) + 64, np.uint8)
                 self._free = torch.from_numpy(piece[-piece.ctypes.data % 64 :])
             own, self._free = self._free[: weight.nbytes], self._free[size:]
         return own.view(weight.dtype).view(weight.shape).copy_(weight)
@@ -51,7 +55,7 @@ class _HugePages:
 _huge_pages = _HugePages()
 
 
-class Product:
+class Matmul:
     """A weight [outputs, taps, inputs]. `precision` is float32, bfloat16 or int8."""
 
     def __init__(
@@ -64,9 +68,9 @@ class Product:
         padding: int = 0,
     ) -> None:
         self._outputs, taps, self._inputs = weight.shape
-        spare = -self._outputs % kernels.panel_width()
-        bias = F.pad(torch.zeros(self._outputs) if bias is None else bias.float(), (0, spare))
-        form, packed, scale = _packed(kernels, precision, F.pad(weight, (0, 0, 0, 0, 0, spare)))
+        padded_outputs = -self._outputs % kernels.panel_width()
+        bias = F.pad(torch.zeros(self._outputs) if bias is None else bias.float(), (0, padded_outputs))
+        form, packed, scale = _packed(kernels, precision, F.pad(weight, (0, 0, 0, 0, 0, padded_outputs)))
         self._parts = _huge_pages.copy_of(packed), bias, scale
         pointers = [None if part is None else part.data_ptr() for part in self._parts]
         self.layer = _Layer(*pointers, form, self._inputs, self._outputs, taps, dilation, padding, 1.0)
@@ -83,10 +87,10 @@ class Product:
     def _checked(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self._inputs:
             raise ValueError(f"A layer of {self._inputs} inputs was given {x.shape[-1]}.")
-        return dense(x)
+        return contiguous(x)
 
 
-class Convolution(Product):
+class Convolution(Matmul):
     def __call__(self, x: Tensor, *addends: Tensor) -> Tensor:
         """Over [B, channels, time]. The result has its channels last in memory, as x should."""
         x, layer = self._checked(x.mT), self.layer
@@ -95,7 +99,7 @@ class Convolution(Product):
         shape = items, self._outputs, out.shape[1]
         if any(addend.shape != shape for addend in addends):  # The kernel does not broadcast.
             return sum(addends, self(x.mT))
-        added = [dense(addend.mT) for addend in addends]
+        added = [contiguous(addend.mT) for addend in addends]
         self._multiply(self.address, x.data_ptr(), out.data_ptr(), items, rows, addresses(added), len(added))
         return out.mT
 
@@ -106,8 +110,8 @@ class Convolution(Product):
         return other
 
 
-class Upsampling(Convolution):
-    """A transposed convolution equals a plain one that gives `stride` outputs side by side for each input."""
+class TransposedConvolution(Convolution):
+    """A transposed convolution equals a plain one with `stride` times as many output channels."""
 
     def __init__(
         self,
@@ -130,15 +134,15 @@ class Upsampling(Convolution):
         return sum(addends, rows[:, self._cut].mT)
 
 
-class GroupedProduct:
+class GroupedMatmul:
     def __init__(self, kernels: ctypes.CDLL, precision: str, weights: Tensor) -> None:
         self._count, self._outputs, self._inputs = weights.shape
-        self._products = [Product(kernels, precision, weight[:, None], None) for weight in weights]
-        self._layers = (_Layer * self._count)(*(product.layer for product in self._products))
+        self._matmuls = [Matmul(kernels, precision, weight[:, None], None) for weight in weights]
+        self._layers = (_Layer * self._count)(*(product.layer for product in self._matmuls))
         self._multiply = kernels.multiply_groups
 
     def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
-        x = dense(x)
+        x = contiguous(x)
         if x.shape[1] != self._inputs or ends.dtype is not torch.int32 or ends.shape != (self._count,):
             raise ValueError(f"{self._count} experts of {self._inputs} inputs were given {list(x.shape)}.")
         out = torch.empty(x.shape[0], self._outputs)
@@ -146,7 +150,7 @@ class GroupedProduct:
         return out
 
 
-def dense(x: Tensor) -> Tensor:
+def contiguous(x: Tensor) -> Tensor:
     if x.dtype is not torch.float32:
         raise TypeError(f"The CPU kernels take float32, not {x.dtype}.")
     return x.contiguous()
@@ -167,10 +171,14 @@ def _packed(kernels: ctypes.CDLL, precision: str, weight: Tensor) -> tuple[int, 
         weight = weight.bfloat16()
         if kernels.multiplies_bfloat16():
             return _Format.BFLOAT16_PAIRS, _in_steps(weight, width, 2), None
-    weight = narrowest(weight) if kernels.reads_float16() else narrowest(weight, (torch.bfloat16,))
+    weight = (
+        narrowest_lossless(weight)
+        if kernels.reads_float16()
+        else narrowest_lossless(weight, (torch.bfloat16,))
+    )
     halves = weight.reshape(-1, 2, width // 2, weight[0].numel())
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    return _WIDENED[weight.dtype], halves.permute(order), None
+    return _FLOAT_FORMATS[weight.dtype], halves.permute(order), None
 
 
 def _rounded_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The CPU on our own kernels. They take raw addresses, so each call here makes sure of dtype and layout."""
+"""The CPU back end on our C kernels. They take raw addresses, so each call checks dtype and layout."""
 
 import ctypes
 import functools
@@ -16,18 +16,18 @@ from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
 from tutti_runtime.backends.cpu.matmul import (
     Convolution,
-    GroupedProduct,
-    Product,
-    Upsampling,
+    GroupedMatmul,
+    Matmul,
+    TransposedConvolution,
     addresses,
-    dense,
+    contiguous,
 )
-from tutti_runtime.backends.cpu.torch_backend import StockCpuBackend
+from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend
 
-# A long chunk's attention is cut into runs of this many rows, for the threads to share.
+# A long chunk's attention is split into runs of this many rows, which are the threads' tasks.
 _RUN_ROWS = 12
 _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
-_MOST_KEY_VALUES = 128 * 1024
+_MAX_KEY_VALUES = 128 * 1024
 
 
 @dataclass(frozen=True)
@@ -44,22 +44,22 @@ class _Block(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("qkv", "out", "gate_up", "down")),
         *((name, ctypes.c_void_p) for name in ("attention_norm", "mlp_norm", "q_norm", "k_norm")),
-        *((name, ctypes.c_long) for name in ("heads", "kv_heads", "in_pairs")),
+        *((name, ctypes.c_long) for name in ("heads", "kv_heads", "packed_bf16")),
         ("eps", ctypes.c_double),
     )
 
 
 class FusedBlocks:
-    def __init__(self, kernels: ctypes.CDLL, blocks: list[DenseBlock], in_pairs: bool) -> None:
+    def __init__(self, kernels: ctypes.CDLL, blocks: list[DenseBlock], packed_bf16: bool) -> None:
         self._owners = blocks  # They keep alive what the addresses point at.
-        self._blocks = (_Block * len(blocks))(*(_described(block, in_pairs) for block in blocks))
+        self._blocks = (_Block * len(blocks))(*(_as_struct(block, packed_bf16) for block in blocks))
         self._hidden, self._run = len(blocks[0].attention_norm), kernels.run_blocks
         self._cache: list[Tensor] = []
         self._addresses = addresses([])
 
     def __call__(
         self,
-        chosen: slice,
+        layers: slice,
         x: Tensor,
         residual: Tensor,
         angles: tuple[Tensor, Tensor],
@@ -67,30 +67,30 @@ class FusedBlocks:
         plan: Plan,
     ) -> tuple[Tensor, Tensor]:
         assert isinstance(plan, RunPlan)
-        x, residual, cos, sin = map(dense, (x, residual, *angles))
+        x, residual, cos, sin = map(contiguous, (x, residual, *angles))
         shape = (plan.slots.shape[0], self._hidden)
         if not x.shape == residual.shape == shape:
             raise ValueError(f"A step of {list(shape)} was given {list(x.shape)}.")
         if cache is not self._cache:
             self._cache, self._addresses = cache, addresses(cache)
-        result, caches = torch.empty(2, *shape), ctypes.byref(self._addresses, chosen.start * _POINTER_BYTES)
+        result, caches = torch.empty(2, *shape), ctypes.byref(self._addresses, layers.start * _POINTER_BYTES)
         tensors = (tensor.data_ptr() for tensor in (x, residual, result, cos, sin, plan.slots))
-        first = ctypes.byref(self._blocks[chosen.start])
-        self._run(first, caches, chosen.stop - chosen.start, *tensors, *plan.arguments, shape[0])
+        first = ctypes.byref(self._blocks[layers.start])
+        self._run(first, caches, layers.stop - layers.start, *tensors, *plan.arguments, shape[0])
         x, residual = result.unbind()
         return x, residual
 
 
-def _described(block: DenseBlock, in_pairs: bool) -> _Block:
-    layers = [cast(Product, x).address for x in (block.qkv, block.out, block.gate_up, block.down)]
+def _as_struct(block: DenseBlock, packed_bf16: bool) -> _Block:
+    layers = [cast(Matmul, x).address for x in (block.qkv, block.out, block.gate_up, block.down)]
     norms = [x.data_ptr() for x in (block.attention_norm, block.mlp_norm, *(block.head_norms or ()))]
     return _Block(
-        *layers, *norms, heads=block.heads, kv_heads=block.kv_heads, in_pairs=in_pairs, eps=block.eps
+        *layers, *norms, heads=block.heads, kv_heads=block.kv_heads, packed_bf16=packed_bf16, eps=block.eps
     )
 
 
-class NativeCpuBackend(StockCpuBackend):
-    """Its tensors are always float32. `--dtype bfloat16` and `--quantization` narrow only the products."""
+class NativeCpuBackend(TorchCpuBackend):
+    """Its tensors are always float32. `--dtype bfloat16` and `--quantization` apply only to matmuls."""
 
     has_int8 = True
 
@@ -101,9 +101,9 @@ class NativeCpuBackend(StockCpuBackend):
         self.dtype = torch.float32
         self.prefers_int8 = not kernels.emulates_int8()
         self._kernels = kernels
-        # Whether attention multiplies in bfloat16, and so caches that.
-        self._in_pairs = self.precision != "float32" and bool(kernels.multiplies_bfloat16())
-        # Unlike torch's, this pool waits for no absent thread, so it may use whatever cores are idle.
+        # Whether attention multiplies in bfloat16, and so stores the KV cache in bfloat16.
+        self._packed_bf16 = self.precision != "float32" and bool(kernels.multiplies_bfloat16())
+        # Unlike torch's, this pool never waits for a descheduled thread, so it can use any idle core.
         kernels.use_threads(settings.threads or self.auto_threads(1))
 
     @property
@@ -114,8 +114,8 @@ class NativeCpuBackend(StockCpuBackend):
 
     @property
     def convolution_precision(self) -> str:
-        """Never int8, whose noise a vocoder would make heard."""
-        return "bfloat16" if self._in_pairs or self.settings.dtype == "bfloat16" else "float32"
+        """Never int8, whose noise would be audible in a vocoder's output."""
+        return "bfloat16" if self._packed_bf16 or self.settings.dtype == "bfloat16" else "float32"
 
     def summary(self) -> str:
         bits = self._kernels.panel_width() * 16
@@ -125,7 +125,7 @@ class NativeCpuBackend(StockCpuBackend):
         return self.zeros(blocks, kv_heads, 2, self.block_size, self.cached_head_dim(head_dim))
 
     def cached_head_dim(self, head_dim: int) -> int:
-        return (head_dim + -head_dim % self.block_size) // (2 if self._in_pairs else 1)
+        return (head_dim + -head_dim % self.block_size) // (2 if self._packed_bf16 else 1)
 
     def plan(self, layout: Layout) -> RunPlan:
         runs, row = [], 0
@@ -136,13 +136,13 @@ class NativeCpuBackend(StockCpuBackend):
         return RunPlan(**vars(super().plan(layout)), runs=integers(runs))
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
-        return Product(self._kernels, self.precision, weight[:, None], bias)
+        return Matmul(self._kernels, self.precision, weight[:, None], bias)
 
     def grouped_linear(self, weights: Tensor) -> GroupedOp:
-        return GroupedProduct(self._kernels, self.precision, weights)
+        return GroupedMatmul(self._kernels, self.precision, weights)
 
     def fuse(self, blocks: list[DenseBlock]) -> BlocksOp | None:
-        return FusedBlocks(self._kernels, blocks, self._in_pairs)
+        return FusedBlocks(self._kernels, blocks, self._packed_bf16)
 
     def conv1d(self, weight: Tensor, bias: Tensor | None, *, padding: int = 0, dilation: int = 1) -> Op:
         return Convolution(
@@ -150,11 +150,11 @@ class NativeCpuBackend(StockCpuBackend):
         )
 
     def conv_transpose1d(self, weight: Tensor, bias: Tensor | None, *, stride: int, padding: int = 0) -> Op:
-        return Upsampling(self._kernels, self.convolution_precision, weight, bias, stride, padding)
+        return TransposedConvolution(self._kernels, self.convolution_precision, weight, bias, stride, padding)
 
     def conv2d(self, weight: Tensor, bias: Tensor | None) -> Op:
-        """torch's is faster here than ours, once the channels are last."""
-        dtype = torch.bfloat16 if self._in_pairs else self.dtype
+        """torch's convolution is faster than ours here, with the channels last."""
+        dtype = torch.bfloat16 if self._packed_bf16 else self.dtype
 
         def arranged(x: Tensor) -> Tensor:
             return x.to(dtype).contiguous(memory_format=torch.channels_last)
@@ -166,7 +166,7 @@ class NativeCpuBackend(StockCpuBackend):
         return cast(Convolution, convolve).after_leaky_relu(slope)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        x, width = dense(x), x.shape[-1]
+        x, width = contiguous(x), x.shape[-1]
         out = torch.empty_like(x)
         self._kernels.rms_norm(
             x.data_ptr(), None, None, out.data_ptr(), weight.data_ptr(), x.numel() // width, width, eps
@@ -174,7 +174,7 @@ class NativeCpuBackend(StockCpuBackend):
         return out
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        x, residual = dense(x), dense(residual)
+        x, residual = contiguous(x), contiguous(residual)
         out, total = torch.empty_like(x), torch.empty_like(x)
         self._kernels.rms_norm(
             x.data_ptr(),
@@ -188,20 +188,20 @@ class NativeCpuBackend(StockCpuBackend):
         return out, total
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        gate_up = dense(gate_up)
+        gate_up = contiguous(gate_up)
         rows, width = gate_up.shape
         out = torch.empty(rows, width // 2)
         self._kernels.swiglu(gate_up.data_ptr(), out.data_ptr(), rows, width // 2)
         return out
 
     def elu(self, x: Tensor) -> Tensor:
-        x = dense(x)
+        x = contiguous(x)
         out = torch.empty_like(x)
         self._kernels.elu(x.data_ptr(), out.data_ptr(), x.numel())
         return out
 
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = dense(cos), dense(sin)
+        cos, sin = contiguous(cos), contiguous(sin)
         for x in (q, k):
             self._kernels.rotate(*_strided(x), cos.data_ptr(), sin.data_ptr(), *x.shape)
         return q, k
@@ -211,7 +211,7 @@ class NativeCpuBackend(StockCpuBackend):
 
     def _write(self, kv: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
         self._kernels.write_kv(
-            kv.data_ptr(), *_strided(k), *_strided(v), slots.data_ptr(), *k.shape, self._in_pairs
+            kv.data_ptr(), *_strided(k), *_strided(v), slots.data_ptr(), *k.shape, self._packed_bf16
         )
 
     def attend(self, q: Tensor, kv: Tensor, plan: Plan) -> Tensor:
@@ -229,18 +229,18 @@ class NativeCpuBackend(StockCpuBackend):
             heads,
             kv.shape[1],
             size,
-            self._in_pairs,
+            self._packed_bf16,
             is_causal,
         )
         return out
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is None and q.shape[2] >= _RUN_ROWS and _suits_kernel(k):
+        if mask is None and q.shape[2] >= _RUN_ROWS and _fits_cpu_cache(k):
             return self.attend_to(k, v)(q)
         return super().attend_all(q, k, v, mask)
 
     def attend_to(self, k: Tensor, v: Tensor) -> Op:
-        if not _suits_kernel(k):
+        if not _fits_cpu_cache(k):
             return super().attend_to(k, v)
         items, heads, keys, size = k.shape
         blocks = -(-keys // self.block_size)
@@ -265,9 +265,9 @@ class NativeCpuBackend(StockCpuBackend):
         return attend
 
 
-def _suits_kernel(k: Tensor) -> bool:
-    """It reads all of a head's keys for every few queries, so they must stay in the processor's cache."""
-    return 0 < k.shape[2] * k.shape[3] <= _MOST_KEY_VALUES
+def _fits_cpu_cache(k: Tensor) -> bool:
+    """The kernel reads all of a head's keys for every few queries, so they must stay in the CPU cache."""
+    return 0 < k.shape[2] * k.shape[3] <= _MAX_KEY_VALUES
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -277,7 +277,7 @@ def _as_rows(x: Tensor) -> Tensor:
 
 
 def _strided(x: Tensor) -> tuple[int, int]:
-    """The address of [rows, heads, size], and how far apart its rows lie. Each row must be dense."""
+    """The address of [rows, heads, size], and its row stride. Each row must be contiguous."""
     row, head, element = x.stride()
     if x.dtype is not torch.float32 or element != 1 or (head != x.shape[2] and x.shape[1] > 1):
         raise TypeError("The CPU kernels take float32 rows whose heads lie side by side.")

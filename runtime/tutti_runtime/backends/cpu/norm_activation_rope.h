@@ -1,4 +1,4 @@
-// Operations that treat each row alone.
+// RMSNorm, activations and rotary embeddings. Each row is computed independently.
 #pragma once
 #include "simd.h"
 
@@ -10,7 +10,7 @@ void rms_norm(const float *x, const float *residual, float *sum, float *out, con
             for (long i = at; i < at + width; i++) sum[i] = x[i] + residual[i];
         const float *row = (residual ? sum : x) + at;
         vec squares = {0};
-        for (long i = 0; i < width; i += LANES) squares += load_some(row + i, width - i) * load_some(row + i, width - i);
+        for (long i = 0; i < width; i += LANES) squares += load_partial(row + i, width - i) * load_partial(row + i, width - i);
         float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)eps);
         for (long i = 0; i < width; i++) out[at + i] = row[i] * scale * weight[i];
     }
@@ -19,15 +19,15 @@ void rms_norm(const float *x, const float *residual, float *sum, float *out, con
 void swiglu(const float *gate_up, float *out, long rows, long width) {
     for (long row = 0; row < rows; row++, gate_up += 2 * width, out += width)
         for (long i = 0; i < width; i += LANES) {
-            vec gate = load_some(gate_up + i, width - i), up = load_some(gate_up + width + i, width - i);
-            store_some(out + i, gate / (1 + exponential(-gate)) * up, width - i);
+            vec gate = load_partial(gate_up + i, width - i), up = load_partial(gate_up + width + i, width - i);
+            store_partial(out + i, gate / (1 + vec_exp(-gate)) * up, width - i);
         }
 }
 
 void elu(const float *x, float *out, long count) {
     for (long i = 0; i < count; i += LANES) {
-        vec v = load_some(x + i, count - i);
-        store_some(out + i, pick(v > 0.f, v, exponential(v) - 1), count - i);
+        vec v = load_partial(x + i, count - i);
+        store_partial(out + i, blend(v > 0.f, v, vec_exp(v) - 1), count - i);
     }
 }
 
@@ -37,9 +37,9 @@ void rotate(float *x, long stride, const float *cos, const float *sin, long rows
     for (long row = 0; row < rows; row++, x += stride, cos += size, sin += size)
         for (float *head = x; head < x + heads * size; head += size)
             for (long i = 0; i < half; i += LANES) {
-                vec a = load_some(head + i, half - i), b = load_some(head + half + i, half - i);
-                vec c = load_some(cos + i, half - i), s = load_some(sin + i, half - i);
-                store_some(head + i, a * c - b * s, half - i);
-                store_some(head + half + i, b * c + a * s, half - i);
+                vec a = load_partial(head + i, half - i), b = load_partial(head + half + i, half - i);
+                vec c = load_partial(cos + i, half - i), s = load_partial(sin + i, half - i);
+                store_partial(head + i, a * c - b * s, half - i);
+                store_partial(head + half + i, b * c + a * s, half - i);
             }
 }

@@ -1,4 +1,4 @@
-"""The sampler's draw, row by row in numpy. On a CPU, torch's takes a quarter of a small model's step."""
+"""Sampling in numpy, one token at a time. On a CPU, torch's takes a quarter of a small model's step."""
 
 import numpy as np
 
@@ -23,13 +23,13 @@ def choose(logits: Array, temperature: float, top_k: int, top_p: float, noise: A
         weights /= temperature
     np.exp(weights, out=weights)
     if top_k < len(logits) or top_p < 1:
-        weights *= weights >= _floor(weights, top_k, top_p)
+        weights *= weights >= _min_kept_weight(weights, top_k, top_p)
     group = int((groups.sum(axis=1) / outer).argmax())
     return group * side + int((groups[group] / inner).argmax())
 
 
-def _floor(weights: Array, top_k: int, top_p: float) -> float:
-    """The least weight that is kept: top-k first, then top-p of what is left."""
+def _min_kept_weight(weights: Array, top_k: int, top_p: float) -> float:
+    """The smallest weight that is kept: top-k first, then top-p of what is left."""
     for cutoff in _CUTOFFS:
         best = np.sort(weights[weights >= cutoff])[::-1][:top_k]
         running = best.cumsum()

@@ -1,4 +1,4 @@
-// Vectors of the machine's own width, through the vector extension of GCC and Clang.
+// SIMD vectors of the CPU's native width, through the vector extension of GCC and Clang.
 #pragma once
 #include <math.h>
 #include <stdint.h>
@@ -49,30 +49,30 @@ typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 INLINE vec load(const void *from) { vec v; memcpy(&v, from, sizeof v); return v; }
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
 INLINE vec splat(float x) { return x - (vec){0}; }
-INLINE vec pick(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec blend(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 
 // These two touch only the first `count` floats, if there are fewer than a vector of them.
-INLINE vec load_some(const float *from, long count) {
+INLINE vec load_partial(const float *from, long count) {
     if (count >= LANES) return load(from);
     float some[LANES] = {0};
     memcpy(some, from, MAX(count, 0) * sizeof(float));
     return load(some);
 }
 
-INLINE void store_some(float *to, vec v, long count) {
+INLINE void store_partial(float *to, vec v, long count) {
     if (count >= LANES) store(to, v);
     else for (long i = 0; i < count; i++) to[i] = v[i];
 }
 
 #if X86_LANES == 16
-INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
 #elif X86_LANES == 8
-INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 #else
-INLINE vec larger(vec a, vec b) { return pick(a > b, a, b); }
+INLINE vec vec_max(vec a, vec b) { return blend(a > b, a, b); }
 #endif
-INLINE vec magnitude(vec v) { return (vec)((ivec)v & INT32_MAX); }
-// To the nearest whole number: adding the constant leaves no bits for a fraction.
+INLINE vec vec_abs(vec v) { return (vec)((ivec)v & INT32_MAX); }
+// Rounds to the nearest integer: adding the constant leaves no bits for a fraction.
 INLINE vec rounded(vec v) { return (v + 0x1.8p23f) - 0x1.8p23f; }
 
 // A vector is summed up four lanes at a time.
@@ -87,7 +87,7 @@ INLINE float sum_lanes(vec v) {
     return (sum[0] + sum[1]) + (sum[2] + sum[3]);
 }
 
-INLINE float largest_lane(vec v) {
+INLINE float max_lanes(vec v) {
     quartered parts = {v};
     quad top = parts.quads[0];
     UNROLLED for (int i = 1; i < LANES / 4; i++) {
@@ -98,8 +98,8 @@ INLINE float largest_lane(vec v) {
 }
 
 // e^x as 2^n e^r with |r| <= ln(2) / 2, within two units in the last place. It is 0 below -87.7.
-INLINE vec exponential(vec x) {
-    x = -larger(splat(-88.f), -larger(splat(-88.f), x));  // In this order a NaN stays one.
+INLINE vec vec_exp(vec x) {
+    x = -vec_max(splat(-88.f), -vec_max(splat(-88.f), x));  // In this order a NaN stays NaN.
     vec n = rounded(x * 1.44269504f);
     vec r = (x - n * 0x1.62e4p-1f) - n * 0x1.7f7d1cp-20f;  // ln(2) in two parts, the first one exact.
     vec series = splat(1.f / 5040);

@@ -1,8 +1,8 @@
-// A thread pool that shares its cores politely.
+// A work-stealing thread pool, for cores that other processes use too.
 //
-// Stages run side by side on the same cores, so any thread may be off its core for milliseconds. Workers
+// Stages run side by side on the same cores, so any thread may be descheduled for milliseconds. Workers
 // therefore claim tasks one by one, and the caller waits only for tasks that were claimed: there is no
-// barrier for an absent thread to hold up. An idle worker yields its core, and soon goes to sleep.
+// barrier for a descheduled thread to block. An idle worker yields its core, and soon goes to sleep.
 //
 // Each thread begins on a share of neighbouring tasks, which read neighbouring memory, and then helps
 // with the others' shares.
@@ -13,13 +13,13 @@
 #include <stdlib.h>
 #include <time.h>
 
-// Gives 0, or 1 if it ran out of memory. So does every function that runs tasks.
+// Returns 0, or 1 if it ran out of memory. So does every function that runs tasks.
 typedef long (*task_fn)(const void *job, long task);
 
 // Longer than Python takes between two calls of one step, so that no call has to wake a worker.
 #define STAY_AWAKE_NANOSECONDS 400000
-#define MOST_THREADS 256
-#define MOST_FETCHED (256 * 1024)  // Bytes. They must stay in the second-level cache.
+#define MAX_THREADS 256
+#define MAX_PREFETCH (256 * 1024)  // Bytes. They must stay in the second-level cache.
 
 static struct {
     pthread_mutex_t in_use, sleep_lock;
@@ -28,10 +28,10 @@ static struct {
     _Alignas(64) task_fn run;
     const void *job;
     long tasks;
-    const char *_Atomic expected;
-    atomic_long expected_bytes;
+    const char *_Atomic next_memory;
+    atomic_long next_bytes;
     _Alignas(64) atomic_long unfinished, failed, sleepers;
-    struct { _Alignas(64) atomic_long unclaimed; } shares[MOST_THREADS];
+    struct { _Alignas(64) atomic_long unclaimed; } shares[MAX_THREADS];
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 static long nanoseconds(void) {
@@ -43,19 +43,19 @@ static long nanoseconds(void) {
 static long share_start(long share) { return (pool.tasks * share + pool.workers) / (pool.workers + 1); }
 static int has_tasks(long share) { return pool.shares[share].unclaimed > 0; }
 
-// Tells the threads what the job after the coming one will read.
-static void expect(const char *memory, long bytes) {
-    atomic_store_explicit(&pool.expected_bytes, bytes, memory_order_relaxed);
-    atomic_store_explicit(&pool.expected, memory, memory_order_relaxed);
+// Tells the threads what the job after the next one will read, so that they can prefetch it.
+static void hint_next_read(const char *memory, long bytes) {
+    atomic_store_explicit(&pool.next_bytes, bytes, memory_order_relaxed);
+    atomic_store_explicit(&pool.next_memory, memory, memory_order_relaxed);
 }
 
-// A step is bound by memory, so a thread that has to wait fetches the start of its next share meanwhile.
-static void wait_a_little(long own) {
+// A step is bound by memory, so a waiting thread prefetches the start of its next share.
+static void prefetch_or_yield(long own) {
     static _Thread_local const char *memory;
     static _Thread_local long fetched;
-    if (memory != pool.expected) memory = pool.expected, fetched = 0;
-    long share = pool.expected_bytes / (pool.workers + 1);
-    if (fetched >= share || fetched >= MOST_FETCHED) sched_yield();
+    if (memory != pool.next_memory) memory = pool.next_memory, fetched = 0;
+    long share = pool.next_bytes / (pool.workers + 1);
+    if (fetched >= share || fetched >= MAX_PREFETCH) sched_yield();
     else for (int line = 0; line < 32; line++, fetched += 64) __builtin_prefetch(memory + own * share + fetched, 0, 2);
 }
 
@@ -73,7 +73,7 @@ static void run_tasks(long own) {
 static void *work(void *number) {
     for (long own = (long)number;;) {
         long until = nanoseconds() + STAY_AWAKE_NANOSECONDS;
-        while (!has_tasks(own) && nanoseconds() < until) wait_a_little(own);
+        while (!has_tasks(own) && nanoseconds() < until) prefetch_or_yield(own);
         if (!has_tasks(own)) {
             pthread_mutex_lock(&pool.sleep_lock);
             pool.sleepers++;
@@ -89,7 +89,7 @@ static void *work(void *number) {
 // Grows the pool to this many threads, the caller's own included.
 void use_threads(long threads) {
     pthread_mutex_lock(&pool.in_use);
-    for (pthread_t thread; pool.workers + 1 < threads && pool.workers + 1 < MOST_THREADS; pool.workers++) {
+    for (pthread_t thread; pool.workers + 1 < threads && pool.workers + 1 < MAX_THREADS; pool.workers++) {
         if (pthread_create(&thread, NULL, work, (void *)(pool.workers + 1))) break;
         pthread_detach(thread);
     }
@@ -114,13 +114,13 @@ static long in_parallel(task_fn run, const void *job, long tasks) {
         pthread_mutex_unlock(&pool.sleep_lock);
     }
     run_tasks(0);
-    while (pool.unfinished) wait_a_little(0);
+    while (pool.unfinished) prefetch_or_yield(0);
     failed = pool.failed;
     pthread_mutex_unlock(&pool.in_use);
     return failed;
 }
 
-// Working memory that a thread keeps from call to call: one piece for a task, and one for the caller of tasks.
+// Working memory that a thread keeps from call to call: one buffer for a task, and one for the caller of tasks.
 enum purpose { FOR_TASK, FOR_CALLER, PURPOSES };
 typedef struct { void *memory; long bytes; } scratch;
 static _Thread_local scratch scratches[PURPOSES];

@@ -1,4 +1,4 @@
-"""The CPU on what torch ships. This is the route where the kernels cannot be built."""
+"""The CPU back end on torch's own operators. It is the fallback when our kernels cannot be compiled."""
 
 import ctypes
 import warnings
@@ -12,7 +12,7 @@ from tutti_runtime.backends.base import Backend, Chooser, Op
 from tutti_runtime.backends.cpu.sampling import choose
 
 
-class StockCpuBackend(Backend):
+class TorchCpuBackend(Backend):
     step_tokens = 256
     # A CPU is already busy with one window, so a batch would only add padding and delay.
     vocoder_batch = 1
@@ -21,7 +21,7 @@ class StockCpuBackend(Backend):
         return f"{super().summary()}, {'fbgemm' if self._may_use_fbgemm() else 'plain PyTorch'}"
 
     def release_spare_memory(self) -> None:
-        # glibc keeps the memory of the weights' unpacked copies until it is asked for it.
+        # glibc keeps the memory of the weights' unpacked copies until it is asked to free it.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)
 
@@ -31,13 +31,13 @@ class StockCpuBackend(Backend):
         return torch.from_numpy(data).view(self.dtype).view(shape) if data.size else super().zeros(*shape)
 
     def embedding(self, weight: Tensor) -> Op:
-        table = narrowest(weight)
+        table = narrowest_lossless(weight)
         return lambda ids: F.embedding(ids, table).to(self.dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
         if not (self._may_use_fbgemm() and _fits_float16(weight)):
             return super().linear(weight, bias)
-        with warnings.catch_warnings(action="ignore"):  # torch means to retire its quantized operators.
+        with warnings.catch_warnings(action="ignore"):  # torch has deprecated its quantized operators.
             packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), self._place_optional(bias))
         multiply = torch.ops.quantized.linear_dynamic_fp16
         return lambda x: multiply(x.reshape(-1, x.shape[-1]), packed).view(*x.shape[:-1], -1)
@@ -46,7 +46,7 @@ class StockCpuBackend(Backend):
         return choose
 
     def _may_use_fbgemm(self) -> bool:
-        """It stores weights in float16, which rounds the very smallest, so an explicit dtype rules it out."""
+        """It stores weights in float16, which rounds the smallest ones, so an explicit dtype disables it."""
         return (
             self.settings.dtype == "auto"
             and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -55,7 +55,9 @@ class StockCpuBackend(Backend):
         )
 
 
-def narrowest(weight: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)) -> Tensor:
+def narrowest_lossless(
+    weight: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
+) -> Tensor:
     """The weight in the first of `dtypes` that holds every value exactly, or else in float32."""
     for dtype in dtypes:
         if weight.dtype == dtype or torch.equal(weight.to(dtype).to(weight.dtype), weight):
@@ -64,4 +66,7 @@ def narrowest(weight: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,
 
 
 def _fits_float16(weight: Tensor) -> bool:
-    return narrowest(weight).itemsize == 2 and weight.abs().max().item() < torch.finfo(torch.float16).max
+    return (
+        narrowest_lossless(weight).itemsize == 2
+        and weight.abs().max().item() < torch.finfo(torch.float16).max
+    )

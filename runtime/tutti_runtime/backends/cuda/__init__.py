@@ -9,10 +9,13 @@ import torch
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.accelerator import Accelerator
+from tutti_runtime.backends.cuda.graphs import CudaGraphs
+from tutti_runtime.backends.cuda.triton_ops import TritonBackend
+from tutti_runtime.backends.graphs import Graphs
 
 logger = logging.getLogger(__name__)
 
-# The first with bfloat16, and the oldest that Triton supports.
+# The first compute capability with bfloat16, and the oldest that Triton supports.
 _AMPERE = 8
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
@@ -24,11 +27,9 @@ class CudaBackend(Accelerator):
     def __new__(cls, device: str, settings: ComputeSettings, core_share: float = 1.0) -> "CudaBackend":
         if cls is not CudaBackend:
             return super().__new__(cls)
-        if obstacle := _obstacle_to_triton(cls.card_index(device)):
-            logger.warning("%s runs plain PyTorch with no graphs, several times slower: %s", device, obstacle)
+        if reason := _why_no_triton(cls.card_index(device)):
+            logger.warning("%s runs plain PyTorch with no graphs, several times slower: %s", device, reason)
             return super().__new__(cls)
-        from tutti_runtime.backends.cuda.tuned import TunedCudaBackend
-
         return super().__new__(TunedCudaBackend)
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
@@ -47,18 +48,28 @@ class CudaBackend(Accelerator):
         return {name: version for name, version in found.items() if version}
 
     def auto_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if _generation(self.device.index) >= _AMPERE else torch.float16
+        return torch.bfloat16 if _major_capability(self.device.index) >= _AMPERE else torch.float16
 
     def summary(self) -> str:
         return f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.dtype_name}"
 
 
-def _generation(index: int) -> int:
+class TunedCudaBackend(TritonBackend, CudaBackend):
+    """With our Triton kernels. None of them reads a value on the host, so steps can be captured."""
+
+    def new_graphs(self) -> Graphs:
+        return CudaGraphs(self.module, self.device)
+
+    def summary(self) -> str:
+        return f"{super().summary()}, Triton kernels, {'graphs' if self.graphs else 'eager'}"
+
+
+def _major_capability(index: int) -> int:
     return torch.cuda.get_device_capability(index)[0]
 
 
-def _obstacle_to_triton(index: int) -> str | None:
-    if _generation(index) < _AMPERE:
+def _why_no_triton(index: int) -> str | None:
+    if _major_capability(index) < _AMPERE:
         return f"Triton needs compute capability {_AMPERE}.0"
     try:
         from triton.runtime import driver

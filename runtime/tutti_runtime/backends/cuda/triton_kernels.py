@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Triton kernels. They work in float32 whatever they load. `fused.py` says how each is launched.
+"""Triton kernels. They compute in float32, whatever dtype they load. `triton_ops.py` launches them.
 
 A size that changes from step to step is never specialized on, so that no request waits for the compiler.
 """
@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def rms_norm(x, residual, total, out, weight, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
-    """One row each. With a `residual`, it is the norm of the sum, which goes to `total`."""
+    """One program per row. With a `residual`, it is the norm of the sum, which goes to `total`."""
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
@@ -35,21 +35,23 @@ def swiglu(gate_up, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit
 def rotate(q, k, cos, sin, q_stride, k_stride, HEADS: tl.constexpr, HALF: tl.constexpr, PADDED: tl.constexpr):
-    """One head of one row each, in place. The heads of k are numbered after those of q."""
+    """One program per head and row, in place. The heads of k are numbered after those of q."""
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     if head < HEADS:
-        _turn(q + row * q_stride + head * 2 * HALF, cos, sin, row, HALF, PADDED)
+        _rotate_head(q + row * q_stride + head * 2 * HALF, cos, sin, row, HALF, PADDED)
     else:
-        _turn(k + row * k_stride + (head - HEADS) * 2 * HALF, cos, sin, row, HALF, PADDED)
+        _rotate_head(k + row * k_stride + (head - HEADS) * 2 * HALF, cos, sin, row, HALF, PADDED)
 
 
 @triton.jit
-def _turn(x, cos, sin, row, HALF: tl.constexpr, PADDED: tl.constexpr):
+def _rotate_head(x, cos, sin, row, HALF: tl.constexpr, PADDED: tl.constexpr):
     low = tl.arange(0, PADDED)
     inside, high, at = low < HALF, low + HALF, row * 2 * HALF
-    first, second = _wide(x + low, inside), _wide(x + high, inside)
-    new_first = first * _wide(cos + at + low, inside) - second * _wide(sin + at + low, inside)
-    new_second = second * _wide(cos + at + high, inside) + first * _wide(sin + at + high, inside)
+    first, second = _load_float32(x + low, inside), _load_float32(x + high, inside)
+    new_first = first * _load_float32(cos + at + low, inside) - second * _load_float32(sin + at + low, inside)
+    new_second = second * _load_float32(cos + at + high, inside) + first * _load_float32(
+        sin + at + high, inside
+    )
     # Threads may hold copies of one element, so all must have read before any writes.
     tl.debug_barrier()
     tl.store(x + low, new_first, inside)
@@ -57,7 +59,7 @@ def _turn(x, cos, sin, row, HALF: tl.constexpr, PADDED: tl.constexpr):
 
 
 @triton.jit
-def _wide(pointers, inside):
+def _load_float32(pointers, inside):
     return tl.load(pointers, inside, 0.0).to(tl.float32)
 
 
@@ -93,11 +95,11 @@ def attend(
     QUERIES: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Causal attention, with a running softmax, over the cache where it lies.
+    """Causal attention, with an online softmax, reading the paged cache in place.
 
     The grid is (part, key head, sequence). The queries are the new rows of all the heads that share the key.
     With `starts`, where each sequence's rows begin in q, a part is a tile of queries. Without, each sequence
-    has one row, and a part is a stretch of its context, whose results `merge` joins.
+    has one row, and a part is a split of its context, and `merge` joins the results.
     """
     part, kv_head, sequence = tl.program_id(0), tl.program_id(1), first_sequence + tl.program_id(2)
     total = tl.load(lengths + sequence).to(tl.int32)
@@ -118,41 +120,41 @@ def attend(
         q + ((first_row + rows) * q_stride + heads * SIZE)[:, None] + columns[None, :], inside, 0.0
     )
 
-    best = tl.full((QUERIES,), float("-inf"), tl.float32)
+    row_max = tl.full((QUERIES,), float("-inf"), tl.float32)
     weight = tl.zeros((QUERIES,), tl.float32)
     mixed = tl.zeros((QUERIES, PADDED), tl.float32)
     for start in range(begin, end, STEP):
-        places = start + tl.arange(0, STEP)
-        blocks = tl.load(tables + sequence * table_width + places // BLOCK, places < end, 0)
-        at = (((blocks * BLOCK + places % BLOCK) * KV_HEADS + kv_head) * SIZE)[:, None] + columns[None, :]
+        positions = start + tl.arange(0, STEP)
+        blocks = tl.load(tables + sequence * table_width + positions // BLOCK, positions < end, 0)
+        at = (((blocks * BLOCK + positions % BLOCK) * KV_HEADS + kv_head) * SIZE)[:, None] + columns[None, :]
         # The unused end of a block may hold another request's NaN, which no weight of 0 would hide.
-        written = (places < end)[:, None] & (columns < SIZE)[None, :]
+        written = (positions < end)[:, None] & (columns < SIZE)[None, :]
         scores = tl.dot(query, tl.trans(tl.load(keys + at, written, 0.0)), input_precision="ieee") * scale
-        scores = tl.where(places[None, :] <= (total - new + rows)[:, None], scores, float("-inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        shares, fading = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
+        scores = tl.where(positions[None, :] <= (total - new + rows)[:, None], scores, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
         value = tl.load(values + at, written, 0.0)
-        mixed = tl.dot(shares.to(value.dtype), value, mixed * fading[:, None], input_precision="ieee")
-        best, weight = new_best, weight * fading + tl.sum(shares, 1)
+        mixed = tl.dot(probs.to(value.dtype), value, mixed * rescale[:, None], input_precision="ieee")
+        row_max, weight = new_max, weight * rescale + tl.sum(probs, 1)
 
-    weight = tl.maximum(weight, 1.0)  # It is less only in a part with nothing to see.
+    weight = tl.maximum(weight, 1.0)  # It is smaller only in a part that has no keys.
     results = (first_row + rows) * KV_HEADS * GROUP + heads
     if starts is None:
         results = results * tl.num_programs(0) + part
-        tl.store(log_sums + results, best + tl.log(weight), rows < new)
+        tl.store(log_sums + results, row_max + tl.log(weight), rows < new)
     tl.store(out + results[:, None] * SIZE + columns[None, :], mixed / weight[:, None], inside)
 
 
 @triton.jit(do_not_specialize=["count"])
-def merge(parts, log_sums, out, count, SIZE: tl.constexpr, PADDED: tl.constexpr, MOST: tl.constexpr):
-    """One head of one row each: the mean of its `count` parts, each weighed by its share of the softmax."""
+def merge(parts, log_sums, out, count, SIZE: tl.constexpr, PADDED: tl.constexpr, MAX_PARTS: tl.constexpr):
+    """One program per head and row: the mean of `count` parts, weighted by their share of the softmax."""
     head = tl.program_id(0).to(tl.int64)
-    numbers, columns = tl.arange(0, MOST), tl.arange(0, PADDED)
+    numbers, columns = tl.arange(0, MAX_PARTS), tl.arange(0, PADDED)
     logs = tl.load(log_sums + head * count + numbers, numbers < count, float("-inf"))
-    shares = tl.exp(logs - tl.max(logs))
+    probs = tl.exp(logs - tl.max(logs))
     inside = (numbers < count)[:, None] & (columns < SIZE)[None, :]
     found = tl.load(parts + (head * count + numbers)[:, None] * SIZE + columns[None, :], inside, 0.0)
-    tl.store(out + head * SIZE + columns, tl.sum(found * shares[:, None], 0) / tl.sum(shares), columns < SIZE)
+    tl.store(out + head * SIZE + columns, tl.sum(found * probs[:, None], 0) / tl.sum(probs), columns < SIZE)
 
 
 @triton.jit
@@ -169,7 +171,7 @@ def grouped_product(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Each expert's rows are cut into tiles. A program finds its own from `ends`, if there is one for it."""
+    """Each expert's rows are cut into tiles. A program finds its tile, if it has one, from `ends`."""
     tile, numbers = tl.program_id(0), tl.arange(0, PADDED)
     stops = tl.load(ends + numbers, numbers < EXPERTS, 0)
     counts = stops - tl.load(ends + numbers - 1, (numbers > 0) & (numbers < EXPERTS), 0)

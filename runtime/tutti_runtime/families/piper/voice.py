@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles, read_json
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
-from tutti_runtime.checkpoints.onnx_graph import outside_needs
+from tutti_runtime.checkpoints.onnx_graph import external_dependencies
 
 LATENT = "piper.latent"
 SPEAKER_INPUT = "sid"
@@ -52,7 +52,7 @@ class Voice:
             model = onnx.load_model_from_string(self.path.read_bytes())
         except (DecodeError, OSError) as error:
             raise SetupError(f"{self.path} cannot be read as an ONNX model. Download it again.") from error
-        if need := next(outside_needs(model), None):
+        if need := next(external_dependencies(model), None):
             raise self.unsupported(f"its graph needs {need}")
         entry = next((node for node in model.graph.node if _DECODER_ENTRY in node.input), None)
         weight = next((item for item in model.graph.initializer if item.name == _DECODER_ENTRY), None)

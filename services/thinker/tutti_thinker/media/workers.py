@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from tutti_runtime.backends import Backend
-from tutti_runtime.media.audio import Samples, survey_audio
+from tutti_runtime.media.audio import Samples, probe_audio
 from tutti_runtime.media.cancel import Cancelled
 from tutti_runtime.media.container import MAX_HOURS
 from tutti_runtime.stage.load_meter import meter
@@ -41,8 +41,8 @@ class Workers:
         self, data: bytes, cancelled: Cancelled, start: float | None = None, max_seconds: float | None = None
     ) -> AsyncIterator[Samples]:
         """A recording's samples. A small file can decode to hours, so it waits for the memory budget."""
-        sound = await self.run(lambda: survey_audio(data, start, max_seconds, cancelled))
-        seconds = math.ceil(sound.whole_seconds)
+        sound = await self.run(lambda: probe_audio(data, start, max_seconds, cancelled))
+        seconds = math.ceil(sound.seconds_with_gaps)
         while seconds > self._free_seconds:
             self._freed.clear()
             await self._freed.wait()

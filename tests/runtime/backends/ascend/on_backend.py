@@ -77,7 +77,7 @@ def test_heads_that_are_too_wide_are_refused(backend):
 
 
 @only_310p
-def test_the_310p_refuses_what_it_cannot_run_and_auto_passes_it_over():
+def test_the_310p_refuses_what_it_cannot_run_and_auto_skips_it():
     with pytest.raises(SetupError, match="no bfloat16"):
         select(dtype="bfloat16")
     for stage in [
@@ -109,7 +109,7 @@ def test_conversion_to_float16_catches_overflow():
 
 
 @pytest.mark.parametrize(("rows", "hidden", "ffn"), [(1, 32, 16), (17, 40, 12), (1030, 16, 8)])
-def test_experts_take_the_fused_route(backend, rows, hidden, ffn):
+def test_experts_take_the_fused_operators(backend, rows, hidden, ffn):
     torch.manual_seed(0)
     gate_up, down = torch.randn(5, 2 * ffn, hidden) / hidden**0.5, torch.randn(5, hidden, ffn) / ffn**0.5
     x, logits = torch.randn(rows, hidden), torch.rand(rows, 5).argsort(1) / 2

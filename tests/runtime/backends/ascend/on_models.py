@@ -41,7 +41,7 @@ OMNI = [] if chip.IS_310P else ["qwen2_5_omni", "qwen3_omni_moe"]
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.06}
 # Sharp attention magnifies rounding in a few rows: transformers' own float16 is up to 1.8% off on the Llama.
 WORST_IN_FLOAT16 = 0.02
-# Steps that cut through prompts and pictures, and a cache of a size that spares profiling.
+# Steps that cut through prompts and pictures, and a cache of a given size, which skips profiling.
 SMALL = {"max_num_batched_tokens": 150, "max_num_seqs": 4, "kv_cache_memory_bytes": 4 << 20}
 # float16 rounds less, and so shows more.
 DTYPES = ["float16"] + [pytest.param("bfloat16", marks=pytest.mark.slow)] * (not chip.IS_310P)
@@ -68,12 +68,12 @@ def counting():
     made.update(chip.calls - before)
 
 
-def assert_near(found, expected, dtype, spared=0):
-    """Row by row, but for the `spared` worst. In 16 bits, one row in five may be further off."""
+def assert_near(found, expected, dtype, ignored=0):
+    """Row by row, ignoring the `ignored` worst. In 16 bits, one row in five may be further off."""
     found, expected = (x.cpu().float().nan_to_num(torch.nan, 0, 0).flatten(1) for x in (found, expected))
     errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.isfinite().all()
-    errors = errors.sort().values[: len(errors) - spared]
+    errors = errors.sort().values[: len(errors) - ignored]
     assert errors.quantile(1 if dtype == torch.float32 else 0.8) < TOLERANCES[dtype], errors
     assert dtype != torch.float16 or errors.max() < WORST_IN_FLOAT16, errors
 
@@ -90,9 +90,9 @@ def watch(request, leader=None):
     return request
 
 
-def assert_follows(request, leader, dtype, spared=0):
+def assert_follows(request, leader, dtype, ignored=0):
     (own, found), (wanted, expected) = (zip(*x.steps_seen, strict=True) for x in (request, leader))
-    assert_near(torch.stack(found), torch.stack(expected), dtype, spared)
+    assert_near(torch.stack(found), torch.stack(expected), dtype, ignored)
     assert len(own) > 3
     if dtype == torch.float16:
         assert np.mean(np.array(own) == np.array(wanted)) > 0.85
@@ -124,14 +124,14 @@ def assert_thinks_alike(thinker, on_cpu, prompts, cpu_prompts=None):
     # At a near tie of the router's logits, rounding gives a row to another expert.
     routes = "npu_grouped_matmul" in calls
     for reply, leader in zip(replies, leaders, strict=True):
-        assert_follows(reply, leader, dtype, spared=int(routes))
+        assert_follows(reply, leader, dtype, ignored=int(routes))
         if name := thinker.family.states_name:
             found, expected = (
                 torch.cat([from_wire(frame.tensors[name]) for frame in x.messages("frame")])
                 for x in (reply, leader)
             )
             if routes:
-                assert_near(found, expected, dtype, spared=-(-len(found) // 7))
+                assert_near(found, expected, dtype, ignored=-(-len(found) // 7))
             else:
                 assert_near(found[None], expected[None], dtype)
     assert_fused(calls)

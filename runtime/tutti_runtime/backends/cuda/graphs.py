@@ -1,4 +1,4 @@
-"""A card that runs our kernels, none of which reads a value on the host, and so can replay graphs."""
+"""Capture and replay of CUDA graphs."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,20 +6,18 @@ from typing import Any
 
 import torch
 
-from tutti_runtime.backends.cuda import CudaBackend
-from tutti_runtime.backends.cuda.triton_ops import FusedBackend
 from tutti_runtime.backends.graphs import Graphs
 
 
 class CudaGraphs(Graphs):
-    """Graphs update the random generator's tensors, and only inference mode may do so whoever made them."""
+    """Graphs update the random generator's tensors, which may be inference tensors: so use that mode."""
 
     def new_graph(self) -> Any:
         return self.module.CUDAGraph()
 
     @contextlib.contextmanager
     def capturing(self, graph: Any) -> Iterator[None]:
-        # `torch.cuda.graph` would first wait for the whole card and empty its caches, under other threads.
+        # `torch.cuda.graph` would synchronize the whole card and empty its caches, stalling other threads.
         with self.module.stream(self.stream):
             with torch.inference_mode():
                 graph.capture_begin(self.pool, capture_error_mode="thread_local")
@@ -31,11 +29,3 @@ class CudaGraphs(Graphs):
     @torch.inference_mode()
     def replay(self, graph: Any, arguments: tuple[Any, ...]) -> None:
         graph.replay()
-
-
-class TunedCudaBackend(FusedBackend, CudaBackend):
-    def new_graphs(self) -> Graphs:
-        return CudaGraphs(self.module, self.device)
-
-    def summary(self) -> str:
-        return f"{super().summary()}, Triton kernels, {'graphs' if self.graphs else 'eager'}"

@@ -1,0 +1,179 @@
+"""The device part of `Backend`: discovery, dtype, threads, memory and graph capture."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from tutti.errors import SetupError
+from tutti.settings import ComputeSettings
+
+# A layer whose weights were packed and moved to the device when it was built.
+Op = Callable[[Tensor], Tensor]
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+_HOST_CACHE_BYTES = 512 << 20
+
+
+class Device:
+    # Defaults for --max-num-batched-tokens, and for code2wav's --max-num-seqs.
+    step_tokens = 2048
+    vocoder_batch = 16
+    # Whether it supports `--quantization int8`, and whether int8 is certain to be faster.
+    has_int8 = prefers_int8 = False
+
+    def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
+        self.settings = settings
+        self.device = _usable_device(device)
+        self.dtype: torch.dtype = (
+            self.auto_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        )
+        if settings.quantization == "int8" and not self.has_int8:
+            raise SetupError(
+                "--quantization int8 runs only on Tutti's own CPU kernels, which need --device cpu, a C "
+                "compiler, the native engine and any --dtype but float16. Leave the flag out, or give it to "
+                "one stage, as --talker-quantization."
+            )
+        self.threads = settings.threads or self.auto_threads(core_share)
+        torch.set_num_threads(self.threads)
+        # The back ends of the other devices in `--device a,b`.
+        self.further_parts: list[Self] = []
+
+    @classmethod
+    def device_count(cls) -> int:
+        """The number of cards of this kind. `--device auto` picks a back end that finds one."""
+        return 0
+
+    @classmethod
+    def drivers(cls) -> dict[str, str]:
+        """The versions of the vendor's installed software, by name. It works without a card."""
+        return {}
+
+    @classmethod
+    def refusal(cls, role: str, family: str, settings: ComputeSettings) -> str | None:
+        """Why this device cannot run that stage, or None."""
+        return None
+
+    @property
+    def parts(self) -> list[Self]:
+        """One back end for each device that a decoder's layers are split over."""
+        return [self, *self.further_parts]
+
+    def summary(self) -> str:
+        return f"{self.device}, {self.dtype_name}, {self.threads} thread(s)"
+
+    # Precision
+
+    def auto_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def precision(self) -> str:
+        """The lowest precision of its matrix products, which may be lower than the dtype of its tensors."""
+        return self.dtype_name
+
+    @property
+    def convolution_precision(self) -> str:
+        return self.precision
+
+    # Threads
+
+    def auto_threads(self, core_share: float) -> int:
+        return max(1, round(_physical_cores() * core_share))
+
+    def enter_thread(self) -> None:
+        """Every thread that computes calls this first."""
+        torch.set_num_threads(self.threads)
+        torch.set_grad_enabled(False)
+        self.make_current()
+
+    def make_current(self) -> None:
+        """Makes this the device that the thread's kernels are launched on."""
+
+    def is_lost(self) -> bool:
+        """Called after a failed step: whether the device will fail all further work in this process."""
+        return False
+
+    # Memory
+
+    def upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The tensor on this device, in its own dtype unless one is given."""
+        return tensor.to(self.device, dtype)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """The tensor on this device, in this dtype if it is floating-point."""
+        return self.upload(tensor, self.dtype if tensor.is_floating_point() else None)
+
+    def _place_optional(self, tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else self.place(tensor)
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def reserve_for(self, work: Callable[[], object], times: int = 1) -> None:
+        """Keeps `times` the peak memory of `work` out of the KV cache. A card runs `work` to measure it."""
+
+    def cache_budget(self, weight_bytes: int, one_sequence_bytes: int) -> int:
+        """Bytes for the KV cache on this device. It is called after the weights are loaded."""
+        import psutil  # Only hosts need it.
+
+        # Host memory is shared with everything else, so the cache grows only with the model.
+        wanted = max(_HOST_CACHE_BYTES, weight_bytes, one_sequence_bytes)
+        return min(wanted, psutil.virtual_memory().available // 2)
+
+    def memory_use(self) -> tuple[int, int]:
+        """Bytes of device memory that this process holds, and the device's total. It never blocks."""
+        import psutil
+
+        return psutil.Process().memory_info().rss, psutil.virtual_memory().total
+
+    def release_spare_memory(self) -> None:
+        """Frees memory that the allocator has cached, such as after loading."""
+
+    # Graphs
+
+    @property
+    def fixed_shapes(self) -> bool:
+        """Whether each new shape costs a compilation or a graph. If so, vocoders pad to a few shapes."""
+        return self.device.type != "cpu"
+
+    def bucket(self, size: int) -> int:
+        """The batch size that a decode step is padded to, because replay needs few distinct shapes."""
+        return size
+
+    def table_width(self, blocks: int) -> int:
+        """The width that a block table is padded to, for the same reason."""
+        return blocks
+
+    def capture(self, step: Step) -> Step:
+        """A function that does what `step` does. It may replay a graph for each shape of its arguments.
+
+        They are device tensors and hashable values, nested in tuples, lists, dicts and dataclasses. `step`
+        must not write to them, read a tensor on the host, or upload one. The caller owns the results.
+        """
+        return step
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).strip().splitlines()[0][:120]
+        raise SetupError(
+            f"The device {name} cannot be used ({reason}). Install a build of torch and a driver for it, "
+            "or choose --device cpu."
+        ) from error
+
+
+def _physical_cores() -> int:
+    """Physical cores that this process may run on. A second thread on a core only slows matrix products."""
+    import psutil
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
