@@ -88,15 +88,13 @@ class Gateway:
             with self.shutdown.holding():
                 yield
 
-    @contextlib.asynccontextmanager
-    async def admit(self, call: Call, draws: bool) -> AsyncIterator[None]:
+    def admit(self, call: Call, draws: bool) -> contextlib.AbstractAsyncContextManager[None]:
         """Waits for a slot and holds it. Every operation does this by itself.
 
         A caller enters it first only to delay its own work, such as parsing, until the wait is over.
         """
         queue = self.admission.pictures if draws else self.admission.replies
-        async with contextlib.nullcontext() if call.is_admitted else queue.slot(call):
-            yield
+        return contextlib.nullcontext() if call.is_admitted else queue.slot(call)
 
     def chat(self, start: ChatStart, call: Call) -> Operation[ChatResponse]:
         return self._run(self._chat(start, call), call)

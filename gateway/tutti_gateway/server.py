@@ -48,18 +48,16 @@ async def _run(settings: GatewaySettings) -> None:
 async def serve(gateway: Gateway) -> None:
     """Runs until `gateway.shutdown` has begun, and its drain is over."""
     settings, stages = gateway.settings, gateway.stages
-    tls = load_tls(settings)
+    http_tls, grpc_tls = load_tls(settings)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(rpc.listen(settings.host, settings.port))
         # uvloop does this by itself. Under plain asyncio, a body would follow its headers 40 ms late.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.suppress(AttributeError, OSError):  # Not every system has it.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL_BYTES)
-        grpc_server = rpc.Server(
-            settings.host, _grpc_port(settings), [SERVICE_NAME], "--grpc-port", tls.grpc if tls else None
-        )
+        grpc_server = rpc.Server(settings.host, _grpc_port(settings), [SERVICE_NAME], "--grpc-port", grpc_tls)
         GatewayService(gateway).attach(grpc_server.grpc)
-        http_server = _HttpServer(gateway, tls.http if tls else None)
+        http_server = _HttpServer(gateway, http_tls)
         await stack.enter_async_context(stages.watching())
         await grpc_server.start()
         async with asyncio.TaskGroup() as group:
@@ -95,11 +93,8 @@ def _grpc_port(settings: GatewaySettings) -> int:
 
 
 async def _report_health(stages: Stages, server: rpc.Server) -> None:
-    reported = False
     while True:
-        if (serving := not stages.problem(stages.required)) != reported:
-            await server.set_serving(serving)
-            reported = serving
+        await server.set_serving(not stages.problem(stages.required))
         await asyncio.sleep(_HEALTH_SECONDS)
 
 

@@ -7,7 +7,6 @@ import functools
 import ipaddress
 import os
 import socket
-import ssl
 import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,6 +22,7 @@ _MAX_REDIRECTS = 5
 _TIMEOUT = httpx.Timeout(None, connect=10)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_ssl_context = functools.cache(httpx.create_ssl_context)
 
 
 def decode_base64(text: str, param: str) -> bytes:
@@ -121,7 +121,7 @@ class Fetcher:
     async def _download(self, url: httpx.URL, bytes_left: int) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
             # A proxy would look the name up again, and a reused connection could serve another name.
-            async with httpx.AsyncClient(trust_env=False, verify=_tls()) as client:
+            async with httpx.AsyncClient(trust_env=False, verify=_ssl_context()) as client:
                 response = await self._get(client, url)
                 if not response.has_redirect_location:
                     return await self._body(url, response, bytes_left)
@@ -182,11 +182,6 @@ def _request(url: httpx.URL, address: str) -> httpx.Request:
         headers=headers,
         extensions={"sni_hostname": url.raw_host.decode(), "timeout": _TIMEOUT.as_dict()},
     )
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    return httpx.create_ssl_context()
 
 
 def _refusal(url: str, reason: str) -> InvalidRequestError:

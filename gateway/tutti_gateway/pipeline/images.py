@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from tutti import tensors
-from tutti.errors import InvalidRequestError, TuttiError, UnavailableError
+from tutti.errors import InvalidRequestError
 from tutti.seeds import new_seed
-from tutti.v1.diffusion_pb2 import DrawRequest, DrawResponse, DrawStart
+from tutti.v1.diffusion_pb2 import DrawRequest, DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, GatewayServiceDrawResponse, PictureFile
 from tutti.v1.tensor_pb2 import Frame
 from tutti_gateway.media.image_encoder import check_format, picture_file
@@ -41,7 +41,7 @@ async def draw(
     with contextlib.closing(StageCall(stages, metrics, call, replica, "Draw")) as stage:
         stage.send_all([DrawRequest(start=start)])
         steps = 0
-        while not (response := await _read(stage)).HasField("done"):
+        while not (response := await stage.read()).HasField("done"):
             if response.HasField("progress"):
                 steps = response.progress.steps // (start.count or 1)
                 if response.progress.step:
@@ -54,17 +54,6 @@ async def draw(
                 yield Event(picture=picture)
         stage.finish(response.done)
     yield Event(done=response.done)
-
-
-async def _read(stage: StageCall) -> DrawResponse:
-    try:
-        response: DrawResponse = await stage.read()
-    except TuttiError as error:
-        # The stage cannot use UNAVAILABLE itself, since that would mean that it is down.
-        if error.code == "image_model_unavailable":
-            raise UnavailableError(error.message, code=error.code, stage=error.stage) from None
-        raise
-    return response
 
 
 def _encode(

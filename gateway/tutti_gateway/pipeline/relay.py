@@ -67,7 +67,7 @@ class Relay:
         self._sends_codes = sends_codes
         self._state.set_talker(start, replica.info)
         self.open(replica)
-        self._calls["talker"].begin(self._state.first_messages("talker"))  # `think` or `say` follows.
+        self._calls["talker"].stream.begin(self._state.first_messages("talker"))  # `think` or `say` follows.
 
     def open_code2wav(self, replica: Replica, start: VocodeStart, audio_format: str) -> None:
         self._audio_format, self._state.vocode = audio_format, start
@@ -124,7 +124,7 @@ class Relay:
         await self._emit(ChatResponse(done=self._final_summary()))
 
     def _begin(self, role: str) -> None:
-        self._calls[role].begin(self._state.first_messages(role))
+        self._calls[role].stream.begin(self._state.first_messages(role))
         if _SOURCE[role] in self._dones or _SOURCE[role] not in self._calls:
             self._end_input(role)
 
@@ -173,8 +173,6 @@ class Relay:
                 self._state.histories["thinker"].add(response.frame)
                 request = self._calls["thinker"].stream.frame_as(TalkRequest, response)
                 await self._send("thinker", "talker", request)
-            elif response.HasField("notice"):
-                await self._emit(ChatResponse(notice=response.notice))
         self._end_input("talker")
 
     async def _relay_talker(self) -> None:
@@ -192,8 +190,6 @@ class Relay:
                 self._state.credit = response.credit
                 request = ThinkRequest(credit=response.credit).SerializeToString()
                 await self._send("talker", "thinker", request)
-            elif response.HasField("notice"):
-                await self._emit(ChatResponse(notice=response.notice))
         self._end_input("thinker")
         self._end_input("code2wav")
 
@@ -207,8 +203,6 @@ class Relay:
                 self._count_speech(len(samples) / sample_rate)
                 await self._emit_audio(await asyncio.to_thread(encoder.encode, samples))
                 self._hop("code2wav", "gateway").add(response.ByteSize(), held_since)
-            elif response.HasField("notice"):
-                await self._emit(ChatResponse(notice=response.notice))
         await self._emit_audio(await asyncio.to_thread(encoder.finish))
         if self.summary.audio_seconds:
             self._metrics.real_time_factor.observe(self._server_seconds() / self.summary.audio_seconds)
@@ -232,8 +226,9 @@ class Relay:
             await self._emit(ChatResponse(audio=data[start : start + pieces.PIECE_BYTES]))
 
     async def _read(self, role: str) -> Any:
-        """A stage's next message, or None once it is done."""
-        response = await self._calls[role].read()
+        """A stage's next output, or None once it is done. Its notices go straight to the client."""
+        while (response := await self._calls[role].read()).HasField("notice"):
+            await self._emit(ChatResponse(notice=response.notice))
         if not response.HasField("done"):
             return response
         # A talker may finish before its input does. What is still sent to it is then dropped.
@@ -266,9 +261,9 @@ class Relay:
             stage.close()
 
     async def _deliver(self, source: str, event: ChatResponse) -> None:
-        held_since = time.monotonic()
-        await self._emit(event)
-        self._hop(source, "gateway").add(event.ByteSize(), held_since)
+        size, held_since = event.ByteSize(), time.monotonic()
+        await self._events.put(event, size)
+        self._hop(source, "gateway").add(size, held_since)
 
     async def _emit(self, event: ChatResponse) -> None:
         await self._events.put(event, event.ByteSize())

@@ -4,7 +4,7 @@ Only sampled outputs are kept, which are small: tokens, text and codes. Hidden s
 recomputed.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -30,7 +30,8 @@ class FrameHistory:
         self.restart()
 
     def restart(self) -> None:
-        self.rows = 0
+        # The position that the next frame begins at.
+        self.position = 0
         self.messages = 0
         # The stage has sent only some pieces of its last frame.
         self.is_mid_frame = False
@@ -39,7 +40,7 @@ class FrameHistory:
 
     def add(self, frame: Frame) -> None:
         if not self.is_mid_frame:
-            self.rows += _rows(frame)
+            self.position += _length(frame)
         self.is_mid_frame = frame.continues
         self.messages += 1
         if self.is_kept and self._free_bytes >= 0:
@@ -57,7 +58,7 @@ class FrameHistory:
         return [Frame.FromString(data) for data in self._frames]
 
 
-def _rows(frame: Frame) -> int:
+def _length(frame: Frame) -> int:
     for tensor in frame.tensors.values():
         return tensor.shape[0] if tensor.shape else 0
     return len(frame.text)
@@ -93,8 +94,8 @@ class ResumeState:
         if role == "code2wav":
             return [VocodeRequest(start=self.vocode), *(VocodeRequest(frame=x) for x in codes.frames())]
         first = TalkRequest(start=self.talk)
-        if codes.rows:
-            first.start.resume.position += codes.rows
+        if codes.position:
+            first.start.resume.position += codes.position
             first.start.resume.frames.extend(codes.frames())
         inputs = self.text_frames or self.histories["thinker"].frames()
         return [first, *(TalkRequest(frame=x) for x in inputs)]
@@ -108,34 +109,31 @@ class RepeatFilter:
         # Hashes of the messages that must be equal on every stream, and how many this stream has sent.
         self._expected: list[int] = []
         self._received = 0
-        # The diffusion stage starts again from its first step, with the same seed.
-        self._drawn: set[tuple[str, int]] = set()
-        self._notices: list[Message] = []
-        self._old_notices: list[Message] = []
+        # The other messages that may come again: those seen so far, and those of the earlier streams.
+        self._seen: set[Hashable] = set()
+        self._seen_earlier: set[Hashable] = set()
 
     def restart(self) -> None:
-        self._received, self._old_notices = 0, list(self._notices)
+        self._received, self._seen_earlier = 0, set(self._seen)
 
     def is_new(self, response: Any) -> bool:
         kind = response.WhichOneof("kind")
         if kind in ("accepted", "segment"):
             return self._is_next(hash(response.SerializeToString()))
+        if kind == "notice":
+            return self._is_first(response.SerializeToString())
+        # The diffusion stage starts again from its first step, with the same seed.
         if kind == "progress":
             return self._is_first((kind, response.progress.step))
         if kind == "frame" and self._role == "diffusion":
             return self._is_first((kind, response.frame.position))
-        if kind == "notice":
-            if response in self._old_notices:
-                return False
-            self._notices.append(response)
-        elif kind == "done" and self._received < len(self._expected):
+        if kind == "done" and self._received < len(self._expected):
             raise self._mismatch()
         return True
 
-    def _is_first(self, key: tuple[str, int]) -> bool:
-        is_first = key not in self._drawn
-        self._drawn.add(key)
-        return is_first
+    def _is_first(self, key: Hashable) -> bool:
+        self._seen.add(key)
+        return key not in self._seen_earlier
 
     def _is_next(self, key: int) -> bool:
         self._received += 1

@@ -7,7 +7,6 @@ from google.protobuf.message import Message
 
 from tutti import logs
 from tutti.errors import TuttiError, UnavailableError
-from tutti.v1 import code2wav_pb2, diffusion_pb2, talker_pb2, thinker_pb2
 from tutti.v1.stage_pb2 import StageDone
 from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipeline.call import Call
@@ -16,19 +15,12 @@ from tutti_gateway.pipeline.stage_stream import StageStream
 from tutti_gateway.routing.replica import Replica
 from tutti_gateway.routing.stages import Stages
 
-_SERVICES = {
-    "thinker": thinker_pb2,
-    "talker": talker_pb2,
-    "code2wav": code2wav_pb2,
-    "diffusion": diffusion_pb2,
-}
-
 # The request itself may be what crashes the replicas, so it must not be tried on all of them.
 _MAX_CRASHES = 2
 
 
 class StageCall:
-    """If its replica fails, it opens a stream to another and calls `on_failover`, which must call `begin`.
+    """If its replica fails, it opens a stream to another and calls `on_failover`, which must `begin` it.
 
     The stream opens at once, before `begin`. From then on, a replica that starts to drain waits for it.
     """
@@ -37,9 +29,7 @@ class StageCall:
         self.role = replica.role
         self.hop = Hop(metrics, "gateway", self.role)
         self.on_failover: Callable[[], None] | None = None
-        self._stages, self._metrics, self._call = stages, metrics, call
-        (service,) = _SERVICES[self.role].DESCRIPTOR.services_by_name.values()
-        self._method = service.methods_by_name[method]
+        self._stages, self._metrics, self._call, self._method = stages, metrics, call, method
         self._log_fields = call.stages.setdefault(self.role, {})
         # Kept, since another model may later take over the replica's address.
         self._info = replica.info
@@ -53,12 +43,8 @@ class StageCall:
     def send_all(self, request: Sequence[Message]) -> None:
         """Sends the whole input. After a failover, the same messages are sent again."""
         self.on_failover = lambda: self.send_all(request)
-        self.begin(request)
+        self.stream.begin(request)
         self.stream.end_input()
-
-    def begin(self, messages: Sequence[Message]) -> None:
-        """Sends the start message, and whatever else the stage must have first."""
-        self.stream.begin(messages, self.hop)
 
     async def read(self) -> Any:
         """The next message. Callers stop at `done`, so the end of the stream is an error."""
@@ -111,7 +97,7 @@ class StageCall:
     def _open(self, replica: Replica) -> StageStream:
         self._log_fields["replica"] = replica.address
         replica.record_request(self._call.cache_keys)
-        return StageStream(replica, self._method, self._call)
+        return StageStream(replica, self._method, self._call, self.hop)
 
     def _fail_over(self, error: TuttiError) -> None:
         if not isinstance(error, UnavailableError) or error.code != "stage_unavailable":

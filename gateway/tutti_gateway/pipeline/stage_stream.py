@@ -8,18 +8,11 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor as Method
+from google.protobuf import descriptor_pool
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
-from tutti.errors import (
-    DeadlineError,
-    InvalidRequestError,
-    TuttiError,
-    UnavailableError,
-    from_rpc_error,
-    quoted,
-)
+from tutti.errors import DeadlineError, TuttiError, UnavailableError, from_rpc_error, quoted
 from tutti.pieces import join_frames
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
@@ -27,9 +20,9 @@ from tutti.v1.tensor_pb2 import Frame
 from tutti_gateway.metrics import Hop
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
+from tutti_gateway.pipeline.validation import check_start_size
 from tutti_gateway.routing.replica import Replica
 
-_MAX_MESSAGE_BYTES = 4 << 20
 # The thinker sends text and frames in one stream. Buffering this many bytes of frames for the next stage
 # lets the text run thousands of tokens ahead of the speech.
 _SEND_QUEUE_BYTES = 64 << 20
@@ -42,14 +35,16 @@ _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode
 class StageStream:
     """Writes from its own task, so that a stage that does not read blocks nothing else."""
 
-    def __init__(self, replica: Replica, method: Method, call: Call) -> None:
-        """Calls the method. Nothing is sent before `begin`."""
-        self.replica = replica
+    def __init__(self, replica: Replica, method_name: str, call: Call, hop: Hop) -> None:
+        """Calls a method of the replica's service, such as "Think". Nothing is sent before `begin`."""
+        service = descriptor_pool.Default().FindServiceByName(f"tutti.v1.{replica.role.title()}Service")
+        method = service.methods_by_name[method_name]
+        self.replica, self._hop = replica, hop
         self.was_draining = False
         self._send_queue: ByteQueue[tuple[bytes, Hop, float]] = ByteQueue(_SEND_QUEUE_BYTES)
         self._failure: TuttiError | None = None
         # It passes bytes, not messages, so that a frame can be forwarded without encoding it again.
-        start: Any = replica.channel.stream_stream(f"/{method.containing_service.full_name}/{method.name}")
+        start: Any = replica.channel.stream_stream(f"/{service.full_name}/{method_name}")
         self._parse = GetMessageClass(method.output_type).FromString
         self._last = b""
         self._stream = start(timeout=call.remaining(), metadata=((REQUEST_ID_KEY, call.id),))
@@ -60,10 +55,10 @@ class StageStream:
         self._writer: asyncio.Task[None] | None = None
         replica.open_requests.add(self._fail)
 
-    def begin(self, messages: Sequence[Message], hop: Hop) -> None:
+    def begin(self, messages: Sequence[Message]) -> None:
         """Sends the start message, and whatever else the stage must have first."""
-        _check_size(messages[0])
-        self._writer = asyncio.create_task(self._write(deque(messages), hop))
+        check_start_size(messages[0])
+        self._writer = asyncio.create_task(self._write(deque(messages)))
 
     async def send(self, message: bytes, hop: Hop) -> None:
         """Drops the message if the stage has finished."""
@@ -132,10 +127,10 @@ class StageStream:
         self._failure = error
         self.close()
 
-    async def _write(self, messages: deque[Message], hop: Hop) -> None:
+    async def _write(self, messages: deque[Message]) -> None:
         try:
             while messages:
-                await self._write_one(messages.popleft().SerializeToString(), hop, time.monotonic())
+                await self._write_one(messages.popleft().SerializeToString(), self._hop, time.monotonic())
             async for entry in self._send_queue:
                 await self._write_one(*entry)
             await self._stream.done_writing()
@@ -170,7 +165,9 @@ class StageStream:
             return DeadlineError(f"The deadline passed at the {self.replica}. Allow more time, or ask less.")
         if error.http_status < 500:
             return error
-        return TuttiError(f"The {self.replica} failed: {error.message}", code=error.code)
+        # The stage cannot send UNAVAILABLE for this, since that would mean that it is down.
+        kind = UnavailableError if error.code == "image_model_unavailable" else TuttiError
+        return kind(f"The {self.replica} failed: {error.message}", code=error.code)
 
 
 def _tag(field: int) -> bytes:
@@ -211,13 +208,3 @@ def _record_status(kept: list[grpc.aio.AioRpcError], stream: Any) -> None:
 async def _status_of(stream: Any) -> grpc.aio.AioRpcError:
     code, metadata = await stream.code(), await stream.trailing_metadata()
     return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), metadata, await stream.details())
-
-
-def _check_size(start: Message) -> None:
-    if (size := start.ByteSize()) > _MAX_MESSAGE_BYTES:
-        raise InvalidRequestError(
-            f"The prompt is too long: without its media it has {size} bytes, and the limit is "
-            f"{_MAX_MESSAGE_BYTES}. Shorten it.",
-            param="messages",
-            code="context_length_exceeded",
-        )

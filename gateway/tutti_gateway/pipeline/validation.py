@@ -1,6 +1,8 @@
-"""Request checks that all APIs share. They run before anything is fetched or sent to a stage."""
+"""Request checks that all APIs share. They run before the request is sent to a stage."""
 
 from collections.abc import Iterable
+
+from google.protobuf.message import Message
 
 from tutti.errors import InvalidRequestError, NotFoundError, quoted
 from tutti.pieces import media_of
@@ -9,6 +11,7 @@ from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.stage_pb2 import StageInfo
 
 MAX_SPEECH_CHARACTERS = 100_000
+_MAX_MESSAGE_BYTES = 4 << 20
 
 _MEDIA_NAMES = {
     stage_pb2.MODALITY_AUDIO: "audio",
@@ -40,6 +43,16 @@ def check_prompt(prompt: Prompt, thinker: StageInfo) -> None:
                 param="messages",
                 code="unsupported_modality",
             )
+
+
+def check_start_size(start: Message) -> None:
+    if (size := start.ByteSize()) > _MAX_MESSAGE_BYTES:
+        raise InvalidRequestError(
+            f"The prompt is too long: without its media it has {size} bytes, and the limit is "
+            f"{_MAX_MESSAGE_BYTES}. Shorten it.",
+            param="messages",
+            code="context_length_exceeded",
+        )
 
 
 def check_speech_text(text: str) -> None:

@@ -2,7 +2,6 @@
 
 import ssl
 from pathlib import Path
-from typing import NamedTuple
 
 import grpc
 
@@ -10,15 +9,10 @@ from tutti.errors import SetupError
 from tutti.settings import DoorSettings
 
 
-class Tls(NamedTuple):
-    http: ssl.SSLContext
-    grpc: grpc.ServerCredentials
-
-
-def load_tls(settings: DoorSettings) -> Tls | None:
+def load_tls(settings: DoorSettings) -> tuple[ssl.SSLContext, grpc.ServerCredentials] | tuple[None, None]:
     certfile, keyfile = settings.ssl_certfile, settings.ssl_keyfile or settings.ssl_certfile
     if not keyfile:
-        return None
+        return None, None
     if not certfile:
         raise SetupError("--ssl-keyfile has no effect without a certificate. Give --ssl-certfile too.")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -35,4 +29,4 @@ def load_tls(settings: DoorSettings) -> Tls | None:
         raise SetupError(
             f"Cannot read {error.filename}: {error.strerror}. Correct --ssl-certfile or --ssl-keyfile."
         ) from None
-    return Tls(context, grpc.ssl_server_credentials([pair]))
+    return context, grpc.ssl_server_credentials([pair])

@@ -121,7 +121,7 @@ async def test_one_private_address_of_a_name_is_enough(addresses):
 async def test_https_checks_the_certificate_against_the_name_and_not_the_address(monkeypatch):
     authority, trust = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     authority.configure_trust(trust)
-    monkeypatch.setattr(fetching, "_tls", lambda: trust)
+    monkeypatch.setattr(fetching, "_ssl_context", lambda: trust)
 
     async def download(signer, name):
         signer.issue_cert(name).configure_cert(tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))

@@ -36,7 +36,7 @@ export async function describe() {
   const problems = health.stages.filter((stage) => !infoOf(stage.role)).map((stage) => stage.problem);
   return {
     model: health.model ?? "",
-    // A stage that is down keeps its mode, or a question would be drawn in index of being answered.
+    // A stage that is down keeps its mode, or a question would be drawn instead of being answered.
     modes: Object.keys(MODE_ROLES).filter((mode) => health.stages.some(({ role }) => role === MODE_ROLES[mode])),
     ready: { chat: health.outputs.includes("text"), draw: health.outputs.includes("image") },
     speaks: health.outputs.includes("audio"),
