@@ -11,13 +11,7 @@ from numpy.typing import NDArray
 
 from tutti.errors import InvalidRequestError
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_runtime.media.container import (
-    MAX_HOURS,
-    OPEN_FAILURE_CAUSES,
-    decoded,
-    open_container,
-    read_packets,
-)
+from tutti_runtime.media.container import MAX_HOURS, OPEN_FAILURES, decoded, open_container, read_packets
 
 Samples = NDArray[np.float32]
 
@@ -125,7 +119,7 @@ def _blocks(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
 
 
 def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
-    refusal = _invalid(f"The file is not audio in a known format, {OPEN_FAILURE_CAUSES}. {_REMEDY}")
+    refusal = _invalid(f"The file is not audio in a known format, {OPEN_FAILURES}. {_REMEDY}")
     with open_container(data, refusal) as container:
         if not container.streams.audio:
             raise _invalid(f"The file has no sound track. {_REMEDY}")

@@ -15,7 +15,7 @@ MAX_HOURS = 4
 MAX_FRAME_PIXELS = 8192 * 8192
 _MAX_TRACKS = 64
 # FFmpeg's error does not tell these apart.
-OPEN_FAILURE_CAUSES = f"is damaged, or has over {_MAX_TRACKS} tracks"
+OPEN_FAILURES = f"is damaged, or has over {_MAX_TRACKS} tracks"
 _OPTIONS = {
     # Only formats that hold their own data: a playlist or a concat script would open other files and URLs.
     "format_whitelist": "wav,w64,mp3,flac,ogg,mov,matroska,aac,aiff,caf,au,amr,avi,asf,flv,mpeg,mpegts,gif",

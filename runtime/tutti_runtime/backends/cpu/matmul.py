@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.cpu.torch_backend import narrowest_lossless
+from tutti_runtime.backends.cpu.torch_backend import shrink_exactly
 
 _Format = enum.IntEnum("_Format", "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INT8", start=0)
 _FLOAT_FORMATS = {
@@ -171,11 +171,7 @@ def _packed(kernels: ctypes.CDLL, precision: str, weight: Tensor) -> tuple[int, 
         weight = weight.bfloat16()
         if kernels.multiplies_bfloat16():
             return _Format.BFLOAT16_PAIRS, _in_steps(weight, width, 2), None
-    weight = (
-        narrowest_lossless(weight)
-        if kernels.reads_float16()
-        else narrowest_lossless(weight, (torch.bfloat16,))
-    )
+    weight = shrink_exactly(weight) if kernels.reads_float16() else shrink_exactly(weight, (torch.bfloat16,))
     halves = weight.reshape(-1, 2, width // 2, weight[0].numel())
     order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
     return _FLOAT_FORMATS[weight.dtype], halves.permute(order), None

@@ -31,7 +31,7 @@ class TorchCpuBackend(Backend):
         return torch.from_numpy(data).view(self.dtype).view(shape) if data.size else super().zeros(*shape)
 
     def embedding(self, weight: Tensor) -> Op:
-        table = narrowest_lossless(weight)
+        table = shrink_exactly(weight)
         return lambda ids: F.embedding(ids, table).to(self.dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
@@ -55,7 +55,7 @@ class TorchCpuBackend(Backend):
         )
 
 
-def narrowest_lossless(
+def shrink_exactly(
     weight: Tensor, dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
 ) -> Tensor:
     """The weight in the first of `dtypes` that holds every value exactly, or else in float32."""
@@ -66,7 +66,4 @@ def narrowest_lossless(
 
 
 def _fits_float16(weight: Tensor) -> bool:
-    return (
-        narrowest_lossless(weight).itemsize == 2
-        and weight.abs().max().item() < torch.finfo(torch.float16).max
-    )
+    return shrink_exactly(weight).itemsize == 2 and weight.abs().max().item() < torch.finfo(torch.float16).max

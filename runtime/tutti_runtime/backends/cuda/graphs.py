@@ -10,7 +10,7 @@ from tutti_runtime.backends.graphs import Graphs
 
 
 class CudaGraphs(Graphs):
-    """Graphs update the random generator's tensors, which may be inference tensors: so use that mode."""
+    """Graphs update the random generator's tensors, which may need inference mode to be written."""
 
     def new_graph(self) -> Any:
         return self.module.CUDAGraph()

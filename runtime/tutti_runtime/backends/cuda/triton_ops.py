@@ -52,9 +52,8 @@ class TritonBackend(Backend):
             rows = _MIN_TILE if len(x) <= _MIN_TILE * experts else 64
             # However the rows are routed, each expert has at most one tile that is not full.
             grid = min(len(x), len(x) // rows + experts), _tiles(outputs, sizes["COLUMNS"])
-            self.launch(
-                self._kernels.grouped_product, grid, x.contiguous(), weights, ends, out, ROWS=rows, **sizes
-            )
+            arguments = x.contiguous(), weights, ends, out
+            self.launch(self._kernels.grouped_product, grid, *arguments, ROWS=rows, **sizes)
             return out
 
         return multiply
@@ -70,10 +69,8 @@ class TritonBackend(Backend):
         self, x: Tensor, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float
     ) -> Tensor:
         out, width = x.new_empty(x.shape), x.shape[-1]
-        arguments = x.contiguous(), residual, total, out, weight, eps
-        self.launch(
-            self._kernels.rms_norm, (x.numel() // width,), *arguments, WIDTH=width, PADDED=_padded(width)
-        )
+        grid, arguments = (x.numel() // width,), (x.contiguous(), residual, total, out, weight, eps)
+        self.launch(self._kernels.rms_norm, grid, *arguments, WIDTH=width, PADDED=_padded(width))
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -125,16 +122,8 @@ class TritonBackend(Backend):
             parts = q.new_empty(decodes, heads, splits, size, dtype=torch.float32)
             log_sums = parts.new_empty(decodes, heads, splits)
             run(splits, range(decodes), _padded(group), parts, log_sums)
-            self.launch(
-                self._kernels.merge,
-                (decodes * heads,),
-                parts,
-                log_sums,
-                out,
-                splits,
-                **sizes,
-                MAX_PARTS=_MAX_SPLITS,
-            )
+            arguments = parts, log_sums, out, splits
+            self.launch(self._kernels.merge, (decodes * heads,), *arguments, **sizes, MAX_PARTS=_MAX_SPLITS)
         if plan.chunks:
             queries = max(new for new, _ in plan.chunks) * group
             run(_tiles(queries, tile), range(decodes, len(plan.lengths)), tile, out, None)

@@ -105,7 +105,7 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
         if "transparency" in image.info:
             grey.putalpha(Image.fromarray(values != image.info["transparency"]))
         return grey
-    # 32-bit samples have no agreed range, so take the narrowest_lossless usual one that holds them.
+    # 32-bit samples have no agreed range, so take the shrink_exactly usual one that holds them.
     values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
     peak = float(values.max())
     white = next((level for level in (1, 255, 65535) if peak <= level), peak)

@@ -20,7 +20,7 @@ from tutti_runtime.media.container import (
     DECODER_OPTIONS,
     MAX_FRAME_PIXELS,
     MAX_HOURS,
-    OPEN_FAILURE_CAUSES,
+    OPEN_FAILURES,
     decoded,
     open_container,
     read_packets,
@@ -100,7 +100,7 @@ def probe_video(data: bytes) -> VideoInfo:
 def open_video(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     if not data:
         raise invalid_video(f"The video is empty. {_REMEDY}")
-    refusal = invalid_video(f"The file is not video in a known format, {OPEN_FAILURE_CAUSES}. {_REMEDY}")
+    refusal = invalid_video(f"The file is not video in a known format, {OPEN_FAILURES}. {_REMEDY}")
     with open_container(data, refusal) as container:
         stills = Disposition.attached_pic | Disposition.timed_thumbnails
         stream = next((each for each in container.streams.video if not each.disposition & stills), None)
