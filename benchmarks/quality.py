@@ -17,6 +17,7 @@ from tests.support.engines import LocalThinker
 from tests.support.piper import HIGH, MEDIUM, Reference
 from tutti.bench.prompts import THINGS, natural_prompts
 from tutti.settings import ComputeSettings, ModelSettings, StageSettings
+from tutti.v1.prompt_pb2 import Recording
 from tutti_code2wav.families.piper.vocoder import PiperVocoder
 from tutti_runtime.backends import select_backend
 from tutti_runtime.backends.base import Layout
@@ -85,7 +86,9 @@ def recordings(folder):
 
 def word_error_rate(model, clips):
     said = [text for text, _ in clips]
-    heard = ["".join(segment.text for segment in model.transcribe(samples)) for _, samples in clips]
+    heard = [
+        "".join(segment.text for segment in model.transcribe(samples, Recording())) for _, samples in clips
+    ]
     return 100 * jiwer.wer(
         *([re.sub(r"[^\w\s]", "", text.lower()) for text in side] for side in (said, heard))
     )

@@ -1,1 +1,1 @@
-"""Reading the sound and video files that users give, which more than one stage does."""
+"""Reads users' audio and video files. More than one stage does this."""

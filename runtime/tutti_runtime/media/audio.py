@@ -1,5 +1,6 @@
 """Decodes an audio file's bytes to mono samples."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ Samples = NDArray[np.float32]
 _MIN_RATE, _MAX_RATE = 1_000, 768_000
 # Samples handled at a time. A codec's own frames are so small that Python would be most of the cost.
 _BLOCK = 1 << 15
-# A smaller jump in a track's times is jitter, which silence would turn into a click.
+# A smaller jump in the timestamps is jitter. Filling it with silence would make a click.
 _MIN_GAP_SECONDS = 0.1
 # The power of two channels' difference, divided by that of their sum. For wide stereo it is about 1.
 _OPPOSITE_PHASE_RATIO = 10
@@ -26,6 +27,7 @@ _OPPOSITE_PHASE_RATIO = 10
 _MAX_PACKET_BYTES, _MAX_FLAC_FRAMES = 1 << 18, 64
 _FLAC_SYNC_CODES = (b"\xff\xf8", b"\xff\xf9")
 _REMEDY = "Send a wav, mp3, flac, ogg, m4a or webm file."
+_invalid = functools.partial(InvalidRequestError, code="invalid_audio")
 
 
 class TooLongError(InvalidRequestError):
@@ -46,9 +48,9 @@ class ProbedAudio:
     def seconds_with_gaps(self) -> float:
         return self.seconds + max(0, sum(gap for _, gap in self.gaps))
 
-    def decode(self, rate: int, cancelled: Cancelled = never) -> Samples:
-        blocks = _resampled(_blocks(_frames(self.data, cancelled)), rate)
-        samples = _joined(blocks, round(self.seconds * rate))
+    def decode(self, rate: int, cancelled: Cancelled) -> Samples:
+        blocks = map(_mono, _converted(_frames(self.data, cancelled), frame_size=_BLOCK))
+        samples = _joined(_converted(blocks, layout="mono", rate=rate), round(self.seconds * rate))
         if not len(samples):
             raise _invalid(
                 "The audio has no samples that can be read. Check that the whole recording was sent."
@@ -112,12 +114,6 @@ def _with_gaps(samples: Samples, gaps: list[tuple[int, int]]) -> Samples:
     return timed
 
 
-def _blocks(frames: Iterable[av.AudioFrame]) -> Iterator[av.AudioFrame]:
-    """The sound as mono at its own rate. That and the channels may change in mid-file."""
-    for _, run in itertools.groupby(frames, _shape):
-        yield from map(_mono, _converted(run, av.AudioResampler(format="flt", frame_size=_BLOCK, threads=1)))
-
-
 def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
     refusal = _invalid(f"The file is not audio in a known format, {OPEN_FAILURES}. {_REMEDY}")
     with open_container(data, refusal) as container:
@@ -136,24 +132,22 @@ def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
 def _check_packet(packet: "av.Packet[Any]", codec: str) -> None:
     """PyAV decodes all of a packet at once, before its length can be checked against a limit."""
     too_large = packet.size > _MAX_PACKET_BYTES and not codec.startswith("pcm_")
-    # A dozen bytes of FLAC can be a megabyte of silence.
-    if too_large or (codec == "flac" and _flac_frames(bytes(packet)) > _MAX_FLAC_FRAMES):
+    # A dozen bytes of FLAC can be a megabyte of silence. Counting sync codes gives an upper bound on frames.
+    too_dense = codec == "flac" and sum(map(bytes(packet).count, _FLAC_SYNC_CODES)) > _MAX_FLAC_FRAMES
+    if too_large or too_dense:
         raise _invalid(f"The audio has too much sound in one packet. Encode it again. {_REMEDY}")
 
 
-def _flac_frames(packet: bytes) -> int:
-    """An upper bound on the number of frames in the packet."""
-    return sum(map(packet.count, _FLAC_SYNC_CODES))
+def _converted(frames: Iterable[av.AudioFrame], **target: Any) -> Iterator[av.AudioFrame]:
+    """The frames as float32. Each change of rate, format or channels in the file needs a new resampler."""
+    for _, run in itertools.groupby(frames, lambda x: (x.sample_rate, x.format.name, x.layout.name)):
+        yield from _resampled(run, av.AudioResampler(format="flt", threads=1, **target))
 
 
-def _shape(frame: av.AudioFrame) -> tuple[int, str, str]:
-    return frame.sample_rate, frame.format.name, frame.layout.name
-
-
-def _converted(frames: Iterable[av.AudioFrame], resampler: av.AudioResampler) -> Iterator[av.AudioFrame]:
+def _resampled(frames: Iterable[av.AudioFrame], resampler: av.AudioResampler) -> Iterator[av.AudioFrame]:
     try:
         for frame in frames:
-            frame.pts = None  # A damaged file's times may jump.
+            frame.pts = None  # A damaged file's timestamps may jump.
             yield from resampler.resample(frame)
         yield from resampler.resample(None)
     except av.FFmpegError as error:
@@ -161,7 +155,7 @@ def _converted(frames: Iterable[av.AudioFrame], resampler: av.AudioResampler) ->
 
 
 def _mono(frame: av.AudioFrame) -> av.AudioFrame:
-    # FFmpeg's own downmix needs to know where each loudspeaker stands, which many files do not say.
+    # FFmpeg's own downmix needs the channel layout, which many files do not give.
     channels = frame.layout.nb_channels
     # Cleaned before resampling, which would spread one bad sample over its neighbours.
     packed = np.nan_to_num(frame.to_ndarray(), posinf=0, neginf=0).clip(-1, 1).reshape(-1, channels)
@@ -176,25 +170,15 @@ def _mono(frame: av.AudioFrame) -> av.AudioFrame:
     return mono
 
 
-def _resampled(blocks: Iterable[av.AudioFrame], rate: int) -> Iterator[Samples]:
-    for _, run in itertools.groupby(blocks, _shape):
-        for frame in _converted(run, av.AudioResampler(format="flt", layout="mono", rate=rate, threads=1)):
-            yield np.asarray(frame.to_ndarray()[0], np.float32)
-
-
-def _joined(blocks: Iterable[Samples], length: int) -> Samples:
+def _joined(frames: Iterable[av.AudioFrame], length: int) -> Samples:
     """Fills one array, where `concatenate` would hold a long recording twice."""
     samples = np.empty(length, np.float32)
     filled = 0
-    for block in blocks:
-        fitting = block[: length - filled]
+    for frame in frames:
+        fitting = frame.to_ndarray()[0, : length - filled]
         samples[filled : filled + len(fitting)] = fitting
         filled += len(fitting)
     return samples[:filled]
-
-
-def _invalid(message: str) -> InvalidRequestError:
-    return InvalidRequestError(message, code="invalid_audio")
 
 
 def _too_long(limit: str) -> TooLongError:

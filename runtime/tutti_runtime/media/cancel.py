@@ -1,4 +1,4 @@
-"""How work on another thread learns that nobody is waiting for it."""
+"""Cancellation of work that runs on another thread."""
 
 from collections.abc import Callable
 

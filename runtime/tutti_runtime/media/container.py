@@ -52,5 +52,5 @@ def decoded(stream: Stream, packet: "av.Packet[Any] | None") -> list[Any]:
     """A packet's frames, or for None those that the decoder still holds."""
     try:
         return list(stream.decode(packet))  # type: ignore[attr-defined]
-    except av.FFmpegError:  # The packets after a damaged one may be whole.
+    except av.FFmpegError:  # The packets after a damaged one may be intact.
         return []

@@ -117,7 +117,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """A model with its own audio encoder needs no ASR model: it is prompted for a transcript."""
         start, encoder = self._checked(task_prompts.transcribe(recording)), self._prompts.encoder
-        seconds = (await encoder.encode_audio(await encoder.open(recording.media, is_video=False))).seconds
+        seconds = (await encoder.encode_audio(await encoder.open(recording.media))).seconds
         start.sampling.max_tokens = task_prompts.max_transcript_tokens(seconds)
         async with contextlib.aclosing(self._think(start)) as responses:
             async for response in responses:

@@ -26,7 +26,7 @@ def assert_tone(samples, seconds=1.0, pitch=440, level=0.5, rate=16000):
 
 
 def wav(body, rate=16000, channels=1, bits=16, tag=1, size=None):
-    """A plain header, which says nothing of where the loudspeakers stand."""
+    """A plain header, which has no channel layout."""
     block = channels * bits // 8
     fields = struct.pack("<IHHIIHH", 16, tag, channels, rate, rate * block, block, bits)
     riff, data = (len(body) + 36, len(body)) if size is None else (size, size)

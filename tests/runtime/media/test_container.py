@@ -1,4 +1,4 @@
-"""What an untrusted file can make FFmpeg do: open nothing else, and take no great memory."""
+"""What an untrusted file can make FFmpeg do: open nothing else, and take little memory."""
 
 import io
 import os
@@ -66,7 +66,7 @@ def test_without_the_guard_such_a_list_would_be_followed(watch):
         pytest.skip("This file system keeps no times of reading, so only the refusals show the guard.")
 
 
-def test_a_movie_whose_data_lies_in_another_file_opens_none(watch):
+def test_a_movie_whose_data_is_in_another_file_opens_none(watch):
     """QuickTime's alias: a record of fixed fields, then the path as an extra of type 2."""
     name = str(watch.path).encode()
     alias = bytes(130) + struct.pack(">hh", 1, 1) + bytes(16) + struct.pack(">hh", 2, len(name)) + name

@@ -15,7 +15,7 @@ from tutti_thinker.media.workers import Workers
 
 
 class Transcriber:
-    def __init__(self, name: str, backend: Backend, workers: Workers, full_window: bool = False) -> None:
+    def __init__(self, name: str, backend: Backend, workers: Workers, full_window: bool) -> None:
         self._whisper = Whisper(name, backend, short_windows=not full_window)
         self._workers = workers
 
@@ -23,21 +23,13 @@ class Transcriber:
         """Segments, then `done`. Closing the generator stops the work."""
         clock, cancelled = Clock(), threading.Event()
         clock.mark_input()
-        language = self._whisper.language_code(recording.language)
+        language = self._whisper.tokenizer.language_code(recording.language)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(cancelled.set)
             decoding = self._workers.decoded(recording.media.data, cancelled.is_set)
             samples = await stack.enter_async_context(decoding)
             clock.mark_work()
-            segments = self._whisper.transcribe(
-                samples,
-                language=language,
-                prompt=recording.prompt,
-                temperature=recording.temperature,
-                seed=recording.seed,
-                timestamps=recording.timestamps,
-                cancelled=cancelled.is_set,
-            )
+            segments = self._whisper.transcribe(samples, recording, cancelled.is_set)
             async for segment in self._workers.each(segments):
                 clock.mark_output()
                 language = language or segment.language

@@ -11,10 +11,11 @@ from transformers.models.whisper.feature_extraction_whisper import WhisperFeatur
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.seeds import generator
+from tutti.v1.prompt_pb2 import Recording
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
-from tutti_runtime.media.cancel import Cancelled, CancelledError, never
+from tutti_runtime.media.cancel import Cancelled, never
 from tutti_thinker.asr.pauses import loud_span, quietest
 from tutti_thinker.asr.whisper_decode import DecodingOptions, DecodingResult, Window, repeating_tail
 from tutti_thinker.asr.whisper_model import WhisperModel
@@ -64,7 +65,7 @@ class Whisper:
                 "Give --asr-model one such as openai/whisper-base."
             )
         try:
-            self._tokenizer = WhisperTokenizer(files, config)
+            self.tokenizer = WhisperTokenizer(files, config)
             self._model = WhisperModel(config, Checkpoint(files), backend)
         except KeyError as error:
             raise SetupError(f"The files of {name} lack the setting {error}. Download it again.") from error
@@ -73,34 +74,20 @@ class Whisper:
         # The first pass over each shape is slow, and most questions use this one.
         self._window(np.zeros(SAMPLE_RATE, np.float32), _SHORT_WINDOWS[0], DecodingOptions())
 
-    def language_code(self, language: str) -> str:
-        """Whisper's code for a language given as "en", "en-US" or "English". Refuses an unknown one."""
-        return self._tokenizer.language_code(language)
-
     def transcribe(
-        self,
-        samples: Samples,
-        *,
-        language: str = "",
-        prompt: str = "",
-        temperature: float = 0.0,
-        seed: int = 0,
-        timestamps: bool = False,
-        cancelled: Cancelled = never,
+        self, samples: Samples, request: Recording, cancelled: Cancelled = never
     ) -> Iterator[Segment]:
-        """Transcribes mono 16 kHz samples, a window at a time. Ends silently once `cancelled` is true."""
+        """Transcribes mono 16 kHz samples, a window at a time. `request` gives only the options."""
         # In a longer recording Whisper may stop before the end of a window, and timestamps show where.
-        timed = timestamps or len(samples) > _SHORT_WINDOWS[-1]
-        code, prompt_tokens = self.language_code(language), self._tokenizer.prompt_tokens(prompt)
-        options = DecodingOptions(code, prompt_tokens, timed, temperature, cancelled)
+        timed = request.timestamps or len(samples) > _SHORT_WINDOWS[-1]
+        language = self.tokenizer.language_code(request.language)
+        prompt_tokens = self.tokenizer.prompt_tokens(request.prompt)
+        options = DecodingOptions(language, prompt_tokens, timed, request.temperature, cancelled)
         first = True
-        try:
-            for segments in self._transcribe_windows(samples, options, seed):
-                for segment in segments if timestamps else [_merged(segments)]:
-                    yield replace(segment, text=segment.text.lstrip()) if first else segment
-                    first = False
-        except CancelledError:
-            return
+        for segments in self._transcribe_windows(samples, options, request.seed):
+            for segment in segments if request.timestamps else [_merged(segments)]:
+                yield replace(segment, text=segment.text.lstrip()) if first else segment
+                first = False
 
     def _transcribe_windows(
         self, samples: Samples, options: DecodingOptions, seed: int
@@ -137,7 +124,7 @@ class Whisper:
 
     def _window(self, audio: Samples, size: int, options: DecodingOptions) -> Window:
         features = self._extractor(audio, sampling_rate=SAMPLE_RATE, max_length=size)["input_features"][0]
-        return Window(self._model, self._tokenizer, torch.from_numpy(features), audio, options)
+        return Window(self._model, self.tokenizer, torch.from_numpy(features), audio, options)
 
     def _decode_with_fallback(
         self, window: Window, temperature: float, rng: Generator
@@ -145,8 +132,8 @@ class Whisper:
         """Retries a loop at a higher temperature. People repeat words too, so only an endless one counts."""
         for increment in _TEMPERATURE_INCREMENTS:
             result = window.decode(temperature + increment, rng)
-            words = [i for i, token in enumerate(result.tokens) if token < self._tokenizer.end]
-            looped = 0 if result.ended else repeating_tail(self._tokenizer.text_tokens(result.tokens))
+            words = [i for i, token in enumerate(result.tokens) if token < self.tokenizer.end]
+            looped = 0 if result.ended else repeating_tail(self.tokenizer.text_tokens(result.tokens))
             score = window.no_speech_prob - result.avg_logprob
             if window.no_speech_prob > _MAX_NO_SPEECH_PROB and (looped or score > _MAX_HALLUCINATION_SCORE):
                 return None
@@ -156,7 +143,7 @@ class Whisper:
 
     def _segments(self, result: DecodingResult, audio: Samples) -> tuple[list[Segment], int]:
         """The result's segments, and how many of the samples they cover."""
-        tokenizer, seconds = self._tokenizer, len(audio) / SAMPLE_RATE
+        tokenizer, seconds = self.tokenizer, len(audio) / SAMPLE_RATE
         segments: list[Segment] = []
         start, words = 0.0, []
         for token in result.tokens:

@@ -62,7 +62,7 @@ class Window:
         self._seconds = len(audio) / SAMPLE_RATE
         self._onset = loud_span(audio)[0] / SAMPLE_RATE
         self._options = options
-        stop_if(self._options.cancelled)
+        stop_if(options.cancelled)
         self._state = model.decoder.start(model.encoder(features))
         start_logits = self._feed([tokenizer.start])
         self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))

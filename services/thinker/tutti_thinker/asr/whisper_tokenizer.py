@@ -47,7 +47,7 @@ class WhisperTokenizer:
         self._max_prompt: int = config["max_target_positions"] // 2 - 1
 
     def language_code(self, language: str) -> str:
-        """Whisper's code for "en", "en-US" or "English". Empty stays empty."""
+        """Whisper's code for "en", "en-US" or "English". Empty stays empty, and an unknown one is refused."""
         name = language.strip().lower()
         if not name:
             return ""

@@ -9,5 +9,4 @@ from tutti_thinker.family import ThinkerFamily
 class DenseThinker(ThinkerFamily):
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
         kind = config["model_type"]
-        sizes = DecoderConfig.read(config, qkv_bias=kind == "qwen2", qk_norm=kind == "qwen3")
-        return sizes, None
+        return DecoderConfig.read(config, qkv_bias=kind == "qwen2", qk_norm=kind == "qwen3"), None

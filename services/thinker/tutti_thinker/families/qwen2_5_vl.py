@@ -14,8 +14,7 @@ from tutti_thinker.prompt.layout import Timeline, marker_ids
 
 class QwenVlThinker(ThinkerFamily):
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
-        sizes = DecoderConfig.read(config.get("text_config") or config, qkv_bias=True)
-        return sizes, None
+        return DecoderConfig.read(config.get("text_config") or config, qkv_bias=True), None
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
         kind, vision = Qwen2_5_VisionTransformerPretrainedModel, config["vision_config"]

@@ -1,13 +1,10 @@
 """Builds one of transformers' encoders on a back end, with a checkpoint's weights."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.hf_modules import load_module
-
-if TYPE_CHECKING:
-    pass
 
 
 def load_encoder(

@@ -19,10 +19,6 @@ Size = tuple[int, int]  # Height, width.
 # Twice the largest default of any checkpoint, and over 32,000 tokens.
 MAX_RESIZED_PIXELS = 1 << 25
 MAX_ASPECT = 200
-# transformers' defaults, for a preprocessor config that does not set these.
-_MEAN = (0.48145466, 0.4578275, 0.40821073)
-_STD = (0.26862954, 0.26130258, 0.27577711)
-_MIN_PIXELS, _MAX_PIXELS = 56 * 56, 28 * 28 * 1280
 
 
 @dataclass(frozen=True)
@@ -43,14 +39,15 @@ class Plan:
 class VisionSpec:
     """A patch is `temporal` frames of `patch` × `patch` pixels, and `merge` × `merge` patches are a token."""
 
+    # The defaults are transformers', for a preprocessor config that leaves a field out.
     patch: int = 14
     merge: int = 2
     temporal: int = 2
-    mean: tuple[float, ...] = _MEAN
-    std: tuple[float, ...] = _STD
+    mean: tuple[float, ...] = (0.48145466, 0.4578275, 0.40821073)
+    std: tuple[float, ...] = (0.26862954, 0.26130258, 0.27577711)
     # For pictures. Video has its own.
-    min_pixels: int = _MIN_PIXELS
-    max_pixels: int = _MAX_PIXELS
+    min_pixels: int = 56 * 56
+    max_pixels: int = 28 * 28 * 1280
 
     @classmethod
     def read(cls, files: ModelFiles) -> "VisionSpec":
@@ -72,10 +69,10 @@ class VisionSpec:
             patch=config["patch_size"],
             merge=config.get("merge_size", cls.merge),
             temporal=config.get("temporal_patch_size", cls.temporal),
-            mean=tuple(config.get("image_mean", _MEAN)),
-            std=tuple(config.get("image_std", _STD)),
-            min_pixels=bound("min_pixels", "shortest_edge", _MIN_PIXELS),
-            max_pixels=bound("max_pixels", "longest_edge", _MAX_PIXELS),
+            mean=tuple(config.get("image_mean", cls.mean)),
+            std=tuple(config.get("image_std", cls.std)),
+            min_pixels=bound("min_pixels", "shortest_edge", cls.min_pixels),
+            max_pixels=bound("max_pixels", "longest_edge", cls.max_pixels),
         )
 
     @property

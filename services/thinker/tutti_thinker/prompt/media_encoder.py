@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, MediaOptions, Recording
-from tutti.v1.stage_pb2 import MODALITY_AUDIO
+from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_VIDEO
 from tutti_runtime.media.cancel import Cancelled
 from tutti_thinker.asr.transcriber import Transcriber
 from tutti_thinker.media import SAMPLE_RATE
@@ -55,7 +55,7 @@ class MediaEncoder:
     cache: MediaCache
     max_tokens: int
 
-    async def open(self, media: Media, *, is_video: bool) -> MediaFile:
+    async def open(self, media: Media) -> MediaFile:
         data = media.data
         if media.modality == MODALITY_AUDIO and await asyncio.to_thread(is_truncated, data):
             raise InvalidRequestError(
@@ -67,7 +67,7 @@ class MediaEncoder:
         async def probe(_: Cancelled) -> VideoInfo:
             return await self.workers.run(lambda: probe_video(data))
 
-        info = await self.cache.get((digest, "header"), probe) if is_video else None
+        info = await self.cache.get((digest, "header"), probe) if media.modality == MODALITY_VIDEO else None
         return MediaFile(data, digest, media.options, info)
 
     async def transcript(self, file: MediaFile) -> str:

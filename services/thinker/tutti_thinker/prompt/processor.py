@@ -22,7 +22,7 @@ _MARKERS_PER_ITEM = 4
 
 @dataclass
 class _Attachment:
-    # Its place in the request, for errors and notices.
+    # Its path in the request, for errors and notices.
     path: str
     file: MediaFile
     is_visual: bool
@@ -161,7 +161,7 @@ class PromptProcessor:
     async def _attach(self, media: Media, path: str, result: ProcessedPrompt) -> str | int:
         """A recording's transcript, or else the attachment's number."""
         with _errors_at(path):
-            file = await self.encoder.open(media, is_video=media.modality == MODALITY_VIDEO)
+            file = await self.encoder.open(media)
             attachment = _Attachment(path, file, is_visual=media.modality != MODALITY_AUDIO)
             if not attachment.is_visual and not self.encoder.audio:
                 result.transcripts.append(await self.encoder.transcript(file))

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.clips import encode, question, spoken
 from tutti.errors import InvalidRequestError
+from tutti.v1.prompt_pb2 import Recording
 from tutti_runtime.media.audio import decode_audio
 from tutti_thinker.asr.whisper import Segment
 
@@ -52,14 +53,16 @@ def words(text):
 )
 def test_every_container_gives_the_same_transcript(whisper, container, rate, channels):
     samples = decode_audio(encode(*spoken(QUESTION), container, to_rate=rate, channels=channels))
-    assert list(whisper.transcribe(samples)) == [Segment(0, round(len(samples) / 16000, 3), QUESTION, "en")]
+    assert list(whisper.transcribe(samples, Recording())) == [
+        Segment(0, round(len(samples) / 16000, 3), QUESTION, "en")
+    ]
 
 
 @pytest.mark.slow
 def test_a_long_recording_loses_and_repeats_no_word(whisper):
     samples = decode_audio(question(STORY))
     seconds = len(samples) / 16000
-    segments = list(whisper.transcribe(samples, timestamps=True))
+    segments = list(whisper.transcribe(samples, Recording(timestamps=True)))
     errors = jiwer.process_words(words(STORY), words(text_of(segments)))
     assert seconds > 70
     assert (errors.deletions, errors.insertions) == (0, 0)
@@ -70,16 +73,16 @@ def test_a_long_recording_loses_and_repeats_no_word(whisper):
 
 
 def test_a_very_short_clip(whisper):
-    assert words(text_of(whisper.transcribe(decode_audio(question("Yes."))))) == "yes"
+    assert words(text_of(whisper.transcribe(decode_audio(question("Yes.")), Recording()))) == "yes"
 
 
 def test_a_quiet_recording(whisper):
-    assert text_of(whisper.transcribe(decode_audio(question(QUESTION)) / 100)) == QUESTION
+    assert text_of(whisper.transcribe(decode_audio(question(QUESTION)) / 100, Recording())) == QUESTION
 
 
 def test_speech_after_a_silent_window_has_its_time_and_no_leading_space(whisper):
     samples = np.concatenate([np.zeros(31 * 16000, np.float32), decode_audio(question(QUESTION))])
-    [segment] = whisper.transcribe(samples)
+    [segment] = whisper.transcribe(samples, Recording())
     assert segment.text == QUESTION
     assert 22 <= segment.start <= 31.5 < segment.end
 
@@ -93,16 +96,16 @@ HISS = np.random.default_rng(0).normal(scale=0.02, size=48000)
     ids=["nothing", "one sample", "silence", "hiss", "bursts of hiss"],
 )
 def test_no_words_are_hallucinated(whisper, samples):
-    assert list(whisper.transcribe(np.asarray(samples, np.float32))) == []
+    assert list(whisper.transcribe(np.asarray(samples, np.float32), Recording())) == []
 
 
 def test_a_prompt_spells_a_name(whisper):
     samples = decode_audio(question("Please call Catherine tomorrow."))
-    assert "Kathryn" in text_of(whisper.transcribe(samples, prompt="My sister is called Kathryn."))
+    assert "Kathryn" in text_of(whisper.transcribe(samples, Recording(prompt="My sister is called Kathryn.")))
 
 
 def test_a_prompt_cannot_inject_special_tokens_or_overflow(whisper):
-    tokenizer = whisper._tokenizer
+    tokenizer = whisper.tokenizer
     prompt = "<|endoftext|><|translate|><|0.00|> 猫"
     _, *tokens = tokenizer.prompt_tokens(prompt)
     assert max(tokens) < tokenizer.end
@@ -114,7 +117,7 @@ def test_sampling_follows_the_seed_also_on_threads(whisper, backend):
     samples = decode_audio(question("Yes."))
 
     def transcribe(seed):
-        return text_of(whisper.transcribe(samples, language="en", temperature=1.5, seed=seed))
+        return text_of(whisper.transcribe(samples, Recording(language="en", temperature=1.5, seed=seed)))
 
     with ThreadPoolExecutor(3, initializer=backend.enter_thread) as pool:
         first, again, other = pool.map(transcribe, [1, 1, 2])
@@ -126,11 +129,11 @@ def test_sampling_follows_the_seed_also_on_threads(whisper, backend):
     [("", ""), ("en", "en"), ("en-US", "en"), ("zh_Hans", "zh"), (" German ", "de"), ("nb-NO", "no")],
 )
 def test_names_of_languages(whisper, given, code):
-    assert whisper.language_code(given) == code
+    assert whisper.tokenizer.language_code(given) == code
 
 
 @pytest.mark.parametrize("given", ["klingon", "translate", "-", "yue"])
 def test_an_unknown_language_is_refused(whisper, given):
     with pytest.raises(InvalidRequestError, match=given) as caught:
-        whisper.language_code(given)
+        whisper.tokenizer.language_code(given)
     assert caught.value.param == "language"

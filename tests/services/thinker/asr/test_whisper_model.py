@@ -65,7 +65,7 @@ def test_greedy_tokens(whisper, reference, processor, language, prompt, timestam
         force_unique_generate_call=True,
         max_new_tokens=30,
     )[0].tolist()
-    tokenizer = whisper._tokenizer
+    tokenizer = whisper.tokenizer
     options = DecodingOptions(language, tokenizer.prompt_tokens(prompt), timestamps)
     tokens = whisper._window(samples, FULL, options).decode(0, None).tokens
     opening = [*options.prompt_tokens, tokenizer.start, *tokenizer.task_tokens(language, timestamps)]
@@ -124,7 +124,11 @@ def test_large_v3s_layout_with_128_mels_and_one_more_language(backend, special, 
     model = save_tiny(tmp_path, 128, special | {"<|yue|>": cantonese})
     whisper = Whisper(str(tmp_path), backend)
     assert_same_numbers(whisper, model, torch.randn(1, 128, 3000), list(range(100, 108)))
-    assert whisper._tokenizer.task_tokens(whisper.language_code("Cantonese"), False) == [50358, 50360, 50364]
+    assert whisper.tokenizer.task_tokens(whisper.tokenizer.language_code("Cantonese"), False) == [
+        50358,
+        50360,
+        50364,
+    ]
 
 
 def test_an_english_only_checkpoint(backend, special, tmp_path):
@@ -138,7 +142,7 @@ def test_an_english_only_checkpoint(backend, special, tmp_path):
         np.testing.assert_allclose(window._prefill(), expected.detach(), atol=2e-3)
         assert window.language == "en"
     with pytest.raises(InvalidRequestError, match="cannot hear the language 'de'"):
-        whisper.language_code("de")
+        whisper.tokenizer.language_code("de")
 
 
 def test_another_kind_of_model_is_refused(backend, tmp_path):

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from tutti.v1.prompt_pb2 import Recording
+from tutti_runtime.media.cancel import CancelledError
 from tutti_thinker.asr.pauses import quietest
 from tutti_thinker.asr.whisper import Segment
 from tutti_thinker.asr.whisper_decode import repeating_tail
@@ -57,7 +59,7 @@ def says(*parts, logit=50, language_logit=50):
 def scripted(whisper):
     def make(*scripts, language="en"):
         made = copy.copy(whisper)
-        made._model = Scripted(whisper._tokenizer, scripts, language)
+        made._model = Scripted(whisper.tokenizer, scripts, language)
         return made, made._model
 
     return make
@@ -78,7 +80,7 @@ def texts(segments):
 @pytest.mark.parametrize(("seconds", "window"), [(1, 8), (6, 8), (8, 10), (9, 15), (18, 20), (19, 30)])
 def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
     whisper, model = scripted(says(" Hello."))
-    assert texts(whisper.transcribe(syllables(seconds))) == ["Hello."]
+    assert texts(whisper.transcribe(syllables(seconds), Recording())) == ["Hello."]
     assert model.windows == [window]
 
 
@@ -89,25 +91,25 @@ def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
 )
 def test_a_poor_result_on_a_short_window_is_retried_on_the_full_one(scripted, short):
     whisper, model = scripted(short, says(" Hello."))
-    assert texts(whisper.transcribe(syllables(2))) == ["Hello."]
+    assert texts(whisper.transcribe(syllables(2), Recording())) == ["Hello."]
     assert model.windows == [8, 30]
 
 
 def test_a_speaker_may_repeat_a_phrase(scripted):
     twice = says(" Who is it? Who is it?")
     whisper, _ = scripted(twice, twice)
-    assert texts(whisper.transcribe(syllables(2))) == ["Who is it? Who is it?"]
+    assert texts(whisper.transcribe(syllables(2), Recording())) == ["Who is it? Who is it?"]
 
 
 def test_an_endless_loop_is_cut_to_one_repetition(scripted):
     endless = says(" Well," + " who is it?" * 100)
     whisper, _ = scripted(endless, endless)
-    assert texts(whisper.transcribe(syllables(1))) == ["Well, who is it?"]
+    assert texts(whisper.transcribe(syllables(1), Recording())) == ["Well, who is it?"]
 
 
 def test_windows_meet_in_a_pause_and_are_transcribed_only_when_asked_for(scripted):
     whisper, model = scripted(says(0, " One.", 9, 9, " Two.", 26), says(0, " Three.", 5))
-    segments = whisper.transcribe(syllables(31, pause_at=26))
+    segments = whisper.transcribe(syllables(31, pause_at=26), Recording())
     first = next(segments)
     assert (first.text, model.windows) == ("One. Two.", [30])
     [second] = segments
@@ -117,14 +119,14 @@ def test_windows_meet_in_a_pause_and_are_transcribed_only_when_asked_for(scripte
 
 def test_what_whisper_left_out_of_a_window_is_transcribed_again(scripted):
     whisper, _ = scripted(says(0, " One.", 12), says(0, " Two.", 13))
-    one, two = whisper.transcribe(syllables(25, pause_at=12.2), timestamps=True)
+    one, two = whisper.transcribe(syllables(25, pause_at=12.2), Recording(timestamps=True))
     assert (one.text, two.text) == ("One.", " Two.")
     assert one.end == two.start == pytest.approx(12.2, abs=0.15)
 
 
 def test_chinese_is_detected_and_gets_no_spaces(scripted):
     whisper, _ = scripted(says(0, "你好。", 1, 1, "天空是蓝色的", 2), language="zh")
-    segments = list(whisper.transcribe(syllables(2), timestamps=True))
+    segments = list(whisper.transcribe(syllables(2), Recording(timestamps=True)))
     assert segments == [
         Segment(0, 1, "你好。", "zh"),
         Segment(1, 2, "天空是蓝色的", "zh"),
@@ -134,7 +136,8 @@ def test_chinese_is_detected_and_gets_no_spaces(scripted):
 @pytest.mark.parametrize("steps", [0, 1, 4])
 def test_cancelling_stops_at_the_next_step(scripted, steps):
     whisper, model = scripted(says(" One two three four five six."))
-    assert list(whisper.transcribe(syllables(2), cancelled=lambda: model.steps >= steps)) == []
+    with pytest.raises(CancelledError):
+        next(whisper.transcribe(syllables(2), Recording(), cancelled=lambda: model.steps >= steps))
     assert (model.steps, len(model.windows)) == (steps, min(steps, 1))
 
 

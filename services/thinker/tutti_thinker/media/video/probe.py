@@ -34,7 +34,8 @@ MAX_FRAMES = MAX_HOURS * 3600 * 120
 _CODE = "invalid_video"
 invalid_video = functools.partial(InvalidRequestError, code=_CODE)
 _REMEDY = "Send an mp4, mov, webm, mkv, avi or GIF file."
-_TRUNCATED = "The video is truncated: it ends in the middle of its data. Check that the whole file was sent."
+_RESEND = "Check that the whole file was sent."
+_TRUNCATED = f"The video is truncated: it ends in the middle of its data. {_RESEND}"
 # These store the order of decoding, from which FFmpeg can only guess when each frame is shown.
 _GUESSED_TIMES = ("avi", "asf", "mpeg")
 _NO_TIME = -(1 << 62)
@@ -79,7 +80,9 @@ def probe_video(data: bytes) -> VideoInfo:
     if is_truncated(data):
         raise invalid_video(_TRUNCATED)
     with open_video(data) as (container, stream):
-        first = _first_frame(container, stream)
+        # PyAV tells a video's rotation only through its frames.
+        if (first := next(all_frames(container, stream), None)) is None:
+            raise invalid_video(f"The video has no frame that can be decoded. {_RESEND}")
         swap, flips = _orientation(first)
         size = first.height, max(1, round(first.width * (stream.sample_aspect_ratio or 1)))
         has_sound = bool(container.streams.audio)
@@ -117,13 +120,6 @@ def open_video(data: bytes) -> Iterator[tuple[InputContainer, av.VideoStream]]:
 def all_frames(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     for packet in itertools.chain(read_packets(container, stream), [None]):
         yield from decoded(stream, packet)
-
-
-def _first_frame(container: InputContainer, stream: av.VideoStream) -> av.VideoFrame:
-    """PyAV tells a video's rotation only through its frames."""
-    for frame in all_frames(container, stream):
-        return frame
-    raise invalid_video("The video has no frame that can be decoded. Check that the whole file was sent.")
 
 
 def _orientation(frame: av.VideoFrame) -> tuple[bool, tuple[int, ...]]:
