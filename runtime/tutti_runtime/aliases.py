@@ -64,9 +64,22 @@ RENAMED = {
     "tutti_talker.families.qwen2_5_omni:Qwen25Speech": (
         "tutti_talker.families.qwen2_5_omni:Qwen25SpeechRequest"
     ),
+    "tutti_talker.families.minimind_o:MiniMindTalker": (
+        "tutti_talker.families.minimind_o.talker:MiniMindTalker"
+    ),
+    "tutti_talker.families.piper:PiperTalker": "tutti_talker.families.piper.talker:PiperTalker",
+    "tutti_talker.families.qwen3_omni:Qwen3OmniTalker": (
+        "tutti_talker.families.qwen3_omni.talker:Qwen3OmniTalker"
+    ),
     "tutti_talker.network:Profile": "tutti_talker.autoregressive.network:TalkerSpec",
     "tutti_talker.speech:Speech": "tutti_talker.autoregressive.speech_request:SpeechRequest",
+    # Code2wav
+    "tutti_code2wav.families.piper:PiperVocoder": "tutti_code2wav.families.piper.vocoder:PiperVocoder",
+    "tutti_code2wav.families.qwen2_5_omni:Qwen25OmniVocoder": (
+        "tutti_code2wav.families.qwen2_5_omni.vocoder:Qwen25OmniVocoder"
+    ),
     # Diffusion
+    "tutti_diffusion.families.qwen_image:QwenImage": "tutti_diffusion.families.qwen_image.pipeline:QwenImage",
     "tutti_diffusion.families.stock:StockPipeline": "tutti_diffusion.families.generic:GenericPipeline",
     "tutti_diffusion.order:Abilities": "tutti_diffusion.request:Capabilities",
     "tutti_diffusion.qwen_prompts:MAX_ROWS": "tutti_diffusion.families.qwen_image.prompt_encoder:MAX_TOKENS",
