@@ -1,6 +1,5 @@
 """Code2wav's gRPC service."""
 
-import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from tutti.pieces import PIECE_BYTES
 from tutti.seeds import seed_of
 from tutti.v1 import code2wav_pb2_grpc
 from tutti.v1.code2wav_pb2 import Samples, VocodeAccepted, VocodeRequest, VocodeResponse, VocodeStart
-from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, StageDone, StageInfo, StageLoad
+from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, StageInfo, StageLoad
 from tutti_code2wav.family import Chunk, VocoderFamily, VocoderStream
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage import unused_sampling
@@ -56,24 +55,17 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
 
     async def Vocode(self, requests: AsyncIterator[VocodeRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
-            start = self._checked(await rpc.read_start(requests, VocodeStart))
+            start = await rpc.read_start(requests, VocodeStart)
+            sampling.check(start.sampling)
+            start.sampling.seed = seed_of(start.sampling)
+            start.voice = choose_voice(start.voice, self.info.voices)
             notices = unused_sampling.review(start.sampling, "The vocoder")
             stream = self._family.open(start)
             await context.write(VocodeResponse(accepted=VocodeAccepted(sample_rate=stream.sample_rate)))
             for notice in notices:
                 await context.write(VocodeResponse(notice=notice))
-            reply = _Reply(start, stream, self._worker)
             messages = read_rows(rpc.read_each(requests, "frame"), self.info.takes)
-            async with contextlib.aclosing(reply.audio(messages)) as audio:
-                async for samples in audio:
-                    await context.write(VocodeResponse(audio=samples))
-            await context.write(VocodeResponse(done=reply.done()))
-
-    def _checked(self, start: VocodeStart) -> VocodeStart:
-        sampling.check(start.sampling)
-        start.sampling.seed = seed_of(start.sampling)
-        start.voice = choose_voice(start.voice, self.info.voices)
-        return start
+            await rpc.write_all(context, _Reply(start, stream, self._worker).responses(messages))
 
     def _decode(self, jobs: list[Any]) -> list[tensors.Array]:
         size = next(size for size in self._batch_sizes if size >= len(jobs))
@@ -109,24 +101,22 @@ class _Reply:
         self._max_frames = start.sampling.max_tokens or None
         self._clock = Clock()
         self._frames = 0
-        self._position = 0
         self._reason = FINISH_REASON_STOP
 
-    async def audio(self, messages: AsyncIterator[Rows]) -> AsyncGenerator[Samples, None]:
+    async def responses(self, messages: AsyncIterator[Rows]) -> AsyncGenerator[VocodeResponse, None]:
+        position = 0
         async for chunk in self._chunks(messages):
             length = chunk.skippable_samples
-            if length is not None and self._position + length <= self._resume:
-                self._position += length
+            if length is not None and position + length <= self._resume:
+                position += length
                 continue
             samples = await self._worker.run(chunk.job, self._clock, chunk.group)
-            for first in range(max(0, self._resume - self._position), len(samples), _PIECE_SAMPLES):
+            for first in range(max(0, self._resume - position), len(samples), _PIECE_SAMPLES):
                 piece = samples[first : first + _PIECE_SAMPLES]
                 self._clock.mark_output(len(piece) / self._stream.sample_rate)
-                yield Samples(position=self._position + first, samples=tensors.encode(piece))
-            self._position += len(samples)
-
-    def done(self) -> StageDone:
-        return self._clock.done(self._frames, self._reason)
+                yield VocodeResponse(audio=Samples(position=position + first, samples=tensors.encode(piece)))
+            position += len(samples)
+        yield VocodeResponse(done=self._clock.done(self._frames, self._reason))
 
     async def _chunks(self, messages: AsyncIterator[Rows]) -> AsyncIterator[Chunk[Any]]:
         async for message in messages:

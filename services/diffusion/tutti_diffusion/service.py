@@ -145,9 +145,8 @@ async def _draw(loop: StepLoop, start: DrawStart) -> AsyncGenerator[DrawResponse
                 case Finished(number, pixels):
                     remaining -= 1
                     clock.mark_output()
-                    for piece in split_frame(
-                        Frame(position=number, tensors={"pixels": tensors.encode(pixels)})
-                    ):
+                    frame = Frame(position=number, tensors={"pixels": tensors.encode(pixels)})
+                    for piece in split_frame(frame):
                         yield DrawResponse(frame=piece)
                 case Notice() as notice:
                     yield DrawResponse(notice=notice)

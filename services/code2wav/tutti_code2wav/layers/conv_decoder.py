@@ -100,8 +100,7 @@ class ConvDecoder:
         for step in self._steps:
             inputs = [values[name] if name in values else fixed[name] for name in step.inputs]
             if step.reach:
-                pad = span.repeat_ends if step.repeats_ends else span.zero_padding
-                inputs[0] = pad(inputs[0], self._scales[step.inputs[0]])
+                inputs[0] = span.pad(inputs[0], self._scales[step.inputs[0]], step.repeats_ends)
             output = step.run(*inputs)
             values = {name: value for name, value in values.items() if self._last_reader[name] is not step}
             if not values:
@@ -121,15 +120,12 @@ class _Span:
         self._first, self._end = 0, shape.frames
         self._padding: dict[int, Tensor] = {}
 
-    def zero_padding(self, x: Tensor, scale: int) -> Tensor:
-        """A convolution must see zeros past a short window's end, not what earlier layers made of them."""
+    def pad(self, x: Tensor, scale: int, repeats_ends: bool) -> Tensor:
+        """Past a short window's end a convolution must see its own padding, not earlier layers' output."""
         if self._shape.shortest >= self._end:
             return x
-        return torch.where(self._past_end(scale), x.new_zeros(()), x)
-
-    def repeat_ends(self, x: Tensor, scale: int) -> Tensor:
-        if self._shape.shortest >= self._end:
-            return x
+        if not repeats_ends:
+            return torch.where(self._past_end(scale), x.new_zeros(()), x)
         last = (self._lengths.clamp(max=self._end) - self._first) * scale - 1
         return torch.where(self._past_end(scale), x.gather(2, last.expand(-1, x.shape[1], 1)), x)
 

@@ -89,9 +89,8 @@ def _norm(config: Any, weights: Weights, classic: bool) -> Op:
 
 def _mlp(config: Any, weights: Weights, classic: bool) -> Op:
     hidden, inner = config.hidden_size, config.intermediate_size
-    up = weights.linear(
-        {"fc1": inner} if classic else {"gate_proj": inner, "up_proj": inner}, hidden, bias=False
-    )
+    outputs = {"fc1": inner} if classic else {"gate_proj": inner, "up_proj": inner}
+    up = weights.linear(outputs, hidden, bias=False)
     down = weights.linear({"fc2" if classic else "down_proj": hidden}, inner, bias=False)
     activate = F.gelu if classic else weights.backend.swiglu
     return lambda x: down(activate(up(x)))

@@ -53,7 +53,7 @@ class StepLoop:
             return False
         before = [picture.step for picture in batch]
         with meter.working(len(batch)):
-            run_batch(self._backend, batch, self._advance, _fail)
+            run_batch(self._backend, batch, self._advance, lambda one, error: one.end(_for_client(error)))
         taken = [picture.step - step for picture, step in zip(batch, before, strict=True)]
         self._scheduler.count(sum(picture.rows * n for picture, n in zip(batch, taken, strict=True)))
         self._steps += max(taken)
@@ -65,10 +65,6 @@ class StepLoop:
             for picture in unfinished:
                 picture.clock.mark_work()
             self.family.advance(unfinished)
-
-
-def _fail(picture: Picture, error: Exception) -> None:
-    picture.end(_for_client(error))
 
 
 def _for_client(error: Exception) -> TuttiError:

@@ -108,9 +108,7 @@ class GenericPipeline(DiffusionFamily):
                 picture.end_step()
             check()
 
-        def on_step_end(
-            _pipeline: object, _step: int, _time: object, tensors: dict[str, Any]
-        ) -> dict[str, Any]:
+        def on_step_end(_pipeline: object, _step: int, _time: object, tensors: object) -> object:
             count()
             return tensors
 

@@ -14,6 +14,7 @@ from tutti.hub import ModelFiles, read_json
 from tutti_runtime.checkpoints.reader import Checkpoint
 
 _LIBRARIES = ("diffusers", "transformers")
+_PIPELINES = Path(diffusers.__file__).parent / "pipelines"
 _BUILT_IN_KERNELS = (None, "eager", "sdpa", "grouped_mm", "batched_mm")
 
 
@@ -28,7 +29,7 @@ def pipeline_class(model: Model) -> Any:
             continue
         # diffusers imports any module named here, and prefers a file of that name in the part's folder.
         library = str(entry[0])
-        is_built_in = library in _LIBRARIES or (library.isidentifier() and _is_pipeline_package(library))
+        is_built_in = library in _LIBRARIES or (library.isidentifier() and (_PIPELINES / library).is_dir())
         if not is_built_in or (Path(model.checkpoint).expanduser() / part / f"{library}.py").exists():
             raise _needs_code(model, library)
     return kind
@@ -73,10 +74,6 @@ def _code_named(config: dict[str, Any], is_processor: bool) -> Iterator[str]:
             yield str(value)
         elif isinstance(value, dict):
             yield from _code_named(value, is_processor)
-
-
-def _is_pipeline_package(name: str) -> bool:
-    return (Path(diffusers.__file__).parent / "pipelines" / name).is_dir()
 
 
 def _needs_code(model: Model, name: str) -> SetupError:

@@ -26,16 +26,8 @@ _DENOMINATORS = ("half", "third", "quarter", "fifth", "sixth", "seventh", "eight
 _DEGREES = {"C": "Celsius", "F": "Fahrenheit"}
 _TEMPERATURE = re.compile(r"°([CF])\b")
 _CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "₹": "rupee"}
-_SCALES = {
-    short: scale
-    for scale, shorts in {
-        "thousand": "k",
-        "million": "m mm mn",
-        "billion": "b bn",
-        "trillion": "t tn",
-    }.items()
-    for short in (scale, *shorts.split())
-}
+_SHORT_SCALES = {"thousand": "k", "million": "m mm mn", "billion": "b bn", "trillion": "t tn"}
+_SCALES = {short: scale for scale, shorts in _SHORT_SCALES.items() for short in (scale, *shorts.split())}
 _AMOUNT = rf"((?:\d+(?:,\d{{2,3}})*(?:\.\d+)?|\.\d+))(?:({'|'.join(_SCALES)})\b)?"
 # A sign and an amount, and perhaps a second amount that makes it a range.
 _PRICE = re.compile(rf"([$€£₹]){_AMOUNT}(?:[-–]\1?{_AMOUNT})?", re.IGNORECASE)

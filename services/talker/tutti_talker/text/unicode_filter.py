@@ -39,18 +39,9 @@ _LANGUAGES = {
 _MATHS_LETTERS = frozenset("αβγδεζθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ")
 _SYMBOLS = frozenset("°±×÷·−≈≠≤≥√∞§–—‘’¿¡$€£¥₹¢" + FRACTIONS + SUPERSCRIPTS + SUBSCRIPTS + GAP)
 # Other scripts' punctuation. A space is added, because these have none and a word ends only at a space.
-_PUNCTUATION = {
-    mark: f"{plain} "
-    for plain, marks in {
-        ".": "。｡।॥۔։።။",
-        ",": "，、､،፣",
-        "?": "？؟",
-        "!": "！",
-        ";": "；؛",
-        ":": "：",
-    }.items()
-    for mark in marks
-} | {"ʼ": "'", "…": "...", "‑": "-", "‐": "-", "“": GAP, "”": GAP}
+_OTHER_MARKS = {".": "。｡।॥۔։።။", ",": "，、､،፣", "?": "？؟", "!": "！", ";": "；؛", ":": "："}
+_PUNCTUATION = {mark: f"{plain} " for plain, marks in _OTHER_MARKS.items() for mark in marks}
+_PUNCTUATION |= {"ʼ": "'", "…": "...", "‑": "-", "‐": "-", "“": GAP, "”": GAP}
 _PUNCTUATION |= {"⁄": "/", "∕": "/", "∗": "*", "⋅": "×", "✕": "×", "✖": "×", "⩽": "≤", "⩾": "≥"}
 _LINE_ENDS = "\n\v\f\x85\u2028\u2029"
 _EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Variation_Selector}\p{Me}]")

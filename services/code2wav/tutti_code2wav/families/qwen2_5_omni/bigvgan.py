@@ -25,9 +25,8 @@ def load_bigvgan(config: Any, weights: Weights, grain: int, sizes: Sequence[int]
     x = graph.add(_levels, _MEL)
     x = graph.convolve(x, weights / "conv_pre", config.mel_dim, width, _OUTER_KERNEL_SIZE)
     blocks = list(zip(config.resblock_kernel_sizes, config.resblock_dilation_sizes, strict=True))
-    for stage, (rate, taps) in enumerate(
-        zip(config.upsample_rates, config.upsample_kernel_sizes, strict=True)
-    ):
+    upsamplers = zip(config.upsample_rates, config.upsample_kernel_sizes, strict=True)
+    for stage, (rate, taps) in enumerate(upsamplers):
         x = graph.upsample(x, weights / "ups" / stage / 0, width, taps, rate)
         width //= 2
         branches = [

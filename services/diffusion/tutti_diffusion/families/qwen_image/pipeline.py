@@ -86,9 +86,8 @@ class QwenImage(DiffusionFamily):
         for picture in batch:
             if picture.step == picture.order.steps and not picture.over:
                 latents = picture.state.latents.T.unflatten(1, self._grid(picture))
-                pixels = self._decoder.decode(
-                    F.pixel_shuffle(latents, _PATCH), wants_tiles(picture, self._settings)
-                )
+                latents = F.pixel_shuffle(latents, _PATCH)
+                pixels = self._decoder.decode(latents, wants_tiles(picture, self._settings))
                 picture.end(Finished(picture.number, pixels))
 
     def _step(self, batch: list[Picture]) -> None:

@@ -103,7 +103,7 @@ def _is_speaker(speaker: object) -> bool:
 
 
 class _VoiceEncoder:
-    """Turns recordings into voices. Its two models load at the first valid recording, and only then."""
+    """Turns recordings into voices. Its two models are not loaded until a recording is found valid."""
 
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings

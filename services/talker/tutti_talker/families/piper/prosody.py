@@ -44,7 +44,7 @@ def with_pause(durations: Array, rows: int) -> Array:
 
 
 def at_speed(durations: Array, speed: float) -> Array:
-    """Rounds where each phoneme ends. Piper rounds each length up, which is too slow at high speeds."""
+    """Rounds where each phoneme ends. Piper rounds each length up, so its fast speech is too long."""
     ends = np.ceil(durations.cumsum() / speed).astype(np.int64)
     scaled: Array = np.diff(ends, prepend=0)
     return scaled

@@ -76,16 +76,13 @@ class PiperTalker(TalkerFamily):
             count, latent = await self._worker.run(_Job(encoder, start, item, index, position), clock)
             if len(latent):
                 clock.mark_output(len(latent) / _frame_rate(encoder.voice))
-                yield TalkResponse(frame=_frame(latent, max(position, start.resume.position)))
+                first, encoded = max(position, start.resume.position), {LATENT: tensors.encode(latent)}
+                yield TalkResponse(frame=Frame(position=first, tensors=encoded, ends_segment=True))
             index, position = index + 1, position + count
             if position > limit:
                 break
         reason = FINISH_REASON_LENGTH if position > limit else FINISH_REASON_STOP
         yield TalkResponse(done=clock.done(int(min(position, limit)), reason))
-
-
-def _frame(latent: Array, position: int) -> Frame:
-    return Frame(position=position, tensors={LATENT: tensors.encode(latent)}, ends_segment=True)
 
 
 def _frame_rate(voice: Voice) -> float:

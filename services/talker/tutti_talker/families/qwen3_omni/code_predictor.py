@@ -25,11 +25,8 @@ class CodeEmbedding:
 
     def __init__(self, talker: dict[str, Any], checkpoint: Checkpoint, backend: Backend) -> None:
         hidden, size = talker["text_config"]["hidden_size"], talker["code_predictor_config"]["vocab_size"]
-        tables = [
-            checkpoint.take(
-                "talker.model.codec_embedding.weight", talker["text_config"]["vocab_size"], hidden
-            )
-        ]
+        vocabulary = talker["text_config"]["vocab_size"]
+        tables = [checkpoint.take("talker.model.codec_embedding.weight", vocabulary, hidden)]
         for codebook in range(talker["num_code_groups"] - 1):
             tables.append(checkpoint.take(f"{_NAME}.model.codec_embedding.{codebook}.weight", size, hidden))
         tables = [F.pad(table, (0, 0, 2, 0)) for table in tables]
@@ -83,15 +80,14 @@ class CodePredictor:
 
     def _plan(self, size: int, positions: list[int]) -> tuple[Tensor, Plan]:
         """Every row is planned as a sequence with one new row, so that all take the batched decode path."""
-        each, block_size = self._blocks_per_request, self._backend.block_size
+        each, backend = self._blocks_per_request, self._backend
         rows = [(request * each, position) for position in positions for request in range(size)]
         layout = Layout(
             new=[1] * len(rows),
             total=[position + 1 for _, position in rows],
             tables=[list(range(block, block + each)) for block, _ in rows],
-            slots=[block * block_size + position for block, position in rows],
+            slots=[block * backend.block_size + position for block, position in rows],
         )
-        backend = self._backend
         return backend.place(torch.tensor(positions).repeat_interleave(size)), backend.plan(layout)
 
     def _forward(self, hidden: Tensor, code: Tensor, top_p: Tensor, noise: Tensor) -> Tensor:

@@ -60,12 +60,9 @@ class Network(TalkerNetwork):
         self.profile = profile = self._profile(config, backend)
 
         checkpoint, sizes = Checkpoint(files), _sizes(talker["text_config"])
-        self._text, self._media = (
-            _projection(
-                checkpoint, f"talker.{name}_projection", talker["thinker_hidden_size"], sizes, backend
-            )
-            for name in ("text", "hidden")
-        )
+        width = talker["thinker_hidden_size"]
+        self._text = _projection(checkpoint, "talker.text_projection", width, sizes, backend)
+        self._media = _projection(checkpoint, "talker.hidden_projection", width, sizes, backend)
         self._codes = CodeEmbedding(talker, checkpoint, backend)
         self.predictor = CodePredictor(talker, self._codes, checkpoint, backend)
         head = checkpoint.take("talker.codec_head.weight", profile.vocabulary_size, sizes.hidden)
