@@ -43,7 +43,7 @@ class Options(SessionConfig):
         return {**shown, "output_modalities": ["audio" if self.speaks else "text"]}
 
     def session_json(self) -> Json:
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools]
+        tools = [{"type": "function", **tool.in_chat_shape()["function"]} for tool in self.tools]
         shown = self.model_dump(exclude={"tools", "reasoning", "include", "tracing"})
         return {**shown, "output_modalities": ["audio" if self.speaks else "text"], "tools": tools}
 

@@ -13,6 +13,7 @@ from tutti_gateway.api.schemas.media_options import Detail, ImageOptions, VideoO
 
 # `tutti.sampling.check` checks these ranges.
 _IN_RANGE = {name: Rule(minimum=low, maximum=high) for name, (low, high) in RANGES.items()}
+_UNLESS_CONTENT = common.ignored_if(lambda message: message.get("content"))
 
 
 class MediaUrl(Schema):
@@ -82,8 +83,8 @@ class ToolCall(Schema):
 
 
 class EarlierAudio(OpenSchema):
-    id: str | None = None
     transcript: str | None = None
+    id: Annotated[str | None, common.ignored_if(lambda audio: audio.get("transcript") is not None)] = None
 
 
 class _Message(Schema):
@@ -101,7 +102,7 @@ class InputMessage(_Message):
 class AssistantMessage(_Message):
     role: Literal["assistant"]
     tool_calls: Items[ToolCall] = Field(default=[])
-    audio: EarlierAudio | None = about("An earlier spoken reply, in place of `content`.")
+    audio: Annotated[EarlierAudio | None, _UNLESS_CONTENT] = about("A spoken reply, in place of `content`.")
     reasoning_content: Ignored = None  # A model is not shown its earlier reasoning.
 
 

@@ -1,7 +1,7 @@
 """The fields that several routes share, in REST and Realtime: model, seed, voice, modalities and tools."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
@@ -47,6 +47,11 @@ class Tool(Schema):
 
     def in_chat_shape(self) -> Json:
         return self._as_sent
+
+
+def ignored_if(is_unused: Callable[[Json], object]) -> BeforeValidator:
+    """Any value counts as absent if the fields declared before this one leave it unused."""
+    return BeforeValidator(lambda value, info: None if is_unused(info.data) else value)
 
 
 def _voice_name(value: object) -> object:

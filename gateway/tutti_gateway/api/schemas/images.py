@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from tutti_gateway.api.schemas.base import OR_NO_ITEMS, UNION, Items, OpenSchema, about
 from tutti_gateway.api.schemas.common import JsonRequest, Seed
@@ -62,6 +62,16 @@ class ChatImageRequest(DiffusionParams):
     max_tokens: Ignored = None
     max_completion_tokens: Ignored = None
     stream_options: Ignored = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _drop_unused_content(cls, messages: object) -> object:
+        """Only the user's last message is read, so the others may hold anything."""
+        if not isinstance(messages, list):
+            return messages
+        roles = {n: message.get("role") for n, message in enumerate(messages) if isinstance(message, dict)}
+        last = max((n for n, role in roles.items() if role == "user"), default=None)
+        return [{"role": roles[n]} if n in roles and n != last else x for n, x in enumerate(messages)]
 
 
 class ChatRouting(OpenSchema, extra="allow"):

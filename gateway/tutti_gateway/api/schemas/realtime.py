@@ -109,7 +109,7 @@ class TextPart(Schema):
 class InputAudioPart(Schema):
     type: Literal["input_audio"]
     audio: str | None = None
-    transcript: str | None = None
+    transcript: Annotated[str | None, common.ignored_if(lambda part: part.get("audio"))] = None
 
 
 class OutputAudioPart(Schema):

@@ -147,6 +147,25 @@ async def test_the_session_sets_each_reply_and_a_response_only_its_own():
     assert (client.talker.starts[0].voice, client.talker.starts[0].speed) == ("bob", 1.5)
 
 
+async def test_a_transcript_beside_audio_is_unused_and_may_have_any_type():
+    part = {"type": "input_audio", "audio": base64.b64encode(silence(100)).decode(), "transcript": {}}
+    async with session() as client:
+        await client.send("conversation.item.create", item={"role": "user", "content": [part]})
+        assert (await client.next(TRANSCRIBED)).transcript == "Hi"
+
+
+async def test_a_session_that_is_sent_back_keeps_its_tools_in_the_same_key_order():
+    tool = {"parameters": {"b": None, "a": 1}, "name": "now"}
+    async with session() as client:
+        await client.send("session.update", session={"tools": [tool]})
+        shown = json.loads(await client.connection.recv_bytes())["session"]
+        await client.send("session.update", session=shown)
+        assert json.loads(await client.connection.recv_bytes())["session"] == shown
+        await client.write("Hi")
+        await client.respond()
+    assert client.thinker.replies[-1].prompt.tools == [json.dumps({"type": "function", "function": tool})]
+
+
 async def test_items_are_placed_and_deleted_and_an_out_of_band_reply_leaves_none():
     async with session() as client:
         first, second = await client.write("A"), await client.write("B")

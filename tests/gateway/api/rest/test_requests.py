@@ -76,6 +76,20 @@ def test_calls_their_results_and_the_thinking_switch():
     assert not read().start.prompt.HasField("enable_thinking")
 
 
+@pytest.mark.parametrize(
+    ("message", "text"),
+    [
+        ({"content": "Hi", "audio": "audio_1"}, "Hi"),
+        ({"content": [{"type": "text", "text": "Hi"}], "audio": {"id": 1, "transcript": []}}, "Hi"),
+        ({"content": "", "audio": {"id": 1, "transcript": "Hi"}}, "Hi"),
+        ({"audio": {"id": 1, "transcript": ""}}, ""),
+    ],
+)
+def test_what_is_unused_of_an_earlier_spoken_reply_may_have_any_type(message, text):
+    [read_message] = read(messages=[{"role": "assistant", **message}]).start.prompt.messages
+    assert [part.text for part in read_message.parts] == [text]
+
+
 def test_no_reasoning_effort_turns_thinking_off():
     assert read(reasoning_effort="none") == read(chat_template_kwargs={"enable_thinking": False}) != read()
 
@@ -156,6 +170,7 @@ def test_a_voice_without_speech_is_not_dropped_in_silence():
         ({"messages": [{"role": "user", "content": "4", "tool_calls": [TOOL]}]}, "messages[0].tool_calls"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "assistant", "audio": {"id": "gone"}}]}, "messages[0].audio.id"),
+        ({"messages": [{"role": "assistant", "content": "", "audio": "a"}]}, "messages[0].audio"),
         (with_part(type="file", file={}), "messages[0].content[0].type"),
         (with_part(type="input_audio", input_audio={"data": "?"}), "messages[0].content[0].input_audio.data"),
         (with_part(type="image_url", image_url="a", num_frames=2), "messages[0].content[0].num_frames"),
