@@ -9,7 +9,7 @@ from tutti.errors import InvalidRequestError
 from tutti.sound import whole_file
 from tutti.v1.gateway_pb2 import ReplyDone, SpeakRequest, SpeakResponse, SpeechOptions
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice, Sampling
-from tutti_gateway.api.encoding import Base64Stream, Json, message_json, to_json
+from tutti_gateway.api.encoding import Base64Stream, Json, message_json, to_json, warnings_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.audio import SpeechRequest
 from tutti_gateway.gateway import Gateway
@@ -27,21 +27,7 @@ _CUT_SHORT = Notice(
 
 
 async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
-    request, audio_format, stream_format = _read(SpeechRequest.from_json(exchange.body))
-    async with gateway.speak(request, exchange.call) as events:
-        # The status and the headers wait for the first audio, since the text may have nothing to speak.
-        warnings = []
-        while (first := await anext(events)).HasField("notice"):
-            warnings.append(message_json(first.notice))
-        # A caller who sets `max_new_tokens` expects the speech to stop there.
-        rest = _remaining(first, events, warns_of_cut=not request.speech.talker_sampling.max_tokens)
-        if stream_format == "sse":
-            await _send_events(exchange, rest, warnings)
-        else:
-            await (_send_bytes if stream_format else _send_whole)(exchange, rest, warnings, audio_format)
-
-
-def _read(body: SpeechRequest) -> tuple[SpeakRequest, str, str | None]:
+    body = SpeechRequest.from_json(exchange.body)
     audio_format = format_name(body.response_format or "mp3", "response_format")
     implied = None if FORMATS[audio_format].states_length else "audio"
     stream_format = body.stream_format or ("sse" if body.stream else implied)
@@ -51,51 +37,56 @@ def _read(body: SpeechRequest) -> tuple[SpeakRequest, str, str | None]:
         speed=body.speed,
         talker_sampling=Sampling(seed=body.seed, max_tokens=body.max_new_tokens),
     )
-    return SpeakRequest(model=body.model, text=body.input, speech=speech), audio_format, stream_format
+    request, notices = SpeakRequest(model=body.model, text=body.input, speech=speech), body.ignored_hints()
+    async with gateway.speak(request, exchange.call) as events:
+        # The status and the headers wait for the first audio, since the text may have nothing to speak.
+        while (first := await anext(events)).HasField("notice"):
+            notices.append(first.notice)
+        # A caller who sets `max_new_tokens` expects the speech to stop there.
+        rest = _remaining(first, events, notices, warns=not body.max_new_tokens)
+        if stream_format == "sse":
+            await _send_events(exchange, rest, notices)
+        else:
+            await (_send_bytes if stream_format else _send_whole)(exchange, rest, notices, audio_format)
 
 
-async def _remaining(event: SpeakResponse, others: _Events, warns_of_cut: bool) -> _Events:
-    """This route has no `finish_reason`, so a notice reports `length`."""
+async def _remaining(event: SpeakResponse, rest: _Events, notices: list[Notice], warns: bool) -> _Events:
+    """Yields the audio and `done`. Notices go to `notices`, with `warns` also one for speech cut short."""
     while not event.HasField("done"):
-        yield event
-        event = await anext(others)
-    if warns_of_cut and event.done.finish_reason == FINISH_REASON_LENGTH:
-        yield SpeakResponse(notice=_CUT_SHORT)
+        if event.HasField("notice"):
+            notices.append(event.notice)
+        else:
+            yield event
+        event = await anext(rest)
+    if warns and event.done.finish_reason == FINISH_REASON_LENGTH:
+        notices.append(_CUT_SHORT)  # This route has no `finish_reason`.
     yield event
 
 
-async def _send_whole(exchange: Exchange, events: _Events, warnings: list[Json], audio_format: str) -> None:
-    pcm = []
-    async for event in events:
-        pcm.append(event.audio)
-        if event.HasField("notice"):
-            warnings.append(message_json(event.notice))
-    file = await asyncio.to_thread(whole_file, b"".join(pcm), audio_format)
-    await exchange.respond(Response(file, 200, _headers(warnings), FORMATS[audio_format].media_type))
+async def _send_whole(exchange: Exchange, events: _Events, notices: list[Notice], audio_format: str) -> None:
+    pcm = b"".join([event.audio async for event in events])
+    file = await asyncio.to_thread(whole_file, pcm, audio_format)
+    await exchange.respond(Response(file, 200, _headers(notices), FORMATS[audio_format].media_type))
 
 
-async def _send_bytes(exchange: Exchange, events: _Events, warnings: list[Json], audio_format: str) -> None:
-    await exchange.begin(FORMATS[audio_format].media_type, _headers(warnings))
+async def _send_bytes(exchange: Exchange, events: _Events, notices: list[Notice], audio_format: str) -> None:
+    await exchange.begin(FORMATS[audio_format].media_type, _headers(notices))
     async for event in events:
         if event.audio:
             await exchange.write(event.audio)
-        elif event.notice == _CUT_SHORT:
-            # The headers are already sent, so only a broken stream can tell the client.
-            raise InvalidRequestError(_CUT_SHORT.message, param="input", code=_CUT_SHORT.code)
+    if _CUT_SHORT in notices:
+        # The headers are already sent, so only a broken stream can tell the client.
+        raise InvalidRequestError(_CUT_SHORT.message, param="input", code=_CUT_SHORT.code)
     await exchange.end()
 
 
-async def _send_events(exchange: Exchange, events: _Events, warnings: list[Json]) -> None:
-    await exchange.begin(EVENT_STREAM, _headers(warnings))
+async def _send_events(exchange: Exchange, events: _Events, notices: list[Notice]) -> None:
+    await exchange.begin(EVENT_STREAM, _headers(notices))
     encoder = Base64Stream()
     async for event in events:
         if text := encoder.finish() if event.HasField("done") else encoder.encode(event.audio):
             await exchange.event({"type": "speech.audio.delta", "audio": text})
-        if event.HasField("notice"):
-            warnings.append(message_json(event.notice))
-        elif event.HasField("done"):
-            extra = {"warnings": warnings} if warnings else {}
-            await exchange.event({"type": "speech.audio.done", "usage": _usage(event.done), **extra})
+    await exchange.event({"type": "speech.audio.done", "usage": _usage(event.done), **warnings_json(notices)})
     await exchange.end()
 
 
@@ -106,8 +97,8 @@ def _usage(done: ReplyDone) -> Json:
     return {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
 
 
-def _headers(warnings: list[Json]) -> dict[str, str]:
-    shown = list(warnings)
+def _headers(notices: list[Notice]) -> dict[str, str]:
+    shown = [message_json(notice) for notice in notices]
     while len(to_json(shown)) > _MAX_HEADER_LENGTH:
         shown.pop()
     return {WARNINGS_HEADER: to_json(shown)} if shown else {}

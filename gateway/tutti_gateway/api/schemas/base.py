@@ -6,9 +6,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 import pydantic
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
-from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.schemas.errors import FieldError, translate, validate_union
-from tutti_gateway.api.schemas.fields import Hint
 from tutti_gateway.api.schemas.parsing import parse_body
 
 T = TypeVar("T")
@@ -28,13 +26,10 @@ class Schema(pydantic.BaseModel):
     # The fields in which null has a meaning. In all others it counts as absent.
     nullable: ClassVar[tuple[str, ...]] = ()
     _required: ClassVar[dict[str, None]] = {}
-    _hints: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        fields = cls.model_fields.items()
-        cls._required = {key: None for key, field in fields if field.is_required()}
-        cls._hints = {key: x.neutral for key, field in fields for x in field.metadata if isinstance(x, Hint)}
+        cls._required = {key: None for key, field in cls.model_fields.items() if field.is_required()}
 
     @model_validator(mode="before")
     @classmethod
@@ -49,13 +44,6 @@ class Schema(pydantic.BaseModel):
     @classmethod
     def from_json(cls, raw: bytes) -> Self:
         return validated(cls.model_validate, parse_body(raw))
-
-    def ignored_hints(self) -> list[Notice]:
-        return [
-            Notice(code="parameter_ignored", message=f"{name} has no effect on this server.")
-            for name, neutral in self._hints.items()
-            if getattr(self, name) not in (None, *neutral)
-        ]
 
 
 class OpenSchema(Schema, extra="ignore"): ...

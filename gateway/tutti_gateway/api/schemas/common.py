@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from tutti.errors import quoted
+from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas.base import Items, Schema, about
 from tutti_gateway.api.schemas.errors import NOT_UNICODE, FieldError, invalid
-from tutti_gateway.api.schemas.fields import Integer, Number, Range, Rule
+from tutti_gateway.api.schemas.fields import Hint, Integer, Number, Range, Rule
 from tutti_gateway.media.audio_encoder import FORMATS
 
 
@@ -21,6 +22,14 @@ class RestRequest(Schema):
 
 class JsonRequest(RestRequest):
     extra_body: dict[Any, Any] | None = about("Its fields count as top-level ones.")
+
+    def ignored_hints(self) -> list[Notice]:
+        """Every route that takes such a body begins its warnings with these."""
+        return [
+            Notice(code="parameter_ignored", message=f"{name} has no effect on this server.")
+            for name, field in type(self).model_fields.items()
+            if any(isinstance(x, Hint) and getattr(self, name) not in x.neutral for x in field.metadata)
+        ]
 
 
 class VoiceId(Schema):

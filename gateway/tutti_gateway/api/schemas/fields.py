@@ -55,11 +55,11 @@ class Only(Rule):
 
 
 class Hint(Rule):
-    """It must annotate the whole field, `None` included. The route sends `Schema.ignored_hints()`."""
+    """Only for a top-level field of a `JsonRequest`. It must annotate the whole type, `None` included."""
 
     def __init__(self, *neutral: object) -> None:
         super().__init__(description="Has no effect, and is named in `warnings`.")
-        self.neutral = neutral
+        self.neutral = (None, *neutral)
 
 
 UINT32_MAX = 2**32 - 1

@@ -1,0 +1,56 @@
+"""A field that is declared with `Hint` is named in the warnings, on whichever route it is."""
+
+from typing import Annotated, get_args
+
+import pytest
+from pydantic import create_model
+
+from tests.gateway.scripted import QUESTION, Stage, chain, gateway
+from tutti_gateway.api.rest import chat_images, images, speech
+from tutti_gateway.api.schemas import chat
+from tutti_gateway.api.schemas.base import Schema
+from tutti_gateway.api.schemas.common import JsonRequest
+from tutti_gateway.api.schemas.fields import Hint
+from tutti_gateway.api.schemas.images import ImageRequest
+
+
+def test_a_hint_is_warned_of_unless_it_is_absent_or_neutral():
+    def warned(**fields):
+        return [x.message.split()[0] for x in ImageRequest(prompt="A wall", **fields).ignored_hints()]
+
+    assert warned() == warned(quality="standard", style=None, partial_images=0) == []
+    assert warned(quality="hd", style="vivid", partial_images=1) == ["quality", "style", "partial_images"]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "path", "body"),
+    [
+        (chat, "ChatRequest", "chat/completions", QUESTION),
+        (chat_images, "ChatImageRequest", "chat/completions", {**QUESTION, "modalities": ["image"]}),
+        (images, "ImageRequest", "images/generations", {"prompt": "A wall"}),
+        (speech, "SpeechRequest", "audio/speech", {"input": "Hi"}),
+    ],
+)
+async def test_each_route_with_a_json_body_warns_of_a_new_hint(monkeypatch, module, name, path, body):
+    mood = (Annotated[str | None, Hint("auto")], None)
+    monkeypatch.setattr(module, name, create_model(name, __base__=getattr(module, name), mood=mood))
+    async with gateway(*chain(), Stage("diffusion")) as apis:
+        for stream in (False, True):
+            for value, count in (("calm", 1), ("auto", 0), (None, 0)):
+                answer = await apis.http.post(f"/v1/{path}", json={**body, "stream": stream, "mood": value})
+                assert answer.is_success
+                warnings = answer.headers.get(speech.WARNINGS_HEADER) or answer.text
+                assert warnings.count("mood has no effect on this server.") == count
+
+
+def test_no_hint_is_declared_where_it_would_give_no_warning():
+    def models(base):
+        return [base, *(model for child in base.__subclasses__() for model in models(child))]
+
+    def has_hint(annotation):
+        return isinstance(annotation, Hint) or any(map(has_hint, get_args(annotation)))
+
+    for model in models(Schema):
+        for name, field in model.model_fields.items():
+            assert not has_hint(field.annotation), (model, name)
+            assert issubclass(model, JsonRequest) or not any(map(has_hint, field.metadata)), (model, name)
