@@ -31,19 +31,15 @@ class SpeechStopped:
 
 
 class InputAudioBuffer:
-    def __init__(self) -> None:
-        self._rule: TurnDetection | None = None
+    def __init__(self, rule: TurnDetection | None) -> None:
+        self._rule = rule
         self._vad: VoiceActivity | None = None
         self._buffer = bytearray()
         self._dropped_bytes = 0
         self._scored_ms = self._voiced_ms = self._quiet_ms = 0
-        self._start_ms: int | None = None
+        self._start_ms: int | None = None  # None between turns.
         # Set during a pause: the turn's end, unless the speaker continues.
         self.pause: SpeechStopped | None = None
-
-    @property
-    def is_in_turn(self) -> bool:
-        return self._start_ms is not None
 
     def set_turn_detection(self, rule: TurnDetection | None) -> None:
         self._rule = rule
@@ -61,12 +57,13 @@ class InputAudioBuffer:
 
     def add(self, pcm: bytes) -> list[SpeechStarted | SpeechStopped]:
         if self._rule and not self._vad:
-            self._vad, self._scored_ms = VoiceActivity(), self._end_ms()
+            self._vad = VoiceActivity()
+            self._scored_ms = (self._dropped_bytes + len(self._buffer)) // BYTES_PER_MS
         self._buffer += pcm
         if not (self._rule and self._vad):
             return []
         events = [self._add_window(probability, self._rule) for probability in self._vad.probabilities(pcm)]
-        if not self.is_in_turn:
+        if self._start_ms is None:
             self._drop_until(self._scored_ms - _KEPT_SILENCE_MS)
         return [event for event in events if event]
 
@@ -116,9 +113,6 @@ class InputAudioBuffer:
     def _reset_turn(self) -> None:
         self.pause = self._start_ms = None
         self._voiced_ms = self._quiet_ms = 0
-
-    def _end_ms(self) -> int:
-        return (self._dropped_bytes + len(self._buffer)) // BYTES_PER_MS
 
     def _offset(self, ms: int) -> int:
         return min(max(ms * BYTES_PER_MS - self._dropped_bytes, 0), len(self._buffer))

@@ -10,7 +10,7 @@ from tutti.errors import TuttiError
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.prompt_pb2 import ToolCall
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice
-from tutti_gateway.api.encoding import Json, error_json, message_json
+from tutti_gateway.api.encoding import Json, error_json, warnings_json
 from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS, Encoder, seconds_of
 from tutti_gateway.api.realtime.conversation import ROOT, Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse
@@ -195,17 +195,15 @@ class Response:
             "status_details": {"type": status, **details} if details else None,
             "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
         }
-        if self._notices:
-            response["warnings"] = [message_json(notice) for notice in self._notices]
-        self._sender.send("response.done", response=response)
+        self._sender.send("response.done", response=response | warnings_json(self._notices))
         self.output_started.set()
         self.ended.set()
         self._on_end()
 
     def _part_json(self, text: str) -> Json:
-        return (
-            {"type": "audio", "transcript": text} if self._options.speaks else {"type": "text", "text": text}
-        )
+        if self._options.speaks:
+            return {"type": "audio", "transcript": text}
+        return {"type": "text", "text": text}
 
     def _json(self, status: str) -> Json:
         return {

@@ -48,8 +48,7 @@ class Session:
         self._options = default_options(self._stages)
         self._conversation = Conversation(sender)
         self._decoder = Decoder(self._input.format.type)
-        self._input_buffer = InputAudioBuffer()
-        self._input_buffer.set_turn_detection(self._input.turn_detection)
+        self._input_buffer = InputAudioBuffer(self._input.turn_detection)
         self._turn_id = new_id("item")
         self._pause: _Pause | None = None
         self._early_response: EarlyResponse | None = None

@@ -1,7 +1,6 @@
 """The Realtime WebSocket: the checks at its handshake, its read and write tasks, and its shutdown."""
 
 import asyncio
-import contextlib
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
@@ -50,23 +49,20 @@ class RealtimeMiddleware:
 
     async def _serve(self, socket: WebSocket) -> None:
         call = Call(socket.headers.get(REQUEST_ID_KEY, ""))
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(self._gateway.open_request(call, API_NAME, "session"))
+        try:
+            with self._gateway.open_request(call, API_NAME, "session"):
                 self._check(socket)
-            except TuttiError as error:
-                call.error = error
-                refusal = error_response(error)
-                refusal.headers[REQUEST_ID_KEY] = call.id
-                await socket.send_denial_response(refusal)
-                return
-            self._sessions += 1
-            try:
-                await _run_session(socket, SessionTasks(self._gateway, call.id), call.id)
-            except* (WebSocketDisconnect, OSError):
-                pass  # The client has left.
-            finally:
-                self._sessions -= 1
+                self._sessions += 1
+                try:
+                    await _run_session(socket, SessionTasks(self._gateway, call.id), call.id)
+                except* (WebSocketDisconnect, OSError):
+                    pass  # The client has left.
+                finally:
+                    self._sessions -= 1
+        except TuttiError as error:
+            refusal = error_response(error)
+            refusal.headers[REQUEST_ID_KEY] = call.id
+            await socket.send_denial_response(refusal)
 
     def _check(self, socket: WebSocket) -> None:
         check_origin(self._gateway.settings, socket.headers)

@@ -2,6 +2,7 @@
 
 import functools
 import time
+from contextlib import nullcontext
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -28,7 +29,7 @@ from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.validation import check_model
 from tutti_gateway.playground.routes import PAGE_PATHS, fixed_route, page_routes
 from tutti_gateway.security.auth import check_key
-from tutti_gateway.security.origins import ForbiddenError, check_origin, with_cors
+from tutti_gateway.security.origins import check_origin, with_cors
 
 # For probes, scrapers and browsers. These need no API key, are served during a drain, and are not logged.
 _OPEN_PATHS = {"/health", "/metrics", "/openapi.json", *PAGE_PATHS}
@@ -90,20 +91,15 @@ class _Middleware:
                     MutableHeaders(scope=message).append("connection", "close")
             await send(message)
 
-        if scope["path"] in _OPEN_PATHS:
-            try:
-                check_origin(gateway.settings, headers)
-            except ForbiddenError as error:
-                return await error_response(error)(scope, receive, send_with_id)
-            return await self._app(scope, receive, send_with_id)
+        is_open = scope["path"] in _OPEN_PATHS
         try:
-            with gateway.open_request(call, "rest", _route_of(scope["path"])):
+            with nullcontext() if is_open else gateway.open_request(call, "rest", _route_of(scope["path"])):
                 check_origin(gateway.settings, headers)
-                check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
+                if not is_open:
+                    check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
                 await self._app(scope, receive, send_with_id)
         except TuttiError as error:
             await error_response(error)(scope, receive, send_with_id)
-        return None
 
 
 def _route_of(path: str) -> str:
