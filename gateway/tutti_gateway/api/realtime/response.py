@@ -35,9 +35,9 @@ class Response:
         sender: EventSender,
         conversation: Conversation | None,
         on_end: Callable[[], None],
-        metadata: Json | None = None,
-        event_id: str | None = None,
-        plays_from: float = 0.0,
+        metadata: Json | None,
+        event_id: str | None,
+        plays_from: float,
     ) -> None:
         self.id = new_id("resp")
         # The item that holds its text, once there is any.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError, TuttiError, quoted
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
-from tutti_gateway.api.encoding import Json, error_json
+from tutti_gateway.api.encoding import error_json
 from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
 from tutti_gateway.api.realtime.conversation import Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse
@@ -280,7 +280,6 @@ class Session:
 
     def _create_response(self, asked: realtime.ResponseConfig) -> None:
         check_update(asked, "response", self._stages)
-        options = self._options.updated(asked)
         items = [self._input_item(x, f"response.input[{n}]") for n, x in enumerate(asked.input or ())]
         if self.response:
             raise InvalidRequestError(
@@ -288,22 +287,23 @@ class Session:
                 code="conversation_already_has_active_response",
             )
         self._conversation.check_room()
-        early = self._response_for(options, self._conversation.items if asked.input is None else items)
-        conversation = None if asked.conversation == "none" else self._conversation
-        self._respond(early, conversation, asked.metadata, self._event_id)
+        self._respond(asked, self._conversation.items if asked.input is None else items, self._event_id)
 
-    def _respond(
-        self,
-        early: EarlyResponse,
-        conversation: Conversation | None,
-        metadata: Json | None = None,
-        event_id: str | None = None,
-    ) -> None:
+    def _respond(self, asked: realtime.ResponseConfig, items: list[Item], event_id: str | None) -> None:
+        early = self._response_for(self._options.updated(asked), items)
+        history = None if asked.conversation == "none" else self._conversation
         self._playing = {key: x for key, x in self._playing.items() if x.seconds_played() < x.seconds}
         # A client that cancels a reply stops playing it, so only complete replies delay this one.
         free_at = max((x.played_out_at for x in self._playing.values() if x.is_whole), default=0.0)
         self.response = Response(
-            early, self._tasks, self._sender, conversation, self._on_response_end, metadata, event_id, free_at
+            early,
+            self._tasks,
+            self._sender,
+            history,
+            self._on_response_end,
+            asked.metadata,
+            event_id,
+            free_at,
         )
 
     def _input_item(self, given: realtime.InputItem, path: str) -> Item:
@@ -326,4 +326,4 @@ class Session:
     def _respond_if_pending(self) -> None:
         if self._response_pending and not self.response:
             self._response_pending = False
-            self._respond(self._response_for(self._options, self._conversation.items), self._conversation)
+            self._respond(realtime.ResponseConfig(), self._conversation.items, event_id=None)
