@@ -1,0 +1,38 @@
+"""Released import paths work in every form. tests/released checks that none of them is missing."""
+
+import importlib
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from tutti_runtime.aliases import RENAMED
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from tutti_runtime.clock import Clock",
+        "from tutti_runtime.clock import *",
+        "from tutti_runtime import clock; Clock = clock.Clock",
+        "import tutti_runtime.clock; Clock = tutti_runtime.clock.Clock",
+    ],
+)
+def test_an_old_import_gives_the_current_class_as_the_first_import_of_a_process(statement):
+    check = "import tutti_runtime.stage.clock as current; assert Clock is current.Clock"
+    done = subprocess.run([sys.executable, "-c", f"{statement}; {check}"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("package", ["tutti_thinker", "tutti_talker", "tutti_code2wav", "tutti_diffusion"])
+def test_importing_a_service_is_enough_to_find_its_old_modules(package):
+    code = f"import sys, {package}; assert 'tutti_runtime.aliases' in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(("old", "new"), RENAMED.items())
+def test_a_pickle_that_holds_an_old_name_loads_the_current_object(old, new):
+    module, name = new.split(":")
+    reference = pickle.GLOBAL + old.replace(":", "\n").encode() + b"\n" + pickle.STOP
+    assert pickle.loads(reference) is getattr(importlib.import_module(module), name)
