@@ -26,11 +26,9 @@ MOVED_MODULES = {
     "tutti_runtime.tiny.qwen": "tutti_runtime.families.qwen_omni.tiny",
     "tutti_runtime.tiny.qwen_image": "tutti_runtime.families.qwen_image.tiny",
     "tutti_runtime.tokenless": "tutti_runtime.stage.unused_sampling",
-    # The thinker
     "tutti_thinker.encoders": "tutti_thinker.media.vision_encoder",
     "tutti_thinker.families.qwen_omni": "tutti_thinker.families.qwen_omni_base",
     "tutti_thinker.layout": "tutti_thinker.prompt.layout",
-    # The talker
     "tutti_talker.engine_talker": "tutti_talker.autoregressive.engine_talker",
     "tutti_talker.follower": "tutti_talker.autoregressive.streaming_input",
     "tutti_talker.network": "tutti_talker.autoregressive.network",
@@ -39,11 +37,9 @@ MOVED_MODULES = {
     "tutti_talker.piper_encoder": "tutti_talker.families.piper.encoder",
     "tutti_talker.prosody": "tutti_talker.families.piper.prosody",
     "tutti_talker.speech": "tutti_talker.autoregressive.speech_request",
-    # Code2wav
     "tutti_code2wav.conv_decoder": "tutti_code2wav.layers.conv_decoder",
     "tutti_code2wav.onnx_steps": "tutti_code2wav.families.piper.onnx_steps",
     "tutti_code2wav.windows": "tutti_code2wav.streaming.windows",
-    # Diffusion
     "tutti_diffusion.families.stock": "tutti_diffusion.families.generic",
     "tutti_diffusion.files": "tutti_diffusion.loading.files",
     "tutti_diffusion.offload": "tutti_diffusion.loading.offload",
@@ -60,7 +56,6 @@ RENAMED = {
     "tutti_thinker.encoders:Eyes": "tutti_thinker.media.vision_encoder:VisionEncoderProtocol",
     "tutti_thinker.encoders:OwnEars": "tutti_thinker.media.audio_encoder:AudioEncoderProtocol",
     "tutti_runtime.engine.sampler:Draw": "tutti_runtime.engine.sampler:SampleSpec",
-    # The talker
     "tutti_talker.families.qwen2_5_omni:Qwen25Speech": (
         "tutti_talker.families.qwen2_5_omni:Qwen25SpeechRequest"
     ),
@@ -73,12 +68,10 @@ RENAMED = {
     ),
     "tutti_talker.network:Profile": "tutti_talker.autoregressive.network:TalkerSpec",
     "tutti_talker.speech:Speech": "tutti_talker.autoregressive.speech_request:SpeechRequest",
-    # Code2wav
     "tutti_code2wav.families.piper:PiperVocoder": "tutti_code2wav.families.piper.vocoder:PiperVocoder",
     "tutti_code2wav.families.qwen2_5_omni:Qwen25OmniVocoder": (
         "tutti_code2wav.families.qwen2_5_omni.vocoder:Qwen25OmniVocoder"
     ),
-    # Diffusion
     "tutti_diffusion.families.qwen_image:QwenImage": "tutti_diffusion.families.qwen_image.pipeline:QwenImage",
     "tutti_diffusion.families.stock:StockPipeline": "tutti_diffusion.families.generic:GenericPipeline",
     "tutti_diffusion.order:Abilities": "tutti_diffusion.request:Capabilities",

@@ -1,32 +1,18 @@
 """The back-end interface. It is plain PyTorch, so it runs unchanged on any device that torch supports."""
 
 from tutti_runtime.backends.codec_ops import CodecOps
-from tutti_runtime.backends.decoder_ops import (
-    BlocksOp,
-    Chooser,
-    DecoderOps,
-    DenseBlock,
-    GroupedOp,
-    Kv,
-    Layout,
-    Plan,
-    integers,
-)
-from tutti_runtime.backends.device import Op, Step
-
-__all__ = [
-    "Backend",
-    "BlocksOp",
-    "Chooser",
-    "DenseBlock",
-    "GroupedOp",
-    "Kv",
-    "Layout",
-    "Op",
-    "Plan",
-    "Step",
-    "integers",
-]
+from tutti_runtime.backends.decoder_ops import Angles as Angles
+from tutti_runtime.backends.decoder_ops import BlocksOp as BlocksOp
+from tutti_runtime.backends.decoder_ops import Chooser as Chooser
+from tutti_runtime.backends.decoder_ops import DecoderOps
+from tutti_runtime.backends.decoder_ops import DenseBlock as DenseBlock
+from tutti_runtime.backends.decoder_ops import GroupedOp as GroupedOp
+from tutti_runtime.backends.decoder_ops import Kv as Kv
+from tutti_runtime.backends.decoder_ops import Layout as Layout
+from tutti_runtime.backends.decoder_ops import Plan as Plan
+from tutti_runtime.backends.decoder_ops import integers as integers
+from tutti_runtime.backends.device import Op as Op
+from tutti_runtime.backends.device import Step as Step
 
 
 class Backend(DecoderOps, CodecOps):

@@ -21,6 +21,8 @@ from tutti_runtime.backends.device import Device, Op
 GroupedOp = Callable[[Tensor, Tensor], Tensor]
 # One layer's KV cache, in a layout that only its back end knows.
 Kv = Any
+# The cos and sin of the rotary embedding, each [T, 1, D].
+Angles = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,8 @@ class DenseBlock:
     eps: float
 
 
-# Runs a slice of the fused blocks: (slice, x, residual, rotary cos and sin, the caches of all the blocks,
-# plan) to the next x and residual.
-BlocksOp = Callable[[slice, Tensor, Tensor, tuple[Tensor, Tensor], list[Kv], Plan], tuple[Tensor, Tensor]]
+# Runs a slice of the fused blocks: (slice, x, residual, angles, all their caches, plan) to (x, residual).
+BlocksOp = Callable[[slice, Tensor, Tensor, Angles, list[Kv], Plan], tuple[Tensor, Tensor]]
 # Samples one token: (logits, temperature, top-k, top-p, exponential noise or None if greedy) to an id, or
 # to None if the logits overflowed.
 Chooser = Callable[[Array, float, int, float, Array | None], int | None]

@@ -121,7 +121,7 @@ class Device:
 
     def cache_budget(self, weight_bytes: int, one_sequence_bytes: int) -> int:
         """Bytes for the KV cache on this device. It is called after the weights are loaded."""
-        import psutil  # Only hosts need it.
+        import psutil  # Not at the top: `make check-gpu` runs without it.
 
         # Host memory is shared with everything else, so the cache grows only with the model.
         wanted = max(_HOST_CACHE_BYTES, weight_bytes, one_sequence_bytes)

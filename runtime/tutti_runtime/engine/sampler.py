@@ -55,10 +55,8 @@ def sample(logits: Tensor, specs: Sequence[SampleSpec], chooser: Chooser | None 
 
 
 def _sample_with(chooser: Chooser, logits: Array, spec: SampleSpec) -> int:
-    factors, shifts = (
-        _repetition_factors(spec),
-        [edit for edit in (_penalty_shifts(spec), _bans(spec)) if edit],
-    )
+    factors = _repetition_factors(spec)
+    shifts = [edit for edit in (_penalty_shifts(spec), _bans(spec)) if edit]
     if factors or shifts:
         logits = logits.copy()
     if factors:
@@ -79,9 +77,8 @@ def _sample_batch(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
     choices = logits.max(dim=-1).indices
     if random:
         rows = torch.tensor(random, device=logits.device)
-        choices.index_copy_(
-            0, rows, _sample_randomly(logits.index_select(0, rows), [specs[row] for row in random])
-        )
+        sampled = _sample_randomly(logits.index_select(0, rows), [specs[row] for row in random])
+        choices.index_copy_(0, rows, sampled)
     return choices
 
 

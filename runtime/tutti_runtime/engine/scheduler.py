@@ -138,9 +138,8 @@ class Scheduler(Generic[S]):
         younger = set(self.sequences[self.sequences.index(sequence) :])
         others = [s for s in reversed(self.sequences) if s.blocks and s not in protected]
         # Age decides, not urgency, so two sequences that can both run never take turns evicting each other.
-        candidates = [s for s in others if not s.runnable] + [
-            s for s in others if s.runnable and s in younger
-        ]
+        candidates = [s for s in others if not s.runnable]
+        candidates += [s for s in others if s.runnable and s in younger]
         released: Counter[int] = Counter()
         kept = set(hits)
         for count, victim in enumerate(candidates, 1):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
-from tutti_runtime.backends.base import Backend, DenseBlock, Kv, Layout, Plan
+from tutti_runtime.backends.base import Angles, Backend, DenseBlock, Kv, Layout, Plan
 from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
@@ -34,7 +34,7 @@ class Attention:
             q, k = (checkpoint.take(f"{name}.{x}_norm.weight", config.head_dim) for x in "qk")
             self.head_norms = backend.place(q), backend.place(k)
 
-    def __call__(self, x: Tensor, angles: tuple[Tensor, Tensor], kv: Kv, plan: Plan) -> Tensor:
+    def __call__(self, x: Tensor, angles: Angles, kv: Kv, plan: Plan) -> Tensor:
         config, backend = self._config, self._backend
         q, k, v = self.qkv(x).view(x.shape[0], -1, config.head_dim).split_with_sizes(self._head_counts, 1)
         if self.head_norms:
@@ -50,7 +50,6 @@ class Block:
         self, config: DecoderConfig, checkpoint: Checkpoint, name: str, index: int, backend: Backend
     ) -> None:
         self._config, self._add_norm = config, backend.add_rms_norm
-        name = f"{name}.layers.{index}"
         self.attention_norm = backend.place(checkpoint.take(f"{name}.input_layernorm.weight", config.hidden))
         self.attention = Attention(config, checkpoint, f"{name}.self_attn", backend)
         self.mlp_norm = backend.place(
@@ -59,7 +58,7 @@ class Block:
         self.mlp = feed_forward(config, checkpoint, f"{name}.mlp", index, backend)
 
     def __call__(
-        self, x: Tensor, residual: Tensor, angles: tuple[Tensor, Tensor], kv: Kv, plan: Plan
+        self, x: Tensor, residual: Tensor, angles: Angles, kv: Kv, plan: Plan
     ) -> tuple[Tensor, Tensor]:
         x, residual = self._add_norm(x, residual, self.attention_norm, self._config.eps)
         x = self.attention(x, angles, kv, plan)
@@ -85,7 +84,7 @@ class DeviceShard:
         backend.make_current()
         self._rotary = Rotary(config.head_dim, config.rope, backend)
         self._layers = layers
-        self.blocks = [Block(config, checkpoint, name, i, backend) for i in layers]
+        self.blocks = [Block(config, checkpoint, f"{name}.layers.{i}", i, backend) for i in layers]
         dense = [parts for block in self.blocks if (parts := block.dense_parts())]
         self._run = (len(dense) == len(layers) and backend.fuse(dense)) or self._run_each
 
@@ -119,13 +118,7 @@ class DeviceShard:
         return x, residual, kept
 
     def _run_each(
-        self,
-        layers: slice,
-        x: Tensor,
-        residual: Tensor,
-        angles: tuple[Tensor, Tensor],
-        cache: list[Kv],
-        plan: Plan,
+        self, layers: slice, x: Tensor, residual: Tensor, angles: Angles, cache: list[Kv], plan: Plan
     ) -> tuple[Tensor, Tensor]:
         for block, kv in zip(self.blocks[layers], cache[layers], strict=True):
             x, residual = block(x, residual, angles, kv, plan)

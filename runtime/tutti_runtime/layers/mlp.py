@@ -43,9 +43,8 @@ class Experts:
     ) -> None:
         def stacked(parts: tuple[str, ...], outputs: int, inputs: int) -> Tensor:
             names = [f"{name}.experts.{i}.{part}_proj.weight" for i in range(config.count) for part in parts]
-            return torch.cat([checkpoint.take(n, outputs, inputs) for n in names]).view(
-                config.count, -1, inputs
-            )
+            weights = torch.cat([checkpoint.take(n, outputs, inputs) for n in names])
+            return weights.view(config.count, -1, inputs)
 
         self._config = config
         self._router = fused_linear(checkpoint, backend, {f"{name}.gate": config.count}, hidden)

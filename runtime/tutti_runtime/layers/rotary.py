@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
-from tutti_runtime.backends import Backend
+from tutti_runtime.backends.base import Angles, Backend
 
 
 class Rotary:
@@ -23,8 +23,8 @@ class Rotary:
         self._dtype = backend.dtype
         self._axes = _axes(head_dim // 2, rope).repeat(2).to(backend.device)
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """cos and sin, each [rows, 1, head_dim], for positions [rows] or [rows, 3] (time, height, width)."""
+    def __call__(self, positions: Tensor) -> Angles:
+        """`positions` is [rows], or [rows, 3] for time, height and width."""
         each = positions[:, None] if positions.ndim == 1 else positions.index_select(1, self._axes)
         angles = each[:, None] * self._frequencies
         cos, sin = angles.cos(), angles.sin()

@@ -23,9 +23,8 @@ def to_wire(tensor: torch.Tensor) -> Tensor:
 
 def from_wire(tensor: Tensor) -> torch.Tensor:
     if tensor.dtype == DATA_TYPE_BFLOAT16:
-        return from_wire(Tensor(dtype=DATA_TYPE_INT16, shape=tensor.shape, data=tensor.data)).view(
-            torch.bfloat16
-        )
+        bits = Tensor(dtype=DATA_TYPE_INT16, shape=tensor.shape, data=tensor.data)
+        return from_wire(bits).view(torch.bfloat16)
     return torch.from_numpy(tensors.decode(tensor).copy())
 
 

@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 2
 
 
-class Stage(ABC):
+class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
     """One role's servicer. The host builds it, attaches it, and calls `load` off the event loop."""
 
     role: ClassVar[str]
@@ -113,6 +113,10 @@ class Stage(ABC):
             with self.shutdown.holding(), self.monitor.call(call_id, context):
                 yield
 
+    async def Describe(self, request: DescribeRequest, context: rpc.Context) -> DescribeResponse:
+        async with rpc.reporting_errors(context):
+            return self.describe()
+
     def describe(self) -> DescribeResponse:
         response = DescribeResponse(info=self.info, load=meter.read(), draining=self.shutdown.begun.is_set())
         load = response.load
@@ -148,15 +152,6 @@ def _unused_flags(settings: StageSettings, info: StageInfo, has_cache: bool) -> 
     return [flag for flag, is_unused in unused.items() if is_unused]
 
 
-class _Describer(stage_pb2_grpc.StageServiceServicer):
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-
-    async def Describe(self, request: DescribeRequest, context: rpc.Context) -> DescribeResponse:
-        async with rpc.reporting_errors(context):
-            return self._stage.describe()
-
-
 def run_stage(role: str, settings: StageSettings) -> None:
     """Serves one stage until Ctrl-C or SIGTERM."""
     host(plugins.load("stages", role, "stage")(settings))
@@ -176,7 +171,7 @@ async def _serve(stage: Stage) -> None:
     tls, port = stage_tls.identity(stage.settings), stage.settings.port or stage.default_port
     server = rpc.Server(stage.settings.host, port, services, credentials=tls.for_server() if tls else None)
     stage.attach(server.grpc)
-    stage_pb2_grpc.add_StageServiceServicer_to_server(_Describer(stage), server.grpc)
+    stage_pb2_grpc.add_StageServiceServicer_to_server(stage, server.grpc)
     if stage.settings.metrics_port:
         stage.monitor.serve(stage.settings.host, stage.settings.metrics_port)
     stage.shutdown.follow_signals()

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from tutti.v1.stage_pb2 import StageLoad
@@ -14,11 +15,7 @@ class LoadMeter:
         self._workers = 0
         self._busy_since = 0.0
         self._busy_seconds = 0.0
-        self._running = 0
-        self._batches = 0
-        self._batched = 0
-        self._media_queries = 0
-        self._media_hits = 0
+        self._counts: dict[str, int] = defaultdict(int)  # By the name of their field in `StageLoad`.
 
     @contextlib.contextmanager
     def working(self, batch_size: int = 0) -> Iterator[None]:
@@ -27,35 +24,28 @@ class LoadMeter:
             if not self._workers:
                 self._busy_since = time.monotonic()
             self._workers += 1
-            self._running += batch_size
-            self._batches += bool(batch_size)
-            self._batched += batch_size
+            self._counts["running"] += batch_size
+            self._counts["batches"] += bool(batch_size)
+            self._counts["batched_requests"] += batch_size
         try:
             yield
         finally:
             with self._lock:
                 self._workers -= 1
-                self._running -= batch_size
+                self._counts["running"] -= batch_size
                 if not self._workers:
                     self._busy_seconds += time.monotonic() - self._busy_since
 
     def count_media(self, hit: bool) -> None:
         with self._lock:
-            self._media_queries += 1
-            self._media_hits += hit
+            self._counts["media_queries"] += 1
+            self._counts["media_hits"] += hit
 
     def read(self) -> StageLoad:
         with self._lock:
             # A picture's step may outlast a scrape, so the one in progress counts too.
             unfinished = time.monotonic() - self._busy_since if self._workers else 0.0
-            return StageLoad(
-                running=self._running,
-                busy_seconds=self._busy_seconds + unfinished,
-                batches=self._batches,
-                batched_requests=self._batched,
-                media_queries=self._media_queries,
-                media_hits=self._media_hits,
-            )
+            return StageLoad(busy_seconds=self._busy_seconds + unfinished, **self._counts)
 
 
 meter = LoadMeter()

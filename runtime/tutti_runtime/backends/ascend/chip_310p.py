@@ -96,7 +96,7 @@ class Ascend310PBackend(AscendBackend):
         return _run(self.ops._npu_flash_attention_v3, q, scale, mask=self._prefill_mask, **packed)[:rows]
 
     def _attend_windows(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
-        # No padding is allowed here: with no mask, every query would see them.
+        # No padding is allowed here: with no mask, every query would attend to it.
         return _run(self.ops._npu_flash_attention_unpad, q, scale, **_packed(k, v, lengths))
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -34,9 +34,8 @@ def adapt(module: nn.Module, backend: Backend, chip: str, attend_windows: Window
         AttentionMaskInterface.register(name, sdpa_mask)
         config._attn_implementation = name
     if type(module).__name__ == "QwenImageTransformer2DModel":
-        from tutti_runtime.backends.ascend.qwen_image_attention import (
-            use_real_numbers,  # It imports diffusers.
-        )
+        # Not at the top: it imports diffusers, which only the diffusion stage has.
+        from tutti_runtime.backends.ascend.qwen_image_attention import use_real_numbers
 
         use_real_numbers(module, backend)
     for parent in list(module.modules()):

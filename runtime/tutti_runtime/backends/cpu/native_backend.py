@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
+from tutti_runtime.backends.base import Angles, BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
 from tutti_runtime.backends.cpu.matmul import (
     Convolution,
     GroupedMatmul,
@@ -58,13 +58,7 @@ class FusedBlocks:
         self._addresses = addresses([])
 
     def __call__(
-        self,
-        layers: slice,
-        x: Tensor,
-        residual: Tensor,
-        angles: tuple[Tensor, Tensor],
-        cache: list[Tensor],
-        plan: Plan,
+        self, layers: slice, x: Tensor, residual: Tensor, angles: Angles, cache: list[Tensor], plan: Plan
     ) -> tuple[Tensor, Tensor]:
         assert isinstance(plan, RunPlan)
         x, residual, cos, sin = map(contiguous, (x, residual, *angles))
@@ -176,15 +170,7 @@ class NativeCpuBackend(TorchCpuBackend):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         x, residual = contiguous(x), contiguous(residual)
         out, total = torch.empty_like(x), torch.empty_like(x)
-        self._kernels.rms_norm(
-            x.data_ptr(),
-            residual.data_ptr(),
-            total.data_ptr(),
-            out.data_ptr(),
-            weight.data_ptr(),
-            *x.shape,
-            eps,
-        )
+        self._kernels.rms_norm(*map(Tensor.data_ptr, (x, residual, total, out, weight)), *x.shape, eps)
         return out, total
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -221,17 +207,8 @@ class NativeCpuBackend(TorchCpuBackend):
     def _attend(self, q: Tensor, kv: Tensor, runs: tuple[int, int, int, int], is_causal: bool) -> Tensor:
         rows, heads, size = q.shape
         out = torch.empty(rows, heads * size)
-        self._kernels.attend(
-            kv.data_ptr(),
-            *_strided(q),
-            out.data_ptr(),
-            *runs,
-            heads,
-            kv.shape[1],
-            size,
-            self._packed_bf16,
-            is_causal,
-        )
+        options = heads, kv.shape[1], size, self._packed_bf16, is_causal
+        self._kernels.attend(kv.data_ptr(), *_strided(q), out.data_ptr(), *runs, *options)
         return out
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -244,10 +221,8 @@ class NativeCpuBackend(TorchCpuBackend):
             return super().attend_to(k, v)
         items, heads, keys, size = k.shape
         blocks = -(-keys // self.block_size)
-        kv, tables = (
-            self.new_kv(items * blocks, heads, size),
-            torch.arange(items * blocks).view(items, blocks),
-        )
+        kv = self.new_kv(items * blocks, heads, size)
+        tables = torch.arange(items * blocks).view(items, blocks)
         slots = tables[:, :1] * self.block_size + torch.arange(keys)
         self._write(kv, _as_rows(k), _as_rows(v), slots)
 
@@ -258,9 +233,8 @@ class NativeCpuBackend(TorchCpuBackend):
             starts = itertools.product(range(items), range(0, rows, _RUN_ROWS))
             runs = np.array([(i, i * rows + at, min(_RUN_ROWS, rows - at), keys) for i, at in starts])
             arguments = tables.data_ptr(), blocks, runs.ctypes.data, len(runs)
-            return (
-                self._attend(_as_rows(q), kv, arguments, False).view(items, rows, heads, size).transpose(1, 2)
-            )
+            out = self._attend(_as_rows(q), kv, arguments, False)
+            return out.view(items, rows, heads, size).transpose(1, 2)
 
         return attend
 
