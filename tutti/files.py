@@ -8,13 +8,17 @@ _PICTURE = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(avif|heic|heix|mif1)",
     re.DOTALL,
 )
+_CONTROL = re.compile(r"[\x01-\x08\x0e-\x1f]")
 
 
 def text_encoding(data: bytes) -> str:
-    """The encoding of a text that begins with these bytes: UTF-8, unless a byte order mark says otherwise."""
-    found = json.detect_encoding(data)
-    # Its other answers are guesses from zero bytes, which would read some binary files as text.
-    return found if found in ("utf-16", "utf-32") else "utf-8-sig"
+    """The Unicode encoding (UTF-8, -16 or -32) of a text that begins with these bytes."""
+    return json.detect_encoding(data)
+
+
+def is_binary(text: str) -> bool:
+    """Some binary files decode without an error. Real text has no NUL, and few other control characters."""
+    return "\0" in text or len(_CONTROL.findall(text)) > len(text) / 3
 
 
 def media_kind(data: bytes) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tutti.errors import InvalidRequestError, SetupError, quoted
-from tutti.files import text_encoding
+from tutti.files import is_binary, text_encoding
 from tutti.rest import CHAT, Json
 from tutti.v1.stage_pb2 import Sampling
 
@@ -22,6 +22,7 @@ _REQUEST_FIELDS = frozenset(
 )
 MEDIA_KINDS = ("image", "video", "audio")
 _LINES_TO_SNIFF = 20
+_NOT_TEXT = "is not text. Save it as UTF-8, with one prompt or JSON object on each line."
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,9 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             # Concatenated files have a byte order mark at the start of each part.
             stripped = (text.lstrip("\ufeff").strip() for text in file)
             yield from ((line, text) for line, text in enumerate(stripped, 1) if text)
-    except (OSError, UnicodeError) as error:
+    except UnicodeError:
+        raise SetupError(f"{quoted(str(path), 200)} {_NOT_TEXT}") from None
+    except OSError as error:
         raise SetupError(f"Cannot read {quoted(str(path), 200)}: {error}.") from None
 
 
@@ -72,10 +75,8 @@ def _check_start(path: Path, first: list[str]) -> None:
     name = quoted(str(path), 200)
     if not first:
         raise SetupError(f"{name} is empty. Write one prompt, or one JSON object, on each line.")
-    if any("\0" in text for text in first):
-        raise SetupError(
-            f"{name} is not text. Save it as UTF-8, with one prompt or JSON object on each line."
-        )
+    if is_binary("".join(first)):
+        raise SetupError(f"{name} {_NOT_TEXT}")
     if first[0].replace(" ", "") in ("[", "{", "[{"):
         raise SetupError(
             f"{name} is JSON that is spread over lines. Write one row on each line, as `jq -c '.[]'` does."

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tutti.errors import InvalidRequestError, quoted
-from tutti.files import media_kind, text_encoding
+from tutti.files import is_binary, media_kind, text_encoding
 from tutti.rest import data_url
 
 Part = dict[str, Any]
@@ -98,4 +98,4 @@ def _as_text(data: bytes) -> str | None:
         text = io.TextIOWrapper(io.BytesIO(data), text_encoding(data)).read()
     except UnicodeDecodeError:
         return None
-    return None if "\0" in text else text
+    return None if is_binary(text) else text

@@ -27,6 +27,12 @@ def test_a_file_as_people_save_it(tmp_path, encoding, end, spell):
     ]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_few_control_characters_after_any_byte_order_mark_are_text(tmp_path, encoding):
+    prompt = "\x1b[31m错误\x1b[0m\x01"
+    assert [row.body for row in rows_of(tmp_path, f"\ufeff{prompt}\r\n".encode(encoding))] == [asking(prompt)]
+
+
 def test_each_form_of_line(tmp_path):
     turns = asking("Hi")["messages"]
     lines = [
@@ -73,6 +79,7 @@ def test_a_bad_line_harms_no_other(tmp_path, line, words):
         (b'[\n {"prompt": "Hi"}\n]', "over lines"),
         (b"PK\0\0", "not text"),
         (b"\0\0\0\x18ftypmp42", "not text"),
+        (b"\0\1\2\xfe" * 9, "not text"),
     ],
 )
 def test_a_file_that_has_no_lines(tmp_path, data, words):
