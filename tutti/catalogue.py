@@ -1,6 +1,5 @@
 """Which checkpoint a model's name stands for, and which family runs it in each stage."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -58,7 +57,6 @@ class Model:
         return {role: weight for role, weight in weights.items() if families.get(role) == self.model_type}
 
 
-@functools.cache
 def presets() -> dict[str, Model]:
     return {
         name: replace(Model.of_family(preset.checkpoint, model_type), **vars(preset))

@@ -1,5 +1,7 @@
 """The errors that reach a user, and how they cross gRPC."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import ClassVar
 
 import grpc
@@ -143,6 +145,15 @@ def explained(error: Exception) -> TuttiError:
     if isinstance(error, MemoryError) or any(x in str(error) for x in ("out of memory", "allocate memory")):
         return TuttiError("There is not enough memory. Ask for less, or try later.", code="out_of_memory")
     return TuttiError(f"Internal error ({type(error).__name__}); see the log.")
+
+
+@contextlib.contextmanager
+def file_errors(problem: str, remedy: str = "", kind: type[TuttiError] = SetupError) -> Iterator[None]:
+    """Turns an OSError into an error for the user, with the system's reason after `problem`."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{problem}: {error.strerror}. {remedy}".rstrip()) from None
 
 
 def from_rpc_error(error: grpc.aio.AioRpcError) -> TuttiError:

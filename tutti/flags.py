@@ -16,20 +16,20 @@ S = TypeVar("S")
 def add_flags(group: argparse._ActionsContainer, kind: Any, prefix: str = "") -> None:
     """Adds the flags of a settings class. Those with a prefix are left out of the help."""
     for flag in _flags_of(kind):
-        name = prefix + flag.name
+        name = (prefix + flag.name).replace("_", "-")
         text = flag.help + (f" (default: {_text(flag.default)})" if flag.default else "")
-        options: dict[str, Any] = {
-            "dest": name,
-            "default": None,
-            "help": argparse.SUPPRESS if prefix else text.replace("%", "%%"),
-        }
+        shown = argparse.SUPPRESS if prefix else text.replace("%", "%%")
         if flag.parse is switch:
-            options.update(action="store_true")
+            add_option(group, name, action="store_true", default=None, help=shown)
         else:
-            options.update(type=explained(flag.parse), metavar=flag.metavar)
-        group.add_argument("--" + name.replace("_", "-"), **options)
-        if "_" in name:
-            group.add_argument(f"--{name}", **{**options, "help": argparse.SUPPRESS})
+            add_option(group, name, type=explained(flag.parse), metavar=flag.metavar, help=shown)
+
+
+def add_option(group: argparse._ActionsContainer, name: str, **options: Any) -> None:
+    """Adds --max-size, and also --max_size, which the help leaves out."""
+    group.add_argument(f"--{name}", **options)
+    if "-" in name:
+        group.add_argument(f"--{name.replace('-', '_')}", **{**options, "help": argparse.SUPPRESS})
 
 
 def read_flags(args: argparse.Namespace, kind: Any, prefix: str = "") -> dict[str, Any]:

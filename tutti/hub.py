@@ -140,11 +140,9 @@ class BareWeights(ModelFiles):
     def find(self, filename: str) -> Path | None:
         if filename == "pytorch_model.bin":
             return self._home.get(self._filename)
-        return (
-            None
-            if filename == "config.json" or "safetensors" in filename
-            else self._other_files.find(filename)
-        )
+        if filename == "config.json" or "safetensors" in filename:
+            return None
+        return self._other_files.find(filename)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tutti.errors import SetupError, quoted
+from tutti.errors import SetupError, file_errors, quoted
 from tutti.sound import FORMATS, SAMPLE_RATE, whole_file
 
 # The arguments that make each player read raw PCM from its standard input.
@@ -41,10 +41,8 @@ class SpeechFile:
         self._pcm += pcm
 
     def finish(self) -> None:
-        try:
+        with file_errors(f"Cannot write {quoted(str(self.path), 200)}"):
             self.path.write_bytes(whole_file(bytes(self._pcm), self._format))
-        except OSError as error:
-            raise SetupError(f"Cannot write {quoted(str(self.path), 200)}: {error.strerror}.") from None
 
     def close(self) -> None:
         self._pcm.clear()

@@ -16,11 +16,11 @@ from tutti.errors import (
     InvalidRequestError,
     NotFoundError,
     OverloadedError,
-    SetupError,
     TooLargeError,
     TuttiError,
     UnauthenticatedError,
     UnavailableError,
+    file_errors,
     quoted,
     retry_seconds,
 )
@@ -75,12 +75,8 @@ def _ssl_context(scheme: str, ca_certs: str | None) -> ssl.SSLContext:
     if scheme != "https":
         # Plain HTTP needs no CA certificates, and loading them takes longer than a short reply.
         return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
+    with file_errors(f"Cannot read certificates from {ca_certs}", "Give --ssl-ca-certs a PEM file."):
         return ssl.create_default_context(cafile=ca_certs) if ca_certs else httpx.create_ssl_context()
-    except OSError as error:
-        raise SetupError(
-            f"Cannot read certificates from {ca_certs}: {error.strerror}. Give --ssl-ca-certs a PEM file."
-        ) from None
 
 
 @contextlib.contextmanager

@@ -314,9 +314,8 @@ class DoorSettings(ProcessSettings):
     def url(self) -> str:
         """Where a client on this machine finds the gateway."""
         host = {"0.0.0.0": DEFAULT_HOST, "::": "::1"}.get(self.host, self.host)
-        return (
-            f"{self.scheme}://[{host}]:{self.port}" if ":" in host else f"{self.scheme}://{host}:{self.port}"
-        )
+        host = f"[{host}]" if ":" in host else host
+        return f"{self.scheme}://{host}:{self.port}"
 
     @property
     def scheme(self) -> str:

@@ -211,9 +211,8 @@ def plan_stages(
     share = compute.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
     with contextlib.ExitStack() as probes:  # Held together, so that no two stages get the same port.
         for role, stage in stages.items():
-            changes: dict[str, Any] = {
-                "port": probes.enter_context(rpc.listen(stage.host, 0)).getsockname()[1]
-            }
+            probe = probes.enter_context(rpc.listen(stage.host, 0))
+            changes: dict[str, Any] = {"port": probe.getsockname()[1]}
             if role in weights and "gpu_memory_utilization" not in overrides.get(role, {}):
                 sharing = sum(weights[other] for other in weights if _cards(stages[other]) & _cards(stage))
                 changes["gpu_memory_utilization"] = round(share * weights[role] / sharing, 4)

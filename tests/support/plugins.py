@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tutti import catalogue, families
+from tutti import families
 
 
 @contextlib.contextmanager
@@ -31,6 +31,5 @@ def installed_plugin(folder, files, entry_points):
 
 def _forget(files):
     families.installed.cache_clear()
-    catalogue.presets.cache_clear()
     for name in files:
         sys.modules.pop(name.removesuffix(".py"), None)

@@ -12,10 +12,10 @@ from tests.support.qwen import reference_model, tiny
 from tests.support.qwen_reference import File
 from tutti import catalogue, tensors
 from tutti.settings import ComputeSettings
+from tutti.tensors import POSITIONS, TOKEN_IDS
 from tutti.v1.talker_pb2 import TalkStart
 from tutti_runtime.backends import select_backend
 from tutti_runtime.engine.core import Engine
-from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.stage.frames import Rows
 from tutti_talker.families.qwen2_5_omni import Qwen25OmniTalker
 from tutti_talker.families.qwen3_omni.talker import Qwen3OmniTalker
@@ -112,8 +112,8 @@ def thinker_rows(case, profile, start=0, stop=None):
     embeddings = reference_model(case.kind).thinker.get_input_embeddings()(lead)
     whole = {
         profile.takes[0].name: torch.cat([embeddings, case.states]),
-        tensor_names.POSITIONS: torch.cat([torch.zeros(len(lead), 3), case.positions]),
-        tensor_names.TOKEN_IDS: torch.cat([lead, case.token_ids]).int()[:, None],
+        POSITIONS: torch.cat([torch.zeros(len(lead), 3), case.positions]),
+        TOKEN_IDS: torch.cat([lead, case.token_ids]).int()[:, None],
     }
     taken = {spec.name: whole[spec.name][start:stop] for spec in profile.takes}
     return Rows(taken, "", len(lead) + case.prompt_rows, False)

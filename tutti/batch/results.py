@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from tutti.batch.rows import Row
-from tutti.errors import SetupError
+from tutti.errors import SetupError, file_errors
 from tutti.rest import Json
 
 RESULTS = "results.jsonl"
@@ -78,10 +78,8 @@ class Results:
             if files and files_now and files != files_now:
                 self._offsets[row.number - 1] = -1
             else:
-                yield (
-                    row.number,
-                    _line_of(row, {name: x for name, x in record.items() if name in _OWN_FIELDS}),
-                )
+                result = {name: x for name, x in record.items() if name in _OWN_FIELDS}
+                yield row.number, _line_of(row, result)
 
     def has(self, number: int) -> bool:
         return self._offsets[number - 1] >= 0
@@ -141,14 +139,8 @@ class Results:
             "Choose another --output-dir, or delete that file."
         )
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SetupError(
-                f"Cannot write to {self._folder}: {error.strerror}. Mend that and run the same command again."
-            ) from None
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return file_errors(f"Cannot write to {self._folder}", "Mend that and run the same command again.")
 
 
 def _line_of(row: Row, fields: Json) -> bytes:

@@ -52,10 +52,9 @@ async def measure(client: httpx.AsyncClient, body: bytes, due: float | None = No
         async for chunk in async_events(client, CHAT, body):
             # vLLM-Omni puts a count of 0 on its audio chunks.
             counted = max(counted, (chunk.get("usage") or {}).get("completion_tokens") or 0)
+            now = time.perf_counter() - start
             for choice in chunk.get("choices") or ():
-                _record_delta(
-                    result, choice.get("delta") or {}, chunk.get("modality"), time.perf_counter() - start
-                )
+                _record_delta(result, choice.get("delta") or {}, chunk.get("modality"), now)
                 has_finished |= bool(choice.get("finish_reason"))
         if not has_finished:
             result.error = "The stream ended without a finish_reason."
@@ -71,11 +70,8 @@ def _record_delta(result: Measurement, delta: Json, modality: str | None, now: f
     audio, content = delta.get("audio") or {}, delta.get("content")
     # vLLM-Omni sends audio in place of the text.
     sound, text = (content, None) if modality == "audio" and content else (audio.get("data"), content)
-    if (
-        text
-        or audio.get("transcript")
-        or any(map(delta.get, ("reasoning_content", "reasoning", "tool_calls")))
-    ):
+    has_other_tokens = any(map(delta.get, ("reasoning_content", "reasoning", "tool_calls")))
+    if text or audio.get("transcript") or has_other_tokens:
         result.tokens += 1
         if result.first_token is None:
             result.first_token = now

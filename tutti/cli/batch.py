@@ -29,16 +29,10 @@ _FOR_ANY_SERVER = ("model", "voice", "text_only")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s FILE --output-dir DIR [options]"
-    add = parser.add_argument
+    add, number = parser.add_argument, explained(count)
     add("file", type=Path, metavar="FILE", help="a prompt, or a JSON object, on each line")
     add("--output-dir", "--output_dir", "-o", type=Path, required=True, metavar="DIR", help="for the results")
-    add(
-        "--concurrency",
-        type=explained(count),
-        default=32,
-        metavar="N",
-        help="parallel requests (default: 32)",
-    )
+    add("--concurrency", type=number, default=32, metavar="N", help="parallel requests (default: 32)")
     add(
         "--patience",
         type=explained(seconds),
@@ -48,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_server_arguments(parser)
     add = parser.add_argument_group("defaults for each request").add_argument
-    add("--max-tokens", type=explained(count), metavar="N", help="the most tokens in a reply")
+    add("--max-tokens", type=number, metavar="N", help="the most tokens in a reply")
     add("--temperature", type=float, metavar="T", help="0 always takes the most likely token")
     add("--seed", type=int, metavar="N", help="the same seed gives the same text and speech")
     add("--use-audio-in-video", action="store_true", default=None, help="also use each video's audio track")

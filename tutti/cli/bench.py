@@ -20,7 +20,7 @@ from tutti.bench.measure import Measurement
 from tutti.bench.prompts import natural_prompts
 from tutti.cli.server import add_server_arguments
 from tutti.cli.terminal import harmless, milliseconds, table
-from tutti.errors import SetupError, TuttiError
+from tutti.errors import SetupError, TuttiError, file_errors
 from tutti.flags import explained
 from tutti.rest import Json, answer_of, base_url, client_options, reaching
 from tutti.settings import DoorSettings, count, json_object
@@ -165,8 +165,5 @@ def _rate(text: str) -> float:
 
 
 def _write(path: Path, text: str, mode: str) -> None:
-    try:
-        with path.open(mode) as file:
-            file.write(text)
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}. Choose another --json.") from None
+    with file_errors(f"Cannot write {path}", "Choose another --json."), path.open(mode) as file:
+        file.write(text)

@@ -7,22 +7,21 @@ from tutti.settings import ComputeSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--check",
         action="store_true",
         help="compare each operation, and tiny models in each stage, with the CPU (no download is needed)",
     )
-    parser.add_argument(
-        "--device", default="auto", help="the device to check, as `tutti stage` takes it (default: auto)"
-    )
-    parser.add_argument(
+    add("--device", default="auto", help="the device to check, as `tutti stage` takes it (default: auto)")
+    add(
         "--dtype",
         default="auto",
         choices=("auto", "float32", "float16", "bfloat16"),
         help="the dtype to check",
     )
-    parser.add_argument("--enforce-eager", action="store_true", help="check without graphs")
-    parser.add_argument(
+    add("--enforce-eager", action="store_true", help="check without graphs")
+    add(
         "--only",
         default="",
         metavar="TEXT",

@@ -3,17 +3,17 @@
 import argparse
 import base64
 import contextlib
+import functools
 import os
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tutti import catalogue
 from tutti.cli.server import add_server_arguments, gateway, health
 from tutti.cli.terminal import harmless
-from tutti.errors import SetupError
+from tutti.errors import SetupError, file_errors
+from tutti.flags import add_option
 from tutti.rest import Json, events
 from tutti.settings import DEFAULT_IMAGE_MODEL, ComputeSettings, ModelSettings
 from tutti.supervisor import Supervisor
@@ -34,12 +34,7 @@ _FIELDS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add(name: str, **options: Any) -> None:
-        flag = parser.add_argument(f"--{name}", **options)
-        if "-" in name:
-            hidden = {"dest": flag.dest, "default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-            parser.add_argument(f"--{name.replace('-', '_')}", **{**options, **hidden})
-
+    add = functools.partial(add_option, parser)
     parser.add_argument("words", nargs="*", metavar="TEXT", help="what to draw")
     add("prompt", metavar="TEXT", help="the same, as a flag")
     for name, (field, kind, text) in _FIELDS.items():
@@ -107,12 +102,8 @@ def _prepare(output: Path) -> None:
         raise SetupError(f"Cannot write {output}. Choose another --output.")
 
 
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SetupError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from error
+def _writing(path: Path) -> contextlib.AbstractContextManager[None]:
+    return file_errors(f"Cannot write {path}", "Choose another --output.")
 
 
 def _gateway(args: argparse.Namespace) -> contextlib.AbstractContextManager[str]:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tutti.errors import InvalidRequestError, quoted
+from tutti.errors import InvalidRequestError, file_errors, quoted
 from tutti.files import is_binary, media_kind, text_encoding
 from tutti.rest import data_url
 
@@ -54,10 +54,8 @@ def _contents(argument: str, in_sentence: bool) -> bytes | None:
             return None
         raise InvalidRequestError(f"{shown} is a folder. Name the files in it, {or_quote}")
     if os.path.lexists(argument):
-        try:
+        with file_errors(f"Cannot read {shown}", kind=InvalidRequestError):
             return Path(argument).read_bytes()
-        except OSError as error:
-            raise InvalidRequestError(f"Cannot read {shown}: {error.strerror}.") from None
     if _looks_like_file(argument):
         raise InvalidRequestError(f"There is no file {shown}. Check its path, {or_quote}")
     return None

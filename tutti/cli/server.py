@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from tutti import plugins
-from tutti.flags import add_flags, read_flags
+from tutti.flags import add_flags, add_option, read_flags
 from tutti.rest import Json, base_url, client_options
 from tutti.settings import ComputeSettings, DoorSettings
 from tutti.supervisor import Supervisor
@@ -23,9 +23,8 @@ def add_server_arguments(parser: argparse.ArgumentParser, default: str = "") -> 
     parser.add_argument(
         "--url", default=os.environ.get("TUTTI_URL"), help=f"also TUTTI_URL (default: {default})"
     )
-    key = {"dest": "api_key", "default": os.environ.get("TUTTI_API_KEY")}
-    parser.add_argument("--api-key", metavar="KEY", help="also TUTTI_API_KEY", **key)  # type: ignore[arg-type]
-    parser.add_argument("--api_key", help=argparse.SUPPRESS, **key)  # type: ignore[arg-type]
+    key = os.environ.get("TUTTI_API_KEY")
+    add_option(parser, "api-key", default=key, metavar="KEY", help="also TUTTI_API_KEY")
     parser.add_argument(
         "--ssl-ca-certs",
         default=os.environ.get("TUTTI_SSL_CA_CERTS"),

@@ -9,7 +9,7 @@ from typing import Any
 
 import grpc
 
-from tutti.errors import OverloadedError, SetupError, UnavailableError, from_rpc_error
+from tutti.errors import OverloadedError, UnavailableError, file_errors, from_rpc_error
 from tutti.settings import DEFAULT_GRPC_PORT, DEFAULT_HOST
 
 DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
@@ -66,7 +66,5 @@ class Connection(ABC):
 
 
 def _credentials(ca_certs: str | os.PathLike[str] | None) -> grpc.ChannelCredentials:
-    try:
+    with file_errors(f"Cannot read {ca_certs}", "Give ca_certs a PEM file."):
         return grpc.ssl_channel_credentials(Path(ca_certs).read_bytes() if ca_certs else None)
-    except OSError as error:
-        raise SetupError(f"Cannot read {ca_certs}: {error.strerror}. Give ca_certs a PEM file.") from None

@@ -68,6 +68,7 @@ def reply_of(events: Sequence[ChatResponse | SpeakResponse], turns: Sequence[Mes
     deltas = [event.delta for event in events if isinstance(event, ChatResponse) and event.HasField("delta")]
     text = "".join(delta.text for delta in deltas)
     calls = [call for delta in deltas for call in delta.tool_calls]
+    answer = Message(role="assistant", parts=[Part(text=text)], tool_calls=calls)
     done = events[-1].done
     has_speech = any(stage.role == "code2wav" for stage in done.stages)
     return Reply(
@@ -79,9 +80,7 @@ def reply_of(events: Sequence[ChatResponse | SpeakResponse], turns: Sequence[Mes
         logprobs=[delta.logprob for delta in deltas if delta.HasField("logprob")],
         warnings=[event.notice for event in events if event.HasField("notice")],
         done=done,
-        history=[*turns, Message(role="assistant", parts=[Part(text=text)], tool_calls=calls)]
-        if turns
-        else [],
+        history=[*turns, answer] if turns else [],
     )
 
 

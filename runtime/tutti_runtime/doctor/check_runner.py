@@ -65,9 +65,8 @@ def _run_in_child(
                 yield ours.recv()
             except EOFError:
                 child.join()
-                yield Outcome(
-                    name, "failed", f"its process {_exit_reason(child.exitcode or 0)}", crashed=True
-                )
+                reason = _exit_reason(child.exitcode or 0)
+                yield Outcome(name, "failed", f"its process {reason}", crashed=True)
     finally:
         child.kill()
         child.join()

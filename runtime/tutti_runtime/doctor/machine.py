@@ -1,5 +1,6 @@
 """The software and the devices that this machine has."""
 
+import contextlib
 import platform
 from dataclasses import dataclass
 from importlib import metadata
@@ -35,14 +36,10 @@ class Device:
 
 def software() -> list[tuple[str, str]]:
     lines = [("tutti", __version__), ("python", platform.python_version()), ("system", platform.platform())]
-    return lines + [(name, found) for name in _PACKAGES if (found := _version(name))]
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+    for name in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            lines.append((name, metadata.version(name)))
+    return lines
 
 
 def find_devices() -> tuple[list[Device], list[tuple[str, str]]]:

@@ -5,7 +5,6 @@ import dataclasses
 import io
 import pkgutil
 import tempfile
-import wave
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from PIL import Image
 from tutti.errors import SetupError
 from tutti.families import TinyModel
 from tutti.settings import NO_MODEL, ComputeSettings, StageSettings, listed
+from tutti.sound import whole_file
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE
 from tutti_runtime.backends import select_backend
@@ -105,8 +105,5 @@ def _image() -> Media:
 
 
 def _audio() -> Media:
-    file = io.BytesIO()
-    with wave.open(file, "wb") as sound:
-        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
-        sound.writeframes((12_000 * np.sin(np.arange(20_000) ** 2 / 20_000)).astype("<i2").tobytes())
-    return Media(modality=MODALITY_AUDIO, data=file.getvalue())
+    chirp = 12_000 * np.sin(np.arange(30_000) ** 2 / 45_000)
+    return Media(modality=MODALITY_AUDIO, data=whole_file(chirp.astype("<i2").tobytes(), "wav"))

@@ -18,7 +18,8 @@ def families_by_size() -> list[tuple[Model, FamilySpec]]:
 
 def fit_table(devices: Sequence[Device]) -> list[list[str]]:
     """Identical devices share a column."""
-    columns = _count_identical(devices)
+    first: dict[object, Device] = {}
+    columns = Counter(first.setdefault((d.kind, d.memory_bytes >> 30), d) for d in devices).items()
     header = ["", "weights", *(each.name + (f" (of {n})" if n > 1 else "") for each, n in columns)]
     lines = [
         [size.name, gigabytes(_total(size) * 1e9).rjust(7)]
@@ -65,9 +66,3 @@ def _refusals(model: Model, device: Device) -> dict[str, str]:
     families = model.families()
     found = {role: device.kind.refusal(role, name, ComputeSettings()) for role, name in families.items()}
     return {role: reason for role, reason in found.items() if reason}
-
-
-def _count_identical(devices: Sequence[Device]) -> list[tuple[Device, int]]:
-    first: dict[object, Device] = {}
-    counts = Counter(first.setdefault((each.kind, each.memory_bytes >> 30), each) for each in devices)
-    return list(counts.items())

@@ -17,7 +17,7 @@ class Sequences:
     """Seeded queries, keys and values, in shuffled cache blocks. Block 0 is left for padding."""
 
     def __init__(self, harness: Harness, steps: Steps, heads: int, kv_heads: int, size: int) -> None:
-        self._probe, self._block = harness, harness.backend.block_size
+        self._harness, self._block = harness, harness.backend.block_size
         self.heads, self._size = [heads, kv_heads, kv_heads], size
         self._rows = [self._random_qkv(sum(counts)) for counts in zip(*steps, strict=True)]
         self._blocks = 1 + sum(-(-len(rows) // self._block) for rows in self._rows)
@@ -27,15 +27,15 @@ class Sequences:
 
     def _random_qkv(self, count: int) -> Tensor:
         """Each query is close to its own key and the next, so an off-by-one mask shows at any length."""
-        q, k, v = self._probe.random(count, sum(self.heads), self._size).split(self.heads, 1)
+        q, k, v = self._harness.random(count, sum(self.heads), self._size).split(self.heads, 1)
         bias = (k + k.roll(-1, 0)).repeat_interleave(self.heads[0] // self.heads[1], 1)
-        return self._probe.rounded(torch.cat((q + bias * 5 / self._size**0.5, k, v), 1))
+        return self._harness.rounded(torch.cat((q + bias * 5 / self._size**0.5, k, v), 1))
 
     def used_cache(self) -> Kv:
         """Full of NaN: what earlier requests left in it must not matter."""
-        backend, count = self._probe.backend, self._blocks * self._block
+        backend, count = self._harness.backend, self._blocks * self._block
         kv = backend.new_kv(self._blocks, self.heads[1], self._size)
-        stale = self._probe.place(torch.full((count, self.heads[1], self._size), torch.nan))
+        stale = self._harness.place(torch.full((count, self.heads[1], self._size), torch.nan))
         layout = Layout([count], [count], [list(range(self._blocks))], list(range(count)))
         backend.write_kv(kv, stale, stale, backend.plan(layout))
         return kv

@@ -28,11 +28,8 @@ def _conv1d(harness: Harness, taps: int, dilation: int, padding: int, length: in
 
 
 def _conv2d(harness: Harness, down: int, across: int, height: int, width: int) -> None:
-    weight, bias, x = (
-        harness.random(19, 5, down, across),
-        harness.random(19),
-        harness.random(2, 5, height, width),
-    )
+    weight, bias = harness.random(19, 5, down, across), harness.random(19)
+    x = harness.random(2, 5, height, width)
     padded = F.pad(x, (across // 2, across // 2, down // 2, down // 2))
     patches = padded.unfold(2, down, 1).unfold(3, across, 1)
     expected = torch.einsum("bihwyx,oiyx->bohw", patches, weight)
@@ -46,9 +43,8 @@ def _leaky_residual(harness: Harness, slope: float, addends: int, length: int) -
     weight, x = harness.random(19, 5, 3), harness.random(2, 5, length)
     others = [harness.random(2, 19, length if number else 1) for number in range(addends)]
     expected = sum(others, convolved(F.pad(torch.maximum(x, x * slope), (2, 2)), weight, 2))
-    layer = harness.backend.leaky_residual(
-        harness.backend.conv1d(weight.float(), None, padding=2, dilation=2), slope
-    )
+    convolve = harness.backend.conv1d(weight.float(), None, padding=2, dilation=2)
+    layer = harness.backend.leaky_residual(convolve, slope)
     for placed in _both_orders(harness, x):
         harness.compare(layer(placed, *map(harness.place, others)), expected)
 

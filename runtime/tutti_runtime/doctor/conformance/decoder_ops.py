@@ -27,9 +27,8 @@ def _linear(harness: Harness, rows: int, inputs: int, outputs: int) -> None:
 
 def _large_weights(harness: Harness) -> None:
     """A back end that packs its weights into float16 must not do so with these."""
-    weight = torch.eye(16, dtype=torch.float64) * 2.0 ** (
-        15 if harness.backend.dtype == torch.float16 else 20
-    )
+    exponent = 15 if harness.backend.dtype == torch.float16 else 20
+    weight = torch.eye(16, dtype=torch.float64) * 2.0**exponent
     harness.compare(harness.backend.linear(weight.bfloat16())(harness.place(torch.eye(16))), weight)
 
 
@@ -75,9 +74,8 @@ def _add_rms_norm(harness: Harness, width: int) -> None:
     weight = harness.random(width)
     for rows, scale in zip(_ROWS, (1, 300, 1, 0.1), strict=True):
         x, residual = harness.random(rows, width), harness.random(rows, width, scale=scale)
-        normed, total = harness.backend.add_rms_norm(
-            harness.place(x), harness.place(residual), harness.place(weight), _EPS
-        )
+        inputs = harness.place(x), harness.place(residual), harness.place(weight)
+        normed, total = harness.backend.add_rms_norm(*inputs, _EPS)
         harness.compare(total, x + residual)
         harness.compare(normed, _normed(x + residual, weight))
 
@@ -97,9 +95,8 @@ def _rotate(harness: Harness, heads: int, kv_heads: int, size: int) -> None:
         turned = torch.complex(*qkv.chunk(2, -1)) * torch.complex(cos, sin)
         expected = torch.cat((turned.real, turned.imag), -1)
         q, k, v = harness.place(qkv).split([heads, kv_heads, kv_heads], 1)
-        q, k = harness.backend.rotate(
-            q, k, harness.place(cos.repeat(1, 1, 2)), harness.place(sin.repeat(1, 1, 2))
-        )
+        tables = harness.place(cos.repeat(1, 1, 2)), harness.place(sin.repeat(1, 1, 2))
+        q, k = harness.backend.rotate(q, k, *tables)
         harness.compare(q, expected[:, :heads])
         harness.compare(k, expected[:, heads:-kv_heads])
         harness.compare(v, qkv[:, -kv_heads:])  # It shares their memory, and must be left alone.

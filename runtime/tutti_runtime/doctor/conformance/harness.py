@@ -37,9 +37,8 @@ class Harness:
     def compare(self, found: Tensor, expected: Tensor) -> None:
         if found.device.type != self.backend.device.type or found.dtype != self.backend.dtype:
             raise Mismatch(f"the result is {found.dtype} on {found.device}")
-        self.worst = max(
-            self.worst, share_of_tolerance(found.cpu(), expected, TOLERANCES[self.backend.precision])
-        )
+        error = share_of_tolerance(found.cpu(), expected, TOLERANCES[self.backend.precision])
+        self.worst = max(self.worst, error)
 
 
 def share_of_tolerance(found: Tensor, expected: Tensor, tolerance: float) -> float:

@@ -48,15 +48,9 @@ def save_minimind_o(folder: Path, config: dict[str, Any] = TINY, adapter_rank: i
 
 
 def _thinker(config: dict[str, Any]) -> _Shapes:
-    hidden = config["hidden_size"]
-    keys = (
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-        "head_dim",
-        "intermediate_size",
-    )
-    shapes = _decoder("model", hidden, *(config[key] for key in keys))
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    heads, kv_heads, size = config["num_attention_heads"], config["num_key_value_heads"], config["head_dim"]
+    shapes = _decoder("model", hidden, layers, heads, kv_heads, size, config["intermediate_size"])
     for name, width in (("audio_proj.mlp", 512), ("vision_proj.mlp", 768)):
         shapes |= _biased(f"{name}.0", width) | _biased(f"{name}.1", hidden, width)
         shapes |= _biased(f"{name}.3", hidden, hidden)

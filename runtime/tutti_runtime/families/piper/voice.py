@@ -36,7 +36,7 @@ class Voice:
     name: str
     path: Path
     sample_rate: int
-    samples_per_row: int
+    samples_per_row: int  # For each latent frame.
     espeak_voice: str
     phoneme_ids: Mapping[str, Sequence[int]]
     vowel_clusters: frozenset[tuple[str, ...]]

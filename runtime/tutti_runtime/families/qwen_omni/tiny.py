@@ -38,9 +38,8 @@ _TRANSPOSED = re.compile(r"\.ups\.|code2wav\.(upsample\.\d+\.0|decoder\.\d+\.blo
 
 def stage_of(name: str) -> str:
     """The stage that a weight belongs to."""
-    return {"talker": "talker", "token2wav": "code2wav", "code2wav": "code2wav"}.get(
-        name.partition(".")[0], "thinker"
-    )
+    stages = {"talker": "talker", "token2wav": "code2wav", "code2wav": "code2wav"}
+    return stages.get(name.partition(".")[0], "thinker")
 
 
 def save_checkpoint(folder: Path, kind: str, overrides: Json, dtype: torch.dtype = torch.float32) -> Path:

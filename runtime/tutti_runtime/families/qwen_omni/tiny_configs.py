@@ -75,9 +75,9 @@ def _sections(*sizes: int, **more: bool) -> Json:
 
 def _marker_ids(ids: dict[str, int], suffix: str) -> Json:
     found = {f"{medium}_token_{suffix}": ids.get(f"{medium}_token") for medium in ("audio", "image", "video")}
-    for sense in ("audio", "vision"):
-        found[f"{sense}_start_token_id"] = ids.get(f"{sense}_bos_token")
-        found[f"{sense}_end_token_id"] = ids.get(f"{sense}_eos_token")
+    for medium in ("audio", "vision"):
+        found[f"{medium}_start_token_id"] = ids.get(f"{medium}_bos_token")
+        found[f"{medium}_end_token_id"] = ids.get(f"{medium}_eos_token")
     return {field: number for field, number in found.items() if number is not None}
 
 
