@@ -4,7 +4,6 @@ Plugins may use these old names for ever. Tutti's own code uses the new ones.
 """
 
 import importlib
-import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -51,39 +50,35 @@ MOVED_MODULES = {
 }
 
 # An old MODULE:NAME, and the new one. The old module may have moved, or may still be there.
+# A new NAME alone is in the same module, and .MODULE:NAME is in a submodule of it.
 RENAMED = {
+    "tutti_runtime.engine.sampler:Draw": "SampleSpec",
     "tutti_thinker.encoders:AudioEncoder": "tutti_thinker.media.audio_encoder:AudioEncoder",
-    "tutti_thinker.encoders:Eyes": "tutti_thinker.media.vision_encoder:VisionEncoderProtocol",
+    "tutti_thinker.encoders:Eyes": "VisionEncoderProtocol",
     "tutti_thinker.encoders:OwnEars": "tutti_thinker.media.audio_encoder:AudioEncoderProtocol",
-    "tutti_runtime.engine.sampler:Draw": "tutti_runtime.engine.sampler:SampleSpec",
-    "tutti_talker.families.qwen2_5_omni:Qwen25Speech": (
-        "tutti_talker.families.qwen2_5_omni:Qwen25SpeechRequest"
-    ),
-    "tutti_talker.families.minimind_o:MiniMindTalker": (
-        "tutti_talker.families.minimind_o.talker:MiniMindTalker"
-    ),
-    "tutti_talker.families.piper:PiperTalker": "tutti_talker.families.piper.talker:PiperTalker",
-    "tutti_talker.families.qwen3_omni:Qwen3OmniTalker": (
-        "tutti_talker.families.qwen3_omni.talker:Qwen3OmniTalker"
-    ),
-    "tutti_talker.network:Profile": "tutti_talker.autoregressive.network:TalkerSpec",
-    "tutti_talker.speech:Speech": "tutti_talker.autoregressive.speech_request:SpeechRequest",
-    "tutti_code2wav.families.piper:PiperVocoder": "tutti_code2wav.families.piper.vocoder:PiperVocoder",
-    "tutti_code2wav.families.qwen2_5_omni:Qwen25OmniVocoder": (
-        "tutti_code2wav.families.qwen2_5_omni.vocoder:Qwen25OmniVocoder"
-    ),
-    "tutti_diffusion.families.qwen_image:QwenImage": "tutti_diffusion.families.qwen_image.pipeline:QwenImage",
-    "tutti_diffusion.families.stock:StockPipeline": "tutti_diffusion.families.generic:GenericPipeline",
-    "tutti_diffusion.order:Abilities": "tutti_diffusion.request:Capabilities",
-    "tutti_diffusion.qwen_prompts:MAX_ROWS": "tutti_diffusion.families.qwen_image.prompt_encoder:MAX_TOKENS",
+    "tutti_thinker.families.minimind_o:MiniMindThinker": ".thinker:MiniMindThinker",
+    "tutti_talker.families.minimind_o:MiniMindTalker": ".talker:MiniMindTalker",
+    "tutti_talker.families.piper:PiperTalker": ".talker:PiperTalker",
+    "tutti_talker.families.qwen2_5_omni:Qwen25Speech": "Qwen25SpeechRequest",
+    "tutti_talker.families.qwen3_omni:Qwen3OmniTalker": ".talker:Qwen3OmniTalker",
+    "tutti_talker.network:Profile": "TalkerSpec",
+    "tutti_talker.speech:Speech": "SpeechRequest",
+    "tutti_code2wav.families.piper:PiperVocoder": ".vocoder:PiperVocoder",
+    "tutti_code2wav.families.qwen2_5_omni:Qwen25OmniVocoder": ".vocoder:Qwen25OmniVocoder",
+    "tutti_diffusion.families.qwen_image:QwenImage": ".pipeline:QwenImage",
+    "tutti_diffusion.families.stock:StockPipeline": "GenericPipeline",
+    "tutti_diffusion.order:Abilities": "Capabilities",
+    "tutti_diffusion.qwen_prompts:MAX_ROWS": "MAX_TOKENS",
 }
 
 
 def _add_old_names(module: ModuleType) -> None:
     for old, new in RENAMED.items():
-        module_name, name = old.split(":")
-        if module_name == module.__name__:
-            setattr(module, name, pkgutil.resolve_name(new))
+        old_module, old_name = old.split(":")
+        if old_module == module.__name__:
+            new_module, _, new_name = new.rpartition(":")
+            owner = importlib.import_module(new_module, old_module) if new_module else module
+            setattr(module, old_name, getattr(owner, new_name))
 
 
 class _MovedModuleLoader(Loader):

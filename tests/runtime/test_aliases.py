@@ -1,13 +1,11 @@
 """Released import paths work in every form. tests/released checks that none of them is missing."""
 
-import importlib
 import pickle
+import pkgutil
 import subprocess
 import sys
 
 import pytest
-
-from tutti_runtime.aliases import RENAMED
 
 
 @pytest.mark.parametrize(
@@ -31,8 +29,15 @@ def test_importing_a_service_is_enough_to_find_its_old_modules(package):
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-@pytest.mark.parametrize(("old", "new"), RENAMED.items())
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("tutti_runtime.engine.sampler:Draw", "tutti_runtime.engine.sampler:SampleSpec"),
+        ("tutti_diffusion.order:Abilities", "tutti_diffusion.request:Capabilities"),
+        ("tutti_talker.families.piper:PiperTalker", "tutti_talker.families.piper.talker:PiperTalker"),
+        ("tutti_thinker.encoders:OwnEars", "tutti_thinker.media.audio_encoder:AudioEncoderProtocol"),
+    ],
+)
 def test_a_pickle_that_holds_an_old_name_loads_the_current_object(old, new):
-    module, name = new.split(":")
     reference = pickle.GLOBAL + old.replace(":", "\n").encode() + b"\n" + pickle.STOP
-    assert pickle.loads(reference) is getattr(importlib.import_module(module), name)
+    assert pickle.loads(reference) is pkgutil.resolve_name(new)
