@@ -1,6 +1,7 @@
 """Runs three requests through each kind of step loop. The second request makes its batch fail.
 
-A fault that ends the process is tested by running this as a program: LOOP lost, or LOOP crash.
+A fault that ends the process is tested by running this as a program: LOOP lost, LOOP crash, or
+diffusion load.
 """
 
 import asyncio
@@ -100,7 +101,9 @@ SCHEDULING = {
 
 if __name__ == "__main__":
     name, fault = sys.argv[1:]
-    if fault == "lost":
+    if fault == "load":
+        Pipeline.__init__ = mock.Mock(side_effect=IndexError)
+    if fault in ("lost", "load"):
         patch = mock.patch.object(Backend, "is_lost", return_value=True)
     else:
         patch = mock.patch.object(*SCHEDULING[name], side_effect=ZeroDivisionError)

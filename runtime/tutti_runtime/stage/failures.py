@@ -32,14 +32,18 @@ def run_batch(
     try:
         return run(batch)
     except Exception as error:
-        if backend.is_lost():
-            _exit("the device is lost")
+        exit_if_lost(backend)
         if len(batch) == 1:
             traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
             return fail(batch[0], error)
     for item in batch:  # Outside `except`, so that the failed step's tensors are freed first.
         run_batch(backend, [item], run, fail)
     return None
+
+
+def exit_if_lost(backend: "Backend") -> None:
+    if backend.is_lost():
+        _exit("the device is lost")
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
 from tutti_diffusion.request import check, with_defaults
 from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.failures import exit_if_lost
 from tutti_runtime.stage.host import Stage
 from tutti_runtime.stage.watchdog import HangLimits
 
@@ -67,7 +68,11 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
 
     def load(self, family: type[DiffusionFamily], model: catalogue.Model, backend: "Backend") -> StageInfo:
         backend.enter_thread()
-        pipeline = family(model, backend, self.settings)
+        try:
+            pipeline = family(model, backend, self.settings)
+        except Exception:
+            exit_if_lost(backend)  # Otherwise the stage would stay healthy, and every later load would fail.
+            raise
         scheduler = Scheduler(pipeline.batch_size, _STEP_SCALE * backend.step_tokens)
         self._loop = StepLoop(pipeline, scheduler, backend)
         return StageInfo(max_num_seqs=pipeline.batch_size, dtype=pipeline.precision)

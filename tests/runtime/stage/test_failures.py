@@ -8,17 +8,19 @@ import pytest
 
 from tests.support.step_loops import LOOPS, GatedBackend
 
-pytestmark = pytest.mark.parametrize("loop", LOOPS)
 
-
+@pytest.mark.parametrize("loop", LOOPS)
 async def test_a_failed_batch_fails_only_the_request_at_fault(loop):
     assert await LOOPS[loop](GatedBackend()) == ["ok", "failed", "ok"]
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason", "error"),
-    [("lost", "the device is lost", "IndexError"), ("crash", "the step loop failed", "ZeroDivisionError")],
-    ids=["lost device", "crash"],
+    ("loop", "fault", "reason", "error"),
+    [
+        *((loop, "lost", "the device is lost", "IndexError") for loop in LOOPS),
+        *((loop, "crash", "the step loop failed", "ZeroDivisionError") for loop in LOOPS),
+        ("diffusion", "load", "the device is lost", "IndexError"),
+    ],
 )
 def test_a_fault_that_would_fail_every_request_ends_the_stage(loop, fault, reason, error):
     command = [sys.executable, "-m", "tests.support.step_loops", loop, fault]
