@@ -53,8 +53,8 @@ MOVED_MODULES = {
 # A new NAME alone is in the same module, and .MODULE:NAME is in a submodule of it.
 RENAMED = {
     "tutti_runtime.engine.sampler:Draw": "SampleSpec",
-    "tutti_runtime.qwen_omni:POSITIONS": "tutti_runtime.stage.frames:POSITIONS",
-    "tutti_runtime.qwen_omni:TOKEN_IDS": "tutti_runtime.stage.frames:TOKEN_IDS",
+    "tutti_runtime.qwen_omni:POSITIONS": "tutti.tensors:POSITIONS",
+    "tutti_runtime.qwen_omni:TOKEN_IDS": "tutti.tensors:TOKEN_IDS",
     "tutti_thinker.encoders:AudioEncoder": "tutti_thinker.media.audio_encoder:AudioEncoder",
     "tutti_thinker.encoders:Eyes": "VisionEncoderProtocol",
     "tutti_thinker.encoders:OwnEars": "tutti_thinker.media.audio_encoder:AudioEncoderProtocol",
