@@ -91,7 +91,7 @@ def test_all_four_stages_on_a_910():
 
 
 @pytest.mark.slow
-def test_the_default_model_hears_and_speaks_on_a_310p():
+def test_the_default_model_transcribes_and_speaks_on_a_310p():
     """Real weights, in float16: Whisper, SmolLM2 and Piper's decoder."""
     flags = ["--device", "ascend310p", "--image-model", "none", "--max-num-seqs", 1]
     flags += ["--max-model-len", 512, "--thinker-kv-cache-memory-bytes", 32 << 20]

@@ -54,7 +54,7 @@ async def cuttable(*servers):
 
     async def same_when_cut(ask, compare, roles=ROLES, shares=(0.5,)):
         async def run(role=None, cut_at=None):
-            await until(lambda: not any(x.problem or x.is_in_doubt() for x in apis.gateway.stages.replicas))
+            await until(lambda: not any(x.problem or x.may_be_down() for x in apis.gateway.stages.replicas))
             before = await apis.metrics()
             for name, own in wires.items():
                 own.count, own.cut_at = 0, cut_at if name == role else None
