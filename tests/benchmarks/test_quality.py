@@ -6,6 +6,7 @@ from benchmarks.quality import perplexity, voice_decibels
 from tests.support.kernels import native
 
 
+@pytest.mark.slow
 def test_int8_keeps_perplexity_within_two_percent():
     exact, rounded = (perplexity(native(quantization=kind), 4, 256) for kind in ("none", "int8"))
     assert exact < 20

@@ -1,9 +1,12 @@
 """A short run of `make chaos`."""
 
+import pytest
+
 from tests.chaos.fleet import Fleet
 from tests.chaos.run import Run
 
 
+@pytest.mark.slow
 async def test_each_stage_is_lost_under_load_and_no_request_fails(compact):
     faults = {4: ("thinker", "kill"), 12: ("code2wav", "kill"), 20: ("talker", "freeze")}
     with Fleet(borrowed=compact) as fleet:

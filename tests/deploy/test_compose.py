@@ -2,12 +2,15 @@
 
 import dataclasses
 
+import pytest
+
 from tests.deploy.deployment import ROOT, SERVICES, STAGES, Deployment, read_compose
 from tutti.families import installed
 from tutti.flags import variable
 from tutti.settings import GatewaySettings, StageSettings
 
 
+@pytest.mark.slow
 def test_its_commands_and_variables_give_a_spoken_answer():
     with Deployment() as deployment:
         # The gateway first: nothing orders the services under compose.

@@ -69,9 +69,7 @@ def conversations(kind):
 def cases(*kinds):
     names = ["text", "picture", "video", "mix"]
     pairs = [(kind, name) for kind in kinds for name in names + ["audio", "video with sound"] * (kind != VL)]
-    return [
-        pytest.param(*pair, marks=slow_unless(QWEN3 in pair or pair == (QWEN2_5, "mix"))) for pair in pairs
-    ]
+    return [pytest.param(*pair, marks=slow_unless(QWEN3 in pair)) for pair in pairs]
 
 
 def each(*kinds):

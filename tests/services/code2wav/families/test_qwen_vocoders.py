@@ -217,6 +217,7 @@ async def test_the_voice_and_the_seed_belong_to_the_request(kind, say):
 
 
 @both
+@pytest.mark.slow
 def test_the_work_and_the_state_of_a_chunk_stop_growing(kind):
     vocoder, costs = family(kind, plain=True), []
     for number, chunk in enumerate(chunks_of(vocoder, codes_of(kind, {QWEN2_5: 445, QWEN3: 95}[kind]))):
