@@ -19,6 +19,7 @@ SAMPLED = {"temperature": 0.9, "top_p": 0.9, "top_k": 40, "seed": 5, "max_tokens
 @pytest.fixture(scope="module")
 def pair():
     both = ["--asr-model", "openai/whisper-tiny", "--max-model-len", 2048, "--threads", 1]
+    both += ["--dtype", "float32"]  # By default, the native engine would run this model in int8.
     with ThinkerPair("compact", both, [*on_vllm(128 << 20, "--thinker-"), "--enforce-eager"]) as pair:
         yield pair
 
