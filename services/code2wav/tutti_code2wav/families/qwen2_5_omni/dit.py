@@ -148,7 +148,7 @@ class _Layer:
 
 def _timbre_encoder(config: Any, weights: Weights) -> Callable[[Tensor], Tensor]:
     """It runs once for each voice, so it stays on the host, and no device needs its operations."""
-    encoder: torch.nn.Module = ECAPA_TimeDelayNet(config).eval().requires_grad_(False)
+    encoder = ECAPA_TimeDelayNet(config).eval().requires_grad_(False)
     encoder.load_state_dict({key: weights.take(key, *x.shape) for key, x in encoder.state_dict().items()})
     return encoder
 

@@ -41,7 +41,7 @@ class PromptEncoder:
         config = Qwen2_5_VLConfig.from_dict(files.read_json("config.json")).get_text_config()
         checkpoint = Checkpoint(files)
         name = "model" if "model.norm.weight" in checkpoint else "model.language_model"
-        self._model = load_module(lambda: Qwen2_5_VLTextModel(config), checkpoint, name, backend)
+        self._model = load_module(lambda: Qwen2_5_VLTextModel(config), checkpoint, name, backend)  # type: ignore[arg-type]
         checkpoint.finish(lambda name: "visual." in name or name.startswith("lm_head."))
         self.encode = functools.lru_cache(_CACHED_PROMPTS)(self._encode)
 

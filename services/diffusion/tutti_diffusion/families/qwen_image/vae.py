@@ -16,7 +16,7 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.layers.hf_modules import PackedLinear, load_module
 
 
-class _SingleFrameConv(QwenImageCausalConv3d):  # type: ignore[misc]
+class _SingleFrameConv(QwenImageCausalConv3d):
     """The VAE was made for video. A single image is padded with zeros in time, so a 2D kernel is enough."""
 
     def __init__(self, video: QwenImageCausalConv3d, backend: Backend) -> None:
