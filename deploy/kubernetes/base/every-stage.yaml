@@ -19,4 +19,4 @@ spec:
           livenessProbe: {grpc: {port: 50060, service: liveness}, timeoutSeconds: 10, failureThreshold: 12}
           volumeMounts: [{name: models, mountPath: /models}]
       volumes:
-        - {name: models, emptyDir: {}} # ../shared-models makes it one volume for all pods.
+        - {name: models, emptyDir: {}} # The shared-models component makes it one volume for all pods.
