@@ -273,6 +273,8 @@ class Recording(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TIMESTAMPS_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    TRANSLATE_FIELD_NUMBER: _builtins.int
+    WORD_TIMESTAMPS_FIELD_NUMBER: _builtins.int
     language: _builtins.str
     """A code such as "en". Empty means that it is detected."""
     prompt: _builtins.str
@@ -283,6 +285,10 @@ class Recording(_message.Message):
     """Cuts the transcript into segments of about a sentence, as subtitles need."""
     seed: _builtins.int
     """For a temperature above 0. Unset, one is picked."""
+    translate: _builtins.bool
+    """Gives the text in English, whatever the spoken language."""
+    word_timestamps: _builtins.bool
+    """Fills each segment's `words`. It implies `timestamps`."""
     @_builtins.property
     def media(self) -> Global___Media: ...
     def __init__(
@@ -294,10 +300,12 @@ class Recording(_message.Message):
         temperature: _builtins.float = ...,
         timestamps: _builtins.bool = ...,
         seed: _builtins.int | None = ...,
+        translate: _builtins.bool = ...,
+        word_timestamps: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "media", b"media", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "language", b"language", "media", b"media", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "language", b"language", "media", b"media", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
@@ -314,23 +322,93 @@ class Segment(_message.Message):
     START_SECONDS_FIELD_NUMBER: _builtins.int
     END_SECONDS_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    AVG_LOGPROB_FIELD_NUMBER: _builtins.int
+    NO_SPEECH_PROB_FIELD_NUMBER: _builtins.int
+    COMPRESSION_RATIO_FIELD_NUMBER: _builtins.int
+    TEMPERATURE_FIELD_NUMBER: _builtins.int
+    SEEK_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
     start_seconds: _builtins.float
     end_seconds: _builtins.float
     text: _builtins.str
+    avg_logprob: _builtins.float
+    """The next five describe the window of up to 30 s that the segment was decoded in.
+    The mean log probability of its tokens.
+    """
+    no_speech_prob: _builtins.float
+    """The model's probability that nobody speaks in it."""
+    compression_ratio: _builtins.float
+    """The size of its text divided by the size after zlib. Above about 2.4, the text repeats itself."""
+    temperature: _builtins.float
+    """The temperature that it was decoded at."""
+    seek: _builtins.int
+    """Where it starts in the recording, in hundredths of a second."""
+    language: _builtins.str
+    """The code of the language that is spoken in this segment."""
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___Word]:
+        """With Recording.word_timestamps. The words' texts, joined as they are, give `text`."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The fields from here on are set only by an ASR model. These are its tokens for `text`."""
+
     def __init__(
         self,
         *,
         start_seconds: _builtins.float = ...,
         end_seconds: _builtins.float = ...,
         text: _builtins.str = ...,
+        words: _abc.Iterable[Global___Word] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        avg_logprob: _builtins.float = ...,
+        no_speech_prob: _builtins.float = ...,
+        compression_ratio: _builtins.float = ...,
+        temperature: _builtins.float = ...,
+        seek: _builtins.int = ...,
+        language: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "start_seconds", b"start_seconds", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avg_logprob", b"avg_logprob", "compression_ratio", b"compression_ratio", "end_seconds", b"end_seconds", "language", b"language", "no_speech_prob", b"no_speech_prob", "seek", b"seek", "start_seconds", b"start_seconds", "temperature", b"temperature", "text", b"text", "token_ids", b"token_ids", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Segment: _TypeAlias = Segment  # noqa: Y015
+
+@_typing.final
+class Word(_message.Message):
+    """One word of a transcript, and when it is spoken."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORD_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    PROBABILITY_FIELD_NUMBER: _builtins.int
+    word: _builtins.str
+    """With the space before it, and its punctuation."""
+    start_seconds: _builtins.float
+    end_seconds: _builtins.float
+    probability: _builtins.float
+    """The mean probability of its tokens."""
+    def __init__(
+        self,
+        *,
+        word: _builtins.str = ...,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+        probability: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "probability", b"probability", "start_seconds", b"start_seconds", "word", b"word"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Word: _TypeAlias = Word  # noqa: Y015
 
 @_typing.final
 class TranscriptDone(_message.Message):
@@ -341,21 +419,27 @@ class TranscriptDone(_message.Message):
     LANGUAGE_FIELD_NUMBER: _builtins.int
     DURATION_SECONDS_FIELD_NUMBER: _builtins.int
     STAGE_FIELD_NUMBER: _builtins.int
+    NOTICES_FIELD_NUMBER: _builtins.int
     language: _builtins.str
-    """The code of the spoken language."""
+    """The code of the language that is spoken longest."""
     duration_seconds: _builtins.float
     @_builtins.property
     def stage(self) -> _stage_pb2.StageDone: ...
+    @_builtins.property
+    def notices(self) -> _containers.RepeatedCompositeFieldContainer[_stage_pb2.Notice]:
+        """Warnings about the recording, such as that it is cut short."""
+
     def __init__(
         self,
         *,
         language: _builtins.str = ...,
         duration_seconds: _builtins.float = ...,
         stage: _stage_pb2.StageDone | None = ...,
+        notices: _abc.Iterable[_stage_pb2.Notice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stage", b"stage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_seconds", b"duration_seconds", "language", b"language", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_seconds", b"duration_seconds", "language", b"language", "notices", b"notices", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

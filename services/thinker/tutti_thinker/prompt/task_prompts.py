@@ -25,19 +25,27 @@ def read_aloud(start: ThinkStart, tokenizer: ChatTokenizer, model_end_ids: set[i
 
 
 def transcribe(recording: Recording) -> ThinkStart:
+    if recording.word_timestamps:
+        raise InvalidRequestError(
+            "This model gives no word timestamps. Ask for the format json or text, without them.",
+            param="timestamp_granularities",
+            code="unsupported_parameter",
+        )
     if recording.timestamps:
         raise InvalidRequestError(
             "This model gives no timestamps. Ask for the format json or text.",
             param="response_format",
             code="unsupported_parameter",
         )
-    request = "Transcribe the audio into text."
+    role, request = "speech recognition", "Transcribe the audio into text."
+    if recording.translate:
+        role, request = "speech translation", "Translate the speech in the audio into English text."
     if recording.language:
         request += f" Its language is {recording.language}."
     if recording.prompt:
         request += f" It follows on from this: {recording.prompt}"
     messages = [
-        Message(role="system", parts=[Part(text="You are a speech recognition model.")]),
+        Message(role="system", parts=[Part(text=f"You are a {role} model.")]),
         Message(role="user", parts=[Part(media=recording.media), Part(text=request)]),
     ]
     sampling = Sampling(temperature=recording.temperature, seed=recording.seed)
