@@ -56,6 +56,10 @@ class CodecOps(Device):
 
     # Encoders
 
+    def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Op:
+        weight, bias = self.place(weight), self.place(bias)
+        return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
+
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         """Attention with no cache, as in an encoder, on [B, heads, length, D]. `mask` is True to attend."""
         return F.scaled_dot_product_attention(q, k, v, mask)

@@ -85,6 +85,16 @@ class DecoderOps(Device):
         """[..., in] to [..., out]. `weight` is [out, in], on the host, in the checkpoint's dtype."""
         return functools.partial(F.linear, weight=self.place(weight), bias=self._place_optional(bias))
 
+    def encoder_linear(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Callable[..., Tensor]:
+        """`linear` for hundreds of rows at a time, where arithmetic sets the speed, and not memory.
+
+        With `gelu`, its tanh form follows. Extra arguments have the result's shape, and are added last.
+        """
+        linear = self.linear(weight, bias)
+        if gelu:
+            return lambda x, *addends: sum(addends, F.gelu(linear(x), approximate="tanh"))
+        return lambda x, *addends: sum(addends, linear(x))
+
     def grouped_linear(self, weights: Tensor) -> GroupedOp:
         """One matrix product for all experts. `weights` is [experts, out, in]."""
         padding = -weights.shape[2] % 8  # torch wants rows that start at multiples of 16 bytes.

@@ -1,4 +1,4 @@
-"""Checks of the operations that vocoders and image decoders run: convolutions and activations."""
+"""Checks of the operations that vocoders and encoders run: convolutions, norms and activations."""
 
 import torch
 import torch.nn.functional as F
@@ -83,6 +83,16 @@ def _elu(harness: Harness, length: int, width: int) -> None:
         harness.compare(harness.backend.elu(placed), torch.where(x > 0, x, x.exp() - 1))
 
 
+def _layer_norm(harness: Harness, length: int, width: int) -> None:
+    weight, bias = harness.random(2, width)
+    x = harness.rounded(harness.random(2, length, width, scale=0.1) + 1)
+    centred = x - x.mean(2, keepdim=True)
+    expected = centred / (centred.square().mean(2, keepdim=True) + 0.01).sqrt() * weight + bias
+    layer = harness.backend.layer_norm(weight.float(), bias.float(), 0.01)
+    for placed in _both_orders(harness, x):
+        harness.compare(layer(placed), expected)
+
+
 def _repeat_ends(harness: Harness, length: int, before: int, after: int) -> None:
     x = harness.random(2, length, 5)
     expected = x[:, torch.arange(-before, length + after).clamp(0, length - 1)]
@@ -120,5 +130,6 @@ CHECKS = [
     ),
     *checks("snake", _snake, "{} rows of {}", (1, 1), (17, 24), (2050, 3)),
     *checks("elu", _elu, "{} rows of {}", (1, 1), (17, 23)),
+    *checks("layer_norm", _layer_norm, "{} rows of {}", (1, 2), (17, 23), (40, 768)),
     *checks("repeat_ends", _repeat_ends, "{} rows, {} before, {} after", (1, 3, 3), (17, 5, 6)),
 ]

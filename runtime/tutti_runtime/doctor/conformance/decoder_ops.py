@@ -25,6 +25,17 @@ def _linear(harness: Harness, rows: int, inputs: int, outputs: int) -> None:
         harness.compare(harness.backend.linear(weight)(harness.place(x)[:, 0]), product[:, 0])
 
 
+def _encoder_linear(harness: Harness, rows: int, inputs: int, outputs: int) -> None:
+    x, bias, added = harness.random(rows, inputs), harness.random(outputs), harness.random(rows, outputs)
+    weight = harness.random(outputs, inputs, scale=inputs**-0.5).bfloat16()
+    y = x @ harness.rounded(weight).T + bias
+    gelu = y * (1 + torch.tanh((2 / torch.pi) ** 0.5 * (y + 0.044715 * y**3))) / 2
+    for has_gelu, expected in ((False, y), (True, gelu)):
+        layer = harness.backend.encoder_linear(weight, bias.float(), gelu=has_gelu)
+        harness.compare(layer(harness.place(x)), expected)
+        harness.compare(layer(harness.place(x), harness.place(added)), expected + added)
+
+
 def _large_weights(harness: Harness) -> None:
     """A back end that packs its weights into float16 must not do so with these."""
     exponent = 15 if harness.backend.dtype == torch.float16 else 20
@@ -111,6 +122,7 @@ CHECKS = [
         *((1, 1, 1), (1, 64, 97), (15, 33, 16), (16, 32, 1), (17, 128, 48), (200, 700, 130), (2050, 16, 32)),
     ),
     *checks("linear", _large_weights, "large weights", ()),
+    *checks("encoder_linear", _encoder_linear, "{} rows, {} to {}", (1, 8, 9), (49, 33, 16), (300, 588, 130)),
     *checks("grouped_linear", _grouped_linear, "{} to {}", (5, 3), (64, 32), (300, 260)),
     *checks(
         "experts",
