@@ -9,11 +9,11 @@ from tutti import plugins
 from tutti.errors import SetupError, quoted
 from tutti.families import installed
 from tutti.hub import ModelFiles
+from tutti.settings import DEFAULT_TTS_MODEL, NO_MODEL, ModelSettings
 from tutti.v1.stage_pb2 import Sampling
 
 PIPELINE_INDEX = "model_index.json"
-# The family that gives speech (TTS) to a thinker with no talker of its own.
-_FALLBACK_TTS = "piper"
+_SPEECH_ROLES = ("talker", "code2wav")
 # The family that runs a diffusers pipeline with no family of its own.
 _FALLBACK_PIPELINE = "DiffusionPipeline"
 
@@ -35,19 +35,28 @@ class Model:
     def of_family(cls, checkpoint: str, model_type: str) -> "Model":
         return cls(checkpoint, model_type, draws=model_type in plugins.names("families.diffusion"))
 
+    @property
+    def is_tts(self) -> bool:
+        """Whether this is a text-to-speech model: a talker and a vocoder, with no thinker."""
+        return self.model_type in _tts_types()
+
+    @property
+    def needs_tts(self) -> bool:
+        """Whether `--tts-model` speaks for it."""
+        return not (self.draws or (self.has_talker and self.model_type in plugins.names("families.talker")))
+
     def files(self) -> ModelFiles:
         found = _match_weight_file(self.checkpoint)
         return (found[1] if found else ModelFiles)(self.checkpoint)
 
     def families(self, text_only: bool = False) -> dict[str, str]:
-        """The family for each stage that this model uses, in pipeline order."""
+        """The family for each stage that this model uses, in pipeline order, with the default TTS."""
         if self.draws:
             has_own = self.model_type in plugins.names("families.diffusion")
             return {"diffusion": self.model_type if has_own else _FALLBACK_PIPELINE}
         if text_only:
             return {"thinker": self.model_type}
-        speaks = self.has_talker and self.model_type in plugins.names("families.talker")
-        speech = self.model_type if speaks else _FALLBACK_TTS
+        speech = DEFAULT_TTS_MODEL if self.needs_tts else self.model_type
         chain = {"thinker": self.model_type, "talker": speech, "code2wav": speech}
         return {role: name for role, name in chain.items() if name in plugins.names(f"families.{role}")}
 
@@ -101,13 +110,43 @@ def resolve(name: str) -> Model:
     config = files.read_json("config.json")
     model_type = config.get("model_type")
     supported = plugins.names("families.thinker")
-    if model_type not in supported:
+    if model_type not in (*supported, *_tts_types()):
         raise SetupError(
             f"The model {name} has the model_type {quoted(model_type)}, which Tutti does not serve. "
             f"Choose a model of one of these types: {', '.join(supported)}."
         )
     installed().spec(str(model_type))  # Raises if the family's spec is broken.
     return Model(name, str(model_type), has_talker=config.get("enable_audio_output", True))
+
+
+def _tts_types() -> list[str]:
+    return [
+        name for name in plugins.names("families.talker") if name not in plugins.names("families.thinker")
+    ]
+
+
+def resolve_tts(name: str) -> Model:
+    """`name` is anything that `resolve` takes."""
+    choices = ", ".join(preset for preset, model in presets().items() if model.is_tts)
+    remedy = f"Give --tts-model one of {choices}, or the hub name or folder of such a model."
+    try:
+        model = resolve(name)
+    except SetupError as error:
+        raise SetupError(f"The text-to-speech model cannot be used. {error.message} {remedy}") from error
+    if not model.is_tts:
+        raise SetupError(f"The model {name} is not a text-to-speech model. {remedy}")
+    return model
+
+
+def roles(model: Model, served: ModelSettings) -> list[str]:
+    """The stages that serve `model` with these settings, in pipeline order."""
+    return list(model.families(served.text_only or (model.needs_tts and served.tts_model == NO_MODEL)))
+
+
+def for_stage(role: str, model: Model, served: ModelSettings) -> Model:
+    """What a stage of `model` loads: the model itself, or the text-to-speech model that speaks for it."""
+    uses_tts = role in _SPEECH_ROLES and model.needs_tts and role in roles(model, served)
+    return resolve_tts(served.tts_model) if uses_tts else model
 
 
 def resolve_pipeline(name: str, flag: str = "--image-model") -> Model:

@@ -3,7 +3,7 @@
 import ipaddress
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Generic, TypeVar
 
@@ -11,11 +11,17 @@ T = TypeVar("T")
 
 DEFAULT_MODEL = "compact"
 DEFAULT_IMAGE_MODEL = "SimianLuo/LCM_Dreamshaper_v7"
+DEFAULT_TTS_MODEL = "piper"
 NO_MODEL = "none"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_HTTP_PORT = 8000
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_MEMORY_SHARE = 0.9
+# Clients written for OpenAI have these names built in.
+OPENAI_VOICES = {
+    "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable",
+    "marin", "nova", "onyx", "sage", "shimmer", "verse",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -45,8 +51,11 @@ def declared_flags(kind: Any) -> list[Flag[Any]]:
     return [Flag(each.name, each.default, **each.metadata) for each in fields(kind) if each.metadata]
 
 
-def _setting(default: T, parse: Callable[[str], Any], metavar: str, text: str) -> T:
-    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": text})
+def _setting(default: T, parse: Callable[[str], Any], metavar: str, text: str, kw_only: bool = False) -> T:
+    """A new setting is `kw_only`, so that the released ones keep their positions."""
+    return field(
+        default=default, kw_only=kw_only, metadata={"parse": parse, "metavar": metavar, "help": text}
+    )
 
 
 def port(text: str) -> int:
@@ -140,6 +149,18 @@ def limits(text: str) -> tuple[str, ...]:
     return pairs
 
 
+def voice_map(text: str) -> tuple[str, ...]:
+    pairs = voice_pairs(listed(text))
+    if not (pairs.keys() <= OPENAI_VOICES and all(pairs.values()) and len(pairs) == len(listed(text))):
+        names = ", ".join(sorted(OPENAI_VOICES))
+        raise ValueError(f"must be as alloy=VOICE,echo=VOICE, with each name once, from: {names}")
+    return listed(text)
+
+
+def voice_pairs(items: Sequence[str]) -> dict[str, str]:
+    return {name.strip().casefold(): voice.strip() for name, _, voice in (x.partition("=") for x in items)}
+
+
 def item_limits(pairs: tuple[str, ...]) -> dict[str, int]:
     return {kind: int(most) for kind, most in (pair.split("=") for pair in pairs)}
 
@@ -166,7 +187,8 @@ class ModelSettings:
         listed,
         "VOICE[,VOICE]",
         "the voices, the default first. For Piper: names, .onnx files or folders (default: "
-        "en_US-ljspeech-medium). For MiniMind-O: NAME=RECORDING, or .pt files of its authors' voices",
+        "en_US-ljspeech-medium). For Kokoro: names, .bin files or folders (default: all, af_heart first). "
+        "For MiniMind-O: NAME=RECORDING, or .pt files of its authors' voices",
     )
     # MiniMind-O's spec declares these four flags. They are also fields, because that API is released.
     audio_encoder: str = "FunAudioLLM/SenseVoiceSmall"
@@ -192,6 +214,13 @@ class ModelSettings:
     )
     max_image_pixels: int = _setting(2048 * 2048, count, "N", "the most pixels in a generated image")
     vae_use_tiling: bool = _setting(False, switch, "", "decode every image in tiles, to save memory")
+    tts_model: str = _setting(
+        DEFAULT_TTS_MODEL,
+        str,
+        "MODEL",
+        "the text-to-speech for a model with no talker: piper, kokoro, a hub name, a folder, or 'none'",
+        kw_only=True,
+    )
     # The values of the model families' own flags, by name. Read one with `value_of`.
     family_flags: Mapping[str, Any] = field(default_factory=dict, kw_only=True, hash=False)
 
@@ -308,6 +337,13 @@ class DoorSettings(ProcessSettings):
     allowed_media_dir: str | None = _setting(None, str, "DIR", "let file: URLs read files in this folder")
     allow_private_media_urls: bool = _setting(
         False, switch, "", "let media URLs point at loopback and private addresses"
+    )
+    voice_map: tuple[str, ...] = _setting(
+        (),
+        voice_map,
+        "NAME=VOICE[,…]",
+        "the served voice for each of OpenAI's voice names, as alloy=af_heart (default: the default voice)",
+        kw_only=True,
     )
 
     @property

@@ -197,7 +197,7 @@ def plan_stages(
 ) -> dict[str, StageSettings]:
     """Each stage's settings: a port on loopback, and a part of the memory of any card that it shares."""
     model = catalogue.resolve(served.model)
-    families = model.families(served.text_only)
+    families = catalogue.roles(model, served)
     common = StageSettings(**dataclasses.asdict(served), **dataclasses.asdict(compute))
     # Only the thinker can be split. Its first card also holds its encoders, so other stages take the last.
     single = dataclasses.replace(common, device=common.device.rpartition(",")[2].strip())

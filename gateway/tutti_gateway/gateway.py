@@ -5,7 +5,7 @@ before the first event. Leaving the block cancels the stages.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Sequence
 from typing import TypeVar
 
 from tutti import pieces, sampling
@@ -33,10 +33,10 @@ from tutti.v1.stage_pb2 import (
     MODALITY_TEXT,
     Modality,
     Sampling,
-    StageInfo,
 )
-from tutti.v1.talker_pb2 import TalkResume, TalkStart
+from tutti.v1.talker_pb2 import TalkResume
 from tutti.v1.thinker_pb2 import FrameRequest, HearRequest, ThinkStart
+from tutti_gateway import voices
 from tutti_gateway.admission import Admission
 from tutti_gateway.media.audio_encoder import format_name
 from tutti_gateway.media.fetch import Fetcher
@@ -55,10 +55,6 @@ Operation = contextlib.AbstractAsyncContextManager[AsyncGenerator[T, None]]
 
 SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
 # Clients written for OpenAI have these names built in.
-OPENAI_VOICES = {
-    "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable",
-    "marin", "nova", "onyx", "sage", "shimmer", "verse",
-}  # fmt: skip
 _OPENAI_SPEECH_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
 _OPENAI_ASR_MODEL = "whisper-1"
 
@@ -140,7 +136,15 @@ class Gateway:
         )
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
             resume = start.resume_codes if start.HasField("resume_codes") else None
-            _open_streams(relay, chain, think, start.speech, resume, sends_codes=MODALITY_CODES in outputs)
+            _open_streams(
+                relay,
+                chain,
+                think,
+                start.speech,
+                self.settings.voice_map,
+                resume,
+                sends_codes=MODALITY_CODES in outputs,
+            )
             # The streams are open by now, so a stage that drains waits for this fetch too.
             await self._fetcher.fill(pieces.media_of(start.prompt))
             think.prompt.CopyFrom(start.prompt)
@@ -153,7 +157,9 @@ class Gateway:
         chain = self.stages.choose(roles[1:])
         talker = chain[0].info
         served = self.stages.known("thinker").model or talker.model
-        validation.check_model(request.model, served, (talker.model, *_OPENAI_SPEECH_MODELS))
+        validation.check_model(
+            request.model, served, (talker.model, talker.tts_model, *_OPENAI_SPEECH_MODELS)
+        )
         validation.check_speech_text(request.text)
         # A talker that reads hidden states needs the thinker, which is teacher-forced with the text.
         if talker.takes:
@@ -162,7 +168,7 @@ class Gateway:
         unspeakable = None
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
             think = ThinkStart(say=request.text, sampling=Sampling(seed=seed))
-            _open_streams(relay, chain, think, request.speech)
+            _open_streams(relay, chain, think, request.speech, self.settings.voice_map)
             if talker.takes:
                 relay.think(think)
             else:
@@ -223,6 +229,7 @@ def _open_streams(
     chain: list[Replica],
     think: ThinkStart,
     speech: SpeechOptions,
+    voice_map: Sequence[str],
     resume: TalkResume | None = None,
     sends_codes: bool = False,
 ) -> None:
@@ -231,7 +238,8 @@ def _open_streams(
     if talker := stages.get("talker"):
         tensors = [spec.name for spec in talker.info.takes]
         think.frames.CopyFrom(FrameRequest(tensors=tensors, lead_token_ids=talker.info.lead_token_ids))
-        talk = _talk_start(speech, talker.info, seed, resume)
+        seeded = _seeded(speech.talker_sampling, seed, "talker")
+        talk = voices.talk_start(speech, talker.info, voice_map, seeded, resume)
         relay.open_talker(talker, talk, sends_codes)
         if code2wav := stages.get("code2wav"):
             voice = talk.voice if code2wav.info.voices else ""
@@ -239,17 +247,6 @@ def _open_streams(
             relay.open_code2wav(code2wav, start, format_name(speech.format or "pcm", "format"))
     if thinker := stages.get("thinker"):
         relay.open(thinker)
-
-
-def _talk_start(speech: SpeechOptions, talker: StageInfo, seed: int, resume: TalkResume | None) -> TalkStart:
-    voice = speech.voice
-    default_aliases = OPENAI_VOICES - {own.casefold() for own in talker.voices}
-    if not voice or voice.casefold() in default_aliases:
-        # Named explicitly, since code2wav may list the voices in another order.
-        voice = talker.voices[0] if talker.voices else ""
-    speed = speech.speed if speech.HasField("speed") else None
-    seeded = _seeded(speech.talker_sampling, seed, "talker")
-    return TalkStart(voice=voice, speed=speed, sampling=seeded, resume=resume)
 
 
 def _seeded(asked: Sampling, seed: int, role: str) -> Sampling:

@@ -115,7 +115,7 @@ def test_an_impossible_name_is_not_blamed_on_the_network():
 
 
 def test_a_mistyped_preset_lists_the_presets():
-    with pytest.raises(SetupError, match=r"not a preset \(compact\)"):
+    with pytest.raises(SetupError, match=r"not a preset \(compact, "):
         catalogue.resolve("compcat")
 
 

@@ -26,7 +26,7 @@ from tutti.v1 import stage_pb2 as tutti_dot_v1_dot_stage__pb2
 from tutti.v1 import tensor_pb2 as tutti_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tutti/v1/code2wav.proto\x12\x08tutti.v1\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"a\n\rVocodeRequest\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.tutti.v1.VocodeStartH\x00\x12 \n\x05\x66rame\x18\x02 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x42\x06\n\x04kind\"Y\n\x0bVocodeStart\x12\r\n\x05voice\x18\x01 \x01(\t\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12\x15\n\rresume_sample\x18\x03 \x01(\x04\"%\n\x0eVocodeAccepted\x12\x13\n\x0bsample_rate\x18\x01 \x01(\r\">\n\x07Samples\x12\x10\n\x08position\x18\x01 \x01(\x04\x12!\n\x07samples\x18\x02 \x01(\x0b\x32\x10.tutti.v1.Tensor\"\xb3\x01\n\x0eVocodeResponse\x12,\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x18.tutti.v1.VocodeAcceptedH\x00\x12\"\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x11.tutti.v1.SamplesH\x00\x12\"\n\x06notice\x18\x03 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x42\x06\n\x04kind2R\n\x0f\x43ode2WavService\x12?\n\x06Vocode\x12\x17.tutti.v1.VocodeRequest\x1a\x18.tutti.v1.VocodeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tutti/v1/code2wav.proto\x12\x08tutti.v1\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"a\n\rVocodeRequest\x12&\n\x05start\x18\x01 \x01(\x0b\x32\x15.tutti.v1.VocodeStartH\x00\x12 \n\x05\x66rame\x18\x02 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x42\x06\n\x04kind\"Y\n\x0bVocodeStart\x12\r\n\x05voice\x18\x01 \x01(\t\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12\x15\n\rresume_sample\x18\x03 \x01(\x04\"%\n\x0eVocodeAccepted\x12\x13\n\x0bsample_rate\x18\x01 \x01(\r\"S\n\x07Samples\x12\x10\n\x08position\x18\x01 \x01(\x04\x12!\n\x07samples\x18\x02 \x01(\x0b\x32\x10.tutti.v1.Tensor\x12\x13\n\x0bsample_rate\x18\x03 \x01(\r\"\xb3\x01\n\x0eVocodeResponse\x12,\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x18.tutti.v1.VocodeAcceptedH\x00\x12\"\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x11.tutti.v1.SamplesH\x00\x12\"\n\x06notice\x18\x03 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x42\x06\n\x04kind2R\n\x0f\x43ode2WavService\x12?\n\x06Vocode\x12\x17.tutti.v1.VocodeRequest\x1a\x18.tutti.v1.VocodeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,9 +40,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VOCODEACCEPTED']._serialized_start=272
   _globals['_VOCODEACCEPTED']._serialized_end=309
   _globals['_SAMPLES']._serialized_start=311
-  _globals['_SAMPLES']._serialized_end=373
-  _globals['_VOCODERESPONSE']._serialized_start=376
-  _globals['_VOCODERESPONSE']._serialized_end=555
-  _globals['_CODE2WAVSERVICE']._serialized_start=557
-  _globals['_CODE2WAVSERVICE']._serialized_end=639
+  _globals['_SAMPLES']._serialized_end=394
+  _globals['_VOCODERESPONSE']._serialized_start=397
+  _globals['_VOCODERESPONSE']._serialized_end=576
+  _globals['_CODE2WAVSERVICE']._serialized_start=578
+  _globals['_CODE2WAVSERVICE']._serialized_end=660
 # @@protoc_insertion_point(module_scope)

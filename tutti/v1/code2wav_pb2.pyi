@@ -106,8 +106,11 @@ class Samples(_message.Message):
 
     POSITION_FIELD_NUMBER: _builtins.int
     SAMPLES_FIELD_NUMBER: _builtins.int
+    SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     """How many samples of the stream come before these."""
+    sample_rate: _builtins.int
+    """In Hz, if a frame's own voice makes it differ from VocodeAccepted.sample_rate."""
     @_builtins.property
     def samples(self) -> _tensor_pb2.Tensor:
         """float32, of shape [samples], from -1 to 1."""
@@ -117,10 +120,11 @@ class Samples(_message.Message):
         *,
         position: _builtins.int = ...,
         samples: _tensor_pb2.Tensor | None = ...,
+        sample_rate: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["position", b"position", "samples", b"samples"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["position", b"position", "sample_rate", b"sample_rate", "samples", b"samples"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -149,6 +149,8 @@ class StageInfo(_message.Message):
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     ASR_MODEL_FIELD_NUMBER: _builtins.int
     LEAD_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TTS_MODEL_FIELD_NUMBER: _builtins.int
+    HAS_FIXED_SPEED_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"thinker", "talker", "code2wav" or "diffusion"."""
     model: _builtins.str
@@ -167,6 +169,10 @@ class StageInfo(_message.Message):
     """The sample rate of code2wav's output, in Hz."""
     asr_model: _builtins.str
     """The model that a thinker uses for speech recognition (ASR), if it has one."""
+    tts_model: _builtins.str
+    """The checkpoint of a talker or code2wav that is a text-to-speech model."""
+    has_fixed_speed: _builtins.bool
+    """The talker refuses TalkStart.speed. The gateway stretches its audio instead."""
     @_builtins.property
     def takes(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]:
         """The tensors that frames sent to this stage must have. A talker that lists none reads text."""
@@ -205,10 +211,12 @@ class StageInfo(_message.Message):
         sample_rate: _builtins.int = ...,
         asr_model: _builtins.str = ...,
         lead_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        tts_model: _builtins.str = ...,
+        has_fixed_speed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "takes", b"takes", "version", b"version", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "has_fixed_speed", b"has_fixed_speed", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "takes", b"takes", "tts_model", b"tts_model", "version", b"version", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -58,10 +58,13 @@ class TalkStart(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     SPEED_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    VOICE_FOLLOWS_LANGUAGE_FIELD_NUMBER: _builtins.int
     voice: _builtins.str
     """One of StageInfo.voices, or empty for the default."""
     speed: _builtins.float
     """The speaking rate, from 0.25 to 4. Unset is 1."""
+    voice_follows_language: _builtins.bool
+    """Text in a language that `voice` does not know is spoken by a voice that does. See Frame.voice."""
     @_builtins.property
     def sampling(self) -> _stage_pb2.Sampling: ...
     @_builtins.property
@@ -75,10 +78,11 @@ class TalkStart(_message.Message):
         sampling: _stage_pb2.Sampling | None = ...,
         speed: _builtins.float | None = ...,
         resume: Global___TalkResume | None = ...,
+        voice_follows_language: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "resume", b"resume", "sampling", b"sampling", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "resume", b"resume", "sampling", b"sampling", "speed", b"speed", "voice", b"voice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "resume", b"resume", "sampling", b"sampling", "speed", b"speed", "voice", b"voice", "voice_follows_language", b"voice_follows_language"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__speed: _TypeAlias = _typing.Literal["speed"]  # noqa: Y015
     _WhichOneofArgType__speed: _TypeAlias = _typing.Literal["_speed", b"_speed"]  # noqa: Y015

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tutti/v1/tensor.proto\x12\x08tutti.v1\"H\n\x06Tensor\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.tutti.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xd6\x01\n\x05\x46rame\x12\x10\n\x08position\x18\x01 \x01(\r\x12-\n\x07tensors\x18\x02 \x03(\x0b\x32\x1c.tutti.v1.Frame.TensorsEntry\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0bprompt_rows\x18\x04 \x01(\r\x12\x14\n\x0c\x65nds_segment\x18\x05 \x01(\x08\x12\x11\n\tcontinues\x18\x06 \x01(\x08\x1a@\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.tutti.v1.Tensor:\x02\x38\x01\"L\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.tutti.v1.DataType\x12\r\n\x05width\x18\x03 \x01(\r*\xd3\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tutti/v1/tensor.proto\x12\x08tutti.v1\"H\n\x06Tensor\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.tutti.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\xe5\x01\n\x05\x46rame\x12\x10\n\x08position\x18\x01 \x01(\r\x12-\n\x07tensors\x18\x02 \x03(\x0b\x32\x1c.tutti.v1.Frame.TensorsEntry\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x13\n\x0bprompt_rows\x18\x04 \x01(\r\x12\x14\n\x0c\x65nds_segment\x18\x05 \x01(\x08\x12\x11\n\tcontinues\x18\x06 \x01(\x08\x12\r\n\x05voice\x18\x07 \x01(\t\x1a@\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1f\n\x05value\x18\x02 \x01(\x0b\x32\x10.tutti.v1.Tensor:\x02\x38\x01\"L\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.tutti.v1.DataType\x12\r\n\x05width\x18\x03 \x01(\r*\xd3\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT32\x10\x01\x12\x15\n\x11\x44\x41TA_TYPE_FLOAT16\x10\x02\x12\x16\n\x12\x44\x41TA_TYPE_BFLOAT16\x10\x03\x12\x13\n\x0f\x44\x41TA_TYPE_INT64\x10\x04\x12\x13\n\x0f\x44\x41TA_TYPE_INT32\x10\x05\x12\x13\n\x0f\x44\x41TA_TYPE_INT16\x10\x06\x12\x13\n\x0f\x44\x41TA_TYPE_UINT8\x10\x07\x12\x12\n\x0e\x44\x41TA_TYPE_BOOL\x10\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +33,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FRAME_TENSORSENTRY']._loaded_options = None
   _globals['_FRAME_TENSORSENTRY']._serialized_options = b'8\001'
-  _globals['_DATATYPE']._serialized_start=405
-  _globals['_DATATYPE']._serialized_end=616
+  _globals['_DATATYPE']._serialized_start=420
+  _globals['_DATATYPE']._serialized_end=631
   _globals['_TENSOR']._serialized_start=35
   _globals['_TENSOR']._serialized_end=107
   _globals['_FRAME']._serialized_start=110
-  _globals['_FRAME']._serialized_end=324
-  _globals['_FRAME_TENSORSENTRY']._serialized_start=260
-  _globals['_FRAME_TENSORSENTRY']._serialized_end=324
-  _globals['_TENSORSPEC']._serialized_start=326
-  _globals['_TENSORSPEC']._serialized_end=402
+  _globals['_FRAME']._serialized_end=339
+  _globals['_FRAME_TENSORSENTRY']._serialized_start=275
+  _globals['_FRAME_TENSORSENTRY']._serialized_end=339
+  _globals['_TENSORSPEC']._serialized_start=341
+  _globals['_TENSORSPEC']._serialized_end=417
 # @@protoc_insertion_point(module_scope)

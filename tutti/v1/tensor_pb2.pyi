@@ -117,6 +117,7 @@ class Frame(_message.Message):
     PROMPT_ROWS_FIELD_NUMBER: _builtins.int
     ENDS_SEGMENT_FIELD_NUMBER: _builtins.int
     CONTINUES_FIELD_NUMBER: _builtins.int
+    VOICE_FIELD_NUMBER: _builtins.int
     position: _builtins.int
     """How many rows of the stream come before this frame. A receiver drops rows that it already has, so
     a sender that was restarted may begin again at 0. A gap is an error.
@@ -131,6 +132,8 @@ class Frame(_message.Message):
     of the tensors' `data` as fits. Each later piece has only more `data`, under the tensor's name.
     All pieces but the last set `continues`.
     """
+    voice: _builtins.str
+    """The voice of a talker's frame, if it is not the stream's. It changes only where a segment begins."""
     @_builtins.property
     def tensors(self) -> _containers.MessageMap[_builtins.str, Global___Tensor]: ...
     def __init__(
@@ -142,10 +145,11 @@ class Frame(_message.Message):
         prompt_rows: _builtins.int = ...,
         ends_segment: _builtins.bool = ...,
         continues: _builtins.bool = ...,
+        voice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues", b"continues", "ends_segment", b"ends_segment", "position", b"position", "prompt_rows", b"prompt_rows", "tensors", b"tensors", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["continues", b"continues", "ends_segment", b"ends_segment", "position", b"position", "prompt_rows", b"prompt_rows", "tensors", b"tensors", "text", b"text", "voice", b"voice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

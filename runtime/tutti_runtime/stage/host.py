@@ -66,15 +66,16 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
         """What the step loop is doing. The host adds the streams, the memory and the meter's counts."""
 
     def prepare(self) -> None:
-        self.prepare_model(self.settings.model, catalogue.resolve(self.settings.model))
+        model = catalogue.resolve(self.settings.model)
+        self.prepare_model(self.settings.model, catalogue.for_stage(self.role, model, self.settings))
 
     def prepare_model(self, title: str, model: catalogue.Model) -> None:
         # Imported only now: a stage that loads on first use should not pay for torch until then.
         from tutti_runtime.backends import select_backend
 
-        name = model.families(self.settings.text_only).get(self.role)
-        if name is None:
+        if self.role not in catalogue.roles(model, self.settings):
             raise SetupError(f"The model {title} has no {self.role} stage. Leave it out.")
+        name = model.families()[self.role]
         family = plugins.load(f"families.{self.role}", name, f"{self.role} family")
         asked = self.settings
         # A user who names a dtype or an engine expects exactly that, so no automatic int8.
@@ -88,6 +89,7 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
             device=str(backend.device),
             dtype=backend.precision,
             version=__version__,
+            tts_model=model.checkpoint if model.is_tts else "",
         )
         info.MergeFrom(self.load(family, model, backend))
         backend.release_spare_memory()

@@ -3,6 +3,7 @@
 import re
 
 from tutti.errors import quoted
+from tutti.settings import OPENAI_VOICES
 from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
 from tutti.v1.prompt_pb2 import Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
@@ -10,7 +11,6 @@ from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas.common import tools_for_prompt
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.realtime import ReplyConfig, SessionConfig
-from tutti_gateway.gateway import OPENAI_VOICES
 from tutti_gateway.pipeline import validation
 from tutti_gateway.routing.stages import Stages
 

@@ -13,11 +13,11 @@ from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles, read_json
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
 from tutti_runtime.checkpoints.onnx_graph import external_dependencies
+from tutti_runtime.families.piper.spec import REPOSITORY
 
 LATENT = "piper.latent"
 SPEAKER_INPUT = "sid"
 
-_REPOSITORY = "rhasspy/piper-voices"
 _DEFAULT_VOICE = "en_US-ljspeech-medium"
 _NAME = re.compile(r"(?P<locale>(?P<language>[a-z]{2,3})_[A-Z]{2})-(?P<speaker>\w+)-(?P<quality>\w+)")
 _DECODER_ENTRY = "dec.conv_pre.weight"
@@ -104,7 +104,7 @@ def _locate(item: str) -> list[tuple[Path, Path]]:
 
 
 def _download(name: str, folder: str) -> tuple[Path, Path]:
-    files = ModelFiles(_REPOSITORY, "--voice")
+    files = ModelFiles(REPOSITORY, "--voice")
     try:
         # The small file first, so that a wrong name fails at once.
         config, graph = (files.get(f"{folder}/{name}{suffix}") for suffix in (".onnx.json", ".onnx"))

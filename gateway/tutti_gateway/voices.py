@@ -1,0 +1,42 @@
+"""Which voice speaks a request, and which stage gives it its speed."""
+
+from collections.abc import Sequence
+
+from tutti.errors import InvalidRequestError, quoted
+from tutti.settings import OPENAI_VOICES, voice_pairs
+from tutti.v1.gateway_pb2 import SpeechOptions
+from tutti.v1.stage_pb2 import Sampling, StageInfo
+from tutti.v1.talker_pb2 import TalkResume, TalkStart
+
+
+def named_voice(asked: str, served: Sequence[str], voice_map: Sequence[str]) -> str:
+    """The voice that a request names, or "" if it leaves the choice to the talker."""
+    name, own = asked.casefold(), {voice.casefold() for voice in served}
+    if mapped := voice_pairs(voice_map).get(name):
+        if mapped.casefold() not in own:
+            raise InvalidRequestError(
+                f"This server's --voice-map gives {name} the voice {quoted(mapped)}, which this model "
+                "lacks. Ask for a voice that /v1/audio/voices lists, or correct --voice-map.",
+                param="voice",
+                code="unknown_voice",
+            )
+        return mapped
+    return "" if name in OPENAI_VOICES and name not in own else asked
+
+
+def talk_start(
+    speech: SpeechOptions,
+    talker: StageInfo,
+    voice_map: Sequence[str],
+    sampling: Sampling,
+    resume: TalkResume | None,
+) -> TalkStart:
+    named = named_voice(speech.voice, talker.voices, voice_map)
+    return TalkStart(
+        # The default is named explicitly, since code2wav may list the voices in another order.
+        voice=named or next(iter(talker.voices), ""),
+        voice_follows_language=not named,
+        speed=speech.speed if speech.HasField("speed") else None,
+        sampling=sampling,
+        resume=resume,
+    )
