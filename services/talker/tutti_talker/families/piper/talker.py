@@ -1,6 +1,5 @@
 """Piper's first half: text in, the waveform decoder's latent out, a phrase at a time."""
 
-import asyncio
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
@@ -24,11 +23,10 @@ from tutti_talker.families.piper.encoder import Noise, PiperEncoder
 from tutti_talker.families.piper.phonemes import check, phoneme_ids
 from tutti_talker.families.piper.prosody import at_speed, draw_noise, with_pause
 from tutti_talker.family import TalkerFamily
-from tutti_talker.text.phrases import Phrase, Phraser
+from tutti_talker.text.phrases import Phrase
+from tutti_talker.text.reader import read_phrases
 
 _SENTENCE_PAUSE_SECONDS = 0.3
-# Text is segmented on the event loop, so a long message is read in slices, to let other requests run.
-_SLICE_CHARACTERS = 4096
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,8 @@ class PiperTalker(TalkerFamily):
         encoder, clock = self._encoders[start.voice], Clock()
         limit = start.sampling.max_tokens or np.inf
         index = position = 0
-        async for item in _read(rows, encoder.voice):
+        language = encoder.voice.espeak_voice.partition("-")[0].lower()
+        async for item in read_phrases(rows, language, encoder.voice.name):
             if isinstance(item, Notice):
                 yield TalkResponse(notice=item)
                 continue
@@ -87,38 +86,6 @@ class PiperTalker(TalkerFamily):
 
 def _frame_rate(voice: Voice) -> float:
     return voice.sample_rate / voice.samples_per_row
-
-
-async def _read(messages: AsyncIterator[Rows], voice: Voice) -> AsyncIterator[Phrase | Notice]:
-    phraser = Phraser(voice.espeak_voice.partition("-")[0].lower())
-    reported = 0
-    async for phrases in _segment(messages, phraser):
-        # A message's notices come before its speech, since HTTP headers are sent with the first audio.
-        for script in phraser.left_out[reported:]:
-            reported += 1
-            yield _unspeakable(script, voice)
-        for phrase in phrases:
-            yield phrase
-
-
-async def _segment(messages: AsyncIterator[Rows], phraser: Phraser) -> AsyncIterator[list[Phrase]]:
-    async for message in messages:
-        text = f"{message.text}\n\n" if message.ends_segment else message.text
-        phrases: list[Phrase] = []
-        for first in range(0, len(text), _SLICE_CHARACTERS):
-            if first:
-                await asyncio.sleep(0)
-            phrases += phraser.push(text[first : first + _SLICE_CHARACTERS])
-        yield phrases
-    yield phraser.finish()
-
-
-def _unspeakable(script: str, voice: Voice) -> Notice:
-    return Notice(
-        code="unspeakable_script",
-        message=f"The voice {voice.name} cannot speak the {script} script, so that text was left out of the "
-        "speech. Start the server with a --voice for that language, and ask for it.",
-    )
 
 
 def _synthesize_each(jobs: list[_Job]) -> list[tuple[int, Array]]:

@@ -99,10 +99,16 @@ async def test_resuming_gives_the_rest(stub):
         assert all(frame.position == position for frame in reply.frames[:1])
 
 
-@pytest.mark.parametrize("parts", [[], [""], ["."], ["😀\0"]])
-async def test_nothing_to_say_ends_normally(stub, parts):
+@pytest.mark.parametrize("parts", [[], [""], [" \n"]])
+async def test_no_text_ends_normally(stub, parts):
     reply = await talk(stub, parts)
     assert (reply.kinds, reply.done.finish_reason) == (["accepted", "done"], FINISH_REASON_STOP)
+
+
+@pytest.mark.parametrize("parts", [["."], ["😀\0", ""], ["<b>", "</b> ---"], ["你好"]])
+async def test_text_with_nothing_to_say_gets_one_notice(stub, parts):
+    reply = await talk(stub, parts)
+    assert (reply.kinds, reply.done.finish_reason) == (["accepted", "notice", "done"], FINISH_REASON_STOP)
 
 
 async def test_notices_and_speech_come_before_the_input_ends(stub):
