@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tutti import families
 from tutti.errors import SetupError, quoted
-from tutti.settings import Flag, ModelSettings, declared_flags, switch
+from tutti.settings import Flag, ModelSettings, declared_flags, switch, words
 
 S = TypeVar("S")
 
@@ -21,6 +21,8 @@ def add_flags(group: argparse._ActionsContainer, kind: Any, prefix: str = "") ->
         shown = argparse.SUPPRESS if prefix else text.replace("%", "%%")
         if flag.parse is switch:
             add_option(group, name, action="store_true", default=None, help=shown)
+        elif flag.parse is words:
+            add_option(group, name, nargs="+", metavar=flag.metavar, help=shown)
         else:
             add_option(group, name, type=explained(flag.parse), metavar=flag.metavar, help=shown)
 
@@ -37,8 +39,8 @@ def read_flags(args: argparse.Namespace, kind: Any, prefix: str = "") -> dict[st
     given = {}
     for flag in _flags_of(kind):
         name = prefix + flag.name
-        if getattr(args, name) is not None:
-            given[flag.name] = getattr(args, name)
+        if (value := getattr(args, name)) is not None:
+            given[flag.name] = tuple(value) if flag.parse is words else value
         elif text := os.environ.get(variable(name), "").strip():
             given[flag.name] = _parse(flag, text, f"{variable(name)} is {quoted(text)}")
     return _as_arguments(given, kind)
@@ -49,7 +51,8 @@ def pop_keywords(keywords: dict[str, Any], kind: Any, prefix: str = "") -> dict[
     given = {}
     for flag in _flags_of(kind):
         if (value := keywords.pop(prefix + flag.name, None)) is not None:
-            given[flag.name] = _parse(flag, _text(value), f"{prefix}{flag.name} is {value!r}")
+            text = _text(value, " " if flag.parse is words else ",")
+            given[flag.name] = _parse(flag, text, f"{prefix}{flag.name} is {value!r}")
     return _as_arguments(given, kind)
 
 
@@ -86,8 +89,8 @@ def _parse(flag: Flag[S], text: str, source: str) -> S:
         raise SetupError(f"{source}: {error}.") from error
 
 
-def _text(value: object) -> str:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+def _text(value: object, separator: str = ",") -> str:
+    return separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def explained(parse: Callable[[str], S]) -> Callable[[str], S]:

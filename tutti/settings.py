@@ -12,6 +12,7 @@ T = TypeVar("T")
 DEFAULT_MODEL = "compact"
 DEFAULT_IMAGE_MODEL = "SimianLuo/LCM_Dreamshaper_v7"
 DEFAULT_TTS_MODEL = "piper"
+DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 NO_MODEL = "none"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_HTTP_PORT = 8000
@@ -120,6 +121,11 @@ def listed(text: str) -> tuple[str, ...]:
     return tuple(item.strip() for item in text.split(",") if item.strip())
 
 
+def words(text: str) -> tuple[str, ...]:
+    """As a flag, such a setting takes several arguments."""
+    return tuple(text.split())
+
+
 def addresses(text: str) -> tuple[str, ...]:
     for item in listed(text):
         host, _, digits = item.rpartition(":")
@@ -221,8 +227,29 @@ class ModelSettings:
         "the text-to-speech for a model with no talker: piper, kokoro, a hub name, a folder, or 'none'",
         kw_only=True,
     )
+    vision_model: str | None = _setting(
+        None,
+        str,
+        "MODEL",
+        "the model that answers about pictures and video for a text-only model, or 'none' "
+        f"(default: {DEFAULT_VISION_MODEL} for compact, and otherwise none)",
+        kw_only=True,
+    )
+    served_model_name: tuple[str, ...] = _setting(
+        (),
+        words,
+        "NAME",
+        "the model's names in the API, in place of MODEL. Replies use the first. With several models, give "
+        "one argument for each, with commas between its names",
+        kw_only=True,
+    )
     # The values of the model families' own flags, by name. Read one with `value_of`.
     family_flags: Mapping[str, Any] = field(default_factory=dict, kw_only=True, hash=False)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What requests call the model."""
+        return listed(",".join(self.served_model_name)) or (self.model,)
 
     def value_of(self, flag: Flag[T]) -> T:
         value: T = self.family_flags.get(flag.name, vars(self).get(flag.name, flag.default))
@@ -371,3 +398,13 @@ class GatewaySettings(DoorSettings):
     talker: tuple[str, ...] = _setting((), addresses, "HOST:PORT[,…]", "where the talker listens")
     code2wav: tuple[str, ...] = _setting((), addresses, "HOST:PORT[,…]", "where code2wav listens")
     diffusion: tuple[str, ...] = _setting((), addresses, "HOST:PORT[,…]", "where the diffusion stage listens")
+    vision: tuple[str, ...] = _setting(
+        (), addresses, "HOST:PORT[,…]", "where the thinker of a --vision-model listens", kw_only=True
+    )
+    required_models: tuple[str, ...] = _setting(
+        (),
+        listed,
+        "NAME[,NAME]",
+        "the models that /health waits for, the default one first (default: the model at the first address)",
+        kw_only=True,
+    )
