@@ -30,7 +30,7 @@ from tutti.v1 import tensor_pb2 as tutti_dot_v1_dot_tensor__pb2
 from tutti.v1 import thinker_pb2 as tutti_dot_v1_dot_thinker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tutti/v1/gateway.proto\x12\x08tutti.v1\x1a\x18tutti/v1/diffusion.proto\x1a\x15tutti/v1/prompt.proto\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/talker.proto\x1a\x15tutti/v1/tensor.proto\x1a\x16tutti/v1/thinker.proto\"\x1f\n\x1dGatewayServiceDescribeRequest\"{\n\x1eGatewayServiceDescribeResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12#\n\x07outputs\x18\x02 \x03(\x0e\x32\x12.tutti.v1.Modality\x12%\n\x06stages\x18\x03 \x03(\x0b\x32\x15.tutti.v1.StageStatus\"\x94\x01\n\x0bStageStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12!\n\x04info\x18\x05 \x01(\x0b\x32\x13.tutti.v1.StageInfo\x12!\n\x04load\x18\x06 \x01(\x0b\x32\x13.tutti.v1.StageLoad\"R\n\x0b\x43hatRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.ChatStartH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\xf9\x01\n\tChatStart\x12\r\n\x05model\x18\x01 \x01(\t\x12 \n\x06prompt\x18\x02 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12&\n\nmodalities\x18\x03 \x03(\x0e\x32\x12.tutti.v1.Modality\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12\'\n\x06speech\x18\x05 \x01(\x0b\x32\x17.tutti.v1.SpeechOptions\x12\x18\n\x10resume_token_ids\x18\x06 \x03(\r\x12*\n\x0cresume_codes\x18\x07 \x01(\x0b\x32\x14.tutti.v1.TalkResume\"\xa8\x01\n\rSpeechOptions\x12\r\n\x05voice\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\x12\n\x05speed\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12+\n\x0ftalker_sampling\x18\x04 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12-\n\x11\x63ode2wav_sampling\x18\x05 \x01(\x0b\x32\x12.tutti.v1.SamplingB\x08\n\x06_speed\"\xe0\x01\n\x0c\x43hatResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.tutti.v1.AcceptedH\x00\x12$\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x13.tutti.v1.TextDeltaH\x00\x12\x0f\n\x05\x61udio\x18\x03 \x01(\x0cH\x00\x12 \n\x05\x63odes\x18\x04 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12\"\n\x06notice\x18\x05 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x06 \x01(\x0b\x32\x13.tutti.v1.ReplyDoneH\x00\x42\x06\n\x04kind\"\xe4\x02\n\tReplyDone\x12-\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x16.tutti.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\raudio_seconds\x18\x05 \x01(\x01\x12\x1f\n\x12\x66irst_text_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12 \n\x13\x66irst_audio_seconds\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\rtotal_seconds\x18\x08 \x01(\x01\x12%\n\x06stages\x18\t \x03(\x0b\x32\x15.tutti.v1.StageReport\x12!\n\x04hops\x18\n \x03(\x0b\x32\x13.tutti.v1.HopReportB\x15\n\x13_first_text_secondsB\x16\n\x14_first_audio_seconds\">\n\x0bStageReport\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x04\x64one\x18\x02 \x01(\x0b\x32\x13.tutti.v1.StageDone\"]\n\tHopReport\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\x10\n\x08messages\x18\x03 \x01(\r\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\"T\n\x0cSpeakRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x06speech\x18\x03 \x01(\x0b\x32\x17.tutti.v1.SpeechOptions\"q\n\rSpeakResponse\x12\x0f\n\x05\x61udio\x18\x01 \x01(\x0cH\x00\x12\"\n\x06notice\x18\x02 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x03 \x01(\x0b\x32\x13.tutti.v1.ReplyDoneH\x00\x42\x06\n\x04kind\"X\n\x11TranscribeRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.RecordingH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"l\n\x12TranscribeResponse\x12$\n\x07segment\x18\x01 \x01(\x0b\x32\x11.tutti.v1.SegmentH\x00\x12(\n\x04\x64one\x18\x02 \x01(\x0b\x32\x18.tutti.v1.TranscriptDoneH\x00\x42\x06\n\x04kind\"\x80\x01\n\x19GatewayServiceDrawRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x13.tutti.v1.DrawStart\x12\x0e\n\x06\x66ormat\x18\x03 \x01(\t\x12\x14\n\x07quality\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_quality\"\xbf\x01\n\x1aGatewayServiceDrawResponse\x12&\n\x08progress\x18\x01 \x01(\x0b\x32\x12.tutti.v1.ProgressH\x00\x12(\n\x07picture\x18\x02 \x01(\x0b\x32\x15.tutti.v1.PictureFileH\x00\x12\"\n\x06notice\x18\x03 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x42\x06\n\x04kind\"k\n\x0bPictureFile\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0e\n\x06height\x18\x04 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\x11\n\tcontinues\x18\x06 \x01(\x08\x32\x88\x03\n\x0eGatewayService\x12]\n\x08\x44\x65scribe\x12\'.tutti.v1.GatewayServiceDescribeRequest\x1a(.tutti.v1.GatewayServiceDescribeResponse\x12\x39\n\x04\x43hat\x12\x15.tutti.v1.ChatRequest\x1a\x16.tutti.v1.ChatResponse(\x01\x30\x01\x12:\n\x05Speak\x12\x16.tutti.v1.SpeakRequest\x1a\x17.tutti.v1.SpeakResponse0\x01\x12K\n\nTranscribe\x12\x1b.tutti.v1.TranscribeRequest\x1a\x1c.tutti.v1.TranscribeResponse(\x01\x30\x01\x12S\n\x04\x44raw\x12#.tutti.v1.GatewayServiceDrawRequest\x1a$.tutti.v1.GatewayServiceDrawResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tutti/v1/gateway.proto\x12\x08tutti.v1\x1a\x18tutti/v1/diffusion.proto\x1a\x15tutti/v1/prompt.proto\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/talker.proto\x1a\x15tutti/v1/tensor.proto\x1a\x16tutti/v1/thinker.proto\"\x1f\n\x1dGatewayServiceDescribeRequest\"\xa2\x01\n\x1eGatewayServiceDescribeResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12#\n\x07outputs\x18\x02 \x03(\x0e\x32\x12.tutti.v1.Modality\x12%\n\x06stages\x18\x03 \x03(\x0b\x32\x15.tutti.v1.StageStatus\x12%\n\x06models\x18\x04 \x03(\x0b\x32\x15.tutti.v1.ModelStatus\"\xe2\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x61liases\x18\x02 \x03(\t\x12\x0c\n\x04task\x18\x03 \x01(\t\x12\"\n\x06inputs\x18\x04 \x03(\x0e\x32\x12.tutti.v1.Modality\x12#\n\x07outputs\x18\x05 \x03(\x0e\x32\x12.tutti.v1.Modality\x12\x0e\n\x06voices\x18\x06 \x03(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x14\n\x0cvision_model\x18\x08 \x01(\t\x12\x0f\n\x07serving\x18\t \x01(\x08\x12\x0f\n\x07problem\x18\n \x01(\t\"\x94\x01\n\x0bStageStatus\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07serving\x18\x03 \x01(\x08\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12!\n\x04info\x18\x05 \x01(\x0b\x32\x13.tutti.v1.StageInfo\x12!\n\x04load\x18\x06 \x01(\x0b\x32\x13.tutti.v1.StageLoad\"R\n\x0b\x43hatRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.ChatStartH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\xf9\x01\n\tChatStart\x12\r\n\x05model\x18\x01 \x01(\t\x12 \n\x06prompt\x18\x02 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12&\n\nmodalities\x18\x03 \x03(\x0e\x32\x12.tutti.v1.Modality\x12$\n\x08sampling\x18\x04 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12\'\n\x06speech\x18\x05 \x01(\x0b\x32\x17.tutti.v1.SpeechOptions\x12\x18\n\x10resume_token_ids\x18\x06 \x03(\r\x12*\n\x0cresume_codes\x18\x07 \x01(\x0b\x32\x14.tutti.v1.TalkResume\"\xa8\x01\n\rSpeechOptions\x12\r\n\x05voice\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\x12\n\x05speed\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12+\n\x0ftalker_sampling\x18\x04 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12-\n\x11\x63ode2wav_sampling\x18\x05 \x01(\x0b\x32\x12.tutti.v1.SamplingB\x08\n\x06_speed\"\xe0\x01\n\x0c\x43hatResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.tutti.v1.AcceptedH\x00\x12$\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x13.tutti.v1.TextDeltaH\x00\x12\x0f\n\x05\x61udio\x18\x03 \x01(\x0cH\x00\x12 \n\x05\x63odes\x18\x04 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12\"\n\x06notice\x18\x05 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x06 \x01(\x0b\x32\x13.tutti.v1.ReplyDoneH\x00\x42\x06\n\x04kind\"\xe4\x02\n\tReplyDone\x12-\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x16.tutti.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x15\n\raudio_seconds\x18\x05 \x01(\x01\x12\x1f\n\x12\x66irst_text_seconds\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12 \n\x13\x66irst_audio_seconds\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x15\n\rtotal_seconds\x18\x08 \x01(\x01\x12%\n\x06stages\x18\t \x03(\x0b\x32\x15.tutti.v1.StageReport\x12!\n\x04hops\x18\n \x03(\x0b\x32\x13.tutti.v1.HopReportB\x15\n\x13_first_text_secondsB\x16\n\x14_first_audio_seconds\">\n\x0bStageReport\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x04\x64one\x18\x02 \x01(\x0b\x32\x13.tutti.v1.StageDone\"]\n\tHopReport\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0e\n\x06target\x18\x02 \x01(\t\x12\x10\n\x08messages\x18\x03 \x01(\r\x12\r\n\x05\x62ytes\x18\x04 \x01(\x04\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\"T\n\x0cSpeakRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x06speech\x18\x03 \x01(\x0b\x32\x17.tutti.v1.SpeechOptions\"q\n\rSpeakResponse\x12\x0f\n\x05\x61udio\x18\x01 \x01(\x0cH\x00\x12\"\n\x06notice\x18\x02 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x03 \x01(\x0b\x32\x13.tutti.v1.ReplyDoneH\x00\x42\x06\n\x04kind\"X\n\x11TranscribeRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.RecordingH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"l\n\x12TranscribeResponse\x12$\n\x07segment\x18\x01 \x01(\x0b\x32\x11.tutti.v1.SegmentH\x00\x12(\n\x04\x64one\x18\x02 \x01(\x0b\x32\x18.tutti.v1.TranscriptDoneH\x00\x42\x06\n\x04kind\"\x80\x01\n\x19GatewayServiceDrawRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x13.tutti.v1.DrawStart\x12\x0e\n\x06\x66ormat\x18\x03 \x01(\t\x12\x14\n\x07quality\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\n\n\x08_quality\"\xbf\x01\n\x1aGatewayServiceDrawResponse\x12&\n\x08progress\x18\x01 \x01(\x0b\x32\x12.tutti.v1.ProgressH\x00\x12(\n\x07picture\x18\x02 \x01(\x0b\x32\x15.tutti.v1.PictureFileH\x00\x12\"\n\x06notice\x18\x03 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x42\x06\n\x04kind\"k\n\x0bPictureFile\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x0c\n\x04seed\x18\x02 \x01(\x04\x12\r\n\x05width\x18\x03 \x01(\r\x12\x0e\n\x06height\x18\x04 \x01(\r\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\x11\n\tcontinues\x18\x06 \x01(\x08\x32\x88\x03\n\x0eGatewayService\x12]\n\x08\x44\x65scribe\x12\'.tutti.v1.GatewayServiceDescribeRequest\x1a(.tutti.v1.GatewayServiceDescribeResponse\x12\x39\n\x04\x43hat\x12\x15.tutti.v1.ChatRequest\x1a\x16.tutti.v1.ChatResponse(\x01\x30\x01\x12:\n\x05Speak\x12\x16.tutti.v1.SpeakRequest\x1a\x17.tutti.v1.SpeakResponse0\x01\x12K\n\nTranscribe\x12\x1b.tutti.v1.TranscribeRequest\x1a\x1c.tutti.v1.TranscribeResponse(\x01\x30\x01\x12S\n\x04\x44raw\x12#.tutti.v1.GatewayServiceDrawRequest\x1a$.tutti.v1.GatewayServiceDrawResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,38 +39,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GATEWAYSERVICEDESCRIBEREQUEST']._serialized_start=177
   _globals['_GATEWAYSERVICEDESCRIBEREQUEST']._serialized_end=208
-  _globals['_GATEWAYSERVICEDESCRIBERESPONSE']._serialized_start=210
-  _globals['_GATEWAYSERVICEDESCRIBERESPONSE']._serialized_end=333
-  _globals['_STAGESTATUS']._serialized_start=336
-  _globals['_STAGESTATUS']._serialized_end=484
-  _globals['_CHATREQUEST']._serialized_start=486
-  _globals['_CHATREQUEST']._serialized_end=568
-  _globals['_CHATSTART']._serialized_start=571
-  _globals['_CHATSTART']._serialized_end=820
-  _globals['_SPEECHOPTIONS']._serialized_start=823
-  _globals['_SPEECHOPTIONS']._serialized_end=991
-  _globals['_CHATRESPONSE']._serialized_start=994
-  _globals['_CHATRESPONSE']._serialized_end=1218
-  _globals['_REPLYDONE']._serialized_start=1221
-  _globals['_REPLYDONE']._serialized_end=1577
-  _globals['_STAGEREPORT']._serialized_start=1579
-  _globals['_STAGEREPORT']._serialized_end=1641
-  _globals['_HOPREPORT']._serialized_start=1643
-  _globals['_HOPREPORT']._serialized_end=1736
-  _globals['_SPEAKREQUEST']._serialized_start=1738
-  _globals['_SPEAKREQUEST']._serialized_end=1822
-  _globals['_SPEAKRESPONSE']._serialized_start=1824
-  _globals['_SPEAKRESPONSE']._serialized_end=1937
-  _globals['_TRANSCRIBEREQUEST']._serialized_start=1939
-  _globals['_TRANSCRIBEREQUEST']._serialized_end=2027
-  _globals['_TRANSCRIBERESPONSE']._serialized_start=2029
-  _globals['_TRANSCRIBERESPONSE']._serialized_end=2137
-  _globals['_GATEWAYSERVICEDRAWREQUEST']._serialized_start=2140
-  _globals['_GATEWAYSERVICEDRAWREQUEST']._serialized_end=2268
-  _globals['_GATEWAYSERVICEDRAWRESPONSE']._serialized_start=2271
-  _globals['_GATEWAYSERVICEDRAWRESPONSE']._serialized_end=2462
-  _globals['_PICTUREFILE']._serialized_start=2464
-  _globals['_PICTUREFILE']._serialized_end=2571
-  _globals['_GATEWAYSERVICE']._serialized_start=2574
-  _globals['_GATEWAYSERVICE']._serialized_end=2966
+  _globals['_GATEWAYSERVICEDESCRIBERESPONSE']._serialized_start=211
+  _globals['_GATEWAYSERVICEDESCRIBERESPONSE']._serialized_end=373
+  _globals['_MODELSTATUS']._serialized_start=376
+  _globals['_MODELSTATUS']._serialized_end=602
+  _globals['_STAGESTATUS']._serialized_start=605
+  _globals['_STAGESTATUS']._serialized_end=753
+  _globals['_CHATREQUEST']._serialized_start=755
+  _globals['_CHATREQUEST']._serialized_end=837
+  _globals['_CHATSTART']._serialized_start=840
+  _globals['_CHATSTART']._serialized_end=1089
+  _globals['_SPEECHOPTIONS']._serialized_start=1092
+  _globals['_SPEECHOPTIONS']._serialized_end=1260
+  _globals['_CHATRESPONSE']._serialized_start=1263
+  _globals['_CHATRESPONSE']._serialized_end=1487
+  _globals['_REPLYDONE']._serialized_start=1490
+  _globals['_REPLYDONE']._serialized_end=1846
+  _globals['_STAGEREPORT']._serialized_start=1848
+  _globals['_STAGEREPORT']._serialized_end=1910
+  _globals['_HOPREPORT']._serialized_start=1912
+  _globals['_HOPREPORT']._serialized_end=2005
+  _globals['_SPEAKREQUEST']._serialized_start=2007
+  _globals['_SPEAKREQUEST']._serialized_end=2091
+  _globals['_SPEAKRESPONSE']._serialized_start=2093
+  _globals['_SPEAKRESPONSE']._serialized_end=2206
+  _globals['_TRANSCRIBEREQUEST']._serialized_start=2208
+  _globals['_TRANSCRIBEREQUEST']._serialized_end=2296
+  _globals['_TRANSCRIBERESPONSE']._serialized_start=2298
+  _globals['_TRANSCRIBERESPONSE']._serialized_end=2406
+  _globals['_GATEWAYSERVICEDRAWREQUEST']._serialized_start=2409
+  _globals['_GATEWAYSERVICEDRAWREQUEST']._serialized_end=2537
+  _globals['_GATEWAYSERVICEDRAWRESPONSE']._serialized_start=2540
+  _globals['_GATEWAYSERVICEDRAWRESPONSE']._serialized_end=2731
+  _globals['_PICTUREFILE']._serialized_start=2733
+  _globals['_PICTUREFILE']._serialized_end=2840
+  _globals['_GATEWAYSERVICE']._serialized_start=2843
+  _globals['_GATEWAYSERVICE']._serialized_end=3235
 # @@protoc_insertion_point(module_scope)

@@ -50,28 +50,99 @@ class GatewayServiceDescribeResponse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The thinker's, or without one the diffusion stage's. Empty until that stage has answered."""
+    """The first model's name. Empty until its first stage has answered."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedScalarFieldContainer[_stage_pb2.Modality.ValueType]:
-        """What can be asked for now."""
+        """What a request that names no model can ask for now."""
 
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StageStatus]: ...
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]:
+        """Every model whose name is known, the first one first."""
+
     def __init__(
         self,
         *,
         model: _builtins.str = ...,
         outputs: _abc.Iterable[_stage_pb2.Modality.ValueType] | None = ...,
         stages: _abc.Iterable[Global___StageStatus] | None = ...,
+        models: _abc.Iterable[Global___ModelStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "outputs", b"outputs", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "models", b"models", "outputs", b"outputs", "stages", b"stages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GatewayServiceDescribeResponse: _TypeAlias = GatewayServiceDescribeResponse  # noqa: Y015
+
+@_typing.final
+class ModelStatus(_message.Message):
+    """One model, as the gateway sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    VOICES_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    VISION_MODEL_FIELD_NUMBER: _builtins.int
+    SERVING_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    task: _builtins.str
+    """"chat", "transcription", "speech" or "images". A chat model also transcribes if it takes AUDIO, and
+    reads text aloud if it gives AUDIO. Empty while the model is expected, but no stage has described it.
+    """
+    max_model_len: _builtins.int
+    """0 means no limit, or not known yet."""
+    vision_model: _builtins.str
+    """The model that answers for this one when a conversation has pictures or video."""
+    serving: _builtins.bool
+    """Whether each of its stages has a replica that serves. The vision model does not count."""
+    problem: _builtins.str
+    """Why it does not serve."""
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Other names that a request may use."""
+
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedScalarFieldContainer[_stage_pb2.Modality.ValueType]:
+        """What it takes and gives when all of its stages serve. The inputs include those of its vision model."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedScalarFieldContainer[_stage_pb2.Modality.ValueType]: ...
+    @_builtins.property
+    def voices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The default first."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        task: _builtins.str = ...,
+        inputs: _abc.Iterable[_stage_pb2.Modality.ValueType] | None = ...,
+        outputs: _abc.Iterable[_stage_pb2.Modality.ValueType] | None = ...,
+        voices: _abc.Iterable[_builtins.str] | None = ...,
+        max_model_len: _builtins.int = ...,
+        vision_model: _builtins.str = ...,
+        serving: _builtins.bool = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "inputs", b"inputs", "max_model_len", b"max_model_len", "name", b"name", "outputs", b"outputs", "problem", b"problem", "serving", b"serving", "task", b"task", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
 
 @_typing.final
 class StageStatus(_message.Message):
@@ -86,6 +157,7 @@ class StageStatus(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     role: _builtins.str
+    """The gateway's flag that has its address: the stage's role, or "vision" for the thinker of a vision model."""
     address: _builtins.str
     serving: _builtins.bool
     problem: _builtins.str
@@ -153,7 +225,7 @@ class ChatStart(_message.Message):
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RESUME_CODES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty means the served model."""
+    """Empty means the first model that can do it."""
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt: ...
     @_builtins.property
@@ -410,7 +482,7 @@ class SpeakRequest(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty means the served model."""
+    """Empty means the first model that can do it."""
     text: _builtins.str
     @_builtins.property
     def speech(self) -> Global___SpeechOptions: ...
@@ -527,7 +599,7 @@ class GatewayServiceDrawRequest(_message.Message):
     FORMAT_FIELD_NUMBER: _builtins.int
     QUALITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Empty means the served model."""
+    """Empty means the first model that can do it."""
     format: _builtins.str
     """"png" (the default), "jpeg" or "webp"."""
     quality: _builtins.int

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class GatewayServiceStub:
-    """The whole model behind one address. With an API key, send `authorization: Bearer KEY` as metadata.
+    """Every served model behind one address. With an API key, send `authorization: Bearer KEY` as metadata.
     """
 
     def __init__(self, channel):
@@ -63,7 +63,7 @@ class GatewayServiceStub:
 
 
 class GatewayServiceServicer:
-    """The whole model behind one address. With an API key, send `authorization: Bearer KEY` as metadata.
+    """Every served model behind one address. With an API key, send `authorization: Bearer KEY` as metadata.
     """
 
     def Describe(self, request, context):
@@ -138,7 +138,7 @@ def add_GatewayServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class GatewayService:
-    """The whole model behind one address. With an API key, send `authorization: Bearer KEY` as metadata.
+    """Every served model behind one address. With an API key, send `authorization: Bearer KEY` as metadata.
     """
 
     @staticmethod

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GatewayServiceStub:
-    """The whole model behind one address. With an API key, send `authorization: Bearer KEY` as metadata."""
+    """Every served model behind one address. With an API key, send `authorization: Bearer KEY` as metadata."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -46,7 +46,7 @@ class GatewayServiceStub:
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
-    """The whole model behind one address. With an API key, send `authorization: Bearer KEY` as metadata."""
+    """Every served model behind one address. With an API key, send `authorization: Bearer KEY` as metadata."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GatewayServiceDescribeRequest, _gateway_pb2.GatewayServiceDescribeResponse]  # type: ignore[assignment]
@@ -61,7 +61,7 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Draws pictures."""
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The whole model behind one address. With an API key, send `authorization: Bearer KEY` as metadata."""
+    """Every served model behind one address. With an API key, send `authorization: Bearer KEY` as metadata."""
 
     @_abc_1.abstractmethod
     def Describe(

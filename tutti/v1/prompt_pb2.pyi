@@ -275,6 +275,7 @@ class Recording(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     TRANSLATE_FIELD_NUMBER: _builtins.int
     WORD_TIMESTAMPS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     language: _builtins.str
     """A code such as "en". Empty means that it is detected."""
     prompt: _builtins.str
@@ -289,6 +290,8 @@ class Recording(_message.Message):
     """Gives the text in English, whatever the spoken language."""
     word_timestamps: _builtins.bool
     """Fills each segment's `words`. It implies `timestamps`."""
+    model: _builtins.str
+    """For the gateway: which of its models transcribes. Empty means the default."""
     @_builtins.property
     def media(self) -> Global___Media: ...
     def __init__(
@@ -302,10 +305,11 @@ class Recording(_message.Message):
         seed: _builtins.int | None = ...,
         translate: _builtins.bool = ...,
         word_timestamps: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "media", b"media", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "language", b"language", "media", b"media", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "language", b"language", "media", b"media", "model", b"model", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

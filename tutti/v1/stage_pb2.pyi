@@ -149,12 +149,17 @@ class StageInfo(_message.Message):
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     ASR_MODEL_FIELD_NUMBER: _builtins.int
     LEAD_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    ALIASES_FIELD_NUMBER: _builtins.int
+    VISION_MODEL_FIELD_NUMBER: _builtins.int
+    STANDS_ALONE_FIELD_NUMBER: _builtins.int
     TTS_MODEL_FIELD_NUMBER: _builtins.int
     HAS_FIXED_SPEED_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"thinker", "talker", "code2wav" or "diffusion"."""
     model: _builtins.str
-    """The model as the operator named it: a preset, a hub name or a folder."""
+    """The model as the operator named it: its first served name, or else a preset, a hub name or a folder.
+    Stages of one role that give the same name are replicas.
+    """
     family: _builtins.str
     """The code that runs it, as "llama" or "piper"."""
     device: _builtins.str
@@ -169,6 +174,10 @@ class StageInfo(_message.Message):
     """The sample rate of code2wav's output, in Hz."""
     asr_model: _builtins.str
     """The model that a thinker uses for speech recognition (ASR), if it has one."""
+    vision_model: _builtins.str
+    """The model to which a thinker hands conversations that have pictures or video, if there is one."""
+    stands_alone: _builtins.bool
+    """The model has no language model: this thinker only transcribes, or this talker only reads text aloud."""
     tts_model: _builtins.str
     """The checkpoint of a talker or code2wav that is a text-to-speech model."""
     has_fixed_speed: _builtins.bool
@@ -193,6 +202,10 @@ class StageInfo(_message.Message):
     def lead_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens whose embeddings a talker needs from the thinker. Pass them on in FrameRequest."""
 
+    @_builtins.property
+    def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The model's other served names."""
+
     def __init__(
         self,
         *,
@@ -211,12 +224,15 @@ class StageInfo(_message.Message):
         sample_rate: _builtins.int = ...,
         asr_model: _builtins.str = ...,
         lead_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        aliases: _abc.Iterable[_builtins.str] | None = ...,
+        vision_model: _builtins.str = ...,
+        stands_alone: _builtins.bool = ...,
         tts_model: _builtins.str = ...,
         has_fixed_speed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "has_fixed_speed", b"has_fixed_speed", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "takes", b"takes", "tts_model", b"tts_model", "version", b"version", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "has_fixed_speed", b"has_fixed_speed", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
