@@ -53,7 +53,7 @@ class UnicodeFilter:
 
     def __init__(self, language: str) -> None:
         self._english = language == "en"
-        self._spoken = {"Latin"} | {name for name, codes in _LANGUAGES.items() if language in codes.split()}
+        self._spoken = scripts_of(language)
         # The scripts that were left out, in order of appearance.
         self.left_out: list[str] = []
         self._lone_greek = ""
@@ -70,7 +70,7 @@ class UnicodeFilter:
             return char
         if _COMBINING.match(char):
             return char if self._after_kept_letter and not self._english else GAP
-        script = _script(char)
+        script = script_of(char)
         greek, self._lone_greek = self._lone_greek, ""
         self._after_kept_letter = script in self._spoken
         if script is None:
@@ -108,7 +108,11 @@ def _plain(char: str) -> str:
     return GAP if kind == "Cf" else " "
 
 
-def _script(char: str) -> str | None:
+def scripts_of(language: str) -> set[str]:
+    return {"Latin"} | {name for name, codes in _LANGUAGES.items() if language in codes.split()}
+
+
+def script_of(char: str) -> str | None:
     """A letter's script, which is the first word of its Unicode name."""
     if not char.isalpha() or char in SUPERSCRIPTS:
         return None

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from piper.phonemize_espeak import EspeakPhonemizer
 
@@ -25,10 +25,14 @@ def check(voice: Voice) -> None:
 
 
 def phonemize(voice: Voice, phrase: str) -> list[str]:
+    return phonemize_text(voice.espeak_voice, phrase, voice.vowel_clusters)
+
+
+def phonemize_text(espeak_voice: str, phrase: str, clusters: Iterable[tuple[str, ...]] = ()) -> list[str]:
     with _ESPEAK_LOCK:
-        sentences = espeak().phonemize(voice.espeak_voice, phrase, set(voice.vowel_clusters))
+        sentences = espeak().phonemize(espeak_voice, phrase, set(clusters))
         # espeak-ng holds back the last dot of "Dr..", and would say "dot" before the next request's phrase.
-        espeak().phonemize(voice.espeak_voice, "")
+        espeak().phonemize(espeak_voice, "")
     phonemes: list[str] = []
     for sentence in filter(None, sentences):
         # A phrase is at most one sentence, so a full stop inside it ends an abbreviation: no pause.
