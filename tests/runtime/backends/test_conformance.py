@@ -31,6 +31,7 @@ BACKENDS = {
     "torch-float16": lambda: TorchCpuBackend("cpu", ComputeSettings(dtype="float16")),
     **{f"kernels-{build}": functools.partial(native, build) for build in BUILDS},
     "kernels-bfloat16": lambda: native(dtype="bfloat16"),
+    "kernels-bfloat16-without-amx": lambda: native("without-amx", dtype="bfloat16"),
     "kernels-int8": lambda: native(quantization="int8"),
     "replaying": ReplayingBackend,
     "card": lambda: card("auto"),

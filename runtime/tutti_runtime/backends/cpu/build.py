@@ -25,6 +25,8 @@ _SIGNATURES = {
     "multiply_groups": "ppppn",
     "write_kv": "ppnpnpnnnn",
     "attend": "ppnppnpnnnnnn",
+    "attend_on_tiles": "pnpnpnpnnnnn",
+    "layer_norm": "ppppnnd",
     "rms_norm": "pppppnnd",
     "swiglu": "ppnn",
     "elu": "ppn",
@@ -32,7 +34,7 @@ _SIGNATURES = {
     "run_blocks": "ppnpppppppnpnn",
 }
 # These return 0, or 1 if they could not allocate their working memory.
-_MAY_FAIL = ("multiply", "multiply_groups", "attend", "run_blocks")
+_MAY_FAIL = ("multiply", "multiply_groups", "attend", "attend_on_tiles", "run_blocks")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 
 

@@ -2,6 +2,7 @@
 //
 // Every output is summed in one fixed order, whatever else is in the batch and however many threads run.
 // So a row's result is bit-identical alone, in a batch, in chunks, and after a cache hit.
+#include "amx_attention.h"
 #include "attention.h"
 #include "matmul.h"
 #include "norm_activation_rope.h"
@@ -9,6 +10,7 @@
 long panel_width(void) { return PANEL; }
 long reads_float16(void) { return READS_FLOAT16; }
 long multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
+long multiplies_tiles(void) { return has_amx; }
 long emulates_int8(void) { return EMULATES_INT8; }
 long int8_offset(void) { return INT8_OFFSET; }
 

@@ -1,6 +1,7 @@
 // Matrix products for linear layers and convolutions. A convolution sums one product per tap, on shifted rows.
 #pragma once
-#include "low_precision.h"
+#include "amx.h"
+#include "norm_activation_rope.h"
 #include "thread_pool.h"
 
 // How weights are stored. The first three are converted to float32, as the inputs are. For the last two, the
@@ -13,12 +14,14 @@ enum format { FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, INT8 };
 #define FETCH_AHEAD 8192           // Bytes. The hardware's own prefetcher stops at the end of each page.
 #define TASK_WEIGHTS 32768         // Enough to repay a task's overhead, and few enough to balance the threads.
 #define STAGED_BYTES (192 * 1024)  // A task's inputs stay in the second-level cache.
+#define AMX_STAGED_BYTES (768 * 1024)  // That cache is larger in a CPU with AMX, which needs more rows for each weight.
 
 typedef struct {
     const char *weight;         // [panels][taps][steps][PANEL], where a step is the inputs of one instruction.
     const float *bias, *scale;  // [panels * PANEL]. Only INT8 has a scale.
     long format, inputs, outputs, taps, dilation, padding;
     double slope;  // Of a leaky ReLU on the inputs. 1 is none.
+    long gelu;     // Whether a GELU follows the bias.
 } layer;
 
 typedef struct {
@@ -29,8 +32,10 @@ typedef struct {
     long addend_count, number, row_bytes, rows_per_task, panels_per_task, tasks_across;
 } product;
 
-// The weights that are read next, which are fetched a little with each step.
-typedef struct { const char *at; long stride; } lookahead;
+// AMX rounds its sums in another order, so it computes all of a layer's products, even those of one row.
+INLINE int uses_amx(const layer *l) { return has_amx && l->format == BFLOAT16_PAIRS; }
+
+INLINE long tile_rows_of(const layer *l) { return uses_amx(l) ? AMX_ROWS : l->format == INT8 ? INT8_TILE : TILE; }
 
 INLINE long step_bytes(enum format format) { return PANEL * (format == BFLOAT16 || format == FLOAT16 ? 2 : 4); }
 
@@ -101,7 +106,18 @@ INLINE void sum_tile(const product *p, int rows, enum format format, const char 
 
 // Not inlined, so that the loop has all the registers.
 __attribute__((noinline)) static void compute_tile(const product *p, long rows, const char *x, long panel,
-                                                   lookahead ahead, vec sums[TILE][2]) {
+                                                   lookahead ahead, vec sums[][2]) {
+#if COMPILES_AMX
+    const layer *l = p->layer;
+    if (uses_amx(l)) {
+        long steps = steps_of(l, BFLOAT16_PAIRS);
+        amx_clear();
+        for (long tap = 0; tap < l->taps; tap++, x += l->dilation * p->row_bytes)
+            amx_add(rows, x, p->row_bytes, l->weight + (panel * l->taps + tap) * steps * AMX_STEP_BYTES, steps, &ahead);
+        amx_store(rows, (float *)sums, PANEL);
+        return;
+    }
+#endif
 #define TILE_OF(n)                                                                                             \
     if (p->layer->format == FLOAT32) sum_tile(p, n, FLOAT32, x, panel, ahead, sums);                           \
     else if (p->layer->format == BFLOAT16) sum_tile(p, n, BFLOAT16, x, panel, ahead, sums);                    \
@@ -112,15 +128,16 @@ __attribute__((noinline)) static void compute_tile(const product *p, long rows, 
 }
 
 // `offsets` says where each row lies in the result.
-INLINE void store_tile(const product *p, const long *offsets, long rows, long panel, vec sums[TILE][2]) {
+INLINE void store_tile(const product *p, const long *offsets, long rows, long panel, vec sums[][2]) {
     const layer *l = p->layer;
     float *out = p->out;
     for (long v = 0, first = panel * PANEL; v < 2 && first < l->outputs; v++, first += LANES) {
-        long count = l->outputs - first, addend_count = p->addend_count;
+        long count = l->outputs - first, addend_count = p->addend_count, has_gelu = l->gelu;
         vec bias = load(l->bias + first), scale = l->scale ? load(l->scale + first) : splat(1);
         for (long r = 0; r < rows; r++) {
             if (offsets[r] < 0) continue;
             vec sum = sums[r][v] * scale + bias;
+            if (has_gelu) sum = gelu(sum);
             for (long i = 0; i < addend_count; i++) sum += load_partial(p->addends[i] + offsets[r] + first, count);
             store_partial(out + offsets[r] + first, sum, count);
         }
@@ -158,7 +175,7 @@ static const char *staged_rows(const product *p, long first_row, long rows) {
     static _Thread_local long number, row;
     const layer *l = p->layer;
     rows += receptive_span(l);
-    char *staged = scratch_memory(FOR_TASK, rows * p->row_bytes);
+    char *staged = scratch_memory(FOR_TASK, (rows + AMX_ROWS) * p->row_bytes);  // AMX reads whole tiles.
     if (!staged || (number == p->number && row == first_row)) return staged;
     number = p->number, row = first_row;
     long x_rows = p->period - 2 * l->padding;
@@ -176,18 +193,19 @@ static long matmul_task(const void *job, long task) {
     long first_row = task / p->tasks_across * p->rows_per_task, rows = MIN(p->rows - first_row, p->rows_per_task);
     long first_panel = task % p->tasks_across * p->panels_per_task;
     long end_panel = MIN(CEIL_DIV(l->outputs, PANEL), first_panel + p->panels_per_task);
-    long tiles = CEIL_DIV(rows, l->format == INT8 ? INT8_TILE : TILE), tile_rows = CEIL_DIV(rows, tiles);
+    long tiles = CEIL_DIV(rows, tile_rows_of(l)), tile_rows = uses_amx(l) ? AMX_ROWS : CEIL_DIV(rows, tiles);
     long panel_bytes = panel_bytes_of(l), slice = panel_bytes / tiles;
     const char *x = staged_rows(p, first_row, rows);
     if (!x) return 1;
     long offsets[rows];
     find_offsets(p, first_row, rows, offsets);
+    if (uses_amx(l)) amx_begin();
     for (long panel = first_panel; panel < end_panel; panel++) {
         // Only the first of several tiles reads from memory. So that it need not wait, each fetches a slice of the next panel.
         const char *next = l->weight + panel * panel_bytes + (tiles > 1 ? panel_bytes : FETCH_AHEAD);
         lookahead ahead = {next, CEIL_DIV(step_bytes(l->format), tiles)};
         for (long row = 0; row < rows; row += tile_rows, ahead.at += slice) {
-            vec sums[TILE][2];
+            vec sums[AMX_ROWS][2];
             long count = MIN(tile_rows, rows - row);
             for (long r = row; r < row + count; r++)
                 UNROLLED for (int i = 0; i < PANEL; i += 16) __builtin_prefetch(p->out + offsets[r] + panel * PANEL + i, 1);
@@ -195,6 +213,7 @@ static long matmul_task(const void *job, long task) {
             store_tile(p, offsets + row, count, panel, sums);
         }
     }
+    if (uses_amx(l)) amx_end();
     return 0;
 }
 
@@ -205,8 +224,9 @@ static product plan_matmul(const layer *l, const float *x, float *out, long item
     long group_bytes = l->format == INT8 ? sizeof(int8_group) : GROUP * (l->format == BFLOAT16_PAIRS ? 2 : 4);
     p.row_bytes = ROUND_UP(CEIL_DIV(l->inputs, GROUP) * group_bytes, 64);
     if (p.row_bytes % 1024 == 0) p.row_bytes += 64;  // Else a tile's rows would evict each other from the cache.
-    long blocks = CEIL_DIV(MAX(1, p.rows), MIN(256, MAX(4 * TILE, STAGED_BYTES / p.row_bytes)));
-    p.rows_per_task = ROUND_UP(CEIL_DIV(MAX(1, p.rows), blocks), TILE);
+    long staged_rows = (uses_amx(l) ? AMX_STAGED_BYTES : STAGED_BYTES) / p.row_bytes;
+    long blocks = CEIL_DIV(MAX(1, p.rows), MIN(256, MAX(4 * TILE, staged_rows)));
+    p.rows_per_task = ROUND_UP(CEIL_DIV(MAX(1, p.rows), blocks), uses_amx(l) ? AMX_ROWS : TILE);
     p.panels_per_task = CEIL_DIV(TASK_WEIGHTS, l->taps * l->inputs * PANEL);
     p.tasks_across = CEIL_DIV(l->outputs, PANEL * p.panels_per_task);
     return p;

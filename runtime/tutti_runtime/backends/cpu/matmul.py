@@ -32,6 +32,7 @@ class _Layer(ctypes.Structure):
         *((name, ctypes.c_void_p) for name in ("weight", "bias", "scale")),
         *((name, ctypes.c_long) for name in ("format", "inputs", "outputs", "taps", "dilation", "padding")),
         ("slope", ctypes.c_double),
+        ("gelu", ctypes.c_long),
     )
 
 
@@ -77,11 +78,13 @@ class Matmul:
         self.address = ctypes.addressof(self.layer)
         self._multiply = kernels.multiply
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *addends: Tensor) -> Tensor:
         """[..., inputs] to [..., outputs]."""
         x = self._checked(x)
-        out = torch.empty(*x.shape[:-1], self._outputs)
-        self._multiply(self.address, x.data_ptr(), out.data_ptr(), 1, x.numel() // self._inputs, None, 0)
+        out, rows = torch.empty(*x.shape[:-1], self._outputs), x.numel() // self._inputs
+        added = [contiguous(addend.expand_as(out)) for addend in addends]
+        pointers = addresses(added) if added else None
+        self._multiply(self.address, x.data_ptr(), out.data_ptr(), 1, rows, pointers, len(added))
         return out
 
     def _checked(self, x: Tensor) -> Tensor:

@@ -97,6 +97,7 @@ class NativeCpuBackend(TorchCpuBackend):
         self._kernels = kernels
         # Whether attention multiplies in bfloat16, and so stores the KV cache in bfloat16.
         self._packed_bf16 = self.precision != "float32" and bool(kernels.multiplies_bfloat16())
+        self._uses_amx = self._packed_bf16 and bool(kernels.multiplies_tiles())
         # Unlike torch's, this pool never waits for a descheduled thread, so it can use any idle core.
         kernels.use_threads(settings.threads or self.auto_threads(1))
 
@@ -113,7 +114,8 @@ class NativeCpuBackend(TorchCpuBackend):
 
     def summary(self) -> str:
         bits = self._kernels.panel_width() * 16
-        return f"{self.device}, {self.precision}, {self.threads} thread(s), own {bits}-bit kernels"
+        amx = " and AMX" if self._uses_amx else ""
+        return f"{self.device}, {self.precision}, {self.threads} thread(s), own {bits}-bit kernels{amx}"
 
     def new_kv(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
         return self.zeros(blocks, kv_heads, 2, self.block_size, self.cached_head_dim(head_dim))
@@ -131,6 +133,14 @@ class NativeCpuBackend(TorchCpuBackend):
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
         return Matmul(self._kernels, self.precision, weight[:, None], bias)
+
+    def encoder_linear(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Callable[..., Tensor]:
+        # On many rows, AMX in bfloat16 is faster than int8, and more exact.
+        product = Matmul(
+            self._kernels, "bfloat16" if self._uses_amx else self.precision, weight[:, None], bias
+        )
+        product.layer.gelu = gelu
+        return product
 
     def grouped_linear(self, weights: Tensor) -> GroupedOp:
         return GroupedMatmul(self._kernels, self.precision, weights)
@@ -173,6 +183,19 @@ class NativeCpuBackend(TorchCpuBackend):
         self._kernels.rms_norm(*map(Tensor.data_ptr, (x, residual, total, out, weight)), *x.shape, eps)
         return out, total
 
+    def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Op:
+        weight, bias, width = contiguous(weight.float()), contiguous(bias.float()), len(weight)
+
+        def normalize(x: Tensor) -> Tensor:
+            if x.shape[-1] != width:
+                raise ValueError(f"A norm of {width} values was given {x.shape[-1]}.")
+            x, out = contiguous(x), torch.empty(x.shape)
+            pointers = map(Tensor.data_ptr, (x, weight, bias, out))
+            self._kernels.layer_norm(*pointers, x.numel() // width, width, eps)
+            return out
+
+        return normalize
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate_up = contiguous(gate_up)
         rows, width = gate_up.shape
@@ -213,8 +236,17 @@ class NativeCpuBackend(TorchCpuBackend):
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and q.shape[2] >= _RUN_ROWS and _fits_cpu_cache(k):
-            return self.attend_to(k, v)(q)
+            return self._attend_on_tiles(q, k, v) if self._uses_amx else self.attend_to(k, v)(q)
         return super().attend_all(q, k, v, mask)
+
+    def _attend_on_tiles(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        items, heads, queries, size = q.shape
+        if not k.shape == v.shape == (items, heads, k.shape[2], size):
+            raise ValueError(f"Keys of {list(k.shape)} were given queries of {list(q.shape)}.")
+        rows, out = [_as_rows(x) for x in (q, k, v)], torch.empty(items, queries, heads, size)
+        strided = itertools.chain.from_iterable(map(_strided, rows))
+        self._kernels.attend_on_tiles(*strided, out.data_ptr(), *q.shape, k.shape[2])
+        return out.transpose(1, 2)
 
     def attend_to(self, k: Tensor, v: Tensor) -> Op:
         if not _fits_cpu_cache(k):

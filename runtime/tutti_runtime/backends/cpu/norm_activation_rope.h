@@ -1,6 +1,7 @@
-// RMSNorm, activations and rotary embeddings. Each row is computed independently.
+// Norms, activations and rotary embeddings. Each row is computed independently.
 #pragma once
 #include "simd.h"
+#include "thread_pool.h"
 
 // out = norm(x + residual) * weight, and sum = x + residual. Without a residual, out = norm(x) * weight.
 void rms_norm(const float *x, const float *residual, float *sum, float *out, const float *weight, long rows,
@@ -15,6 +16,33 @@ void rms_norm(const float *x, const float *residual, float *sum, float *out, con
         for (long i = 0; i < width; i++) out[at + i] = row[i] * scale * weight[i];
     }
 }
+
+#define NORM_TASK_ROWS 64
+
+typedef struct { const float *x, *weight, *bias; float *out; long rows, width; double eps; } normalization;
+
+static long layer_norm_task(const void *job, long task) {
+    const normalization *n = job;
+    long width = n->width;
+    for (long row = task * NORM_TASK_ROWS; row < MIN(n->rows, (task + 1) * NORM_TASK_ROWS); row++) {
+        const float *x = n->x + row * width;
+        float *out = n->out + row * width;
+        vec sum = {0};
+        for (long i = 0; i < width; i += LANES) sum += load_partial(x + i, width - i);
+        float mean = sum_lanes(sum) / width;
+        for (long i = 0; i < width; i++) out[i] = x[i] - mean;
+        rms_norm(out, NULL, NULL, out, n->weight, 1, width, n->eps);
+        for (long i = 0; i < width; i++) out[i] += n->bias[i];
+    }
+    return 0;
+}
+
+void layer_norm(const float *x, const float *weight, const float *bias, float *out, long rows, long width, double eps) {
+    in_parallel(layer_norm_task, &(normalization){x, weight, bias, out, rows, width, eps}, CEIL_DIV(rows, NORM_TASK_ROWS));
+}
+
+// The tanh form, since (1 + tanh(u)) / 2 is the sigmoid of 2u.
+INLINE vec gelu(vec x) { return x / (1 + vec_exp(x * (-1.59576912f - 0.0713548163f * x * x))); }
 
 void swiglu(const float *gate_up, float *out, long rows, long width) {
     for (long row = 0; row < rows; row++, gate_up += 2 * width, out += width)
