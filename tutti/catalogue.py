@@ -145,8 +145,11 @@ def roles(model: Model, served: ModelSettings) -> list[str]:
 
 def for_stage(role: str, model: Model, served: ModelSettings) -> Model:
     """What a stage of `model` loads: the model itself, or the text-to-speech model that speaks for it."""
-    uses_tts = role in _SPEECH_ROLES and model.needs_tts and role in roles(model, served)
-    return resolve_tts(served.tts_model) if uses_tts else model
+    if not (role in _SPEECH_ROLES and model.needs_tts and role in roles(model, served)):
+        return model
+    tts = resolve_tts(served.tts_model)
+    # A preset that trades precision for speed does so in its vocoder too.
+    return replace(tts, suits_int8=tts.suits_int8 or model.suits_int8)
 
 
 def resolve_pipeline(name: str, flag: str = "--image-model") -> Model:

@@ -6,6 +6,7 @@ from tutti.v1.stage_pb2 import Sampling
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1000
+SLOWEST, FASTEST = 0.25, 4.0
 
 RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
@@ -43,6 +44,13 @@ def _check_range(name: str, value: float) -> None:
     low, high = RANGES[name]
     if not low <= value <= high:
         raise InvalidRequestError(f"{name} must be from {low} to {high}, but is {value}.", param=name)
+
+
+def check_speed(speed: float) -> None:
+    if not SLOWEST <= speed <= FASTEST:
+        raise InvalidRequestError(
+            f"speed must be from {SLOWEST} to {FASTEST}, but is {speed}.", param="speed"
+        )
 
 
 def refuse(sampling: Sampling, names: tuple[str, ...], who: str) -> None:

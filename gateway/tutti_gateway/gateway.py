@@ -240,11 +240,12 @@ def _open_streams(
         think.frames.CopyFrom(FrameRequest(tensors=tensors, lead_token_ids=talker.info.lead_token_ids))
         seeded = _seeded(speech.talker_sampling, seed, "talker")
         talk = voices.talk_start(speech, talker.info, voice_map, seeded, resume)
+        stretch = voices.take_speed(talk, talker.info) if "code2wav" in stages else 1
         relay.open_talker(talker, talk, sends_codes)
         if code2wav := stages.get("code2wav"):
             voice = talk.voice if code2wav.info.voices else ""
             start = VocodeStart(voice=voice, sampling=_seeded(speech.code2wav_sampling, seed, "code2wav"))
-            relay.open_code2wav(code2wav, start, format_name(speech.format or "pcm", "format"))
+            relay.open_code2wav(code2wav, start, format_name(speech.format or "pcm", "format"), stretch)
     if thinker := stages.get("thinker"):
         relay.open(thinker)
 

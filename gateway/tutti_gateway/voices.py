@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tutti.errors import InvalidRequestError, quoted
+from tutti.sampling import check_speed
 from tutti.settings import OPENAI_VOICES, voice_pairs
 from tutti.v1.gateway_pb2 import SpeechOptions
 from tutti.v1.stage_pb2 import Sampling, StageInfo
@@ -40,3 +41,12 @@ def talk_start(
         sampling=sampling,
         resume=resume,
     )
+
+
+def take_speed(talk: TalkStart, talker: StageInfo) -> float:
+    """Limits `talk` to the talker's own speeds. Returns the rest of the speed, to stretch the audio by."""
+    if not (talk.HasField("speed") and talker.HasField("speeds")):
+        return 1
+    check_speed(asked := talk.speed)
+    talk.speed = min(max(asked, talker.speeds.slowest), talker.speeds.fastest)
+    return asked / talk.speed

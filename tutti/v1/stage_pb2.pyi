@@ -153,7 +153,7 @@ class StageInfo(_message.Message):
     VISION_MODEL_FIELD_NUMBER: _builtins.int
     STANDS_ALONE_FIELD_NUMBER: _builtins.int
     TTS_MODEL_FIELD_NUMBER: _builtins.int
-    HAS_FIXED_SPEED_FIELD_NUMBER: _builtins.int
+    SPEEDS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"thinker", "talker", "code2wav" or "diffusion"."""
     model: _builtins.str
@@ -180,8 +180,6 @@ class StageInfo(_message.Message):
     """The model has no language model: this thinker only transcribes, or this talker only reads text aloud."""
     tts_model: _builtins.str
     """The checkpoint of a talker or code2wav that is a text-to-speech model."""
-    has_fixed_speed: _builtins.bool
-    """The talker refuses TalkStart.speed. The gateway stretches its audio instead."""
     @_builtins.property
     def takes(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]:
         """The tensors that frames sent to this stage must have. A talker that lists none reads text."""
@@ -206,6 +204,10 @@ class StageInfo(_message.Message):
     def aliases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The model's other served names."""
 
+    @_builtins.property
+    def speeds(self) -> Global___SpeedRange:
+        """The speeds that a talker can speak at; unset, all. Beyond them the gateway stretches the audio."""
+
     def __init__(
         self,
         *,
@@ -228,11 +230,11 @@ class StageInfo(_message.Message):
         vision_model: _builtins.str = ...,
         stands_alone: _builtins.bool = ...,
         tts_model: _builtins.str = ...,
-        has_fixed_speed: _builtins.bool = ...,
+        speeds: Global___SpeedRange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speeds", b"speeds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "has_fixed_speed", b"has_fixed_speed", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "speeds", b"speeds", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -530,3 +532,27 @@ class StageDone(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__first_output_seconds) -> _WhichOneofReturnType__first_output_seconds | None: ...
 
 Global___StageDone: _TypeAlias = StageDone  # noqa: Y015
+
+@_typing.final
+class SpeedRange(_message.Message):
+    """A range of TalkStart.speed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOWEST_FIELD_NUMBER: _builtins.int
+    FASTEST_FIELD_NUMBER: _builtins.int
+    slowest: _builtins.float
+    fastest: _builtins.float
+    def __init__(
+        self,
+        *,
+        slowest: _builtins.float = ...,
+        fastest: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fastest", b"fastest", "slowest", b"slowest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpeedRange: _TypeAlias = SpeedRange  # noqa: Y015

@@ -1,5 +1,6 @@
 """Encodes a reply's samples as a streamed audio file, always at 24 kHz."""
 
+from collections.abc import Iterable
 from types import SimpleNamespace
 
 import av
@@ -9,6 +10,7 @@ from tutti.errors import InvalidRequestError, quoted
 from tutti.sound import FORMATS as ALL_FORMATS
 from tutti.sound import SAMPLE_RATE, Writer
 from tutti.tensors import Array
+from tutti_gateway.media.time_stretch import TimeStretch
 
 # OpenAI's formats, all of which can be streamed.
 FORMATS = {name: ALL_FORMATS[name] for name in ("pcm", "wav", "flac", "mp3", "opus", "aac")}
@@ -28,28 +30,43 @@ def format_name(asked: str, param: str) -> str:
 class StreamEncoder:
     """One file, piece by piece. Its bytes do not depend on how the samples were split into chunks."""
 
-    def __init__(self, name: str, source_rate: int) -> None:
-        self._source_rate = source_rate
-        self._resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE, threads=1)
+    def __init__(self, name: str, source_rate: int, speed: float = 1) -> None:
+        self._source_rate = self._rate = source_rate
+        self._stretch = None if speed == 1 else TimeStretch(speed)
+        self._resampler = self._new_resampler()
         self._output = bytearray()
         # A file that cannot seek, so that FFmpeg never goes back to bytes that have been sent.
         self._file = Writer(SimpleNamespace(write=self._output.extend), FORMATS[name])
 
-    def encode(self, samples: Array) -> bytes:
+    def encode(self, samples: Array, rate: int = 0) -> bytes:
+        """`rate` is for samples that are not at the source's usual rate."""
+        if (rate := rate or self._source_rate) != self._rate:
+            self._resample(None)
+            self._resampler, self._rate = self._new_resampler(), rate
         if len(samples):
             frame = av.AudioFrame.from_ndarray(samples.astype(np.float32).reshape(1, -1), "flt", "mono")
-            frame.sample_rate = self._source_rate
-            self._write(frame)
+            frame.sample_rate = rate
+            self._resample(frame)
         return self._take()
 
     def finish(self) -> bytes:
-        self._write(None)
+        self._resample(None)
+        if self._stretch:
+            self._write(self._stretch.push(None))
         self._file.close()
         return self._take()
 
-    def _write(self, frame: av.AudioFrame | None) -> None:
+    def _new_resampler(self) -> av.AudioResampler:
+        frame_size = TimeStretch.frame_size if self._stretch else None
+        return av.AudioResampler("s16", "mono", SAMPLE_RATE, frame_size, threads=1)
+
+    def _resample(self, frame: av.AudioFrame | None) -> None:
         for resampled in self._resampler.resample(frame):
-            self._file.write(resampled.to_ndarray().tobytes())
+            self._write(self._stretch.push(resampled) if self._stretch else [resampled])
+
+    def _write(self, frames: Iterable[av.AudioFrame]) -> None:
+        for frame in frames:
+            self._file.write(frame.to_ndarray().tobytes())
 
     def _take(self) -> bytes:
         data = bytes(self._output)

@@ -48,7 +48,7 @@ class Relay:
         self._state = ResumeState()
         self._sends_codes = False
         self._codes_sent = 0
-        self._audio_format = "pcm"
+        self._audio_format, self._stretch = "pcm", 1.0
         # Set once every stage has accepted the request.
         self._relay_tasks: asyncio.TaskGroup | None = None
         self._task: asyncio.Task[Exception | None] | None = None
@@ -69,8 +69,9 @@ class Relay:
         self.open(replica)
         self._calls["talker"].stream.begin(self._state.first_messages("talker"))  # `think` or `say` follows.
 
-    def open_code2wav(self, replica: Replica, start: VocodeStart, audio_format: str) -> None:
-        self._audio_format, self._state.vocode = audio_format, start
+    def open_code2wav(self, replica: Replica, start: VocodeStart, audio_format: str, stretch: float) -> None:
+        """`stretch` is the speed that the gateway must give the audio itself."""
+        self._audio_format, self._stretch, self._state.vocode = audio_format, stretch, start
         self.open(replica)
         self._begin("code2wav")
 
@@ -194,14 +195,14 @@ class Relay:
         self._end_input("code2wav")
 
     async def _relay_code2wav(self, sample_rate: int) -> None:
-        encoder = await asyncio.to_thread(StreamEncoder, self._audio_format, sample_rate)
+        encoder = await asyncio.to_thread(StreamEncoder, self._audio_format, sample_rate, self._stretch)
         while response := await self._read("code2wav"):
             if response.HasField("audio"):
                 held_since = time.monotonic()
-                samples = tensors.decode(response.audio.samples)
+                samples, rate = tensors.decode(response.audio.samples), response.audio.sample_rate
                 self._state.vocode.resume_sample += len(samples)
-                self._count_speech(len(samples) / sample_rate)
-                await self._emit_audio(await asyncio.to_thread(encoder.encode, samples))
+                self._count_speech(len(samples) / (rate or sample_rate) / self._stretch)
+                await self._emit_audio(await asyncio.to_thread(encoder.encode, samples, rate))
                 self._hop("code2wav", "gateway").add(response.ByteSize(), held_since)
         await self._emit_audio(await asyncio.to_thread(encoder.finish))
         if self.summary.audio_seconds:

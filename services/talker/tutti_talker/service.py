@@ -19,8 +19,6 @@ from tutti_runtime.stage.host import Stage
 from tutti_runtime.stage.voices import choose_voice
 from tutti_talker.family import TalkerFamily
 
-_SLOWEST, _FASTEST = 0.25, 4.0
-
 
 class Talker(Stage, talker_pb2_grpc.TalkerServiceServicer):
     role = "talker"
@@ -54,8 +52,16 @@ class Talker(Stage, talker_pb2_grpc.TalkerServiceServicer):
         sampling.check(start.sampling)
         start.sampling.seed = seed_of(start.sampling)
         start.voice = choose_voice(start.voice, self.info.voices)
-        if start.HasField("speed") and not _SLOWEST <= start.speed <= _FASTEST:
-            raise InvalidRequestError(
-                f"speed must be from {_SLOWEST} to {_FASTEST}, but is {start.speed}.", param="speed"
-            )
+        if start.HasField("speed"):
+            self._check_speed(start.speed)
         return start
+
+    def _check_speed(self, speed: float) -> None:
+        sampling.check_speed(speed)
+        own = self.info.speeds
+        if self.info.HasField("speeds") and not own.slowest <= speed <= own.fastest:
+            raise InvalidRequestError(
+                f"This talker cannot change the speed of its codes to {speed}. Leave speed out, or ask the "
+                "gateway for audio, which it stretches.",
+                param="speed",
+            )

@@ -71,3 +71,30 @@ def test_base64_pieces_join_as_text_and_hold_whole_samples():
     pieces = [encoder.encode(data[start : start + 7]) for start in range(0, 100, 7)]
     assert all(len(base64.b64decode(piece)) % 6 == 0 for piece in pieces)
     assert base64.b64decode("".join(pieces) + encoder.finish()) == data
+
+
+@pytest.mark.parametrize("speed", [0.25, 0.4, 0.5, 0.9, 1.5, 2, 3, 4])
+def test_speed_changes_the_length_and_not_the_pitch_however_the_stream_is_cut(speed):
+    def stretched(cuts):
+        encoder, samples = StreamEncoder("pcm", 22_050, speed), np.tile(tone(22_050), 4)
+        return [*map(encoder.encode, np.split(samples, cuts)), encoder.finish()]
+
+    pieces = stretched([1, 700, 20_000, 50_001])
+    pcm = np.frombuffer(b"".join(pieces), "<i2")
+    assert len(pcm) / 24_000 == pytest.approx(4 / speed, rel=0.03)
+    assert np.abs(np.fft.rfft(pcm)).argmax() * 24_000 / len(pcm) == pytest.approx(440, abs=2)
+    assert b"".join(pieces) == b"".join(stretched([]))
+    assert len(pieces[-1]) < pcm.nbytes / 10
+
+
+def test_samples_at_another_rate_keep_their_pitch_and_length():
+    encoder = StreamEncoder("pcm", 22_050)
+    pieces = [encoder.encode(tone(rate or 22_050), rate) for rate in (0, 16_000, 0)]
+    pcm = np.frombuffer(b"".join([*pieces, encoder.finish()]), "<i2").reshape(3, 24_000)
+    assert np.abs(pcm / 32768 - tone(24_000))[:, 50:-50].max() < 1e-3
+
+
+@pytest.mark.parametrize("count", [0, 1, 300])
+def test_a_stretched_stream_may_be_shorter_than_the_filters_window(count):
+    encoder = StreamEncoder("pcm", 24_000, 0.25)
+    assert len(encoder.encode(tone(24_000)[:count]) + encoder.finish()) <= 2 * 4 * count + 4096

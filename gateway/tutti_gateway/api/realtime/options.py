@@ -1,9 +1,11 @@
 """A session's settings: checked against the served model, shown to the client, and made into a ChatStart."""
 
 import re
+from collections.abc import Sequence
 
-from tutti.errors import quoted
-from tutti.settings import OPENAI_VOICES
+from pydantic import Field
+
+from tutti.errors import InvalidRequestError, quoted
 from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
 from tutti.v1.prompt_pb2 import Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
@@ -13,12 +15,16 @@ from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.realtime import ReplyConfig, SessionConfig
 from tutti_gateway.pipeline import validation
 from tutti_gateway.routing.stages import Stages
+from tutti_gateway.voices import named_voice
 
 # Clients written for OpenAI have these names built in.
 _OPENAI_MODELS = re.compile(r"(gpt-(4o-(mini-)?)?(realtime|transcribe|live-transcribe)|whisper-1)[\w.-]*")
 
 
 class Options(SessionConfig):
+    # Shown until the client names a voice. It is not sent, so that each language gets a voice that knows it.
+    default_voice: str | None = Field(None, exclude=True)
+
     @property
     def speaks(self) -> bool:
         return "audio" in (self.output_modalities or ())
@@ -40,23 +46,25 @@ class Options(SessionConfig):
 
     def response_json(self) -> Json:
         shown = self.model_dump(include={"max_output_tokens": True, "audio": {"output": {"format", "voice"}}})
-        return {**shown, "output_modalities": ["audio" if self.speaks else "text"]}
+        return self._completed(shown)
 
     def session_json(self) -> Json:
         tools = [{"type": "function", **tool.in_chat_shape()["function"]} for tool in self.tools]
         shown = self.model_dump(exclude={"tools", "reasoning", "include", "tracing"})
-        return {**shown, "output_modalities": ["audio" if self.speaks else "text"], "tools": tools}
+        return {**self._completed(shown), "tools": tools}
+
+    def _completed(self, shown: Json) -> Json:
+        shown["audio"]["output"]["voice"] = self.audio.output.voice or self.default_voice
+        return {**shown, "output_modalities": ["audio" if self.speaks else "text"]}
 
 
 def default_options(stages: Stages) -> Options:
     """A thinker that uses an ASR model makes a transcript anyway, so the client gets it by default."""
     asr_model = stages.known("thinker").asr_model
-    audio = {
-        "input": {"transcription": {"model": asr_model} if asr_model else None},
-        "output": {"voice": next(iter(stages.known("talker").voices), None)},
-    }
+    audio = {"input": {"transcription": {"model": asr_model} if asr_model else None}}
+    voice = next(iter(stages.known("talker").voices), None)
     modalities = ["audio" if "code2wav" in stages.roles else "text"]
-    return Options.model_validate({"output_modalities": modalities, "audio": audio})
+    return Options.model_validate({"output_modalities": modalities, "audio": audio, "default_voice": voice})
 
 
 def check_model(asked: str, stages: Stages) -> None:
@@ -65,7 +73,7 @@ def check_model(asked: str, stages: Stages) -> None:
         validation.check_model(asked, thinker.model, (thinker.asr_model,))
 
 
-def check_update(update: ReplyConfig, path: str, stages: Stages) -> None:
+def check_update(update: ReplyConfig, path: str, stages: Stages, voice_map: Sequence[str]) -> None:
     if isinstance(update, SessionConfig):
         check_model(update.model, stages)
         if transcription := update.audio.input.transcription:
@@ -73,8 +81,16 @@ def check_update(update: ReplyConfig, path: str, stages: Stages) -> None:
     if "audio" in (update.output_modalities or ()) and "code2wav" not in stages.roles:
         problem = 'cannot hold "audio", since this model does not speak.'
         raise invalid(f"{path}.output_modalities", problem, "unsupported_modality")
-    voice, own = update.audio.output.voice, stages.known("talker").voices
-    if voice and own and voice.casefold() not in OPENAI_VOICES | {name.casefold() for name in own}:
-        problem = f"cannot be {quoted(voice)}. Choose one that /v1/audio/voices lists."
-        raise invalid(f"{path}.audio.output.voice", problem, "unknown_voice")
+    if own := stages.known("talker").voices:
+        _check_voice(update.audio.output.voice or "", own, voice_map, f"{path}.audio.output.voice")
     tools_for_prompt(update.tools, f"{path}.tools", "name")
+
+
+def _check_voice(asked: str, own: Sequence[str], voice_map: Sequence[str], param: str) -> None:
+    try:
+        voice = named_voice(asked, own, voice_map)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(error.message, param=param, code=error.code) from None
+    if voice and voice.casefold() not in map(str.casefold, own):
+        problem = f"cannot be {quoted(voice)}. Choose one that /v1/audio/voices lists."
+        raise invalid(param, problem, "unknown_voice")

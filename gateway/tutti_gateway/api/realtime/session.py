@@ -102,7 +102,7 @@ class Session:
         self._sender.send(kind, session=self._options.session_json() | about)
 
     def _update(self, session: realtime.SessionConfig) -> None:
-        check_update(session, "session", self._stages)
+        check_update(session, "session", self._stages, self._tasks.gateway.settings.voice_map)
         self._options = self._options.updated(session)
         if self._decoder.name != self._input.format.type:
             self._decoder = Decoder(self._input.format.type)
@@ -279,7 +279,7 @@ class Session:
         self._respond_if_pending()
 
     def _create_response(self, asked: realtime.ResponseConfig) -> None:
-        check_update(asked, "response", self._stages)
+        check_update(asked, "response", self._stages, self._tasks.gateway.settings.voice_map)
         items = [self._input_item(x, f"response.input[{n}]") for n, x in enumerate(asked.input or ())]
         if self.response:
             raise InvalidRequestError(

@@ -92,7 +92,7 @@ Seed = Annotated[
     AfterValidator(lambda seed: seed % 2**64),
     Field(description="Without one, the gateway picks one."),
 ]
-Speed = Annotated[Number, Rule(minimum=0.25, maximum=4, description="If the talker can change it.")]
+Speed = Annotated[Number, Rule(minimum=0.25, maximum=4, description="The pitch stays the same.")]
 AudioFormat = Annotated[str, Rule(enum=[*FORMATS, "pcm16"])]
 Modalities = Annotated[Items[Literal["text", "audio"]], BeforeValidator(_check_modalities)]
 ToolChoice = Annotated[Literal["auto", "none"], BeforeValidator(_refuse_forced_call)]

@@ -34,9 +34,10 @@ export function showModel(described) {
 function listVoices() {
   const select = byId("voice");
   const chosen = select.value;
-  const options = (model.voices.length ? model.voices : [""]).map((voice) => {
+  const options = (model.voices.length ? model.voices : [""]).map((voice, index) => {
     const option = element("option", { value: `voice:${voice}` }, voice || "Default voice");
-    option.dataset.voice = voice;
+    // The default voice is not named, so that text in another language gets a voice that knows it.
+    option.dataset.voice = index ? voice : "";
     return option;
   });
   select.replaceChildren(...options, element("option", { value: NO_VOICE }, "Text only"));

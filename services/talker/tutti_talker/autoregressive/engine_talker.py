@@ -10,7 +10,7 @@ from tutti import sampling
 from tutti.catalogue import Model
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.settings import StageSettings
-from tutti.v1.stage_pb2 import Sampling, StageInfo, StageLoad
+from tutti.v1.stage_pb2 import Sampling, SpeedRange, StageInfo, StageLoad
 from tutti.v1.talker_pb2 import TalkAccepted, TalkResponse, TalkStart
 from tutti_runtime.backends import Backend
 from tutti_runtime.engine.core import Engine
@@ -44,6 +44,7 @@ class EngineTalker(TalkerFamily, Generic[Net]):
             lead_token_ids=profile.lead_token_ids,
             max_model_len=self._engine.max_model_len,
             max_num_seqs=self._engine.max_num_seqs,
+            speeds=SpeedRange(slowest=1, fastest=1),
         )
         self._warm_up()
         self._loop = StepLoop(self._engine)
@@ -54,8 +55,6 @@ class EngineTalker(TalkerFamily, Generic[Net]):
     async def talk(self, start: TalkStart, rows: AsyncIterator[Rows]) -> AsyncGenerator[TalkResponse, None]:
         name = self._network.profile.name
         sampling.refuse(start.sampling, ("stop", "logprobs"), f"{name}'s talker")
-        if start.HasField("speed") and start.speed != 1:
-            raise InvalidRequestError(f"{name} cannot change its speed. Leave it out.", param="speed")
         request = self._new_request(start)
         yield TalkResponse(accepted=TalkAccepted())
         async with contextlib.aclosing(self._loop.stream(request, request.updates(rows))) as responses:
