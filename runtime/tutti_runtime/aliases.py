@@ -49,6 +49,8 @@ MOVED_MODULES = {
     "tutti_diffusion.qwen_vae": "tutti_diffusion.families.qwen_image.vae",
 }
 
+_QWEN_VISION = "tutti_thinker.families.qwen_vision"
+
 # An old MODULE:NAME, and the new one. The old module may have moved, or may still be there.
 # A new NAME alone is in the same module, and .MODULE:NAME is in a submodule of it.
 RENAMED = {
@@ -58,6 +60,9 @@ RENAMED = {
     "tutti_thinker.encoders:AudioEncoder": "tutti_thinker.media.audio_encoder:AudioEncoder",
     "tutti_thinker.encoders:Eyes": "VisionEncoderProtocol",
     "tutti_thinker.encoders:OwnEars": "tutti_thinker.media.audio_encoder:AudioEncoderProtocol",
+    "tutti_thinker.encoders:VisionEncoder": f"{_QWEN_VISION}:QwenVisionEncoder",
+    "tutti_thinker.encoders:load_encoder": "tutti_thinker.media.encoder_loader:load_encoder",
+    "tutti_thinker.media.vision_encoder:VisionEncoder": f"{_QWEN_VISION}:QwenVisionEncoder",
     "tutti_thinker.families.minimind_o:MiniMindThinker": ".thinker:MiniMindThinker",
     "tutti_talker.families.minimind_o:MiniMindTalker": ".talker:MiniMindTalker",
     "tutti_talker.families.piper:PiperTalker": ".talker:PiperTalker",

@@ -6,7 +6,7 @@ import itertools
 import pytest
 import torch
 
-from tests.support import golden, qwen_media
+from tests.support import golden, qwen_media, smolvlm
 from tests.support.engines import LocalThinker, prompt_processor
 from tests.support.mimi import tiny_mimi
 from tests.support.qwen import KINDS, tiny
@@ -28,6 +28,8 @@ def folder_of(tmp_path_factory):
         folder = tmp_path_factory.mktemp("model")
         if family in KINDS:
             return tiny(family)
+        if family in smolvlm.KINDS:
+            return smolvlm.tiny(family)
         if family == "minimind-o":
             return golden.save_as_published(folder, "moe")
         save_tiny(folder, family)
@@ -69,7 +71,7 @@ def test_a_stage_fits_its_own_family_and_is_refused_by_every_other(infos, sender
         assert bool(problem) == (first != second and not lends_a_voice), (first, second, problem)
 
 
-@pytest.mark.parametrize("family", [*KINDS, "minimind-o"])
+@pytest.mark.parametrize("family", [*KINDS, "minimind-o", "smolvlm"])
 async def test_encoders_stored_in_float32_feed_a_bfloat16_model(folder_of, infos, family, tmp_path):
     if family == "minimind-o":
         golden.save_sensevoice(tmp_path), golden.save_siglip(tmp_path)
@@ -89,4 +91,4 @@ async def test_encoders_stored_in_float32_feed_a_bfloat16_model(folder_of, infos
 
 def test_no_other_thinker_has_encoders_of_its_own(infos):
     seeing = {family for family in THINKERS if set(MEDIA) & set(infos["thinker", family].inputs)}
-    assert seeing == {*KINDS, "minimind-o"}
+    assert seeing == {*KINDS, *smolvlm.KINDS, "minimind-o"}

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from tutti.v1 import stage_pb2 as _stage_pb2
 import builtins as _builtins
 import sys
@@ -18,6 +19,28 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Detail:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DetailEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Detail.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DETAIL_UNSPECIFIED: _Detail.ValueType  # 0
+    """OpenAI's "auto"."""
+    DETAIL_LOW: _Detail.ValueType  # 1
+    DETAIL_HIGH: _Detail.ValueType  # 2
+    """The checkpoint's published setting."""
+
+class Detail(_Detail, metaclass=_DetailEnumTypeWrapper):
+    """How closely a picture or a video is looked at. More detail takes longer."""
+
+DETAIL_UNSPECIFIED: Detail.ValueType  # 0
+"""OpenAI's "auto"."""
+DETAIL_LOW: Detail.ValueType  # 1
+DETAIL_HIGH: Detail.ValueType  # 2
+"""The checkpoint's published setting."""
+Global___Detail: _TypeAlias = Detail  # noqa: Y015
 
 @_typing.final
 class Prompt(_message.Message):
@@ -207,6 +230,7 @@ class MediaOptions(_message.Message):
     MAX_FRAMES_FIELD_NUMBER: _builtins.int
     NUM_FRAMES_FIELD_NUMBER: _builtins.int
     USE_AUDIO_IN_VIDEO_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
     min_pixels: _builtins.int
     """The bounds on the area of a picture, or of each frame, after resizing."""
     max_pixels: _builtins.int
@@ -219,6 +243,8 @@ class MediaOptions(_message.Message):
     """Exactly this many frames, in place of `fps`."""
     use_audio_in_video: _builtins.bool
     """The video's sound track is part of the prompt."""
+    detail: Global___Detail.ValueType
+    """Chooses the defaults of the fields above, for a model that has more than one set of them."""
     def __init__(
         self,
         *,
@@ -229,10 +255,11 @@ class MediaOptions(_message.Message):
         max_frames: _builtins.int | None = ...,
         num_frames: _builtins.int | None = ...,
         use_audio_in_video: _builtins.bool = ...,
+        detail: Global___Detail.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_frames", b"_min_frames", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "fps", b"fps", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_frames", b"min_frames", "min_pixels", b"min_pixels", "num_frames", b"num_frames"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_frames", b"_min_frames", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "fps", b"fps", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_frames", b"min_frames", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "use_audio_in_video", b"use_audio_in_video"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fps", b"_fps", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_frames", b"_min_frames", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "detail", b"detail", "fps", b"fps", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_frames", b"min_frames", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "use_audio_in_video", b"use_audio_in_video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
     _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015

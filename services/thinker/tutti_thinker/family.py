@@ -26,6 +26,8 @@ _GENERATION_DEFAULTS = ("temperature", "top_k", "top_p", "repetition_penalty")
 class ThinkerFamily(ABC):
     # The prefix of its weights' names in the checkpoint.
     prefix = ""
+    # After that prefix, the name of the decoder with its embeddings.
+    decoder_name = "model"
     # True if it has no audio encoder, so that an ASR model (Whisper) transcribes recordings for it.
     borrows_ears = True
     # Sampling defaults, for the fields that the checkpoint's generation_config.json does not set.
@@ -60,7 +62,9 @@ class ThinkerFamily(ABC):
         self.head_is_tied = tied and f"{self.prefix}lm_head.weight" not in checkpoint
         self.sizes, self.keep = self.read_decoder(whole)
         if with_decoder:
-            self.decoder = Decoder(self.sizes, checkpoint, f"{self.prefix}model", backend, self.keep)
+            self.decoder = Decoder(
+                self.sizes, checkpoint, self.prefix + self.decoder_name, backend, self.keep
+            )
         else:
             self.decoder_files = checkpoint.leave(lambda name: is_decoders(name, self.prefix))
         self._load_embeddings(text, checkpoint, with_decoder)
@@ -99,7 +103,7 @@ class ThinkerFamily(ABC):
 
     def _load_embeddings(self, config: dict[str, Any], checkpoint: Checkpoint, with_head: bool) -> None:
         shape = config.get("vocab_size"), self.sizes.hidden
-        table = checkpoint.take(f"{self.prefix}model.embed_tokens.weight", *shape)
+        table = checkpoint.take(f"{self.prefix}{self.decoder_name}.embed_tokens.weight", *shape)
         self.vocabulary_size = len(table)
         if with_head or self.states_name:
             self.embedding = self.backend.embedding(table)

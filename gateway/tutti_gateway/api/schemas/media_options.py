@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import field_validator
 
-from tutti.v1.prompt_pb2 import MediaOptions
+from tutti.v1.prompt_pb2 import DETAIL_HIGH, DETAIL_LOW, MediaOptions
 from tutti_gateway.api.schemas.base import Schema, about
 from tutti_gateway.api.schemas.errors import FieldError, invalid
 from tutti_gateway.api.schemas.fields import Count, Number, Rule
@@ -14,13 +14,16 @@ from tutti_gateway.api.schemas.fields import Count, Number, Rule
 Options = dict[str, tuple[Any, str]]
 
 _ALIASES = {"nframes": "num_frames"}
+_DETAILS = {"low": DETAIL_LOW, "high": DETAIL_HIGH}
 _RATES = {"fps", "num_frames"}
 # The size at which OpenAI's models see an image with `detail: "low"`.
 _LOW_DETAIL_PIXELS = 512 * 512
 
 
 class Detail(Schema):
-    detail: Literal["auto", "low", "high"] = about("`low` is a `max_pixels` of 512 × 512.", "auto")
+    detail: Literal["auto", "low", "high"] = about(
+        "`high` is the model's published setting. `low` is quicker, and a `max_pixels` of 512 × 512.", "auto"
+    )
 
 
 class ImageOptions(Schema):
@@ -54,8 +57,10 @@ def collect_options(*sources: tuple[Schema, str]) -> Options:
             if first != value:
                 raise invalid(param, f"differs from {first_param}. Give one of them.")
     for source, prefix in sources:
-        if isinstance(source, Detail) and source.detail == "low":
-            options.setdefault("max_pixels", (_LOW_DETAIL_PIXELS, f"{prefix}detail"))
+        if isinstance(source, Detail) and source.detail != "auto":
+            options["detail"] = _DETAILS[source.detail], f"{prefix}detail"
+            if source.detail == "low":
+                options.setdefault("max_pixels", (_LOW_DETAIL_PIXELS, f"{prefix}detail"))
     return _checked(options)
 
 

@@ -7,8 +7,8 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTra
 from tutti.hub import ModelFiles
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
+from tutti_thinker.families.qwen_vision import QwenVisionEncoder
 from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.media.vision_encoder import VisionEncoder
 from tutti_thinker.prompt.layout import Timeline, marker_ids
 
 
@@ -18,5 +18,5 @@ class QwenVlThinker(ThinkerFamily):
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
         kind, vision = Qwen2_5_VisionTransformerPretrainedModel, config["vision_config"]
-        self.vision = VisionEncoder(kind, vision, files, checkpoint, "visual", self.backend)
+        self.vision = QwenVisionEncoder(kind, vision, files, checkpoint, "visual", self.backend)
         self.timeline = Timeline(marker_ids(config, "image", "video"), vision["tokens_per_second"])

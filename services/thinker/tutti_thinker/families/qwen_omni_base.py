@@ -5,9 +5,9 @@ from typing import Any
 from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_thinker.families.qwen_vision import QwenVisionEncoder
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.media.audio_encoder import AudioEncoder
-from tutti_thinker.media.vision_encoder import VisionEncoder
 
 
 class QwenOmniThinker(ThinkerFamily):
@@ -20,7 +20,7 @@ class QwenOmniThinker(ThinkerFamily):
     pads_with_silence = False
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
-        self.vision = VisionEncoder(
+        self.vision = QwenVisionEncoder(
             self.vision_type, config["vision_config"], files, checkpoint, "thinker.visual", self.backend
         )
         self.audio = AudioEncoder(

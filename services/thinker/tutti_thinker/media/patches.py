@@ -32,7 +32,19 @@ class Plan:
     seconds_per_step: float
     # (time, height, width) in patches.
     grid: tuple[int, int, int]
+    # The number of embeddings.
     tokens: int
+    # For a model that wants text around each time step: what comes before each step, and after the last.
+    # Special tokens in it count as such. `text_tokens` is an estimate of its length.
+    texts: tuple[str, ...] = ()
+    text_tokens: int = 0
+    # The frames to take, if `frames` does not determine them.
+    frame_numbers: tuple[int, ...] = ()
+
+    @property
+    def length(self) -> int:
+        """The tokens that it takes of the context."""
+        return self.tokens + self.text_tokens
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import MediaOptions
-from tutti_thinker.media.patches import Plan, VisionSpec, check_aspect, chosen_size, step_patches
+from tutti_thinker.media.patches import Plan, Size, VisionSpec, check_aspect, chosen_size, step_patches
 
 # Above a 108-megapixel phone's photos, and under the size at which Pillow itself refuses.
 MAX_PIXELS = 160_000_000
@@ -33,11 +33,17 @@ _UPRIGHT = {
 
 
 def plan_picture(data: bytes, spec: VisionSpec, options: MediaOptions) -> Plan:
-    """Reads only the header."""
+    return spec.plan(
+        1, chosen_size(picture_size(data), spec.side, options, (spec.min_pixels, spec.max_pixels))
+    )
+
+
+def picture_size(data: bytes) -> Size:
+    """When upright. Reads only the header."""
     with _opened(data) as image:
         size = image.size if _orientation(image) >= 5 else (image.height, image.width)
     check_aspect(size, _CODE)
-    return spec.plan(1, chosen_size(size, spec.side, options, (spec.min_pixels, spec.max_pixels)))
+    return size
 
 
 def picture_patches(data: bytes, spec: VisionSpec, plan: Plan) -> Tensor:
@@ -46,9 +52,11 @@ def picture_patches(data: bytes, spec: VisionSpec, plan: Plan) -> Tensor:
     return step_patches([np.asarray(resized)], spec)
 
 
-def read_picture(data: bytes) -> Image.Image:
-    """Upright, and in RGB. An animation gives its first frame."""
+def read_picture(data: bytes, at_least: Size | None = None) -> Image.Image:
+    """Upright, and in RGB. An animation gives its first frame. A JPEG may shrink to `at_least`, for speed."""
     with _opened(data) as image:
+        if at_least:
+            image.draft(None, at_least if _orientation(image) >= 5 else (at_least[1], at_least[0]))
         turn = _UPRIGHT.get(_orientation(image))
         rgb = on_white(_in_8_bits(image))
         return rgb.copy() if turn is None else rgb.transpose(turn)

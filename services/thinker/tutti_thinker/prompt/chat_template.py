@@ -14,6 +14,11 @@ from tutti.hub import ModelFiles
 
 Json = dict[str, Any]
 
+# A key of a message. Some templates begin a turn in another way if a picture comes first.
+OPENS_WITH_PICTURE = "opens_with_picture"
+
+_PICTURE = {"type": "image"}
+_PROBE_TEXT = "probe0000"
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = {"name": "probe", "description": "", "parameters": {"type": "object", "properties": {}}}
 _CALL = {"id": "probe0000", "type": "function", "function": {"name": "probe", "arguments": {"a": 1}}}
@@ -32,6 +37,14 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, source: str | None) -> None:
         self._tokenizer, self._source = tokenizer, source
+        self._picture_marker: str | None = None
+        self._picture_marker = self._marker_if_parts_matter()
+        asked, answered = (
+            self._probe([_QUESTION]),
+            self._probe([_QUESTION, {"role": "assistant", "content": "!"}]),
+        )
+        # After "Assistant:", a model writes the space that the template has there in earlier turns.
+        self.reply_opens_with_space = bool(asked) and answered.startswith(f"{asked} !")
         history: list[Json] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
         called = self._probe(history, tools=[{"type": "function", "function": _PROBE}])
         self.call_format = next((form for form in CallFormat if re.search(form.value, called)), None)
@@ -75,6 +88,23 @@ class ChatTemplate:
                 param="chat_template_kwargs.enable_thinking",
             )
 
+    def _marker_if_parts_matter(self) -> str | None:
+        """What the template writes for a picture, if it lays a turn out right only from a list of parts."""
+
+        def rendered(content: str | list[Json]) -> str:
+            return self._probe([{"role": "user", "content": content}])
+
+        text = {"type": "text", "text": _PROBE_TEXT}
+        before, *after = rendered([text, _PICTURE, text]).split(_PROBE_TEXT)
+        if len(after) != 2 or str(_PICTURE) in after[0]:
+            return None
+        takes_text = _PROBE_TEXT in rendered(_PROBE_TEXT)
+        return None if takes_text and rendered([_PICTURE, text]).startswith(before) else after[0]
+
+    def _with_parts(self, message: Json) -> Json:
+        pictures = [_PICTURE] if message.get(OPENS_WITH_PICTURE) else []
+        return message | {"content": [*pictures, {"type": "text", "text": message["content"]}]}
+
     def _probe(self, messages: Sequence[Json], **variables: Any) -> str:
         try:
             return self._render(messages, **variables) if self._source else ""
@@ -82,14 +112,16 @@ class ChatTemplate:
             return ""
 
     def _render(self, messages: Sequence[Json], **variables: Any) -> str:
+        marker = self._picture_marker
         text = self._tokenizer.apply_chat_template(
-            list(messages),
+            list(messages if marker is None else map(self._with_parts, messages)),
             chat_template=self._source,
             add_generation_prompt=True,
             tokenize=False,
             **variables,
         )
-        return str(text)
+        # The picture is already in the content, so the template's own marker for it goes.
+        return str(text).replace(marker, "") if marker else str(text)
 
 
 def template_source(files: ModelFiles, config: Json) -> str | None:

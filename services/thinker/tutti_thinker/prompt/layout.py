@@ -3,8 +3,9 @@
 A layout is computed for each request. Only single media items are cached.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -121,18 +122,32 @@ class PromptRows:
 
 
 def lay_out(slots: list[int], items: Sequence[MediaItem], timeline: Timeline | None) -> PromptRows:
-    """`slots` are the prompt's ids, with -1 - n where item n goes."""
+    """`slots` are the prompt's ids, with -1 - n where item n goes: once, or once for each time step."""
     if timeline is None:
         return PromptRows(slots, slots)
     builder = _Builder(timeline)
+    counts = Counter(slot for slot in slots if slot < 0)
+    pieces = [iter(_split(item, counts[-1 - number])) for number, item in enumerate(items)]
     start = 0
     for at in (index for index, slot in enumerate(slots) if slot < 0):
         builder.add_text(slots[start:at])
-        builder.add_item(items[-1 - slots[at]])
+        builder.add_item(next(pieces[-1 - slots[at]]))
         start = at + 1
     builder.add_text(slots[start:])
     positions = torch.cat(builder.positions) if timeline.steps_per_second else None
     return PromptRows(builder.ids, builder.keys, positions, builder.media)
+
+
+def _split(item: MediaItem, count: int) -> list[MediaItem]:
+    """One item for each time step. The sound follows the last."""
+    if count <= 1:
+        return [item]
+    visual = item.visual
+    assert visual and visual.grid and visual.grid[0] == count
+    steps = [
+        replace(visual, embeddings=x, grid=(1, *visual.grid[1:])) for x in visual.embeddings.chunk(count)
+    ]
+    return [*(replace(item, visual=step, audio=None) for step in steps[:-1]), replace(item, visual=steps[-1])]
 
 
 class _Builder:

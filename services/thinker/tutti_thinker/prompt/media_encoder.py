@@ -9,6 +9,7 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -23,10 +24,8 @@ from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.truncation import is_truncated
-from tutti_thinker.media.video.patches import video_patches
-from tutti_thinker.media.video.plan import plan_video
 from tutti_thinker.media.video.probe import VideoInfo, probe_video
-from tutti_thinker.media.vision_encoder import VisionEncoder, VisionEncoderProtocol
+from tutti_thinker.media.vision_encoder import VideoEncoderProtocol, VisionEncoderProtocol
 from tutti_thinker.media.workers import Workers
 from tutti_thinker.prompt.layout import Features
 
@@ -93,22 +92,22 @@ class MediaEncoder:
 
     async def plan(self, file: MediaFile, max_tokens: int | None) -> tuple[Plan, str]:
         """The size to encode it at, and a notice (or "") if it was reduced to fit `max_tokens`."""
-        vision = self.vision
-        if file.info and isinstance(vision, VisionEncoder):
-            return plan_video(file.info, vision.spec, file.options, max_tokens)
-        assert vision
+        vision, info = cast(VideoEncoderProtocol, self.vision), file.info
+        if info:
+            return await asyncio.to_thread(vision.plan_video, info, file.options, max_tokens)
         return await self.workers.run(lambda: vision.plan_picture(file.data, file.options, max_tokens))
 
     async def encode_visual(self, file: MediaFile, plan: Plan) -> Features:
-        key = file.digest + repr((bool(file.info), plan)).encode()
+        key = file.digest + hashlib.sha256(repr((bool(file.info), plan)).encode()).digest()
 
         def encoded(cancelled: Cancelled) -> Iterator[Tensor]:
-            assert self.vision
-            if file.info and isinstance(self.vision, VisionEncoder):
-                for patches in video_patches(file.data, file.info, self.vision.spec, plan, cancelled):
-                    yield self.vision.see(patches, plan)
-            else:
-                yield self.vision.see_picture(file.data, plan)
+            vision, info = cast(VideoEncoderProtocol, self.vision), file.info
+            seen = (
+                vision.see_video(file.data, info, plan, cancelled)
+                if info
+                else vision.see_picture(file.data, plan)
+            )
+            yield from [seen] if isinstance(seen, Tensor) else seen
 
         async def compute(cancelled: Cancelled) -> Features:
             steps, height, width = plan.grid

@@ -12,12 +12,13 @@ from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MO
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.prompt.layout import Features, MediaItem, PromptRows, Timeline, lay_out
 from tutti_thinker.prompt.media_encoder import MediaEncoder, MediaFile
-from tutti_thinker.prompt.tokenizer import ChatTokenizer, Turn
+from tutti_thinker.prompt.tokenizer import ChatTokenizer, ItemTexts, Turn
 
 _ROLES = ("system", "user", "assistant", "tool")
 _KINDS = {MODALITY_AUDIO: "audio", MODALITY_IMAGE: "image", MODALITY_VIDEO: "video"}
 _DEFAULT_ITEM_LIMIT = 256
 _MARKERS_PER_ITEM = 4
+_SOUND_TRACK = 'In the video, someone says: "{}"\n\n'
 
 
 @dataclass
@@ -27,6 +28,8 @@ class _Attachment:
     file: MediaFile
     is_visual: bool
     audio: Features | None = None
+    # The transcript of a video's sound track, for a model with no audio encoder.
+    speech: str = ""
 
 
 @dataclass
@@ -59,10 +62,17 @@ class PromptProcessor:
             raise InvalidRequestError("Send at least one message, or else token ids.", param="messages")
         self.check_ids(prompt.token_ids, "token_ids")
         result = ProcessedPrompt()
-        slots = list(prompt.token_ids) or await self._slots(prompt, result)
+        turns = await self._turns(prompt, result)
+        slots = list(prompt.token_ids) or await self._slots(prompt, turns, {})
         self.check_length(len(slots))
-        items = await self._items(len(slots), result)
-        result.rows = lay_out(slots, items, self.timeline)
+        plans = await self._plans(len(slots), result)
+        media_tokens = _audio_tokens(result) + sum(plan.tokens for plan in plans.values())
+        self.check_length(len(slots) + media_tokens, "over " if plans else "")
+        # The text around tiles and frames depends on the plans, and those on the length of the other text.
+        if texts := {number: plan.texts for number, plan in plans.items() if plan.texts}:
+            slots = await self._slots(prompt, turns, texts)
+            self.check_length(sum(slot >= 0 for slot in slots) + media_tokens)
+        result.rows = lay_out(slots, await self._items(plans, result), self.timeline)
         self.check_length(len(result.rows.ids))
         return result
 
@@ -93,24 +103,30 @@ class PromptProcessor:
                 param="messages",
                 code="unsupported_modality",
             )
-        if media.modality == MODALITY_VIDEO and media.options.use_audio_in_video and not self.encoder.audio:
+        hears = MODALITY_AUDIO in self.inputs
+        if media.modality == MODALITY_VIDEO and media.options.use_audio_in_video and not hears:
             raise InvalidRequestError(
-                "This model cannot hear a video's sound track. Leave out use_audio_in_video, and send the "
-                "file again as audio.",
+                "This model cannot hear a video's sound track. Leave out use_audio_in_video, or start the "
+                "server with an --asr-model.",
                 param="use_audio_in_video",
                 code="unsupported_parameter",
             )
 
-    async def _slots(self, prompt: Prompt, result: ProcessedPrompt) -> list[int]:
-        """The prompt's ids, with a slot for each attachment."""
+    async def _turns(self, prompt: Prompt, result: ProcessedPrompt) -> list[Turn]:
         self.check_length(len(prompt.messages), "over ")
         self._check_messages(prompt)
         turns = [await self._turn(message, index, result) for index, message in enumerate(prompt.messages)]
         # No token is longer than this, so a prompt that cannot fit is refused before it is tokenized.
         characters = sum(map(_characters, turns)) + sum(map(len, prompt.tools))
         self.check_length(characters // self.tokenizer.longest_token, "over ")
+        return turns
+
+    async def _slots(self, prompt: Prompt, turns: list[Turn], texts: ItemTexts) -> list[int]:
+        """The prompt's ids, with slots for the attachments."""
         thinking = prompt.enable_thinking if prompt.HasField("enable_thinking") else None
-        slots = await asyncio.to_thread(self.tokenizer.encode_chat, turns, list(prompt.tools), thinking)
+        slots = await asyncio.to_thread(
+            self.tokenizer.encode_chat, turns, list(prompt.tools), thinking, texts
+        )
         self.check_ids(slots, "messages")
         return slots
 
@@ -149,7 +165,11 @@ class PromptProcessor:
                 separator = self._separator(part, found)
                 parts += [max(separator, last_separator, key=len) if parts else "", found]
                 last_separator = separator
-        return Turn(message.role, parts, list(message.tool_calls), message.tool_call_id)
+            if isinstance(found, int) and (speech := result.attachments[found].speech):
+                parts.append(_SOUND_TRACK.format(speech))
+        first = next((part for part in message.parts if part.text or part.HasField("media")), Part())
+        opens_with_picture = first.media.modality == MODALITY_IMAGE
+        return Turn(message.role, parts, list(message.tool_calls), message.tool_call_id, opens_with_picture)
 
     def _separator(self, part: Part, found: str | int) -> str:
         """The text between a part and its neighbours. Multimodal models were trained with none."""
@@ -169,20 +189,27 @@ class PromptProcessor:
                     message = f"{path}: No speech was heard in this recording. Check the microphone."
                     result.notices.append(Notice(code="no_speech", message=message))
                 return result.transcripts[-1]
-            if file.info and media.options.use_audio_in_video and not file.info.has_sound:
-                message = f"{path}: The video has no sound track, so only its picture was used."
-                result.notices.append(Notice(code="no_sound_track", message=message))
-            elif not attachment.is_visual or (file.info and media.options.use_audio_in_video):
+            if not attachment.is_visual:
                 attachment.audio = await self.encoder.encode_audio(file)
+            elif file.info and media.options.use_audio_in_video:
+                await self._hear_sound_track(attachment, file.info.has_sound, result)
         result.attachments.append(attachment)
         self.check_length(_audio_tokens(result), "over ")
         return len(result.attachments) - 1
 
-    async def _items(self, text_tokens: int, result: ProcessedPrompt) -> list[MediaItem]:
-        fixed = _audio_tokens(result) + _MARKERS_PER_ITEM * len(result.attachments)
-        plans = await self._plans(self._media_budget(text_tokens) - fixed, result)
-        media_tokens = _audio_tokens(result) + sum(plan.tokens for plan in plans.values())
-        self.check_length(text_tokens + media_tokens, "over " if plans else "")
+    async def _hear_sound_track(self, video: _Attachment, has_sound: bool, result: ProcessedPrompt) -> None:
+        if not has_sound:
+            message = f"{video.path}: The video has no sound track, so only its picture was used."
+            result.notices.append(Notice(code="no_sound_track", message=message))
+        elif self.encoder.audio:
+            video.audio = await self.encoder.encode_audio(video.file)
+        else:
+            video.speech = (await self.encoder.transcript(video.file)).strip()
+            if not video.speech:
+                message = f"{video.path}: No speech was heard in the video, so only its picture was used."
+                result.notices.append(Notice(code="no_speech", message=message))
+
+    async def _items(self, plans: Mapping[int, Plan], result: ProcessedPrompt) -> list[MediaItem]:
         items = []
         for number, attachment in enumerate(result.attachments):
             file, plan = attachment.file, plans.get(number)
@@ -199,24 +226,25 @@ class PromptProcessor:
         step = -(-self.max_model_len // 16)
         return self.max_model_len - step * (2 + -(-text_tokens // step))
 
-    async def _plans(self, budget: int, result: ProcessedPrompt) -> dict[int, Plan]:
+    async def _plans(self, text_tokens: int, result: ProcessedPrompt) -> dict[int, Plan]:
         """Pictures and videos share the budget. What a small one does not use goes to the others."""
+        fixed = _audio_tokens(result) + _MARKERS_PER_ITEM * len(result.attachments)
+        budget = self._media_budget(text_tokens) - fixed
         visuals = {number: a for number, a in enumerate(result.attachments) if a.is_visual}
-        least, plans = {}, {}
+        plans, notices = {}, {}
         for number, attachment in visuals.items():
             with _errors_at(attachment.path):
-                plans[number], _ = await self.encoder.plan(attachment.file, None)
-                least[number], _ = await self.encoder.plan(attachment.file, 1)
-        if sum(plan.tokens for plan in plans.values()) <= budget:
-            return plans
-        # Items whose size the request sets go first, since they cannot be reduced.
-        order = sorted(visuals, key=lambda n: (least[n].tokens < plans[n].tokens, plans[n].tokens))
-        for done, number in enumerate(order):
-            attachment, share = visuals[number], max(1, budget // (len(order) - done))
-            plans[number], reduced = await self.encoder.plan(attachment.file, share)
-            budget -= plans[number].tokens
-            if reduced:
-                result.notices.append(Notice(code="media_reduced", message=f"{attachment.path}: {reduced}"))
+                plans[number], notices[number] = await self.encoder.plan(attachment.file, None)
+        if sum(plan.length for plan in plans.values()) > budget:
+            least = {number: (await self.encoder.plan(a.file, 1))[0] for number, a in visuals.items()}
+            # Items whose size the request sets go first, since they cannot be reduced.
+            order = sorted(visuals, key=lambda n: (least[n].length < plans[n].length, plans[n].length))
+            for done, number in enumerate(order):
+                share = max(1, budget // (len(order) - done))
+                plans[number], notices[number] = await self.encoder.plan(visuals[number].file, share)
+                budget -= plans[number].length
+        messages = [f"{visuals[number].path}: {notice}" for number, notice in notices.items() if notice]
+        result.notices += [Notice(code="media_reduced", message=message) for message in messages]
         return plans
 
 

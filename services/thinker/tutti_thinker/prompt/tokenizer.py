@@ -4,7 +4,7 @@ import itertools
 import logging
 import re
 import secrets
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,14 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.prompt.chat_template import CallFormat, ChatTemplate, Json, json_object, template_source
+from tutti_thinker.prompt.chat_template import (
+    OPENS_WITH_PICTURE,
+    CallFormat,
+    ChatTemplate,
+    Json,
+    json_object,
+    template_source,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -35,21 +42,30 @@ class Turn:
     parts: Sequence[str | int]
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
+    opens_with_picture: bool = False
+
+
+# By a media item's number: the texts around its pieces, in which special tokens count as such.
+ItemTexts = Mapping[int, Sequence[str]]
 
 
 class ChatTokenizer:
     """The base serves a checkpoint with no tokenizer: prompts must be token ids, and tokens have no text."""
 
-    # SentencePiece marks a first word with a space that is not part of the text.
+    # A reply's first space is no part of its text if SentencePiece or the chat template puts it there.
     drops_first_space = False
     longest_token = 1
     call_format: CallFormat | None = None
     end_ids: Set[int] = frozenset()
 
     def encode_chat(
-        self, turns: Sequence[Turn], tools: Sequence[str] = (), enable_thinking: bool | None = None
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[str] = (),
+        enable_thinking: bool | None = None,
+        item_texts: ItemTexts | None = None,
     ) -> list[int]:
-        """The prompt for the next reply. Media item n stands in it as the one id -1 - n."""
+        """The prompt for the next reply. Media item n stands in it as the id -1 - n, once for each piece."""
         raise _no_tokenizer("messages")
 
     def encode_text(self, text: str) -> list[int]:
@@ -78,7 +94,7 @@ class HfChatTokenizer(ChatTokenizer):
         self._plain = Tokenizer(tokenizer.model)
         self._plain.normalizer, self._plain.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
-        self.drops_first_space = not self._byte_level
+        self.drops_first_space = not self._byte_level or self._template.reply_opens_with_space
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
         self.call_format = self._template.call_format
@@ -90,10 +106,14 @@ class HfChatTokenizer(ChatTokenizer):
         self._special_text = re.compile("|".join(map(re.escape, specials)) or "(?!)")
 
     def encode_chat(
-        self, turns: Sequence[Turn], tools: Sequence[str] = (), enable_thinking: bool | None = None
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[str] = (),
+        enable_thinking: bool | None = None,
+        item_texts: ItemTexts | None = None,
     ) -> list[int]:
         """Only the template can make a special token. One that a user wrote stays text."""
-        escaper = _Escaper(self._special_text, self._plain_ids)
+        escaper = _Escaper(self._special_text, self._plain_ids, item_texts or {})
         messages = [_message(turn, f"messages[{n}]", escaper) for n, turn in enumerate(turns)]
         functions = [
             escaper.escape(json_object(tool, f"tools[{n}]", "tools")) for n, tool in enumerate(tools)
@@ -102,7 +122,7 @@ class HfChatTokenizer(ChatTokenizer):
         ids: list[int] = []
         for index, piece in enumerate(pieces):
             ids += escaper.ids[int(piece)] if index % 2 else _encode(self._tokenizer, piece)
-        if sum(token < 0 for token in ids) != sum(isinstance(p, int) for turn in turns for p in turn.parts):
+        if sum(token < 0 for token in ids) != escaper.slots:
             raise InvalidRequestError(
                 "The model's chat template has no place for some of the media. Put it in a user's message.",
                 param="messages",
@@ -134,8 +154,11 @@ class HfChatTokenizer(ChatTokenizer):
 class _Escaper:
     """Hides media and users' special tokens from a template, as placeholders that become ids afterwards."""
 
-    def __init__(self, special_text: re.Pattern[str], plain_ids: dict[str, list[int]]) -> None:
-        self._special_text, self._plain_ids = special_text, plain_ids
+    def __init__(
+        self, special_text: re.Pattern[str], plain_ids: dict[str, list[int]], item_texts: ItemTexts
+    ) -> None:
+        self._special_text, self._plain_ids, self._item_texts = special_text, plain_ids, item_texts
+        self.slots = 0
         # The first letter occurs once, so no neighbouring text can shift a match.
         self.delimiter = f"z{secrets.token_hex(8)}"
         self.ids: list[list[int]] = []
@@ -143,6 +166,12 @@ class _Escaper:
     def placeholder(self, ids: list[int]) -> str:
         self.ids.append(ids)
         return f"{self.delimiter}{len(self.ids) - 1}{self.delimiter}"
+
+    def item(self, number: int) -> str:
+        """Its texts are tokenized with their neighbours, as a space or a newline may join one of them."""
+        texts = self._item_texts.get(number) or ("", "")
+        self.slots += len(texts) - 1
+        return self.placeholder([-1 - number]).join(texts)
 
     def escape(self, value: Any, depth: int = 0) -> Any:
         """A JSON value with a placeholder for each special token in its strings."""
@@ -162,8 +191,10 @@ def _message(turn: Turn, where: str, escaper: _Escaper) -> Json:
     # Neighbouring texts are joined first, as together they may spell a special token.
     for is_text, run in itertools.groupby(turn.parts, lambda part: isinstance(part, str)):
         parts: list[Any] = list(run)
-        content += escaper.escape("".join(parts)) if is_text else escaper.placeholder([-1 - n for n in parts])
+        content += escaper.escape("".join(parts)) if is_text else "".join(map(escaper.item, parts))
     message: Json = {"role": turn.role, "content": content}
+    if turn.opens_with_picture:
+        message[OPENS_WITH_PICTURE] = True
     if turn.tool_calls:
         calls = [_call(call, f"{where}.tool_calls[{n}]") for n, call in enumerate(turn.tool_calls)]
         message["tool_calls"] = escaper.escape(calls)

@@ -26,6 +26,11 @@ def load_vllm_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> 
             f"--engine vllm cannot run {family.__name__}, which must keep step with its talker: vLLM cannot "
             "pause a request. Leave out --engine vllm."
         )
+    if family.decoder_name != ThinkerFamily.decoder_name:
+        raise SetupError(
+            f"--engine vllm cannot run {family.__name__}: it does not load a decoder that is stored as "
+            f"{family.decoder_name}. Leave out --engine vllm."
+        )
     extra_arguments(settings)
     if importlib.util.find_spec("vllm") is None:
         raise SetupError(f"--engine vllm needs vLLM, which is not installed. {_REMEDY}")

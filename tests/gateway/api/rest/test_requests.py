@@ -111,8 +111,8 @@ def test_each_item_gets_the_options_that_apply_to_it_and_its_own_come_first():
     prompt = read(messages=[{"role": "user", "content": parts}], **shared).start.prompt
     assert [media.options for media in media_of(prompt)] == [
         MediaOptions(),
-        MediaOptions(max_pixels=900),
-        MediaOptions(max_pixels=512 * 512),
+        MediaOptions(max_pixels=900, detail="DETAIL_HIGH"),
+        MediaOptions(max_pixels=512 * 512, detail="DETAIL_LOW"),
         MediaOptions(max_pixels=900, fps=0.5, use_audio_in_video=True),
         MediaOptions(max_pixels=900, num_frames=4),
     ]

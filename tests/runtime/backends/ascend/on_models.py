@@ -15,7 +15,7 @@ import torch
 from torch_npu import chip
 from transformers import WhisperConfig, WhisperForConditionalGeneration
 
-from tests.support import golden, qwen_media, talkers
+from tests.support import golden, pictures, qwen_media, smolvlm, talkers
 from tests.support.engines import LocalThinker, prompt_processor, run_to_rest
 from tests.support.mimi import tiny_mimi
 from tests.support.qwen import tiny
@@ -227,6 +227,16 @@ async def test_minimind_thinkers_with_their_encoders(tmp_path, tmp_path_factory,
         LocalThinker(folder, x, served=served) for x in (backend_on(DEVICE, dtype=dtype, **SMALL), cpu())
     )
     prompt = media_prompt(("AUDIO", qwen_media.sound(0, 0.83)), ("IMAGE", qwen_media.picture()))
+    await assert_perceives_alike(thinker, on_cpu, prompt)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES)
+async def test_smolvlm_thinker_with_its_encoder(dtype):
+    thinker, on_cpu = (
+        LocalThinker(smolvlm.tiny(), x) for x in (backend_on(DEVICE, dtype=dtype, **SMALL), cpu())
+    )
+    prompt = media_prompt(("IMAGE", pictures.picture()), ("VIDEO", pictures.video(pictures.frames(20))))
     await assert_perceives_alike(thinker, on_cpu, prompt)
 
 

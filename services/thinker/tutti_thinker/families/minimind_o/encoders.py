@@ -13,7 +13,7 @@ from transformers import audio_utils
 
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
-from tutti.v1.prompt_pb2 import MediaOptions
+from tutti.v1.prompt_pb2 import DETAIL_LOW, MediaOptions
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
@@ -68,7 +68,10 @@ class SiglipEncoder:
         self._parts = _Lazy(self._load)
 
     def plan_picture(self, data: bytes, options: MediaOptions, max_tokens: int | None) -> tuple[Plan, str]:
-        if options.HasField("min_pixels") or options.HasField("max_pixels"):
+        # `detail: low` comes with a max_pixels, but is only a hint.
+        if options.HasField("min_pixels") or (
+            options.HasField("max_pixels") and options.detail != DETAIL_LOW
+        ):
             raise InvalidRequestError(
                 "This model sees every picture at one size. Leave out min_pixels and max_pixels.",
                 code="unsupported_parameter",

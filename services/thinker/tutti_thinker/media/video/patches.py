@@ -1,8 +1,8 @@
-"""Converts the sampled frames of a video into patches."""
+"""Converts the sampled frames of a video into pixels and patches."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import av
 import numpy as np
@@ -24,11 +24,22 @@ def video_patches(
     data: bytes, info: VideoInfo, spec: VisionSpec, plan: Plan, cancelled: Cancelled
 ) -> Iterator[Tensor]:
     """Each step's patches, as they are decoded. Raises `CancelledError` once `cancelled` is true."""
-    reformatter = VideoReformatter()
-    with contextlib.closing(chosen_frames(data, info, frame_numbers(info, plan.frames), cancelled)) as frames:
-        resized = (_resized(_upright(_rgb(frame, reformatter), info), plan) for frame in frames)
+    with contextlib.closing(
+        upright_frames(data, info, frame_numbers(info, plan.frames), cancelled)
+    ) as frames:
+        resized = (_resized(pixels, plan) for pixels in frames)
         while step := list(itertools.islice(resized, spec.temporal)):
             yield step_patches(step, spec)
+
+
+def upright_frames(
+    data: bytes, info: VideoInfo, numbers: list[int], cancelled: Cancelled
+) -> Generator[Pixels, None, None]:
+    """Those frames in RGB. `numbers` must be sorted."""
+    reformatter = VideoReformatter()
+    with contextlib.closing(chosen_frames(data, info, numbers, cancelled)) as frames:
+        for frame in frames:
+            yield _upright(_rgb(frame, reformatter), info)
 
 
 def _rgb(frame: av.VideoFrame, reformatter: VideoReformatter) -> Pixels:

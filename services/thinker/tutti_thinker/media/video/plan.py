@@ -31,7 +31,7 @@ def plan_video(
         if plan.tokens > max_tokens and not options.HasField("max_pixels"):
             area = max(step_tokens, max_tokens // plan.grid[0]) * spec.side**2
             plan = _with_fewer_pixels(plan, info, spec, area, options.min_pixels)
-        if plan.tokens > max_tokens and not _sets_frames(options):
+        if plan.tokens > max_tokens and not sets_frames(options):
             fitting = max_tokens // (plan.tokens // plan.grid[0]) * spec.temporal
             plan = _plan(info, spec, min(plan.frames, max(least_frames, fitting)), (plan.height, plan.width))
     return plan, _reduction(wanted, plan)
@@ -46,20 +46,30 @@ def frame_numbers(info: VideoInfo, count: int) -> list[int]:
     return [int(number) - 1 for number in info.times.searchsorted(moments, "right")]
 
 
-def _sets_frames(options: MediaOptions) -> bool:
+def sets_frames(options: MediaOptions) -> bool:
     return options.HasField("fps") or options.HasField("num_frames") or options.HasField("max_frames")
+
+
+def exact_frames(options: MediaOptions) -> int | None:
+    exact = option(options, "num_frames", MAX_FRAMES)
+    if exact and options.HasField("fps"):
+        raise InvalidRequestError("num_frames and fps are both set. Give only one.", param="num_frames")
+    return exact
+
+
+def frame_rate(options: MediaOptions, default: float) -> float:
+    fps = options.fps if options.HasField("fps") else default
+    if not 0 < fps <= _MAX_FPS:
+        raise InvalidRequestError(f"fps is {fps:g}. Give one above 0 and up to {_MAX_FPS}.", param="fps")
+    return fps
 
 
 def _frame_count(info: VideoInfo, spec: VisionSpec, options: MediaOptions) -> tuple[int, int]:
     """The frames to take, and the lower bound on them."""
     low, high = bounds(options, "frames", _FRAMES, MAX_FRAMES)
-    if exact := option(options, "num_frames", MAX_FRAMES):
-        if options.HasField("fps"):
-            raise InvalidRequestError("num_frames and fps are both set. Give only one.", param="num_frames")
+    if exact := exact_frames(options):
         return min(exact, _available(info)), exact
-    fps = options.fps if options.HasField("fps") else _FPS
-    if not 0 < fps <= _MAX_FPS:
-        raise InvalidRequestError(f"fps is {fps:g}. Give one above 0 and up to {_MAX_FPS}.", param="fps")
+    fps = frame_rate(options, _FPS)
     high = min(high, _available(info))
     fewest = max(1, math.ceil(low / spec.temporal)) * spec.temporal
     count = int(min(max(info.duration * fps + 1e-9, fewest), high))
