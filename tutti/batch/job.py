@@ -22,6 +22,8 @@ _MOST_OPEN_BYTES = 512 << 20
 # A request that crashes a stage also fails the others in flight. So after these tries, it is sent alone.
 _SHARED_TRIES = 2
 _POLL_SECONDS = 0.5
+_PROBE_AFTER_SECONDS = 10
+_PROBE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -62,11 +64,12 @@ class Job:
         model: str,
         patience: float,
     ) -> None:
-        """Paths are relative to `folder`. The job ends if the server is down for `patience` seconds."""
+        """Paths are relative to `folder`. The job ends if the server is down or frozen for `patience` s."""
         self._client, self._results, self._options = client, results, options
         self._folder, self._model, self._patience = folder, model, patience
         self._open_bytes = 0
         self._served_at = time.monotonic()
+        self._silent_polls = 0
         self._bytes_freed = asyncio.Condition()
         # First come, first served, or small requests would starve a large one.
         self._queue = asyncio.Lock()
@@ -83,17 +86,47 @@ class Job:
 
         try:
             async with asyncio.TaskGroup() as group:
-                for _ in range(concurrency):
-                    group.create_task(work())
+                watchdog = group.create_task(self._watch())
+                await asyncio.wait([group.create_task(work()) for _ in range(concurrency)])
+                watchdog.cancel()
         except* TuttiError as errors:
             raise errors.exceptions[0] from None
+
+    async def _watch(self) -> None:
+        """Ends the job if the gateway answers nothing. A live one answers /health, however busy it is."""
+        limit = self._patience or _PROBE_SECONDS
+        poll = min(_POLL_SECONDS, limit / 8)
+        probe = None
+        try:
+            # Polls are counted, not seconds, since this process may itself be suspended for a while.
+            while (silence := self._silent_polls * poll) < limit:
+                if silence >= min(_PROBE_AFTER_SECONDS, limit / 4) and (not probe or probe.done()):
+                    probe = asyncio.create_task(self._is_healthy())
+                await asyncio.sleep(poll)
+                self._silent_polls += 1
+        finally:
+            if probe:
+                probe.cancel()
+        raise silent_server(limit)
+
+    async def _is_healthy(self) -> bool:
+        try:
+            # The limit is for a connection that was lost without a word: the next probe opens another.
+            response = await self._client.get("/health", timeout=_PROBE_SECONDS)
+        except httpx.HTTPError:
+            return False
+        # A proxy answers these for a gateway that does not.
+        if response.status_code not in (502, 504):
+            self._silent_polls = 0
+        return response.is_success
 
     async def _answer(self, row: Row) -> Json | TuttiError:
         response = None
         try:
             if row.problem:
                 raise TuttiError(row.problem, code="bad_row")
-            request = Attached(self._options.body(row), self._folder)
+            body = {"model": self._model} | self._options.body(row)
+            request = await asyncio.to_thread(Attached, body, self._folder)
             # Computed first, so that a file that changes during the request does not count as answered.
             digest = await asyncio.to_thread(self._options.fingerprint, row, self._model, self._folder)
             response = await self._send(request)
@@ -116,7 +149,10 @@ class Job:
             "reasoning": message.get("reasoning_content"),
             "tool_calls": message.get("tool_calls"),
             "logprobs": choice.get("logprobs"),
-            "warnings": completion.get("warnings"),
+            "warnings": [
+                *({"code": "not_sent", "message": message} for message in row.warnings),
+                *completion.get("warnings", ()),
+            ],
         }
         fields = {
             "text": message["content"] or "",
@@ -147,6 +183,7 @@ class Job:
         while True:
             with reaching(self._client.base_url):
                 response = await self._client.post(CHAT, content=content)
+            self._silent_polls = 0
             if response.status_code != 429:
                 self._served_at = time.monotonic()
                 return response
@@ -163,9 +200,8 @@ class Job:
             async with asyncio.timeout(self._patience):
                 while True:
                     await asyncio.sleep(_POLL_SECONDS)
-                    with contextlib.suppress(httpx.HTTPError):
-                        if (await self._client.get("/health")).is_success:
-                            return
+                    if await self._is_healthy():
+                        return
         raise SetupError(
             f"The server has been down for {self._patience:g} s. Once it is back, the same command goes on."
         )
@@ -181,6 +217,13 @@ class Job:
             async with self._bytes_freed:
                 self._open_bytes -= size
                 self._bytes_freed.notify_all()
+
+
+def silent_server(seconds: float) -> SetupError:
+    return SetupError(
+        f"The server has answered nothing for {seconds:g} s, not even /health: it is down or frozen. "
+        "Once it is back, the same command goes on."
+    )
 
 
 def _openai_fields(row: Row, response: httpx.Response | None, body: Json) -> Json:

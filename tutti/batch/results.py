@@ -1,6 +1,7 @@
 """The output folder. A request is done once results.jsonl has its whole line, so that is written last."""
 
 import contextlib
+import dataclasses
 import fcntl
 import hashlib
 import json
@@ -52,11 +53,13 @@ class Results:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        # On a full disk, closing tries again to write a line whose failure has been reported.
+        with contextlib.suppress(OSError):
+            self._file.close()
         os.close(self._lock)
 
     def resume(self, rows: Iterable[Row], fingerprint_of: Callable[[Row], str]) -> int:
-        """Keeps earlier answers, unless they failed or their files changed. Returns how many are kept."""
+        """Keeps the earlier answers that are whole and up to date. Returns how many are kept."""
         for offset, record in self._earlier():
             if record.get("error"):
                 continue
@@ -70,28 +73,36 @@ class Results:
         """The user's own fields are read again from the input, since a label may have been corrected."""
         for row in rows:
             record = json.loads(self._line(row.number))
-            request, _, files = str(record.get("fingerprint")).partition("-")
-            request_now, _, files_now = fingerprint_of(row).partition("-")
-            if request != request_now:
-                raise self._other_run_error(f"row {row.number} was another request")
-            # An answer stays valid if its files have been deleted.
-            if files and files_now and files != files_now:
-                self._offsets[row.number - 1] = -1
-            else:
+            is_current = self._is_current(row, str(record.get("fingerprint")), fingerprint_of)
+            if is_current and ("wav" not in record or _is_whole_wav(self._reply_file(row, "wav"))):
+                _restore(self._reply_file(row, "txt"), record.get("text", "").encode())
                 result = {name: x for name, x in record.items() if name in _OWN_FIELDS}
                 yield row.number, _line_of(row, result)
+            else:
+                self._offsets[row.number - 1] = -1
+
+    def _is_current(self, row: Row, recorded: str, fingerprint_of: Callable[[Row], str]) -> bool:
+        request, _, files = recorded.partition("-")
+        request_now, _, files_now = fingerprint_of(row).partition("-")
+        if request == request_now:
+            # An answer stays valid if its files have been deleted.
+            return not files or not files_now or files == files_now
+        if fingerprint_of(dataclasses.replace(row, body=row.released_body)).partition("-")[0] == request:
+            return False
+        raise self._other_run_error(f"row {row.number} was another request")
+
+    def _reply_file(self, row: Row, extension: str) -> Path:
+        return self._folder / f"{row.number:05}.{extension}"
 
     def has(self, number: int) -> bool:
         return self._offsets[number - 1] >= 0
 
     def add(self, row: Row, fields: Json, wav: bytes | None = None) -> None:
-        stem = f"{row.number:05}"
         with self._writing():
-            if "text" in fields:
-                _write(self._folder / f"{stem}.txt", fields["text"].encode())
+            _write(self._reply_file(row, "txt"), fields["text"].encode() if "text" in fields else None)
+            _write(self._reply_file(row, "wav"), wav)
             if wav is not None:
-                _write(self._folder / f"{stem}.wav", wav)
-                fields = fields | {"wav": f"{stem}.wav"}
+                fields = fields | {"wav": self._reply_file(row, "wav").name}
             self._offsets[row.number - 1] = self._file.seek(0, os.SEEK_END)
             self._file.write(_line_of(row, fields))
             self._file.flush()
@@ -152,9 +163,31 @@ def _line_of(row: Row, fields: Json) -> bytes:
     return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 
 
-def _write(path: Path, data: bytes) -> None:
-    """Syncs to disk, or after a power cut a result could name an empty file."""
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+def _write(path: Path, data: bytes | None) -> None:
+    """Without data, it removes an earlier run's file."""
+    if data is None:
+        path.unlink(missing_ok=True)
+        return
+    try:
+        with path.open("wb") as file:
+            file.write(data)
+            file.flush()
+            # Otherwise, after a power cut, a result could name an empty file.
+            os.fsync(file.fileno())
+    except OSError:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _restore(path: Path, text: bytes) -> None:
+    """Writes a .txt file again if it is missing or cut short. One that the user has edited stays."""
+    if not path.exists() or ((found := path.read_bytes()) != text and text.startswith(found)):
+        _write(path, text)
+
+
+def _is_whole_wav(path: Path) -> bool:
+    """Whether it has as many bytes as its header states."""
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        header = file.read(8)
+        return header[:4] == b"RIFF" and int.from_bytes(header[4:], "little") + 8 <= path.stat().st_size
+    return False

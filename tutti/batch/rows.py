@@ -1,28 +1,21 @@
-"""Reads a batch file of prompts or JSON lines, one line at a time."""
+"""Turns each record of a batch file into a chat request, and the user's own fields."""
 
-import io
-import itertools
-import json
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tutti.errors import InvalidRequestError, SetupError, quoted
-from tutti.files import is_binary, text_encoding
+from tutti.batch.conversation import read_turns, without_reply
+from tutti.batch.fields import REQUEST_FIELDS, is_empty, unpacked
+from tutti.batch.media import MEDIA_KINDS as MEDIA_KINDS
+from tutti.batch.media import is_speech_options, unsent_media, with_media
+from tutti.batch.records import is_conversation, read_records
+from tutti.errors import InvalidRequestError
 from tutti.rest import CHAT, Json
-from tutti.v1.stage_pb2 import Sampling
 
-# The fields of a batch line that go to the server. Any other field is copied to the result.
-_REQUEST_FIELDS = frozenset(
-    {field.name for field in Sampling.DESCRIPTOR.fields}
-    | {"messages", "modalities", "audio", "voice", "speaker", "max_completion_tokens", "top_logprobs"}
-    | {"sampling_params_list", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
-    | {"reasoning_effort", "response_format", "mm_processor_kwargs", "use_audio_in_video", "extra_body"}
-)
-MEDIA_KINDS = ("image", "video", "audio")
-_LINES_TO_SNIFF = 20
-_NOT_TEXT = "is not text. Save it as UTF-8, with one prompt or JSON object on each line."
+# The result's field for the assistant's message that ended the row.
+REFERENCE = "reference_reply"
 
 
 @dataclass(frozen=True)
@@ -39,101 +32,92 @@ class Row:
     is_openai: bool = False
     # Why it cannot be sent.
     problem: str = ""
+    # The names of the extras that have no part in the request.
+    unsent: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    # The request that the first release made of this row. If it differs, it left out a part of the row.
+    released_body: Json = field(default_factory=dict)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
-    first = [text for _, text in itertools.islice(_lines(path), _LINES_TO_SNIFF)]
-    _check_start(path, first)
-    is_json = any(map(_looks_like_json, first))
-    for number, (line, text) in enumerate(_lines(path), 1):
-        try:
-            text.encode()
-            yield _parse_json_line(number, line, text) if is_json else Row(number, line, asking(text))
-        except UnicodeEncodeError:
-            yield Row(number, line, problem="This line is not UTF-8. Save the file as UTF-8.")
-        except InvalidRequestError as error:
-            yield Row(number, line, problem=error.message)
+    return (row_of(number, line, value) for number, (line, value) in enumerate(read_records(path), 1))
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    if not path.is_file():
-        raise SetupError(f"{quoted(str(path), 200)} is not a file. Give a file of prompts, or of JSON lines.")
-    try:
-        with path.open("rb") as raw:
-            # With this error handler, a bad byte fails only its own line.
-            file = io.TextIOWrapper(raw, text_encoding(raw.peek(4)), "surrogateescape")
-            # Concatenated files have a byte order mark at the start of each part.
-            stripped = (text.lstrip("\ufeff").strip() for text in file)
-            yield from ((line, text) for line, text in enumerate(stripped, 1) if text)
-    except UnicodeError:
-        raise SetupError(f"{quoted(str(path), 200)} {_NOT_TEXT}") from None
-    except OSError as error:
-        raise SetupError(f"Cannot read {quoted(str(path), 200)}: {error}.") from None
-
-
-def _check_start(path: Path, first: list[str]) -> None:
-    name = quoted(str(path), 200)
-    if not first:
-        raise SetupError(f"{name} is empty. Write one prompt, or one JSON object, on each line.")
-    if is_binary("".join(first)):
-        raise SetupError(f"{name} {_NOT_TEXT}")
-    if first[0].replace(" ", "") in ("[", "{", "[{"):
-        raise SetupError(
-            f"{name} is JSON that is spread over lines. Write one row on each line, as `jq -c '.[]'` does."
-        )
-
-
-def _looks_like_json(text: str) -> bool:
-    """Even broken JSON must not be sent as a prompt, but a prompt may begin with a bracket."""
-    return text[:80].replace(" ", "").startswith(('{"', '[{"', "{'", "[{'"))
-
-
-def _parse_json_line(number: int, line: int, text: str) -> Row:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        where = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise InvalidRequestError(f"This line is not valid JSON: {where}. Write one object a line.") from None
+def row_of(number: int, line: int, value: Any) -> Row:
+    if isinstance(value, InvalidRequestError):
+        return Row(number, line, problem=value.message)
     if isinstance(value, str):
         return Row(number, line, asking(value))
-    if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
-        return Row(number, line, {"messages": value})
-    if not isinstance(value, dict):
-        raise InvalidRequestError("A row must be an object, or a list of messages. Write one row a line.")
-    is_openai = "body" in value and ("custom_id" in value or "url" in value)
-    taken = {"method", "url", "body"} if is_openai else _request_fields(value)
-    extras = {name: item for name, item in value.items() if name not in taken}
+    fields = {"messages": value} if is_conversation(value) else value
+    if not isinstance(fields, dict):
+        return Row(
+            number, line, problem="A row must be an object, or a list of messages. Write one row a line."
+        )
+    is_openai = "body" in fields and ("custom_id" in fields or "url" in fields)
+    taken = {"method", "url", "body"} if is_openai else _request_fields(fields)
+    extras = {name: item for name, item in fields.items() if name not in taken}
+    released = fields["body"] if is_openai else _released_body(fields)
+    row = Row(
+        number, line, {}, extras, is_openai, released_body=released if isinstance(released, dict) else {}
+    )
     try:
-        body = _openai_body(value) if is_openai else _plain_body(value, taken)
+        return _openai_row(row, fields) if is_openai else _plain_row(row, fields)
     except InvalidRequestError as error:
-        return Row(number, line, {}, extras, is_openai, error.message)
-    return Row(number, line, body, extras, is_openai)
+        return dataclasses.replace(row, problem=error.message)
+    except RecursionError:
+        return Row(number, line, problem="This row is nested too deeply. Flatten it.")
 
 
-def _request_fields(row: Json) -> set[str]:
-    # `audio` is OpenAI's voice and format if it is an object. Otherwise it names an input file.
-    return set(_REQUEST_FIELDS) - (set() if isinstance(row.get("audio"), dict) else {"audio"})
+def _request_fields(fields: Json) -> frozenset[str]:
+    return REQUEST_FIELDS if is_speech_options(fields.get("audio")) else REQUEST_FIELDS - {"audio"}
 
 
-def _openai_body(row: Json) -> Json:
-    if row.get("url", CHAT) != CHAT or not isinstance(row["body"], dict):
+def _openai_row(row: Row, fields: Json) -> Row:
+    if fields.get("url", CHAT) != CHAT or not isinstance(body := fields["body"], dict):
         raise InvalidRequestError(f"A batch line must have the url {CHAT}, and an object as its body.")
-    return row["body"]
+    if not isinstance(turns := body.get("messages"), list):
+        return dataclasses.replace(row, body=body)
+    turns, with_files = with_media(turns, {x: y for x, y in body.items() if x not in _request_fields(body)})
+    return _completed(row, {x: y for x, y in body.items() if x not in with_files}, turns, {"custom_id"})
 
 
-def _plain_body(row: Json, fields: set[str]) -> Json:
-    body = {name: item for name, item in row.items() if name in fields}
+def _plain_row(row: Row, fields: Json) -> Row:
+    body = {name: item for name, item in fields.items() if name not in row.extras}
+    if isinstance(tools := unpacked(body.get("tools")), list) and isinstance(body["tools"], str):
+        # LLaMA-Factory and ms-swift store them as text, and may leave out OpenAI's wrapper.
+        body["tools"] = [{"type": "function", "function": x} if "name" in _set_in(x) else x for x in tools]
+    turns, used = read_turns(fields)
+    turns, reply = without_reply(turns)
+    if reply is not None:
+        row = dataclasses.replace(row, extras={REFERENCE: reply} | row.extras)
+    row = _completed(row, body, turns, {*used, REFERENCE})
+    if not used and row.body["messages"] == turns:
+        raise InvalidRequestError(
+            "This row's prompt is empty, and it has no media. Add one, or remove the row."
+        )
+    return row
+
+
+def _completed(row: Row, body: Json, turns: list[Any], used: set[str]) -> Row:
+    rest = {name: item for name, item in row.extras.items() if name not in used}
+    turns, with_files = with_media(turns, rest)
+    unsent = {name: item for name, item in rest.items() if name not in with_files and not is_empty(item)}
+    warnings = tuple(unsent_media(turns, unsent))
+    return dataclasses.replace(row, body=body | {"messages": turns}, unsent=tuple(unsent), warnings=warnings)
+
+
+def _released_body(fields: Json) -> Json:
+    names = REQUEST_FIELDS if isinstance(fields.get("audio"), dict) else REQUEST_FIELDS - {"audio"}
+    body = {name: item for name, item in fields.items() if name in names}
     if body.get("messages") is not None:
         return body
-    if not isinstance(row.get("prompt"), str):
-        raise InvalidRequestError('This row has neither "messages" nor a "prompt" string. Add one.')
-    files = [(kind, row.get(kind)) for kind in MEDIA_KINDS if kind not in fields]
-    parts = [{"type": kind, kind: file} for kind, given in files for file in _listed(given)]
-    return body | asking([*parts, {"type": "text", "text": row["prompt"]}])
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    given = [(kind, fields[kind]) for kind in MEDIA_KINDS if kind not in names and fields.get(kind)]
+    parts = [
+        {"type": kind, kind: x}
+        for kind, files in given
+        for x in (files if isinstance(files, list) else [files])
+    ]
+    return body | asking([*parts, {"type": "text", "text": fields.get("prompt")}])
 
 
 def with_defaults(body: Json, defaults: Json) -> Json:

@@ -6,14 +6,15 @@ import collections
 import dataclasses
 import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import httpx
 from tqdm import tqdm
 
-from tutti.batch.job import Job, Options
-from tutti.batch.results import Results
+from tutti.batch.job import Job, Options, silent_server
+from tutti.batch.results import RESULTS, Results
 from tutti.batch.rows import Row, read_rows
 from tutti.cli.server import add_server_arguments, add_stage_arguments, gateway, serves, stage_overrides
 from tutti.cli.terminal import harmless, table
@@ -27,10 +28,26 @@ from tutti.supervisor import Supervisor
 _FOR_ANY_SERVER = ("model", "voice", "text_only")
 
 
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The rows of a job. They are read again for each pass, so that they need not fit in memory."""
+
+    read: Callable[[], Iterator[Row]]
+    count: int
+    # Their paths are relative to it.
+    folder: Path
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s FILE --output-dir DIR [options]"
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="prompts, JSON lines, a JSON array, CSV or TSV"
+    )
+    add_job_arguments(parser)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add, number = parser.add_argument, explained(count)
-    add("file", type=Path, metavar="FILE", help="a prompt, or a JSON object, on each line")
     add("--output-dir", "--output_dir", "-o", type=Path, required=True, metavar="DIR", help="for the results")
     add("--concurrency", type=number, default=32, metavar="N", help="parallel requests (default: 32)")
     add(
@@ -38,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=explained(seconds),
         default=900,
         metavar="SECONDS",
-        help="how long to wait for a server that is down (default: 900)",
+        help="how long to wait for a server that is down or frozen (default: 900)",
     )
     add_server_arguments(parser)
     add = parser.add_argument_group("defaults for each request").add_argument
@@ -51,7 +68,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    total = sum(1 for _ in read_rows(args.file))
+    total, unsent = 0, dict[str, None]()
+    for row in read_rows(args.file):
+        total += 1
+        unsent |= dict.fromkeys(row.unsent)
+    if unsent:
+        print(f"tutti: copied to the results, and not sent: {quoted(list(unsent), 400)}", file=sys.stderr)
+    progress = answer(args, Source(lambda: read_rows(args.file), total, args.file.parent))
+    print(progress.summary(args.output_dir / RESULTS))
+    return 1 if progress.failed else 0
+
+
+def answer(args: argparse.Namespace, source: Source) -> "_Progress":
+    """Fills --output-dir with a result for each row, on the server that the flags choose."""
     served, compute = read_flags(args, ModelSettings), read_flags(args, ComputeSettings)
     overrides = stage_overrides(args)
     names = (*served, *served.get("family_flags", ()), *compute)
@@ -72,44 +101,46 @@ def run(args: argparse.Namespace) -> int:
         return Supervisor(model, None, ComputeSettings(**compute), overrides)
 
     with (
-        Results(args.output_dir, total) as results,
+        Results(args.output_dir, source.count) as results,
         gateway(args.url, lambda url: not own_flags and serves(url, served.get("model")), own) as url,
     ):
-        progress = asyncio.run(_run(args, served, voice, url, results, total))
+        progress = asyncio.run(_run(args, served, voice, url, results, source))
         results.sort()
-    print(progress.summary(results.path))
-    return 1 if progress.failed else 0
+    return progress
 
 
 async def _run(
-    args: argparse.Namespace, served: Json, voice: str | None, url: str, results: Results, total: int
+    args: argparse.Namespace, served: Json, voice: str | None, url: str, results: Results, source: Source
 ) -> "_Progress":
     async with httpx.AsyncClient(**client_options(url, args.api_key, args.ssl_ca_certs)) as client:
-        model, has_speech = await _served(client, served.get("model"))
+        try:
+            async with asyncio.timeout(args.patience or None):
+                model, has_speech = await _served(client, served.get("model"))
+        except TimeoutError:
+            raise silent_server(args.patience) from None
         names = ("max_tokens", "temperature", "seed", "use_audio_in_video")
         defaults = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
         options = Options(defaults, has_speech and not served.get("text_only"), voice)
-        done = results.resume(
-            read_rows(args.file), lambda row: options.fingerprint(row, model, args.file.parent)
-        )
+        done = results.resume(source.read(), lambda row: options.fingerprint(row, model, source.folder))
         with tqdm(
-            total=total, initial=done, unit="row", mininterval=0.1 if sys.stderr.isatty() else 30
+            total=source.count, initial=done, unit="row", mininterval=0.1 if sys.stderr.isatty() else 30
         ) as bar:
             progress = _Progress(bar, done)
-            job = Job(client, results, options, args.file.parent, model, args.patience)
-            await job.run(read_rows(args.file), args.concurrency, progress.add)
+            job = Job(client, results, options, source.folder, model, args.patience)
+            await job.run(source.read(), args.concurrency, progress.add)
     return progress
 
 
 async def _served(client: httpx.AsyncClient, wanted: str | None) -> tuple[str, bool]:
     """The model's name, and whether the server can speak."""
     with reaching(client.base_url):
-        model = answer_of(await client.get("/v1/models"))["data"][0]["id"]
+        models = [model["id"] for model in answer_of(await client.get("/v1/models"))["data"]]
         health = await client.get("/health")
-    if wanted not in (None, model):
-        raise SetupError(f"The server has {quoted(model, 200)}, not {quoted(wanted, 200)}. Correct --model.")
+    if wanted not in (None, *models):
+        names = ", ".join(quoted(model, 200) for model in models)
+        raise SetupError(f"The server has {names}, not {quoted(wanted, 200)}. Correct --model.")
     try:
-        return model, any(stage["role"] == "code2wav" for stage in health.json()["stages"])
+        return wanted or models[0], any(stage["role"] == "code2wav" for stage in health.json()["stages"])
     except (ValueError, KeyError, TypeError):
         raise SetupError(f"{client.base_url} is not Tutti. Check --url.") from None
 
@@ -129,6 +160,8 @@ class _Progress:
             self._bar.write(harmless(f"line {row.line}: {outcome.message}"), sys.stderr)
             return
         self._answered += 1
+        for warning in row.warnings:
+            self._bar.write(harmless(f"line {row.line}: warning: {warning}"), sys.stderr)
         for stage in outcome["stages"]:
             self._stages[stage["role"]].update(
                 requests=1, tokens=stage["tokens"], time=stage["total_seconds"]

@@ -36,7 +36,7 @@ def test_a_few_control_characters_after_any_byte_order_mark_are_text(tmp_path, e
 def test_each_form_of_line(tmp_path):
     turns = asking("Hi")["messages"]
     lines = [
-        {"messages": turns, "max_tokens": 3, "id": 7, "audio": "clip.wav"},
+        {"messages": turns, "max_tokens": 3, "id": 7},
         turns,
         "Hi",
         {"custom_id": "a", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": turns}},
@@ -45,7 +45,7 @@ def test_each_form_of_line(tmp_path):
     rows = rows_of(tmp_path, "\n".join(map(json.dumps, lines)))
     parts = [{"type": "video", "video": "a.mp4"}, {"type": "text", "text": "Hi"}]
     assert [(row.body, row.extras, row.is_openai) for row in rows] == [
-        ({"messages": turns, "max_tokens": 3}, {"id": 7, "audio": "clip.wav"}, False),
+        ({"messages": turns, "max_tokens": 3}, {"id": 7}, False),
         (asking("Hi"), {}, False),
         (asking("Hi"), {}, False),
         (asking("Hi"), {"custom_id": "a"}, True),
@@ -60,7 +60,8 @@ def test_each_form_of_line(tmp_path):
         (b"{'prompt': 'Hi'}", "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
         (b'{"prompt": "caf\xe9"}', "not UTF-8"),
-        (b'{"question": "Hi"}', "neither"),
+        (b'{"text": "Hi"}', "neither"),
+        (b'{"prompt": "Hi", "image": "a.png", "image": "b.png"}', "'image' twice"),
         (b'[{"prompt": "a"}, {"prompt": "b"}]', "one row a line"),
         (b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "must have the url"),
     ],
@@ -76,7 +77,14 @@ def test_a_bad_line_harms_no_other(tmp_path, line, words):
     ("data", "words"),
     [
         (b"\n \n", "is empty"),
-        (b'[\n {"prompt": "Hi"}\n]', "over lines"),
+        (b'[\n {"prompt": "Hi"},\n]', "not valid JSON.*line 3"),
+        (b'[{"prompt": "a"}, {"prom', "not valid JSON"),
+        (b"[]", "no rows"),
+        (b'```json\n[\n{\n"prompt": "Hi"\n}\n]\n```', "before its JSON"),
+        (b"id,prompt\n", "no rows"),
+        (b"id,sentence\n1,Hi\n", "no column named prompt"),
+        (b'id,prompt\n1,"Hi\n2,Bye\n', "stray quote in the row at line 2"),
+        (b"prompt,image,image\nHi,a.png,b.png\n", "two columns named 'image'"),
         (b"PK\0\0", "not text"),
         (b"\0\0\0\x18ftypmp42", "not text"),
         (b"\0\1\2\xfe" * 9, "not text"),
@@ -90,6 +98,10 @@ def test_a_file_that_has_no_lines(tmp_path, data, words):
 @pytest.mark.parametrize(
     "part",
     [
+        {"type": "video", "path": "my clips/a.mp4", "fps": 1},
+        {"type": "video", "video": {"path": "my clips/a.mp4", "bytes": None}, "fps": 1},
+        {"type": "video", "video": {"path": "gone.mp4", "bytes": "ZmlsbQ=="}, "fps": 1},
+        {"type": "video", "video": {"bytes": list(b"film")}, "fps": 1},
         {"type": "video", "video": "my clips/a.mp4", "fps": 1},
         {"video": "my clips\\a.mp4", "text": None, "fps": 1},
         {"type": "video", "video": "file://FOLDER/my clips/a.mp4", "fps": 1},
@@ -113,7 +125,15 @@ def test_each_way_to_name_a_file(tmp_path, part):
 
 @pytest.mark.parametrize(
     ("place", "words"),
-    [("lost.mp4", "no file"), ("x" * 5000, "no file"), (["a"], "one path"), ("big", "limit")],
+    [
+        ("lost.mp4", "no file"),
+        ("x" * 5000, "no file"),
+        (7, "one path"),
+        (["1.png"], "list of frames"),
+        ({"bytes": "?"}, "as base64"),
+        ({"array": [0.5]}, "sampling_rate"),
+        ("big", "limit"),
+    ],
 )
 def test_a_file_that_cannot_be_sent(tmp_path, place, words):
     with (tmp_path / "big").open("wb") as file:
