@@ -189,7 +189,8 @@ def _assign(slots: list[_Slot], items: list[Item], fillings: dict[_Slot, list[Js
                 )
             # A question may mention one picture twice.
             again = {"type": "text", "text": f"{slot.kind} {slot.number}"}
-            fillings.setdefault(slot, []).append(again if slot in fillings else numbered[slot.number].part)
+            parts = fillings.setdefault(slot, [])
+            parts.append(again if parts else numbered[slot.number].part)
         return [item for item in items if not any(item is numbered[slot.number] for slot in slots)]
     if len(slots) != len(items):
         kind = slots[0].kind
