@@ -12,7 +12,8 @@ from tutti.errors import OverloadedError
 from tutti.settings import GatewaySettings
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.routing.stages import Stages
+from tutti_gateway.routing.model import Model
+from tutti_gateway.routing.models import Models
 
 # The limit for the bodies of all open requests together. A small body is never refused.
 MAX_HELD_BYTES = 2 << 30
@@ -27,12 +28,23 @@ _UPLOAD_RETRY_SECONDS = 5
 
 
 class Admission:
-    def __init__(self, settings: GatewaySettings, stages: Stages, metrics: Metrics) -> None:
-        self._settings, self._stages = settings, stages
+    """Each model has its own queue, so that a busy one delays no other."""
+
+    def __init__(self, settings: GatewaySettings, models: Models, metrics: Metrics) -> None:
+        self._settings, self._models, self._metrics = settings, models, metrics
         self._held_bytes = 0
-        # A picture takes far longer than a reply and runs on another stage, so it has its own queue.
-        self.replies = Queue("replies", settings, metrics, functools.partial(self._slots, "thinker"))
-        self.pictures = Queue("pictures", settings, metrics, functools.partial(self._slots, "diffusion"))
+        self._queues: dict[str, Queue] = {}
+        # Those of the first model that replies, and of the first that draws.
+        self.replies, self.pictures = self._queue("replies"), self._queue("pictures")
+
+    def queue(self, model: Model) -> "Queue":
+        return self._queue(self._queue_name(model))
+
+    def check_room(self, draws: bool) -> None:
+        """Refuses a request that no model has room for, before its body is parsed to learn which it names."""
+        models = [model for model in self._models.all if (model.task == "images") == draws]
+        if models and all(self.queue(model).is_full for model in models):
+            raise self.queue(models[0]).full_error()
 
     @contextlib.contextmanager
     def receiving(self) -> Iterator[Callable[[int], None]]:
@@ -55,9 +67,21 @@ class Admission:
         finally:
             self._held_bytes -= received
 
-    def _slots(self, role: str) -> int:
-        serving = (x for x in self._stages.replicas if x.role == role and not x.problem)
-        sequences = sum(replica.info.max_num_seqs for replica in serving)
+    def _queue(self, name: str) -> "Queue":
+        if name not in self._queues:
+            slots = functools.partial(self._slots, name)
+            self._queues[name] = Queue(name, self._settings, self._metrics, slots)
+        return self._queues[name]
+
+    def _queue_name(self, model: Model) -> str:
+        draws = model.task == "images"
+        first = next(other for other in self._models.all if (other.task == "images") == draws)
+        return ("pictures" if draws else "replies") + ("" if model.name == first.name else f":{model.name}")
+
+    def _slots(self, name: str) -> int:
+        model = next((model for model in self._models.all if self._queue_name(model) == name), None)
+        replicas = model.stages[model.roles[0]].replicas if model else ()
+        sequences = sum(replica.info.max_num_seqs for replica in replicas if not replica.problem)
         return self._settings.max_concurrent_requests or max(_SLOTS_PER_SEQUENCE * sequences, _MIN_SLOTS)
 
 
@@ -77,20 +101,29 @@ class Queue:
         # A moving average, from which Retry-After is estimated.
         self._mean_hold_seconds = 1.0
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.waiting) >= self._settings.max_queued_requests and self.running >= self._slots()
+
+    def full_error(self) -> OverloadedError:
+        limit = self._settings.max_queued_requests
+        return self._refusal("full", f"its queue of {limit} is full (--max-queued-requests)")
+
     @contextlib.asynccontextmanager
     async def slot(self, call: Call) -> AsyncIterator[None]:
         """Wraps the part of a request that runs on the stages."""
+        if self.is_full:
+            raise self.full_error()
         turn = asyncio.Event()
         self.waiting.append(turn)
         try:
             self._admit_waiting()
             if not turn.is_set():
                 await self._wait(turn, call)
-            began, call.is_admitted = time.monotonic(), True
+            began = time.monotonic()
             yield
             self._mean_hold_seconds += (time.monotonic() - began - self._mean_hold_seconds) / 8
         finally:
-            call.is_admitted = False
             # It may have been given a slot just as it was cancelled.
             if turn.is_set():
                 self.running -= 1
@@ -105,9 +138,7 @@ class Queue:
             self.waiting.popleft().set()
 
     async def _wait(self, turn: asyncio.Event, call: Call) -> None:
-        limit, seconds = self._settings.max_queued_requests, self._settings.max_queue_seconds
-        if len(self.waiting) > limit:
-            raise self._refusal("full", f"its queue of {limit} is full (--max-queued-requests)")
+        seconds = self._settings.max_queue_seconds
         began = time.monotonic()
         try:
             async with asyncio.timeout(seconds):
@@ -120,9 +151,9 @@ class Queue:
 
     def _refusal(self, reason: str, cause: str) -> OverloadedError:
         self._metrics.admission_refused.labels(self._name, reason).inc()
-        slots = self._slots()
-        seconds = min(math.ceil(self._mean_hold_seconds * len(self.waiting) / slots), _MAX_RETRY_SECONDS)
+        slots, ahead = self._slots(), len(self.waiting) + (reason == "full")
+        seconds = min(math.ceil(self._mean_hold_seconds * ahead / slots), _MAX_RETRY_SECONDS)
         return OverloadedError(
-            f"The server runs its limit of {slots} requests, and {cause}. Try again in {seconds or 1} s.",
+            f"The model runs its limit of {slots} requests, and {cause}. Try again in {seconds or 1} s.",
             retry_after=seconds or 1,
         )

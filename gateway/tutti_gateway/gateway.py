@@ -5,13 +5,14 @@ before the first event. Leaving the block cancels the stages.
 """
 
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Sequence
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 from tutti import pieces, sampling
 from tutti.errors import InvalidRequestError, UnavailableError
 from tutti.seeds import new_seed, seed_of
-from tutti.settings import GatewaySettings
+from tutti.settings import DEFAULT_MODEL, GatewaySettings
 from tutti.shutdown import DRAINING, Shutdown
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.gateway_pb2 import (
@@ -29,7 +30,6 @@ from tutti.v1.prompt_pb2 import Recording
 from tutti.v1.stage_pb2 import (
     MODALITY_AUDIO,
     MODALITY_CODES,
-    MODALITY_IMAGE,
     MODALITY_TEXT,
     Modality,
     Sampling,
@@ -46,6 +46,8 @@ from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.relay import Relay
 from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.cache_affinity import cache_keys
+from tutti_gateway.routing.model import ROLES_FOR, Model
+from tutti_gateway.routing.models import Models
 from tutti_gateway.routing.pool import Resolver, look_up
 from tutti_gateway.routing.replica import Replica
 from tutti_gateway.routing.stages import Stages
@@ -54,15 +56,6 @@ T = TypeVar("T")
 Operation = contextlib.AbstractAsyncContextManager[AsyncGenerator[T, None]]
 
 SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
-# Clients written for OpenAI have these names built in.
-_OPENAI_SPEECH_MODELS = ("tts-1", "tts-1-hd", "gpt-4o-mini-tts")
-_OPENAI_ASR_MODEL = "whisper-1"
-
-_ROLES_FOR = {
-    MODALITY_TEXT: ("thinker",),
-    MODALITY_CODES: ("thinker", "talker"),
-    MODALITY_AUDIO: ("thinker", "talker", "code2wav"),
-}
 
 
 class Gateway:
@@ -70,9 +63,10 @@ class Gateway:
         self.settings = settings
         self._fetcher = Fetcher(settings)
         self.stages = Stages(settings, resolve)
-        self.metrics = Metrics(self.stages)
+        self.models = Models(self.stages, settings.required_models)
+        self.metrics = Metrics(self.stages, self.models)
         self.shutdown = Shutdown()
-        self.admission = Admission(settings, self.stages, self.metrics)
+        self.admission = Admission(settings, self.models, self.metrics)
         self.audio_by_default = "audio" in settings.default_modalities
 
     @contextlib.contextmanager
@@ -84,52 +78,51 @@ class Gateway:
             with self.shutdown.holding():
                 yield
 
-    def admit(self, call: Call, draws: bool) -> contextlib.AbstractAsyncContextManager[None]:
-        """Waits for a slot and holds it. Every operation does this by itself.
-
-        A caller enters it first only to delay its own work, such as parsing, until the wait is over.
-        """
-        queue = self.admission.pictures if draws else self.admission.replies
-        return contextlib.nullcontext() if call.is_admitted else queue.slot(call)
-
     def chat(self, start: ChatStart, call: Call) -> Operation[ChatResponse]:
-        return self._run(self._chat(start, call), call)
+        """Once it has begun, `start.model` is the name that the reply should give."""
+        events = functools.partial(self._chat, start, call)
+        return self._run(lambda: self.models.find(start.model, "chat").for_prompt(start.prompt), events, call)
 
     def speak(self, request: SpeakRequest, call: Call) -> Operation[SpeakResponse]:
-        return self._run(self._speak(request, call), call)
+        events = functools.partial(self._speak, request, call)
+        return self._run(lambda: self.models.find(request.model, "speech"), events, call)
 
     def transcribe(self, recording: Recording, call: Call, model: str = "") -> Operation[TranscribeResponse]:
-        return self._run(self._transcribe(recording, call, model), call)
+        events = functools.partial(self._transcribe, recording, call)
+        return self._run(lambda: self.models.find(model or recording.model, "transcription"), events, call)
 
     def draw(self, request: GatewayServiceDrawRequest, call: Call) -> Operation[GatewayServiceDrawResponse]:
-        return self._run(images.draw(self.stages, self.metrics, request, call), call, draws=True)
+        events = functools.partial(images.draw, self.stages, self.metrics, request, call)
+        return self._run(lambda: self.models.find(request.model, "images"), events, call, draws=True)
 
     async def describe(self) -> GatewayServiceDescribeResponse:
         await self.stages.refresh()
-        return GatewayServiceDescribeResponse(
-            model=self.stages.known(self.stages.roles[0]).model,
-            outputs=[
-                output
-                for output, roles in {**_ROLES_FOR, MODALITY_IMAGE: ("diffusion",)}.items()
-                if roles[-1] in self.stages.roles and not self.stages.problem(roles)
-            ],
-            stages=self.stages.statuses(),
-        )
+        return self.models.describe()
 
     @contextlib.asynccontextmanager
     async def _run(
-        self, events: AsyncGenerator[T, None], call: Call, draws: bool = False
+        self,
+        find_model: Callable[[], Model],
+        run: Callable[[Model], AsyncGenerator[T, None]],
+        call: Call,
+        draws: bool = False,
     ) -> AsyncIterator[AsyncGenerator[T, None]]:
-        async with self.admit(call, draws), contextlib.aclosing(events):
+        self.admission.check_room(draws)
+        model = find_model()
+        if model.name:
+            call.log_fields["model"] = model.name
+        # The replicas may change during the wait, so the model is looked up again.
+        async with self.admission.queue(model).slot(call), contextlib.aclosing(run(find_model())) as events:
             yield events
 
-    async def _chat(self, start: ChatStart, call: Call) -> AsyncGenerator[ChatResponse, None]:
+    async def _chat(self, start: ChatStart, call: Call, model: Model) -> AsyncGenerator[ChatResponse, None]:
         outputs = start.modalities or [MODALITY_AUDIO if self.audio_by_default else MODALITY_TEXT]
-        roles = self._roles_for(outputs)
+        start.model = self.models.find(start.model, "chat").name
         call.cache_keys = cache_keys(start.prompt)
-        chain = self.stages.choose(roles, call.cache_keys)
-        validation.check_model(start.model, chain[0].info.model)
-        validation.check_prompt(start.prompt, chain[0].info)
+        chain = model.choose(self._roles_for(model, outputs), call.cache_keys)
+        validation.check_prompt(start.prompt)
+        for media in pieces.media_of(start.prompt):
+            validation.check_input(media.modality, model, self.models, "messages")
         seed = seed_of(start.sampling)
         think = ThinkStart(
             sampling=_seeded(start.sampling, seed, "thinker"), resume_token_ids=start.resume_token_ids
@@ -152,18 +145,15 @@ class Gateway:
             async for event in relay.events():
                 yield event
 
-    async def _speak(self, request: SpeakRequest, call: Call) -> AsyncGenerator[SpeakResponse, None]:
-        roles = self._roles_for([MODALITY_AUDIO])
-        chain = self.stages.choose(roles[1:])
+    async def _speak(
+        self, request: SpeakRequest, call: Call, model: Model
+    ) -> AsyncGenerator[SpeakResponse, None]:
+        chain = model.choose(["talker", "code2wav"])
         talker = chain[0].info
-        served = self.stages.known("thinker").model or talker.model
-        validation.check_model(
-            request.model, served, (talker.model, talker.tts_model, *_OPENAI_SPEECH_MODELS)
-        )
         validation.check_speech_text(request.text)
         # A talker that reads hidden states needs the thinker, which is teacher-forced with the text.
         if talker.takes:
-            chain = self.stages.choose(roles)
+            chain = model.choose(model.roles)
         seed = seed_of(request.speech.talker_sampling)
         unspeakable = None
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
@@ -182,17 +172,9 @@ class Gateway:
                     yield SpeakResponse(**{kind: getattr(event, kind)})
 
     async def _transcribe(
-        self, recording: Recording, call: Call, model: str
+        self, recording: Recording, call: Call, model: Model
     ) -> AsyncGenerator[TranscribeResponse, None]:
-        (thinker,) = self.stages.choose(["thinker"])
-        info = thinker.info
-        validation.check_model(model, info.model, (info.asr_model, _OPENAI_ASR_MODEL))
-        if MODALITY_AUDIO not in info.inputs:
-            raise InvalidRequestError(
-                f"The model {info.model} cannot hear. Start it with --asr-model, or serve one that can.",
-                param="model",
-                code="unsupported_modality",
-            )
+        (thinker,) = model.choose(["thinker"])
         recording.media.modality = MODALITY_AUDIO
         if not recording.HasField("seed"):
             recording.seed = new_seed()
@@ -205,19 +187,15 @@ class Gateway:
             stage.finish(response.done.stage)
         yield TranscribeResponse(done=response.done)
 
-    def _roles_for(self, outputs: Collection[Modality.ValueType]) -> tuple[str, ...]:
-        if not set(outputs) <= set(_ROLES_FOR):
+    def _roles_for(self, model: Model, outputs: Collection[Modality.ValueType]) -> tuple[str, ...]:
+        if not set(outputs) <= {MODALITY_TEXT, MODALITY_AUDIO, MODALITY_CODES}:
             raise InvalidRequestError("modalities may hold only TEXT, AUDIO and CODES.", param="modalities")
-        roles = max((_ROLES_FOR[output] for output in outputs), key=len)
-        if "thinker" not in self.stages.roles:
+        roles = max((ROLES_FOR[output] for output in outputs), key=len)
+        if missing := [role for role in roles if role not in model.roles]:
+            remedy = self.models.remedy(lambda other: set(roles) <= set(other.roles), DEFAULT_MODEL)
             raise InvalidRequestError(
-                "This server only draws, since it has no thinker stage. Ask for a picture.",
-                code="unsupported_modality",
-            )
-        if missing := [role for role in roles if role not in self.stages.roles]:
-            raise InvalidRequestError(
-                f"This server cannot give audio, since it has no {' or '.join(missing)} stage. "
-                "Ask for text only, or serve a model that speaks.",
+                f"The model {model.name or 'here'} cannot give audio, since it has no "
+                f"{' or '.join(missing)} stage. {remedy} Or ask for text only.",
                 param="modalities",
                 code="unsupported_modality",
             )

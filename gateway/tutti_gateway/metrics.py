@@ -1,17 +1,20 @@
-"""The gateway's Prometheus metrics. Every label has a few fixed values, or is a replica's address."""
+"""The gateway's Prometheus metrics. Every label has a few fixed values, or names a replica or a model."""
 
 import contextlib
 import functools
 import time
 from collections.abc import Iterator
 
-from prometheus_client import Summary
+from prometheus_client import Metric, Summary
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 from tutti import logs
 from tutti.errors import CAUSES, OUTCOMES, TuttiError, cause_of, outcome_of
 from tutti.metrics import LoadCollector, Reading, Registry, StageTimes
 from tutti.v1.gateway_pb2 import HopReport
 from tutti_gateway.pipeline.call import Call
+from tutti_gateway.routing.models import Models
 from tutti_gateway.routing.replica import STATES
 from tutti_gateway.routing.stages import Stages
 
@@ -23,9 +26,10 @@ _FACTORS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 5, 10)
 
 
 class Metrics:
-    def __init__(self, stages: Stages) -> None:
+    def __init__(self, stages: Stages, models: Models) -> None:
         self.registry = Registry()
         self._stages = stages
+        self._declare_models(self.registry, models)
         self._declare_requests(self.registry)
         self._declare_admission(self.registry)
         self._declare_replies(self.registry)
@@ -44,6 +48,16 @@ class Metrics:
         sources = ("gateway", *self._stages.roles)
         self._errors = add.counter("errors_total", "Failures and refusals.", stage=sources, cause=CAUSES)
         self.retries = add.counter("retries_total", "Calls moved to another replica.", stage=sources[1:])
+
+    def _declare_models(self, add: Registry, models: Models) -> None:
+        self._model_requests = add.counter(
+            "model_requests_total", "A model's requests.", model=(), outcome=()
+        )
+        self._model_seconds = add.histogram("model_request_seconds", "Arrival to a good end.", "model")
+        self._model_first_token = add.histogram(
+            "model_time_to_first_token_seconds", "Arrival to first token.", "model"
+        )
+        add.register(_ModelCollector(models))
 
     def _declare_admission(self, add: Registry) -> None:
         self.admission_slots = add.gauge("admission_places", "Requests that may run at once.", "queue")
@@ -79,9 +93,9 @@ class Metrics:
             "transfer_seconds", "From holding a message to having passed it on.", "hop", buckets=_HOP_SECONDS
         )
         replicas = add.gauge("stage_replicas", "A stage's replicas.", "stage", "state")
-        for role in self._stages.roles:
+        for flag in self._stages.pools:
             for state in STATES:
-                replicas.labels(role, state).set_function(functools.partial(self._count, role, state))
+                replicas.labels(flag, state).set_function(functools.partial(self._count, flag, state))
         add.register(LoadCollector("stage", self._readings))
 
     @contextlib.contextmanager
@@ -102,6 +116,12 @@ class Metrics:
             self._requests.labels(api, route, outcome_of(error)).inc()
             if error is None:
                 self._seconds.labels(route).observe(seconds)
+        if model := call.log_fields.get("model"):
+            self._model_requests.labels(model, outcome_of(error)).inc()
+            if error is None:
+                self._model_seconds.labels(model).observe(seconds)
+            if "first_text_seconds" in call.log_fields:
+                self._model_first_token.labels(model).observe(call.log_fields["first_text_seconds"])
         if cause := cause_of(error):
             self._errors.labels((isinstance(error, TuttiError) and error.stage) or "gateway", cause).inc()
         if api == "rest" and isinstance(error, TuttiError):
@@ -110,15 +130,34 @@ class Metrics:
         fields = {"door": api, "route": route, "seconds": seconds, **call.log_fields, "stages": stages}
         logs.request(call.id, error, fields)
 
-    def _count(self, role: str, state: str) -> int:
-        return sum((replica.role, replica.state) == (role, state) for replica in self._stages.replicas)
+    def _count(self, flag: str, state: str) -> int:
+        return sum(replica.state == state for replica in self._stages.pools[flag].replicas)
 
     def _readings(self) -> list[Reading]:
         return [
-            Reading({"stage": replica.role, "replica": replica.address}, replica.info, replica.load)
-            for replica in self._stages.replicas
+            Reading({"stage": flag, "replica": replica.address}, replica.info, replica.load)
+            for flag, pool in self._stages.pools.items()
+            for replica in pool.replicas
             if replica.load
         ]
+
+
+class _ModelCollector(Collector):
+    """Read at each scrape, so that a model's series end when it is no longer served."""
+
+    def __init__(self, models: Models) -> None:
+        self._models = models
+
+    def collect(self) -> Iterator[Metric]:
+        serving = GaugeMetricFamily("tutti_model_serving", "1 if all its stages serve.", labels=["model"])
+        replicas = GaugeMetricFamily(
+            "tutti_model_replica", "1 for each replica that a model uses.", labels=["model", "replica"]
+        )
+        for model in (model for model in self._models.all if model.name):
+            serving.add_metric([model.name], not model.problem())
+            for replica in (x for stage in model.stages.values() for x in stage.replicas if x.info.role):
+                replicas.add_metric([model.name, replica.address], 1)
+        yield from (serving, replicas)
 
 
 class Hop:

@@ -17,7 +17,7 @@ from tutti_gateway.api.grpc import SERVICE_NAME, GatewayService
 from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES, RealtimeMiddleware
 from tutti_gateway.api.rest.app import build_app
 from tutti_gateway.gateway import SHUTTING_DOWN, Gateway
-from tutti_gateway.routing.stages import Stages
+from tutti_gateway.routing.models import Models
 from tutti_gateway.security.connections import HttpConnection, WebSocketConnection, drop_stalled
 from tutti_gateway.security.tls import load_tls
 
@@ -61,7 +61,7 @@ async def serve(gateway: Gateway) -> None:
         await stack.enter_async_context(stages.watching())
         await grpc_server.start()
         async with asyncio.TaskGroup() as group:
-            reporter = group.create_task(_report_health(stages, grpc_server))
+            reporter = group.create_task(_report_health(gateway.models, grpc_server))
             serving = group.create_task(http_server.serve([listener]))
             _announce(settings, grpc_server.address)
 
@@ -92,9 +92,9 @@ def _grpc_port(settings: GatewaySettings) -> int:
         return 0
 
 
-async def _report_health(stages: Stages, server: rpc.Server) -> None:
+async def _report_health(models: Models, server: rpc.Server) -> None:
     while True:
-        await server.set_serving(not stages.problem(stages.required))
+        await server.set_serving(not models.problem())
         await asyncio.sleep(_HEALTH_SECONDS)
 
 

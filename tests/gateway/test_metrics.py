@@ -139,6 +139,7 @@ async def test_each_replicas_load_and_state():
     states = ("serving", "loading", "draining", "down")
     assert nonzero(metrics, "tutti_stage_replicas") == {("thinker", state): 1 for state in states}
     assert {k[0].removeprefix("tutti_stage_"): v for k, v in metrics.items() if busy.address in k} == {
+        "tutti_model_replica": 1,
         "requests_open": 9,
         "requests_running": 4,
         "requests_waiting": 5,

@@ -3,7 +3,6 @@
 import argparse
 
 from tutti import plugins
-from tutti.errors import SetupError
 from tutti.flags import add_flags, read_flags
 from tutti.lifeline import follow_supervisor
 from tutti.settings import GatewaySettings
@@ -16,7 +15,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     follow_supervisor()
     settings = GatewaySettings(**read_flags(args, GatewaySettings))
-    if not settings.thinker and not settings.diffusion:
-        raise SetupError("The gateway needs a thinker. Give --thinker HOST:PORT, or run `tutti serve`.")
     plugins.load("servers", "gateway", "server")(settings)
     return 0

@@ -13,7 +13,6 @@ class Call:
     def __init__(self, client_id: str = "", seconds: float | None = None) -> None:
         self.id = rpc.request_id(client_id)
         self.cache_keys = CacheKeys()
-        self.is_admitted = False
         # Set if the request failed or was cancelled.
         self.error: BaseException | None = None
         # Never put the user's text in these.

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from tutti import tensors
-from tutti.errors import InvalidRequestError
 from tutti.seeds import new_seed
 from tutti.v1.diffusion_pb2 import DrawRequest, DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, GatewayServiceDrawResponse, PictureFile
@@ -14,26 +13,17 @@ from tutti_gateway.media.image_encoder import check_format, picture_file
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.stage_call import StageCall
-from tutti_gateway.pipeline.validation import check_model
+from tutti_gateway.routing.model import Model
 from tutti_gateway.routing.stages import Stages
 
 Event = GatewayServiceDrawResponse
 
-# Clients written for OpenAI have these names built in.
-_OPENAI_MODELS = ("dall-e-2", "dall-e-3", "gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5")
-
 
 async def draw(
-    stages: Stages, metrics: Metrics, request: GatewayServiceDrawRequest, call: Call
+    stages: Stages, metrics: Metrics, request: GatewayServiceDrawRequest, call: Call, served: Model
 ) -> AsyncGenerator[Event, None]:
-    if "diffusion" not in stages.roles:
-        raise InvalidRequestError(
-            "This server cannot draw, since it has no diffusion stage. Start it with --image-model.",
-            code="unsupported_modality",
-        )
-    (replica,) = stages.choose(["diffusion"])
+    (replica,) = served.choose(["diffusion"])
     model = replica.info.model
-    check_model(request.model, model, (stages.known("thinker").model, *_OPENAI_MODELS))
     kind, quality = request.format or "png", request.quality if request.HasField("quality") else None
     check_format(kind, quality)
     start = DrawStart(seed=new_seed())

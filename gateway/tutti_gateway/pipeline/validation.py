@@ -1,14 +1,15 @@
 """Request checks that all APIs share. They run before the request is sent to a stage."""
 
-from collections.abc import Iterable
-
 from google.protobuf.message import Message
 
-from tutti.errors import InvalidRequestError, NotFoundError, quoted
+from tutti.errors import InvalidRequestError
 from tutti.pieces import media_of
+from tutti.settings import DEFAULT_MODEL
 from tutti.v1 import stage_pb2
 from tutti.v1.prompt_pb2 import Prompt
-from tutti.v1.stage_pb2 import StageInfo
+from tutti.v1.stage_pb2 import Modality
+from tutti_gateway.routing.model import Model
+from tutti_gateway.routing.models import Models
 
 MAX_SPEECH_CHARACTERS = 100_000
 _MAX_MESSAGE_BYTES = 4 << 20
@@ -20,29 +21,26 @@ _MEDIA_NAMES = {
 }
 
 
-def check_model(asked: str, served: str, aliases: Iterable[str] = ()) -> None:
-    if asked not in ("", served, *aliases):
-        raise NotFoundError(
-            f"The model {quoted(asked)} is not served here. Ask for {served!r}, or leave `model` out.",
-            param="model",
-            code="model_not_found",
-        )
-
-
-def check_prompt(prompt: Prompt, thinker: StageInfo) -> None:
+def check_prompt(prompt: Prompt) -> None:
     parts = (part for message in prompt.messages for part in message.parts)
     if not prompt.token_ids and not any(part.text.strip() or part.HasField("media") for part in parts):
         raise InvalidRequestError("messages is empty. Send a message with some content.", param="messages")
     for media in media_of(prompt):
         if media.modality not in _MEDIA_NAMES:
             raise InvalidRequestError("Set each file's modality to AUDIO, IMAGE or VIDEO.", param="messages")
-        if media.modality not in thinker.inputs:
-            raise InvalidRequestError(
-                f"The model {thinker.model} cannot take {_MEDIA_NAMES[media.modality]} as input. "
-                "Leave it out, or serve a model that can.",
-                param="messages",
-                code="unsupported_modality",
-            )
+
+
+def check_input(modality: Modality.ValueType, model: Model, models: Models, param: str) -> None:
+    if modality in model.inputs:
+        return
+    remedy = models.remedy(lambda other: other.task == "chat" and modality in other.inputs, DEFAULT_MODEL)
+    if modality != stage_pb2.MODALITY_AUDIO and (wanted := model.info.vision_model) and not model.vision:
+        remedy = f"Start {wanted} with `tutti stage vision`, and give the gateway its address as --vision."
+    raise InvalidRequestError(
+        f"The model {model.name} cannot take {_MEDIA_NAMES[modality]} as input. {remedy}",
+        param=param,
+        code="unsupported_modality",
+    )
 
 
 def check_start_size(start: Message) -> None:

@@ -20,12 +20,17 @@ def incompatibility(sender: StageInfo, receiver: StageInfo) -> str:
 
 def can_replace(old: StageInfo, new: StageInfo) -> bool:
     """Whether a call that was made for `old` means the same to `new`. Their devices may differ."""
+    return old.model == new.model and _signature(old) == _signature(new)
 
-    def signature(info: StageInfo) -> list[object]:
-        tensors = [list(map(_described, specs)) for specs in (info.takes, info.gives)]
-        return [info.model, tensors, set(info.voices), list(info.lead_token_ids)]
 
-    return signature(old) == signature(new)
+def is_alike(one: StageInfo, other: StageInfo) -> bool:
+    """Whether two stages run the same text-to-speech model, whichever models they were started for."""
+    return one.tts_model == other.tts_model != "" and _signature(one) == _signature(other)
+
+
+def _signature(info: StageInfo) -> list[object]:
+    tensors = [list(map(_described, specs)) for specs in (info.takes, info.gives)]
+    return [tensors, set(info.voices), list(info.lead_token_ids)]
 
 
 def _described(spec: TensorSpec) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import logging
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -40,8 +40,9 @@ class Pool:
         self._names = [address for address in addresses if not _is_numeric(address)]
         # What each configured address currently resolves to.
         self._found = {address: [] if address in self._names else [address] for address in addresses}
-        self._replicas = {address: Replica(role, address, address, tls) for address in self._listed()}
-        self._last_info = StageInfo()
+        self._replicas = {address: Replica(role, address, address, tls) for address in self.listed()}
+        # For each configured address, what its replicas said before DNS last changed.
+        self._last_infos: dict[str, list[StageInfo]] = {}
         # Its own threads, so that a slow name server delays neither audio encoding nor another role.
         self._threads = ThreadPoolExecutor(len(self._names) or 1, "look-up")
 
@@ -53,14 +54,25 @@ class Pool:
     def unresolved(self) -> list[str]:
         return [name for name in self._names if not self._found[name]]
 
-    def known(self) -> StageInfo:
-        """The latest info from a replica, even if all are down now."""
-        replicas = sorted(self.replicas, key=lambda replica: bool(replica.problem))
-        return next((replica.info for replica in replicas if replica.info.role), self._last_info)
+    def has_unanswered(self) -> bool:
+        """Whether some address may yet turn out to serve a model that is not known."""
+        return bool(self.unresolved()) or not all(replica.info.role for replica in self.replicas)
 
-    def ranked(self, keys: CacheKeys) -> list[Replica]:
+    def infos(self) -> list[StageInfo]:
+        """The latest info for each model name, even if it is down now, in the order of the addresses."""
+        infos: dict[str, StageInfo] = {}
+        for info in (info for address in self._found for info in self._infos_at(address)):
+            infos.setdefault(info.model, info)
+        serving = {x.info.model: x.info for x in reversed(self.replicas) if not x.problem}
+        return [serving.get(name, info) for name, info in infos.items()]
+
+    def listed(self) -> list[str]:
+        """The addresses that may get new requests."""
+        return list(dict.fromkeys(address for found in self._found.values() for address in found))
+
+    def ranked(self, keys: CacheKeys, among: Collection[Replica]) -> list[Replica]:
         """Best cache affinity first, unless much busier. Then the least busy, and round robin on a tie."""
-        listed = [self._replicas[address] for address in self._listed()]
+        listed = [replica for address in self.listed() if (replica := self._replicas[address]) in among]
         least = min((replica.request_count for replica in listed if not replica.problem), default=0)
         most = least + max(_MUCH_BUSIER, least * _MUCH_BUSIER_SHARE)
 
@@ -84,8 +96,12 @@ class Pool:
         for replica in self.replicas:
             await replica.close()
 
-    def _listed(self) -> list[str]:
-        return list(dict.fromkeys(address for found in self._found.values() for address in found))
+    def _infos_at(self, address: str) -> list[StageInfo]:
+        """Those that serve come first, so that a rolling update to another model moves the default to it."""
+        replicas = [self._replicas[found] for found in self._found[address]]
+        replicas.sort(key=lambda replica: (bool(replica.problem), replica.info.model))
+        infos = [replica.info for replica in replicas if replica.info.role]
+        return infos or self._last_infos.get(address, [])
 
     async def _look_up(self, name: str) -> None:
         host, _, port = name.rpartition(":")
@@ -97,15 +113,15 @@ class Pool:
             found = [address for address in self._found[name] if not self._replicas[address].problem]
         if found != self._found[name]:
             logger.info("the %s's name %s stands for %s", self.role, name, ", ".join(found) or "nothing")
+        self._last_infos[name] = self._infos_at(name)
         self._found[name] = found
         for address in found:
             if address not in self._replicas:
                 self._replicas[address] = Replica(self.role, address, name, self._tls)
 
     async def _drop_unlisted(self) -> None:
-        self._last_info = self.known()
         for replica in self.replicas:
-            if replica.address not in self._listed() and not replica.open_requests:
+            if replica.address not in self.listed() and not replica.open_requests:
                 await self._replicas.pop(replica.address).close()
 
 

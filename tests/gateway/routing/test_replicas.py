@@ -125,7 +125,7 @@ async def test_replicas_follow_their_dns_records(monkeypatch):
 
         # Kubernetes removes a pod's record as soon as the pod begins to drain.
         assert await publish("127.0.0.3") == [first.address, second.address]
-        await until(lambda: not apis.gateway.stages.problem(["thinker"]))
+        await until(lambda: not apis.gateway.models.problem())
         assert (await apis.chat(QUESTION)).status_code == 200
         release.set()
         assert (await held).status_code == 200

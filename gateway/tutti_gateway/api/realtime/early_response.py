@@ -58,6 +58,8 @@ class EarlyResponse:
         """False if it should be tried with less history."""
         may_shorten = self.options.truncation == "auto" and len(_without_oldest(self.kept)) < len(self.kept)
         start = self.options.chat_start(await messages_of(self.kept))
+        start.model = self._tasks.model_name
+        context = self._tasks.model.for_prompt(start.prompt).info.max_model_len
         async with self._tasks.gateway.chat(start, call) as events:
             try:
                 first = await anext(events)
@@ -65,15 +67,14 @@ class EarlyResponse:
                 if may_shorten and error.code in _DOES_NOT_FIT:
                     return False
                 raise
-            if may_shorten and self._leaves_too_little_context(first.accepted.prompt_tokens):
+            if may_shorten and self._leaves_too_little_context(first.accepted.prompt_tokens, context):
                 return False
             await self._events.put(first, first.ByteSize())
             async for event in events:
                 await self._events.put(event, event.ByteSize())
         return True
 
-    def _leaves_too_little_context(self, prompt_tokens: int) -> bool:
-        context = self._tasks.gateway.stages.known("thinker").max_model_len
+    def _leaves_too_little_context(self, prompt_tokens: int, context: int) -> bool:
         wanted = min(context // 4, self.options.max_tokens or _REPLY_TOKENS)
         return 0 < context < prompt_tokens + wanted
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError
-from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt, ToolCall
+from tutti.v1.prompt_pb2 import Media, Message, Part, ToolCall
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, Modality
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
@@ -94,11 +94,7 @@ async def _part(part: Content, is_last: bool) -> Part:
 
 
 def check_modality(modality: Modality.ValueType, tasks: SessionTasks, param: str) -> None:
-    prompt = Prompt(messages=[Message(parts=[Part(media=Media(modality=modality))])])
-    try:
-        validation.check_prompt(prompt, tasks.gateway.stages.known("thinker"))
-    except InvalidRequestError as error:
-        raise InvalidRequestError(error.message, param=param, code=error.code) from None
+    validation.check_input(modality, tasks.model, tasks.gateway.models, param)
 
 
 def read_item(given: realtime.NewItem, path: str, settings: realtime.AudioInput, tasks: SessionTasks) -> Item:

@@ -10,11 +10,12 @@ from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
 from tutti.v1.prompt_pb2 import Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
 from tutti_gateway.api.encoding import Json
+from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas.common import tools_for_prompt
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.realtime import ReplyConfig, SessionConfig
-from tutti_gateway.pipeline import validation
-from tutti_gateway.routing.stages import Stages
+from tutti_gateway.routing.model import Model
+from tutti_gateway.routing.models import Models
 from tutti_gateway.voices import named_voice
 
 # Clients written for OpenAI have these names built in.
@@ -58,30 +59,43 @@ class Options(SessionConfig):
         return {**shown, "output_modalities": ["audio" if self.speaks else "text"]}
 
 
-def default_options(stages: Stages) -> Options:
+def default_options(model: Model) -> Options:
     """A thinker that uses an ASR model makes a transcript anyway, so the client gets it by default."""
-    asr_model = stages.known("thinker").asr_model
+    asr_model = model.known("thinker").asr_model
     audio = {"input": {"transcription": {"model": asr_model} if asr_model else None}}
-    voice = next(iter(stages.known("talker").voices), None)
-    modalities = ["audio" if "code2wav" in stages.roles else "text"]
+    voice = next(iter(model.known("talker").voices), None)
+    modalities = ["audio" if "code2wav" in model.roles else "text"]
     return Options.model_validate({"output_modalities": modalities, "audio": audio, "default_voice": voice})
 
 
-def check_model(asked: str, stages: Stages) -> None:
-    thinker = stages.known("thinker")
-    if not _OPENAI_MODELS.fullmatch(asked):
-        validation.check_model(asked, thinker.model, (thinker.asr_model,))
+def served_name(asked: str, models: Models) -> str:
+    """One of OpenAI's names means the default, which is "". So does the name of the default's ASR model."""
+    return "" if _is_generic(asked, models.all[0], models) else asked
 
 
-def check_update(update: ReplyConfig, path: str, stages: Stages, voice_map: Sequence[str]) -> None:
+def transcriber_name(asked: str, tasks: SessionTasks) -> str:
+    """The session's own model transcribes, unless the client names another."""
+    return tasks.model.name if _is_generic(asked, tasks.model, tasks.gateway.models) else asked
+
+
+def _is_generic(asked: str, model: Model, models: Models) -> bool:
+    is_served = any(asked in other.names for other in models.all)
+    return not is_served and (asked in ("", model.info.asr_model) or bool(_OPENAI_MODELS.fullmatch(asked)))
+
+
+def check_update(update: ReplyConfig, path: str, tasks: SessionTasks) -> None:
+    model, models = tasks.model, tasks.gateway.models
     if isinstance(update, SessionConfig):
-        check_model(update.model, stages)
-        if transcription := update.audio.input.transcription:
-            check_model(transcription.model or "", stages)
-    if "audio" in (update.output_modalities or ()) and "code2wav" not in stages.roles:
+        if (name := served_name(update.model, models)) and models.find(name, "chat").name != model.name:
+            raise invalid(f"{path}.model", f"cannot change in a session. Connect with ?model={name} instead.")
+        hints = update.audio.input.transcription
+        if hints and (name := transcriber_name(hints.model or "", tasks)) != model.name:
+            models.find(name, "transcription")
+    if "audio" in (update.output_modalities or ()) and "code2wav" not in model.roles:
         problem = 'cannot hold "audio", since this model does not speak.'
         raise invalid(f"{path}.output_modalities", problem, "unsupported_modality")
-    if own := stages.known("talker").voices:
+    if own := model.known("talker").voices:
+        voice_map = tasks.gateway.settings.voice_map
         _check_voice(update.audio.output.voice or "", own, voice_map, f"{path}.audio.output.voice")
     tools_for_prompt(update.tools, f"{path}.tools", "name")
 

@@ -44,8 +44,8 @@ class Session:
     def __init__(self, tasks: SessionTasks, sender: EventSender) -> None:
         self.id = new_id("sess")
         self.response: Response | None = None
-        self._tasks, self._sender, self._stages = tasks, sender, tasks.gateway.stages
-        self._options = default_options(self._stages)
+        self._tasks, self._sender = tasks, sender
+        self._options = default_options(tasks.model)
         self._conversation = Conversation(sender)
         self._decoder = Decoder(self._input.format.type)
         self._input_buffer = InputAudioBuffer(self._input.turn_detection)
@@ -98,11 +98,11 @@ class Session:
                 self._cancel_response(event.response_id)
 
     def _send_session(self, kind: str) -> None:
-        about = {"id": self.id, "object": "realtime.session", "model": self._stages.known("thinker").model}
+        about = {"id": self.id, "object": "realtime.session", "model": self._tasks.model.name}
         self._sender.send(kind, session=self._options.session_json() | about)
 
     def _update(self, session: realtime.SessionConfig) -> None:
-        check_update(session, "session", self._stages, self._tasks.gateway.settings.voice_map)
+        check_update(session, "session", self._tasks)
         self._options = self._options.updated(session)
         if self._decoder.name != self._input.format.type:
             self._decoder = Decoder(self._input.format.type)
@@ -279,7 +279,7 @@ class Session:
         self._respond_if_pending()
 
     def _create_response(self, asked: realtime.ResponseConfig) -> None:
-        check_update(asked, "response", self._stages, self._tasks.gateway.settings.voice_map)
+        check_update(asked, "response", self._tasks)
         items = [self._input_item(x, f"response.input[{n}]") for n, x in enumerate(asked.input or ())]
         if self.response:
             raise InvalidRequestError(

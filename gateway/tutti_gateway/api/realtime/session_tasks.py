@@ -10,6 +10,7 @@ from tutti import logs
 from tutti.errors import TuttiError, explained
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
+from tutti_gateway.routing.model import Model
 
 T = TypeVar("T")
 
@@ -18,12 +19,18 @@ _MAX_CONCURRENT_TRANSCRIPTIONS = 4
 
 
 class SessionTasks:
-    def __init__(self, gateway: Gateway, request_id: str) -> None:
+    def __init__(self, gateway: Gateway, request_id: str, model_name: str) -> None:
         self.gateway = gateway
+        # Empty for the default model, which a rolling update may replace during the session.
+        self.model_name = model_name
         self.transcription_slots = asyncio.Semaphore(_MAX_CONCURRENT_TRANSCRIPTIONS)
         self._request_id = request_id
         self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def model(self) -> Model:
+        return self.gateway.models.find(self.model_name, "chat")
 
     def start(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Starts a task that is cancelled when the session ends."""

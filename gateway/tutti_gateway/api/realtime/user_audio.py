@@ -7,6 +7,7 @@ from tutti.sound import whole_file
 from tutti.v1.prompt_pb2 import Media, Part, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_gateway.api.realtime.audio_formats import seconds_of
+from tutti_gateway.api.realtime.options import transcriber_name
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas.realtime import Transcription
 
@@ -18,7 +19,7 @@ class AudioClip:
         self.transcript: str | None = None
         self.hints = hints
         # A thinker with an ASR model would only transcribe the audio again, so it gets the transcript.
-        self.is_sent_as_text = bool(tasks.gateway.stages.known("thinker").asr_model)
+        self.is_sent_as_text = bool(tasks.model.info.asr_model)
         self._tasks = tasks
         self._transcription: asyncio.Task[TuttiError | None] | None = None
 
@@ -49,7 +50,8 @@ class AudioClip:
         try:
             async with self._tasks.transcription_slots:
                 with self._tasks.request("transcription") as call:
-                    async with self._tasks.gateway.transcribe(recording, call) as events:
+                    model = transcriber_name(hints.model or "", self._tasks)
+                    async with self._tasks.gateway.transcribe(recording, call, model) as events:
                         self.transcript = "".join([event.segment.text async for event in events]).strip()
         except Exception as error:
             return self._tasks.explained(error)

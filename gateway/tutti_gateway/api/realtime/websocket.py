@@ -10,7 +10,7 @@ from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
 from tutti_gateway.api.encoding import error_response
 from tutti_gateway.api.realtime.event_sender import EventSender
-from tutti_gateway.api.realtime.options import check_model
+from tutti_gateway.api.realtime.options import served_name
 from tutti_gateway.api.realtime.session import Session
 from tutti_gateway.api.realtime.session_tasks import API_NAME, SessionTasks
 from tutti_gateway.gateway import Gateway
@@ -52,9 +52,12 @@ class RealtimeMiddleware:
         try:
             with self._gateway.open_request(call, API_NAME, "session"):
                 self._check(socket)
+                name = served_name(socket.query_params.get("model", ""), self._gateway.models)
+                tasks = SessionTasks(self._gateway, call.id, name)
+                tasks.model.choose(["thinker"])
                 self._sessions += 1
                 try:
-                    await _run_session(socket, SessionTasks(self._gateway, call.id), call.id)
+                    await _run_session(socket, tasks, call.id)
                 except* (WebSocketDisconnect, OSError):
                     pass  # The client has left.
                 finally:
@@ -69,8 +72,6 @@ class RealtimeMiddleware:
         check_key(self._gateway.settings.api_key, _authorization(socket).encode("latin-1"))
         if (path := socket.scope["path"]) != PATH:
             raise NotFoundError(f"There is no WebSocket at {quoted(path)}. Use {PATH}.", code="unknown_url")
-        self._gateway.stages.choose(["thinker"])
-        check_model(socket.query_params.get("model", ""), self._gateway.stages)
         if self._sessions >= MAX_SESSIONS:
             raise UnavailableError(
                 f"This gateway has its limit of {MAX_SESSIONS} sessions. Try later, or add a gateway.",

@@ -1,11 +1,9 @@
 """The REST routes, and the middleware that every request passes through."""
 
 import functools
-import time
 from contextlib import nullcontext
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
@@ -14,19 +12,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tutti import __version__
 from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, quoted
 from tutti.rpc import REQUEST_ID_KEY
-from tutti.v1.stage_pb2 import Modality, StageInfo
-from tutti_gateway.api.encoding import Json, error_json, error_response, json_response, message_json, to_json
+from tutti_gateway.api.encoding import error_json, error_response, json_response, to_json
 from tutti_gateway.api.rest.chat import answer_chat
 from tutti_gateway.api.rest.chat_images import answer_chat_with_images, wants_images
 from tutti_gateway.api.rest.exchange import Endpoint, Exchange
 from tutti_gateway.api.rest.images import answer_images
 from tutti_gateway.api.rest.openapi import openapi_document
 from tutti_gateway.api.rest.speech import answer_speech
+from tutti_gateway.api.rest.status import add_listing_routes, add_status_routes
 from tutti_gateway.api.rest.transcription import answer_transcription
 from tutti_gateway.api.rest.transcripts import Transcripts
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.pipeline.validation import check_model
 from tutti_gateway.playground.routes import PAGE_PATHS, fixed_route, page_routes
 from tutti_gateway.security.auth import check_key
 from tutti_gateway.security.origins import check_origin, with_cors
@@ -52,8 +49,8 @@ def build_app(gateway: Gateway) -> ASGIApp:
             app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     document = to_json(openapi_document(needs_key=bool(gateway.settings.api_key))).encode()
     app.router.routes += [fixed_route("/openapi.json", document, "application/json"), *page_routes()]
-    _add_status_routes(app, gateway)
-    _add_listing_routes(app, gateway)
+    add_status_routes(app, gateway)
+    add_listing_routes(app, gateway)
     app.add_exception_handler(TuttiError, _on_error)
     app.add_exception_handler(HTTPException, _on_no_route)
     return with_cors(_Middleware(app, gateway), gateway.settings)
@@ -61,14 +58,13 @@ def build_app(gateway: Gateway) -> ASGIApp:
 
 async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchange: Exchange) -> None:
     is_for_images = route == "images" or (route == "chat" and wants_images(gateway, exchange.body))
-    # Parsing multiplies the memory that a body takes, so a request waits in the queue unparsed.
-    async with gateway.admit(exchange.call, is_for_images):
-        if route != "chat":
-            await _HANDLERS[route](gateway, exchange)
-        elif is_for_images:
-            await answer_chat_with_images(gateway, exchange)
-        else:
-            await answer_chat(gateway, transcripts, exchange)
+    gateway.admission.check_room(is_for_images)
+    if route != "chat":
+        await _HANDLERS[route](gateway, exchange)
+    elif is_for_images:
+        await answer_chat_with_images(gateway, exchange)
+    else:
+        await answer_chat(gateway, transcripts, exchange)
 
 
 class _Middleware:
@@ -105,64 +101,6 @@ class _Middleware:
 def _route_of(path: str) -> str:
     """The route's label in metrics and logs. The path cannot be used, since the client chooses it."""
     return "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
-
-
-def _add_status_routes(app: FastAPI, gateway: Gateway) -> None:
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        state = await gateway.describe()
-        status = "unavailable" if gateway.stages.problem(gateway.stages.required) else "ok"
-        if gateway.shutdown.begun.is_set():
-            status = "draining"
-        answer = {
-            "status": status,
-            "server": "tutti",
-            "version": __version__,
-            "model": state.model or None,
-            "outputs": [Modality.Name(output).removeprefix("MODALITY_").lower() for output in state.outputs],
-            "stages": [{"info": None, "load": None, **message_json(stage)} for stage in state.stages],
-        }
-        return json_response(answer, 200 if status == "ok" else 503)
-
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        await gateway.stages.refresh()
-        return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-def _add_listing_routes(app: FastAPI, gateway: Gateway) -> None:
-    started = int(time.time())
-
-    def stage_info(role: str) -> StageInfo:
-        """Raises the 503 that says why, if no stage of the role has ever answered."""
-        known = gateway.stages.known(role)
-        return known if known.role else gateway.stages.choose([role])[0].info
-
-    def served_models() -> dict[str, Json]:
-        """The chat model comes first."""
-        about = {"object": "model", "created": started, "owned_by": "tutti"}
-        stages = (stage_info(gateway.stages.roles[0]), gateway.stages.known("diffusion"))
-        return {
-            info.model: {"id": info.model, **about, "max_model_len": info.max_model_len or None}
-            for info in stages
-            if info.role
-        }
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": list(served_models().values())})
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
-        served = served_models()
-        first = next(iter(served))
-        check_model(name, first, served)
-        return json_response(served[name or first])
-
-    @app.get("/v1/audio/voices")
-    async def voices() -> Response:
-        names = list(stage_info("talker").voices) if "talker" in gateway.stages.roles else []
-        return json_response({"voices": names, "default": names[0] if names else None})
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

@@ -31,11 +31,12 @@ async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exch
         request = await asyncio.to_thread(read_chat_request, *arguments)
     else:
         request = read_chat_request(*arguments)
+    del arguments
+    exchange.body = b""  # A request that waits in the queue holds its media only once.
     async with gateway.chat(request.start, exchange.call) as events:
         accepted = (await anext(events)).accepted
-        model = request.start.model or gateway.stages.known("thinker").model
         kind: type[_ChunkStream | _Completion] = _ChunkStream if request.stream else _Completion
-        answer = kind(exchange, request, accepted, model, transcripts)
+        answer = kind(exchange, request, accepted, request.start.model, transcripts)
         await answer.begin()
         for notice in request.notices:
             await answer.notice(notice)

@@ -19,14 +19,15 @@ _ONLY_FOR_IMAGES = {"height", "width", "num_inference_steps", "num_outputs_per_p
 
 
 def wants_images(gateway: Gateway, body: bytes) -> bool:
-    if "diffusion" not in gateway.stages.roles:
+    drawing = [model for model in gateway.models.all if model.task == "images"]
+    if not drawing:
         return False
-    if "thinker" not in gateway.stages.roles:
+    if not any(model.task == "chat" for model in gateway.models.all):
         return True
     if len(body) <= _LARGEST_BODY_BYTES:
         with contextlib.suppress(InvalidRequestError):  # The chat route reports the error.
             asked = ChatRouting.from_json(body)
-            names_it = asked.model == gateway.stages.known("diffusion").model != ""
+            names_it = bool(asked.model) and any(asked.model in model.names for model in drawing)
             implies_it = not asked.modalities and not _ONLY_FOR_IMAGES.isdisjoint(asked.model_fields_set)
             return names_it or implies_it or "image" in asked.modalities
     return False
@@ -44,7 +45,7 @@ async def answer_chat_with_images(gateway: Gateway, exchange: Exchange) -> None:
     answer = {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "created": int(time.time()),
-        "model": request.model or gateway.stages.known("diffusion").model,
+        "model": gateway.models.find(request.model, "images").name,
         "choices": [{**choice, "logprobs": None, "finish_reason": "stop"}],
         **warnings_json(notices),
     }

@@ -116,6 +116,10 @@ def _post_paths() -> Json:
 def _get_paths() -> Json:
     model = _get("getModel", "Describes one served model.", _content("#Model"), 401, 404, 503)
     model["get"]["parameters"] = [{"name": "name", "in": "path", "required": True, "schema": _STRING}]
+    voices = _get(
+        "listVoices", "Lists a model's voices, default first.", _content("#Voices"), 400, 401, 404, 503
+    )
+    voices["get"]["parameters"] = [{"name": "model", "in": "query", "required": False, "schema": _STRING}]
     health = _get("health", "Says whether each required stage serves. It needs no key.", _content("#Health"))
     health["get"]["responses"]["503"] = _response("One does not, or the gateway drains.", _content("#Health"))
     metrics = _get("metrics", "Gives Prometheus metrics. It needs no key.", _content(str, "text/plain"))
@@ -123,7 +127,7 @@ def _get_paths() -> Json:
     return {
         "/v1/models": _get("listModels", "Lists the served models.", _content("#Models"), 401, 503),
         "/v1/models/{name}": model,
-        "/v1/audio/voices": _get("listVoices", "Lists voices, default first.", _content("#Voices"), 401, 503),
+        "/v1/audio/voices": voices,
         "/health": health,
         "/metrics": metrics,
     }

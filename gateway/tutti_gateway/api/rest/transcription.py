@@ -29,6 +29,7 @@ _FORM_TYPES: dict[str, Any] = {"temperature": float, "seed": int, "stream": lamb
 
 async def answer_transcription(gateway: Gateway, exchange: Exchange) -> None:
     form = await _read_form(exchange)
+    exchange.body = b""
     shape = form.response_format
     if form.stream and shape in _TIMED_FORMATS:
         raise invalid("stream", f"cannot give {shape}. Leave it out, or set response_format to json.")

@@ -115,6 +115,14 @@ _ERROR = {
     "code": _about((str, None), "A stable word, such as `context_length_exceeded`."),
 }
 _STAGE_TIMINGS = _about([{"role": str, **_of_message(StageDone.DESCRIPTOR)}], "Each from its first input.")
+_ABILITIES = {
+    "task": _about(("chat", "transcription", "speech", "images", None), "Null until a stage describes it."),
+    "inputs": [("text", "audio", "image", "video")],
+    "outputs": [("text", "codes", "audio", "image")],
+    "max_model_len": (int, None),
+    "vision_model": _about((str, None), "Answers for this model if a conversation has pictures or video."),
+}
+_MODEL_HEALTH = {"id": str, "aliases": [str], **_ABILITIES, "serving": bool, "problem": str, "voices": [str]}
 _REPLICA = {
     "role": str,
     "address": str,
@@ -153,7 +161,14 @@ RESPONSE_SHAPES = {
     "Images": {"created": _TIME, "data": [{"seed": int, "b64_json?": _BASE64, "url?": str}], **_IMAGE_FILE},
     "ImageProgress": {"type": "image_generation.progress", "step": int, "steps": int, **_WARNINGS},
     "ImageCompleted": {"type": "image_generation.completed", **_STREAMED_IMAGE, **_IMAGE_FILE},
-    "Model": {"id": str, "object": "model", "created": _TIME, "owned_by": str, "max_model_len": (int, None)},
+    "Model": {
+        "id": str,
+        "object": "model",
+        "created": _TIME,
+        "owned_by": str,
+        "root": _about(str, "The name that replies give. It differs from `id` for an alias."),
+        **_ABILITIES,
+    },
     "Models": {"object": "list", "data": ["#Model"]},
     "Voices": {"voices": [str], "default": (str, None)},
     "Health": {
@@ -162,6 +177,7 @@ RESPONSE_SHAPES = {
         "version": str,
         "model": (str, None),
         "outputs": _about([("text", "codes", "audio", "image")], "What can be asked for now."),
+        "models": [_MODEL_HEALTH],
         "stages": _about([_REPLICA], "Each replica."),
     },
 }

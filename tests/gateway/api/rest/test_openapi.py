@@ -129,7 +129,7 @@ async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given
 
 
 def test_no_route_is_left_out():
-    source = (Path(rest.__file__).parent / "app.py").read_text()
+    source = "".join((Path(rest.__file__).parent / name).read_text() for name in ("app.py", "status.py"))
     routes = {path.removeprefix("/v1").replace(":path", "") for path in re.findall(r'"(/[^"]+)"', source)}
     documented = {path.removeprefix("/v1") for path in DOCUMENT["paths"]}
     assert routes - {"", "/openapi.json", "/realtime"} == documented

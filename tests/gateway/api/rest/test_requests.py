@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tutti.errors import InvalidRequestError
 from tutti.pieces import media_of
 from tutti.v1.prompt_pb2 import MediaOptions, Segment, ToolCall
-from tutti.v1.stage_pb2 import Sampling, StageInfo
+from tutti.v1.stage_pb2 import Sampling
 from tutti_gateway.api.rest.chat_request import read_chat_request
 from tutti_gateway.api.rest.transcription import subtitles
 from tutti_gateway.api.rest.transcripts import LIFETIME_SECONDS, Transcripts
@@ -96,7 +96,7 @@ def test_no_reasoning_effort_turns_thinking_off():
 
 def test_blank_content_is_empty():
     with pytest.raises(InvalidRequestError, match="messages is empty"):
-        check_prompt(read(messages=[{"role": "user", "content": " \n\u3000"}]).start.prompt, StageInfo())
+        check_prompt(read(messages=[{"role": "user", "content": " \n\u3000"}]).start.prompt)
 
 
 def test_each_item_gets_the_options_that_apply_to_it_and_its_own_come_first():
