@@ -4,6 +4,8 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.stage_pb2 import Sampling
 
 MAX_LOGPROBS = 20
+# A text names up to two ids, and vLLM takes 128 in all.
+MAX_LOGPROB_TOKENS = {"logprob_token_ids": 64, "logprob_tokens": 32}
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1000
 SLOWEST, FASTEST = 0.25, 4.0
@@ -37,6 +39,21 @@ def check(sampling: Sampling) -> None:
         raise InvalidRequestError(
             f"stop takes up to {MAX_STOP_STRINGS} strings, each of 1 to {MAX_STOP_LENGTH} characters.",
             param="stop",
+        )
+    _check_logprob_tokens(sampling)
+
+
+def _check_logprob_tokens(sampling: Sampling) -> None:
+    for name, most in MAX_LOGPROB_TOKENS.items():
+        if (count := len(getattr(sampling, name))) > most:
+            raise InvalidRequestError(
+                f"{name} has {count} tokens, and may have {most}. Name fewer.", param=name
+            )
+        if count and not sampling.HasField("logprobs"):
+            raise InvalidRequestError(f"{name} needs logprobs. Set that too.", param=name)
+    if any(len(text) > MAX_STOP_LENGTH for text in sampling.logprob_tokens):
+        raise InvalidRequestError(
+            "logprob_tokens has a text that is far longer than a token. Shorten it.", param="logprob_tokens"
         )
 
 

@@ -1,6 +1,7 @@
 """The default model, with real weights, on vLLM and on the native engine."""
 
 import base64
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -52,6 +53,23 @@ def test_sampling_is_the_native_engines(pair, sampling):
     plain = think(pair.native, prompt=prompt, sampling=GREEDY)
     answer = pair.agree(prompt=prompt, sampling=sampling)
     assert tokens(answer) != tokens(plain) or answer["delta"][0].HasField("logprob")
+
+
+def test_named_tokens_have_the_native_logprobs_and_leave_another_requests_alone(pair):
+    prompt, named = (
+        ask("Tell me a story."),
+        {"logprobs": 0, "logprob_tokens": ["A", "Z"], "logprob_token_ids": [7]},
+    )
+    with ThreadPoolExecutor() as pool:
+        kinds = (named, {"logprobs": 5}, {"logprobs": 0}, named)
+        answers = list(pool.map(lambda kind: pair.agree(prompt=prompt, sampling=GREEDY | kind), kinds))
+    assert [{len(delta.top_logprobs) for delta in answer["delta"]} for answer in answers] == [
+        {5},
+        {5},
+        {0},
+        {5},
+    ]
+    assert {b"A", b" A", b"Z", b" Z"} < {entry.token for entry in answers[0]["delta"][0].top_logprobs}
 
 
 def test_a_resumed_reply_goes_on_as_it_would_have(pair):

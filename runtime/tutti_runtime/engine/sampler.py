@@ -109,11 +109,15 @@ def _exponentials(spec: SampleSpec, shape: tuple[int, ...]) -> Array:
     return np.maximum(spec.noise().standard_exponential(shape), 1e-20).astype(np.float32)
 
 
-def top_logprobs(logits: Tensor, token: int, count: int) -> list[tuple[int, float]]:
-    """The log-probability of `token`, then of the `count` likeliest ids, from one row of logits."""
+def top_logprobs(logits: Tensor, token: int, count: int, ids: Sequence[int] = ()) -> list[tuple[int, float]]:
+    """From one row of logits: the log-probability of `token`, then of `ids` or else the `count` likeliest."""
     logprobs = logits.float().log_softmax(dim=-1)
-    best = logprobs.topk(min(count, len(logprobs)))
-    return [(token, logprobs[token].item()), *zip(best.indices.tolist(), best.values.tolist(), strict=True)]
+    if ids:
+        listed = sorted(zip(ids, logprobs[list(ids)].tolist(), strict=True), key=lambda pair: -pair[1])
+    else:
+        best = logprobs.topk(min(count, len(logprobs)))
+        listed = list(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+    return [(token, logprobs[token].item()), *listed]
 
 
 def _penalized(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:

@@ -26,6 +26,7 @@ from tutti_thinker.engines import choose_engine
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.workers import Workers
+from tutti_thinker.output.logprob_tokens import resolve_logprob_tokens
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.output.talker_feed import offered_tensors
 from tutti_thinker.prompt import task_prompts
@@ -133,6 +134,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         start.sampling.CopyFrom(sampling.with_defaults(start.sampling, self._defaults))
         self._prompts.check_ids(start.resume_token_ids, "resume_token_ids")
         self._prompts.check_ids(start.sampling.stop_token_ids, "stop_token_ids")
+        resolve_logprob_tokens(start.sampling, self._tokenizer)
+        self._prompts.check_ids(start.sampling.logprob_token_ids, "logprob_token_ids")
         self._prompts.check_ids(start.frames.lead_token_ids, "lead_token_ids")
         for name in start.frames.tensors:
             if all(name != spec.name for spec in self.info.gives):

@@ -95,6 +95,8 @@ def _stage_sampling(body: chat.ChatRequest) -> list[Sampling]:
     stages[0].MergeFrom(top_level)
     if body.logprobs:
         stages[0].logprobs = body.top_logprobs
+    stages[0].logprob_token_ids.extend(body.logprob_token_ids or ())
+    stages[0].logprob_tokens.extend(body.logprob_tokens or ())
     return stages
 
 

@@ -183,6 +183,10 @@ class ChatRequest(SamplingParams, common.JsonRequest):
     stream_options: StreamOptions = StreamOptions()
     logprobs: bool = False
     top_logprobs: Annotated[Integer, Range(0, MAX_LOGPROBS)] = 0
+    logprob_token_ids: Items[Unsigned] | None = about(
+        "`top_logprobs` lists these, in place of the likeliest."
+    )
+    logprob_tokens: Items[str] | None = about("The same by their text, with and without a leading space.")
     sampling_params_list: Items[StageSampling | None] | None = about("For the thinker, talker and code2wav.")
     tools: Items[Tool] = Field(default=[])
     tool_choice: common.ToolChoice = "auto"

@@ -107,8 +107,9 @@ class Reply(Request[ThinkResponse]):
     def choose(self, choices: list[int | None], logits: Tensor) -> None:
         (token,) = choices
         assert token is not None
-        wanted = self._sampling.HasField("logprobs")
-        self._chosen = token, top_logprobs(logits[0], token, self._sampling.logprobs) if wanted else []
+        wanted, count = self._sampling.HasField("logprobs"), self._sampling.logprobs
+        ids = self._sampling.logprob_token_ids
+        self._chosen = token, top_logprobs(logits[0], token, count, ids) if wanted else []
 
     def write(self, token: int, logprobs: Sequence[tuple[int, float]]) -> None:
         """Emits the next token. `logprobs`, if requested, has this token first and then the top ones."""

@@ -30,6 +30,7 @@ from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.output.reply import FRAME_ROWS, Reply
 from tutti_thinker.vllm import states_connector
 from tutti_thinker.vllm.arguments import engine_arguments
+from tutti_thinker.vllm.logprobs_gate import LogprobsGate
 from tutti_thinker.vllm.model_folder import model_folder, spare_rows
 from tutti_thinker.vllm.multimodal import engine_input
 from tutti_thinker.vllm.plugin import Sampler, sampling_params
@@ -48,6 +49,7 @@ class VllmEngine:
     def __init__(self, family: ThinkerFamily, files: ModelFiles) -> None:
         self._backend = family.backend
         self._readers: dict[str, Callable[[_Event], object]] = {}
+        self._gate = LogprobsGate()
         self._stat_logger = StatLogger(self._receive_states)
         self._llm = _start_vllm(family, files, self._stat_logger)
         config = self._llm.vllm_config
@@ -104,9 +106,10 @@ class VllmEngine:
         try:
             params = sampling_params(reply, name)
             prompt = await asyncio.to_thread(engine_input, reply.prompt, reply.keys)
-            with meter.working():
-                async for output in self._llm.generate(prompt, params, name):
-                    send(output)
+            async with self._gate.admit(reply.sampling_state.sampling):
+                with meter.working():
+                    async for output in self._llm.generate(prompt, params, name):
+                        send(output)
             await asyncio.Future()  # The last step's states can follow its tokens. `stream` cancels this.
         except Exception as error:
             died = UnavailableError("vLLM's engine has died. Try again.")
@@ -175,7 +178,9 @@ def _write(output: RequestOutput, reply: Reply) -> None:
             found = written.logprobs[index] if written.logprobs else {}
             best = sorted(((i, entry.logprob) for i, entry in found.items()), key=lambda pair: -pair[1])
             own = [(token, found[token].logprob)] if found else []
-            reply.write(token, own + best[: reply.sampling_state.sampling.logprobs])
+            sampling = reply.sampling_state.sampling
+            named = [pair for pair in best if pair[0] in sampling.logprob_token_ids]
+            reply.write(token, own + (named or best[: sampling.logprobs]))
     if output.finished and (reply.tokens_left or written.finish_reason not in ("stop", "length")):
         raise TuttiError(f"vLLM ended the reply early ({written.finish_reason}). See the thinker's log.")
 

@@ -32,13 +32,15 @@ def sampling_params(reply: Reply, name: str) -> SamplingParams:
     penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
     if sampling.temperature or penalized or sampling.min_tokens:
         extra["sampling_state"] = sampling.SerializeToString(), len(reply.prompt.ids), end_ids
+    named_ids = list(sampling.logprob_token_ids)
     return SamplingParams(
         temperature=0,
         # A token's state is computed in the step after the one that chose it.
         max_tokens=reply.tokens_left + reply.takes_rows,
         ignore_eos=True,
         stop_token_ids=end_ids,
-        logprobs=sampling.logprobs if sampling.HasField("logprobs") else None,
+        logprobs=sampling.logprobs if sampling.HasField("logprobs") and not named_ids else None,
+        logprob_token_ids=named_ids or None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
         extra_args=extra,

@@ -135,6 +135,22 @@ def test_stop_and_logprobs(client, whole):
     assert [chunk.choices[0].logprobs.content[0] for chunk in chunks if chunk.choices[0].logprobs] == tokens
 
 
+def test_named_tokens_are_reported_however_unlikely(client):
+    def first(**fields):
+        reply = client.chat.completions.create(**ASK | {"max_tokens": 1}, logprobs=True, extra_body=fields)
+        return {entry.token: entry.logprob for entry in reply.choices[0].logprobs.content[0].top_logprobs}
+
+    likeliest = first(top_logprobs=20)
+    word = list(likeliest)[1]
+    named = first(logprob_tokens=[word, "Z"], logprob_token_ids=[2])
+    assert named.keys() >= {word, "Z", " Z", "<|im_end|>"}
+    assert named[word] == pytest.approx(likeliest[word], abs=0.05)
+    assert named[" Z"] < min(likeliest.values())
+    for name, value in [("logprob_tokens", "two words"), ("logprob_token_ids", 10**6)]:
+        with pytest.raises(openai.BadRequestError, match=name):
+            first(**{name: [value]})
+
+
 def test_both_kinds_of_audio_part_are_heard_and_timed(client):
     data = base64.b64encode(clips.question(CAPITAL)).decode()
     parts = [
