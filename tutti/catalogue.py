@@ -8,11 +8,11 @@ from pathlib import Path
 from tutti import plugins
 from tutti.errors import SetupError, quoted
 from tutti.families import installed
+from tutti.hub import PIPELINE_INDEX as PIPELINE_INDEX
 from tutti.hub import ModelFiles
 from tutti.settings import DEFAULT_TTS_MODEL, NO_MODEL, ModelSettings
 from tutti.v1.stage_pb2 import Sampling
 
-PIPELINE_INDEX = "model_index.json"
 _SPEECH_ROLES = ("talker", "code2wav")
 # The family that runs a diffusers pipeline with no family of its own.
 _FALLBACK_PIPELINE = "DiffusionPipeline"

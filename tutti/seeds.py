@@ -2,10 +2,12 @@
 
 import secrets
 import zlib
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from tutti.v1.stage_pb2 import Sampling
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def new_seed() -> int:
@@ -17,6 +19,8 @@ def seed_of(sampling: Sampling) -> int:
     return sampling.seed if sampling.HasField("seed") else new_seed()
 
 
-def generator(seed: int, stage: str, *position: int) -> np.random.Generator:
+def generator(seed: int, stage: str, *position: int) -> "np.random.Generator":
+    import numpy as np  # A stage that has loaded nothing yet does without it.
+
     key = (zlib.crc32(stage.encode()), *position)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

@@ -327,7 +327,11 @@ class StageSettings(ComputeSettings, ModelSettings, ProcessSettings):
     metrics_port: int | None = _setting(None, port, "PORT", "serve Prometheus metrics on this port")
     port: int | None = _setting(None, port, "PORT", "the gRPC port (default: 50061 to 50064, by stage)")
     background: bool = _setting(
-        False, switch, "", "for the diffusion stage: load on first use, and leave the CPU to other stages"
+        False,
+        switch,
+        "",
+        "for a thinker or a diffusion stage: fetch and load the model at first use. Diffusion also leaves "
+        "the CPU to other stages",
     )
 
 

@@ -37,6 +37,8 @@ _POLL_SECONDS = 0.1
 _STOP_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 30
 _FROZEN_SECONDS = 30
+# Silence counts this much while the child is only slow, so one that spins is killed after ten minutes.
+_SLOW_WEIGHT = 0.05
 
 
 class _Child:
@@ -61,7 +63,7 @@ class _Child:
                 start_new_session=True,
             )
         # Counted in polls, so that system sleep does not look like a freeze. None until the first heartbeat.
-        self._silent_polls: int | None = None
+        self._silent_polls: float | None = None
         self._started = time.monotonic()
         self._restart_at: float | None = None
 
@@ -73,8 +75,12 @@ class _Child:
             self._silent_polls = 0
         except OSError:
             if self._silent_polls is not None:
-                self._silent_polls += 1
-        if self._silent_polls == round(_FROZEN_SECONDS / _POLL_SECONDS):
+                is_late = self._silent_polls * _POLL_SECONDS > 2 * lifeline.BEAT_SECONDS
+                self._silent_polls += (
+                    _SLOW_WEIGHT if is_late and lifeline.wants_to_run(self.process.pid) else 1
+                )
+        if (self._silent_polls or 0) >= _FROZEN_SECONDS / _POLL_SECONDS:
+            self._silent_polls = None
             logger.warning("the %s has been frozen for %d s; killing it", self.name, _FROZEN_SECONDS)
             self.process.kill()
 

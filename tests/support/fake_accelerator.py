@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from tutti.settings import ComputeSettings
+from tutti.settings import StageSettings
 from tutti_runtime.backends.accelerator import Accelerator
 
 
@@ -37,7 +37,7 @@ class Card(Accelerator):
 
     def __init__(self, total=1 << 30, held=0, by_others=0, peak=0, name="card", **settings):
         with mock.patch("torch.get_device_module", return_value=Memory(total, held, by_others, peak)):
-            super().__init__(name, ComputeSettings(**settings))
+            super().__init__(name, StageSettings(**settings))
 
     @classmethod
     def device_count(cls):

@@ -1,13 +1,12 @@
 """Downloads from a loopback mirror. huggingface_hub reads its variables once, so each try is a process."""
 
-import hashlib
-import http.server
+import socket
 import subprocess
 import sys
-import threading
 
 import pytest
 
+from tests.support.mirror import mirror_of
 from tests.support.processes import HOST, clean_environment, run_tutti
 from tutti import catalogue
 from tutti.errors import SetupError
@@ -17,36 +16,10 @@ from tutti.rpc import free_port
 FILES = {"config.json": b'{"model_type": "llama"}', "extra.json": b'{"a": 1}'}
 
 
-class Mirror(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.server.paths.append(self.path)
-        name, known = self.path.rpartition("/")[2], self.path.startswith("/org/model/")
-        data = FILES.get(name) if known else None
-        self.send_response(self.server.status or (200 if data else 404))
-        self.send_header("RateLimit", '"resolvers";r=0;t=0')
-        self.send_header("X-Repo-Commit", "a" * 40)
-        if not data and self.server.names_errors:
-            self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-        self.send_header("ETag", hashlib.sha1(data or b"").hexdigest())
-        self.send_header("Content-Length", str(len(data or b"")))
-        self.end_headers()
-        return data or b""
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def mirror(tmp_path):
-    with http.server.ThreadingHTTPServer((HOST, 0), Mirror) as server:
-        server.paths, server.names_errors, server.status = [], True, None
-        server.variables = {"HF_ENDPOINT": f"http://{HOST}:{server.server_port}", "HF_HOME": str(tmp_path)}
-        threading.Thread(target=server.serve_forever).start()
+    with mirror_of(FILES, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 def read(names, **variables):
@@ -94,6 +67,18 @@ def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(mirror):
     }
     with pytest.raises(AssertionError, match=r"Could not download the model org/model.*HF_ENDPOINT"):
         read(["extra.json"], **unreachable)
+
+
+@pytest.mark.parametrize("fault", ["closed", "failing", pytest.param("silent", marks=pytest.mark.slow)])
+def test_a_model_that_was_loaded_before_starts_without_the_hub(mirror, fault):
+    mirror.names_errors = False  # So the cache does not remember what is absent.
+    names = ["config.json", "extra.json", "absent.json", "also-absent.json"]
+    expected, mirror.status = read(names, **mirror.variables), 503
+    mirror.paths.clear()
+    with socket.create_server((HOST, 0)) as silent:
+        port = {"closed": free_port(HOST), "silent": silent.getsockname()[1], "failing": mirror.server_port}
+        assert read(names, **mirror.variables | {"HF_ENDPOINT": f"http://{HOST}:{port[fault]}"}) == expected
+    assert len(mirror.paths) == (fault == "failing")
 
 
 def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(mirror, tmp_path):

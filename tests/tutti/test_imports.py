@@ -10,6 +10,7 @@ import grimp
 import pytest
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+STAGE = "import tutti.cli; tutti.cli._parse(['stage', 'thinker'])"
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -26,6 +27,9 @@ def test_no_modules_import_each_other_in_a_circle():
         ("import tutti.cli; tutti.cli._parse(['serve'])", "tutti_runtime.families.dense", "torch"),
         ("import tutti.cli; tutti.cli._parse(['gateway'])", "tutti.cli.gateway", "tutti_runtime"),
         ("import tutti.probe", "grpc", "huggingface_hub"),
+        # A stage that loads at first use is small until then.
+        (f"{STAGE}; import tutti_thinker.service, tutti_diffusion.service", "grpc", "numpy"),
+        (f"{STAGE}; import tutti_thinker.service, tutti_diffusion.service", "grpc", "huggingface_hub"),
     ],
 )
 def test_a_command_imports_only_what_it_needs(code, present, absent):

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from tutti.cli.question import read_question
 from tutti.cli.server import add_server_arguments, gateway, serves
-from tutti.cli.terminal import harmless
+from tutti.cli.terminal import StatusLine, harmless
 from tutti.cli.timings import timings_table
 from tutti.errors import SetupError
 from tutti.playback import Listener, SpeechFile, open_player
@@ -78,6 +78,7 @@ def _request_body(args: argparse.Namespace) -> Json:
         "mm_processor_kwargs": {"use_audio_in_video": args.use_audio_in_video or None, "fps": args.fps},
         "stream": True,
         "include_timings": args.timings,
+        "include_progress": True,
     }
 
 
@@ -103,9 +104,13 @@ class _Lines:
 
 def _show(chunks: Iterator[Json], listeners: list[Listener]) -> Json | None:
     """Prints the text, and any thinking on stderr, and passes the speech on. Returns any timings."""
-    warnings, timings, lines = [], None, _Lines()
+    warnings, timings, lines, status = [], None, _Lines(), StatusLine()
     try:
         for chunk in chunks:
+            if "loading" in chunk:
+                status.loading(chunk["loading"])
+                continue
+            status.close()
             delta = chunk["choices"][0]["delta"]
             lines.write(delta.get("reasoning_content") or "", sys.stderr)
             lines.write(delta.get("content") or "", sys.stdout)
@@ -115,6 +120,7 @@ def _show(chunks: Iterator[Json], listeners: list[Listener]) -> Json | None:
             warnings += [warning["message"] for warning in chunk.get("warnings", ())]
             timings = chunk.get("timings", timings)
     finally:
+        status.close()
         # Warnings wait for the end, so that none appears inside a sentence.
         lines.end()
         for warning in warnings:

@@ -5,13 +5,12 @@ import base64
 import contextlib
 import functools
 import os
-import sys
 import time
 from pathlib import Path
 
 from tutti import catalogue
 from tutti.cli.server import add_server_arguments, gateway, health
-from tutti.cli.terminal import harmless
+from tutti.cli.terminal import StatusLine, harmless
 from tutti.errors import SetupError, file_errors
 from tutti.flags import add_option
 from tutti.rest import Json, events
@@ -65,7 +64,9 @@ def run(args: argparse.Namespace) -> int:
         for event in events(url, "/v1/images/generations", body, args.api_key, args.ssl_ca_certs):
             for warning in event.get("warnings", ()):
                 bar.say(f"tutti image: warning: {harmless(warning['message'])}")
-            if event["type"] == "image_generation.progress":
+            if event["type"] == "image_generation.loading":
+                bar.loading(event["loading"])
+            elif event["type"] == "image_generation.progress":
                 bar.show(event["step"], event["steps"])
             elif event["type"] == "image_generation.completed":
                 stem = f"{args.output.stem}_{int(event['index'])}" if (args.n or 1) > 1 else args.output.stem
@@ -122,26 +123,15 @@ def _gateway(args: argparse.Namespace) -> contextlib.AbstractContextManager[str]
     return gateway(args.url, lambda url: not is_custom and has_image_model(url), own)
 
 
-class _Bar:
+class _Bar(StatusLine):
     """A progress bar on stderr, if that is a terminal."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._began = time.monotonic()
-        self._draw("Waiting for the model, which may have to be downloaded first")
 
     def show(self, step: int, steps: int) -> None:
         if step == 0:
             self._began = time.monotonic()
         left = f", {(time.monotonic() - self._began) * (steps - step) / step:.0f} s left" if step else ""
-        self._draw(f"[{'#' * (_BAR_WIDTH * step // steps):<{_BAR_WIDTH}}] {step}/{steps}{left}")
-
-    def say(self, line: str) -> None:
-        self._draw("")
-        print(line, file=sys.stderr)
-
-    def close(self) -> None:
-        self._draw("")
-
-    def _draw(self, text: str) -> None:
-        if sys.stderr.isatty():
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+        self.draw(f"[{'#' * (_BAR_WIDTH * step // steps):<{_BAR_WIDTH}}] {step}/{steps}{left}")

@@ -224,8 +224,11 @@ class ChatStart(_message.Message):
     SPEECH_FIELD_NUMBER: _builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RESUME_CODES_FIELD_NUMBER: _builtins.int
+    INCLUDE_PROGRESS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the first model that can do it."""
+    include_progress: _builtins.bool
+    """Asks for `loading` messages while the request waits for a model that is loaded at first use."""
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt: ...
     @_builtins.property
@@ -258,10 +261,11 @@ class ChatStart(_message.Message):
         speech: Global___SpeechOptions | None = ...,
         resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         resume_codes: _talker_pb2.TalkResume | None = ...,
+        include_progress: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "resume_codes", b"resume_codes", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["modalities", b"modalities", "model", b"model", "prompt", b"prompt", "resume_codes", b"resume_codes", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_progress", b"include_progress", "modalities", b"modalities", "model", b"model", "prompt", b"prompt", "resume_codes", b"resume_codes", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -319,6 +323,7 @@ class ChatResponse(_message.Message):
     CODES_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """The next bytes of one file in the format asked for."""
     @_builtins.property
@@ -331,6 +336,10 @@ class ChatResponse(_message.Message):
     def notice(self) -> _stage_pb2.Notice: ...
     @_builtins.property
     def done(self) -> Global___ReplyDone: ...
+    @_builtins.property
+    def loading(self) -> _stage_pb2.Loading:
+        """Only with `include_progress`, and before any other message."""
+
     def __init__(
         self,
         *,
@@ -340,12 +349,13 @@ class ChatResponse(_message.Message):
         codes: _tensor_pb2.Frame | None = ...,
         notice: _stage_pb2.Notice | None = ...,
         done: Global___ReplyDone | None = ...,
+        loading: _stage_pb2.Loading | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "delta", "audio", "codes", "notice", "done"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "delta", "audio", "codes", "notice", "done", "loading"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -598,12 +608,15 @@ class GatewayServiceDrawRequest(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     FORMAT_FIELD_NUMBER: _builtins.int
     QUALITY_FIELD_NUMBER: _builtins.int
+    INCLUDE_PROGRESS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the first model that can do it."""
     format: _builtins.str
     """"png" (the default), "jpeg" or "webp"."""
     quality: _builtins.int
     """For JPEG and WebP, from 0 to 100. Unset is 95."""
+    include_progress: _builtins.bool
+    """Asks for `loading` messages while the request waits for a model that is loaded at first use."""
     @_builtins.property
     def start(self) -> _diffusion_pb2.DrawStart: ...
     def __init__(
@@ -613,10 +626,11 @@ class GatewayServiceDrawRequest(_message.Message):
         start: _diffusion_pb2.DrawStart | None = ...,
         format: _builtins.str = ...,
         quality: _builtins.int | None = ...,
+        include_progress: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_quality", b"_quality", "quality", b"quality", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quality", b"_quality", "format", b"format", "model", b"model", "quality", b"quality", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quality", b"_quality", "format", b"format", "include_progress", b"include_progress", "model", b"model", "quality", b"quality", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__quality: _TypeAlias = _typing.Literal["quality"]  # noqa: Y015
     _WhichOneofArgType__quality: _TypeAlias = _typing.Literal["_quality", b"_quality"]  # noqa: Y015
@@ -634,6 +648,7 @@ class GatewayServiceDrawResponse(_message.Message):
     PICTURE_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def progress(self) -> _diffusion_pb2.Progress: ...
     @_builtins.property
@@ -642,6 +657,10 @@ class GatewayServiceDrawResponse(_message.Message):
     def notice(self) -> _stage_pb2.Notice: ...
     @_builtins.property
     def done(self) -> _stage_pb2.StageDone: ...
+    @_builtins.property
+    def loading(self) -> _stage_pb2.Loading:
+        """Only with `include_progress`, and before any other message."""
+
     def __init__(
         self,
         *,
@@ -649,12 +668,13 @@ class GatewayServiceDrawResponse(_message.Message):
         picture: Global___PictureFile | None = ...,
         notice: _stage_pb2.Notice | None = ...,
         done: _stage_pb2.StageDone | None = ...,
+        loading: _stage_pb2.Loading | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "notice", b"notice", "picture", b"picture", "progress", b"progress"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice", "picture", b"picture", "progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "notice", b"notice", "picture", b"picture", "progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice", "picture", b"picture", "progress", b"progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["progress", "picture", "notice", "done"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["progress", "picture", "notice", "done", "loading"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -130,7 +130,7 @@ Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
 class StageInfo(_message.Message):
-    """What does not change while a stage runs."""
+    """What does not change once a stage has loaded its model."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -154,6 +154,7 @@ class StageInfo(_message.Message):
     STANDS_ALONE_FIELD_NUMBER: _builtins.int
     TTS_MODEL_FIELD_NUMBER: _builtins.int
     SPEEDS_FIELD_NUMBER: _builtins.int
+    UNLOADED_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"thinker", "talker", "code2wav" or "diffusion"."""
     model: _builtins.str
@@ -180,6 +181,10 @@ class StageInfo(_message.Message):
     """The model has no language model: this thinker only transcribes, or this talker only reads text aloud."""
     tts_model: _builtins.str
     """The checkpoint of a talker or code2wav that is a text-to-speech model."""
+    unloaded: _builtins.bool
+    """The stage loads its model when a request first needs it, and has not yet. It serves, but knows only
+    its role, model, version and ASR model, and the `inputs` that such a model may take.
+    """
     @_builtins.property
     def takes(self) -> _containers.RepeatedCompositeFieldContainer[_tensor_pb2.TensorSpec]:
         """The tensors that frames sent to this stage must have. A talker that lists none reads text."""
@@ -231,14 +236,47 @@ class StageInfo(_message.Message):
         stands_alone: _builtins.bool = ...,
         tts_model: _builtins.str = ...,
         speeds: Global___SpeedRange | None = ...,
+        unloaded: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speeds", b"speeds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "speeds", b"speeds", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "speeds", b"speeds", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "unloaded", b"unloaded", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StageInfo: _TypeAlias = StageInfo  # noqa: Y015
+
+@_typing.final
+class Loading(_message.Message):
+    """How far a stage is with a model that it loads at first use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DOWNLOADED_BYTES_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    state: _builtins.str
+    """"waiting" for the first request, "downloading", "loading", or "failed": the next request tries again."""
+    downloaded_bytes: _builtins.int
+    """Of the files that are being downloaded now."""
+    total_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        state: _builtins.str = ...,
+        downloaded_bytes: _builtins.int = ...,
+        total_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["downloaded_bytes", b"downloaded_bytes", "model", b"model", "state", b"state", "total_bytes", b"total_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Loading: _TypeAlias = Loading  # noqa: Y015
 
 @_typing.final
 class StageLoad(_message.Message):
@@ -263,6 +301,7 @@ class StageLoad(_message.Message):
     MEDIA_HITS_FIELD_NUMBER: _builtins.int
     MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
     streams: _builtins.int
     """Calls that are open."""
     sequences: _builtins.int
@@ -292,6 +331,10 @@ class StageLoad(_message.Message):
     memory_used_bytes: _builtins.int
     """The device's memory that this process holds, and all that the device has."""
     memory_total_bytes: _builtins.int
+    @_builtins.property
+    def loading(self) -> Global___Loading:
+        """Set while StageInfo.unloaded is."""
+
     def __init__(
         self,
         *,
@@ -312,10 +355,11 @@ class StageLoad(_message.Message):
         media_hits: _builtins.int = ...,
         memory_used_bytes: _builtins.int = ...,
         memory_total_bytes: _builtins.int = ...,
+        loading: Global___Loading | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["loading", b"loading"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batched_requests", b"batched_requests", "batches", b"batches", "blocks_total", b"blocks_total", "blocks_used", b"blocks_used", "busy_seconds", b"busy_seconds", "media_hits", b"media_hits", "media_queries", b"media_queries", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "preemptions", b"preemptions", "prefix_hits", b"prefix_hits", "prefix_queries", b"prefix_queries", "running", b"running", "sequences", b"sequences", "steps", b"steps", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batched_requests", b"batched_requests", "batches", b"batches", "blocks_total", b"blocks_total", "blocks_used", b"blocks_used", "busy_seconds", b"busy_seconds", "loading", b"loading", "media_hits", b"media_hits", "media_queries", b"media_queries", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "preemptions", b"preemptions", "prefix_hits", b"prefix_hits", "prefix_queries", b"prefix_queries", "running", b"running", "sequences", b"sequences", "steps", b"steps", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

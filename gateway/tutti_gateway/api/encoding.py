@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from starlette.responses import Response
 
 from tutti.errors import RETRY_AFTER, OverloadedError, TuttiError
-from tutti.v1.stage_pb2 import Notice
+from tutti.v1.stage_pb2 import Loading, Notice
 
 Json = dict[str, Any]
 
@@ -28,6 +28,10 @@ def message_json(message: Message) -> Json:
 
 def warnings_json(notices: list[Notice]) -> Json:
     return {"warnings": [message_json(notice) for notice in notices]} if notices else {}
+
+
+def loading_json(loading: Loading) -> Json:
+    return {field.name: getattr(loading, field.name) for field in Loading.DESCRIPTOR.fields}
 
 
 def json_response(payload: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -16,6 +16,7 @@ from tutti import pieces, rpc
 from tutti.errors import InvalidRequestError, StalledError
 from tutti.v1.gateway_pb2 import (
     ChatRequest,
+    ChatResponse,
     ChatStart,
     GatewayServiceDescribeRequest,
     GatewayServiceDrawRequest,
@@ -52,7 +53,8 @@ class GatewayService:
             requests = stream.read(ChatRequest)
             start = await rpc.read_start(requests, ChatStart)
             await pieces.attach_media(pieces.media_of(start.prompt), rpc.read_each(requests, "media_piece"))
-            await stream.answer(self._gateway.chat(start, stream.call))
+            with stream.reporting_loads(ChatResponse, start.include_progress):
+                await stream.answer(self._gateway.chat(start, stream.call))
 
     async def Speak(self, _: object, context: rpc.Context) -> None:
         async with self._open(context, "speech") as stream:
@@ -69,10 +71,11 @@ class GatewayService:
     async def Draw(self, _: object, context: rpc.Context) -> None:
         async with self._open(context, "images") as stream:
             request = await stream.read_one(GatewayServiceDrawRequest)
-            async with self._gateway.draw(request, stream.call) as events:
-                async for event in events:
-                    for piece in in_pieces(event):
-                        await stream.write(piece)
+            with stream.reporting_loads(GatewayServiceDrawResponse, request.include_progress):
+                async with self._gateway.draw(request, stream.call) as events:
+                    async for event in events:
+                        for piece in in_pieces(event):
+                            await stream.write(piece)
 
     @contextlib.asynccontextmanager
     async def _open(self, context: rpc.Context, route: str) -> AsyncIterator["_Stream"]:
@@ -127,6 +130,9 @@ class _Stream:
             raise InvalidRequestError(
                 f"A message is not a valid {kind.DESCRIPTOR.full_name}. Make the stubs from Tutti's protos."
             ) from None
+
+    def reporting_loads(self, kind: type[Message], is_asked: bool) -> contextlib.AbstractContextManager[None]:
+        return self.call.reporting_loads((lambda x: self.write(kind(loading=x))) if is_asked else None)
 
     async def answer(self, operation: Operation[M]) -> None:
         async with operation as events:

@@ -1,12 +1,17 @@
 """One request's context: its id and deadline, which go to every stage, and the fields of its log line."""
 
+import contextlib
 import time
+from collections.abc import Awaitable, Callable, Iterator
 
 from tutti import logs, rpc
+from tutti.v1.stage_pb2 import Loading
 from tutti_gateway.routing.cache_affinity import CacheKeys
 
 # The deadline of a request whose client sets none.
 MAX_SECONDS = 3600.0
+
+LoadingListener = Callable[[Loading], Awaitable[None]]
 
 
 class Call:
@@ -18,8 +23,18 @@ class Call:
         # Never put the user's text in these.
         self.log_fields: logs.Fields = {}
         self.stages: dict[str, logs.Fields] = {}
+        self.on_loading: LoadingListener | None = None
         self._arrived = time.monotonic()
         self._seconds = MAX_SECONDS if seconds is None else min(seconds, MAX_SECONDS)
+
+    @contextlib.contextmanager
+    def reporting_loads(self, listener: LoadingListener | None) -> Iterator[None]:
+        """`listener` is told how far a stage is, while the request waits for it to load its model."""
+        self.on_loading = listener
+        try:
+            yield
+        finally:
+            self.on_loading = None  # It refers to the request, so this breaks a reference cycle.
 
     def elapsed(self) -> float:
         return time.monotonic() - self._arrived

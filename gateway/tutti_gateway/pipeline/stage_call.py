@@ -1,5 +1,6 @@
 """One request's call to one stage, with failover to another replica."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from tutti_gateway.routing.stages import Stages
 
 # The request itself may be what crashes the replicas, so it must not be tried on all of them.
 _MAX_CRASHES = 2
+_PROGRESS_SECONDS = 0.5
 
 
 class StageCall:
@@ -37,6 +39,7 @@ class StageCall:
         # The replicas that have failed since the last response.
         self._failed: list[Replica] = []
         self._crashes = 0
+        self._has_answered = False
         self._has_finished = False
         self.stream = self._open(replica)  # A failover replaces it, so do not keep it.
 
@@ -51,14 +54,15 @@ class StageCall:
         while True:
             stream = self.stream
             try:
-                # A picture is of use only when whole. Other frames go to the next stage piece by piece.
-                response = await (stream.read_joined() if self.role == "diffusion" else stream.read())
+                may_wait_for_load = not self._has_answered and stream.replica.info.unloaded
+                response = await (self._read_during_load if may_wait_for_load else self._read)(stream)
             except TuttiError as error:
                 if stream is self.stream:
                     self._fail_over(error)
                 continue
             # Otherwise `reopen` was called meanwhile, and the new stream sends this response again.
             if stream is self.stream:
+                self._has_answered = True
                 self._failed.clear()
                 if self._repeats.is_new(response):
                     return response
@@ -93,6 +97,22 @@ class StageCall:
         """Cancels whatever the stage still does for this request."""
         self.on_failover = None  # Breaks a reference cycle that would keep the request's media in memory.
         self.stream.close()
+
+    async def _read(self, stream: StageStream) -> Any:
+        # A picture is of use only when whole. Other frames go to the next stage piece by piece.
+        return await (stream.read_joined() if self.role == "diffusion" else stream.read())
+
+    async def _read_during_load(self, stream: StageStream) -> Any:
+        reading = asyncio.create_task(self._read(stream))
+        try:
+            while not reading.done():
+                stream.replica.probe()
+                await asyncio.wait([reading], timeout=_PROGRESS_SECONDS)
+                if not reading.done() and self._call.on_loading and (loading := stream.replica.loading):
+                    await self._call.on_loading(loading)
+            return reading.result()
+        finally:
+            reading.cancel()
 
     def _open(self, replica: Replica) -> StageStream:
         self._log_fields["replica"] = replica.address

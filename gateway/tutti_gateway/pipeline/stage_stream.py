@@ -30,6 +30,7 @@ _SYNTHETIC_STATUS = "Internal error from Core"
 _STATUS_SECONDS, _STATUS_POLL_SECONDS = 1, 0.005
 # gRPC's codes for a broken connection. A stage itself uses one only to refuse a call.
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
+_LOAD_FAILED = ("model_unavailable", "image_model_unavailable")
 
 
 class StageStream:
@@ -166,7 +167,7 @@ class StageStream:
         if error.http_status < 500:
             return error
         # The stage cannot send UNAVAILABLE for this, since that would mean that it is down.
-        kind = UnavailableError if error.code == "image_model_unavailable" else TuttiError
+        kind = UnavailableError if error.code in _LOAD_FAILED else TuttiError
         return kind(f"The {self.replica} failed: {error.message}", code=error.code)
 
 

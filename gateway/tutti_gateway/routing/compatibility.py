@@ -7,6 +7,8 @@ from tutti.v1.tensor_pb2 import TensorSpec
 
 def incompatibility(sender: StageInfo, receiver: StageInfo) -> str:
     """Why `receiver` cannot follow `sender`, or "" if it can."""
+    if sender.unloaded:  # It knows its tensors only later, and then checks each request's itself.
+        return ""
     given = [_described(spec) for spec in sender.gives]
     for wanted in map(_described, receiver.takes):
         if wanted not in given:
@@ -20,7 +22,7 @@ def incompatibility(sender: StageInfo, receiver: StageInfo) -> str:
 
 def can_replace(old: StageInfo, new: StageInfo) -> bool:
     """Whether a call that was made for `old` means the same to `new`. Their devices may differ."""
-    return old.model == new.model and _signature(old) == _signature(new)
+    return old.model == new.model and (old.unloaded or new.unloaded or _signature(old) == _signature(new))
 
 
 def is_alike(one: StageInfo, other: StageInfo) -> bool:

@@ -9,7 +9,7 @@ import grpc
 
 from tutti import rpc, stage_tls
 from tutti.errors import TuttiError, UnavailableError
-from tutti.v1.stage_pb2 import DescribeRequest, StageInfo, StageLoad
+from tutti.v1.stage_pb2 import DescribeRequest, Loading, StageInfo, StageLoad
 from tutti.v1.stage_pb2_grpc import StageServiceStub
 from tutti_gateway.routing.cache_affinity import CacheAffinity, CacheKeys
 
@@ -23,8 +23,10 @@ _STATE_OF = {"": "serving", _LOADING: "loading", _DRAINING: "draining"}
 _POLL_SECONDS = 0.25
 _IDLE_POLL_SECONDS = 1.0
 _DESCRIBE_SECONDS = 2.5
-# A single timeout may be the gateway's own fault, as after a laptop's sleep.
-_TIMEOUTS_WHEN_FROZEN = 2
+# A process that accepts connections may miss this many calls of `Describe` in a row: about 40 s.
+_MAX_TIMEOUTS = 12
+# A stage that loads its model, or runs at a low priority, gets this many times longer for both.
+_SLOW_STAGE_FACTOR = 5
 _CHANNEL_OPTIONS = [
     *rpc.KEEP_ALIVE,
     # gRPC's own back-off grows to two minutes, for which a restarted stage would stay unused.
@@ -41,13 +43,8 @@ class Replica:
         """`name` is the HOST:PORT that was configured. Under TLS, its certificate must name that host."""
         self.role = role
         self.address = address
-        self._has_tls = tls is not None
-        options = [*_CHANNEL_OPTIONS, ("grpc.default_authority", name)]
-        self.channel = (
-            grpc.aio.secure_channel(address, tls, options)
-            if tls
-            else grpc.aio.insecure_channel(address, options)
-        )
+        self._name, self._tls = name, tls
+        self.channel = self._open_channel()
         # Its last answer, kept while it is down.
         self.info = StageInfo()
         self.load: StageLoad | None = None
@@ -76,6 +73,12 @@ class Replica:
         """Its open requests: ours as of now, and those of other gateways as of its last answer."""
         return len(self.open_requests) + self._other_gateways_requests
 
+    @property
+    def loading(self) -> Loading | None:
+        """Its progress, while it fetches or loads a model at first use."""
+        is_at_work = self.load and self.load.loading.state in ("downloading", "loading")
+        return self.load.loading if self.load and is_at_work else None
+
     def record_request(self, keys: CacheKeys) -> None:
         self.last_opened_at = time.monotonic()
         # A thinker always has a media cache. Other stages cache nothing unless they have a KV cache.
@@ -102,6 +105,12 @@ class Replica:
         """True while a failure is suspected, but not yet confirmed."""
         return self._timeouts > 0 or self.channel.get_state() != grpc.ChannelConnectivity.READY
 
+    def _open_channel(self, *more: tuple[str, int]) -> grpc.aio.Channel:
+        options = [*_CHANNEL_OPTIONS, ("grpc.default_authority", self._name), *more]
+        if self._tls:
+            return grpc.aio.secure_channel(self.address, self._tls, options)
+        return grpc.aio.insecure_channel(self.address, options)
+
     async def _watch(self) -> None:
         while True:
             await self.probe()
@@ -113,9 +122,9 @@ class Replica:
             answer = await self._stub.Describe(DescribeRequest(), timeout=_DESCRIBE_SECONDS)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._record_timeout()
+                await self._record_timeout()
             else:
-                self._set_state(_problem_of(error, self._has_tls))
+                self._set_state(_problem_of(error, self._tls is not None))
             return
         if answer.info.role != self.role:
             self._set_state(f"is a {answer.info.role}, so --{self.role} has the wrong address")
@@ -124,12 +133,28 @@ class Replica:
         self._other_gateways_requests = max(answer.load.streams - max(own_before, len(self.open_requests)), 0)
         self._set_state(_DRAINING if answer.draining else "", answer.load)
 
-    def _record_timeout(self) -> None:
-        only_busy = time.monotonic() - self.last_message_at < _DESCRIBE_SECONDS
-        self._timeouts = 0 if only_busy else self._timeouts + 1
-        if self._timeouts >= _TIMEOUTS_WHEN_FROZEN:
-            self._set_state("does not answer, and may be frozen")
-            self.fail_requests(f"The {self} {self.problem}. Restart it.", "stage_unavailable", self.role)
+    async def _record_timeout(self) -> None:
+        """A timeout alone proves nothing: the stage may be short of CPU, or the gateway just out of sleep."""
+        began = time.monotonic() - _DESCRIBE_SECONDS
+        factor = _SLOW_STAGE_FACTOR if self.info.unloaded or self.role == "diffusion" else 1
+        if self.last_message_at < began:
+            self._timeouts += 1
+            if self._timeouts < factor * _MAX_TIMEOUTS and await self._connects(factor * _DESCRIBE_SECONDS):
+                return
+        if self.last_message_at >= began:
+            self._timeouts = 0
+            return
+        self._set_state("does not answer, and may be frozen")
+        self.fail_requests(f"The {self} {self.problem}. Restart it.", "stage_unavailable", self.role)
+
+    async def _connects(self, seconds: float) -> bool:
+        """Whether the process runs at all. gRPC's own threads do a handshake, and they need no GIL."""
+        async with self._open_channel(("grpc.use_local_subchannel_pool", 1)) as channel:
+            try:
+                await asyncio.wait_for(channel.channel_ready(), seconds)
+            except TimeoutError:
+                return False
+        return True
 
     def _set_state(self, problem: str, load: StageLoad | None = None) -> None:
         if problem and not self.problem:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError, quoted
-from tutti.settings import DEFAULT_MEMORY_SHARE, ComputeSettings
+from tutti.settings import DEFAULT_MEMORY_SHARE, ComputeSettings, StageSettings
 from tutti_runtime.backends.base import Backend, Step
 from tutti_runtime.backends.graphs import Graphs
 
@@ -17,6 +17,8 @@ from tutti_runtime.backends.graphs import Graphs
 _MAX_PINNED_BYTES = 16 << 20
 # The host only launches work and prepares media.
 _HOST_THREADS = 4
+# The KV cache of a stage that loads at first use, and was given no share of its card.
+_BACKGROUND_SEQUENCES = 2
 
 
 class Accelerator(Backend):
@@ -100,7 +102,11 @@ class Accelerator(Backend):
         free, total = self.module.mem_get_info(self.device)
         share = self.settings.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
         room = min(free, int(total * share) - self.module.memory_reserved(self.device))
-        return max(0, int((room - self._working_bytes) * self.cache_share))
+        budget = max(0, int((room - self._working_bytes) * self.cache_share))
+        is_background = isinstance(self.settings, StageSettings) and self.settings.background
+        if is_background and not self.settings.gpu_memory_utilization:
+            return min(budget, _BACKGROUND_SEQUENCES * one_sequence_bytes)
+        return budget
 
     def memory_use(self) -> tuple[int, int]:
         cards = self._cards()

@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import logging
 import os
-import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
@@ -16,13 +14,15 @@ import grpc
 import psutil
 
 from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls
-from tutti.errors import SetupError, UnavailableError
+from tutti.errors import SetupError, TuttiError, UnavailableError, explained
 from tutti.metrics import Reading
 from tutti.settings import StageSettings
 from tutti.shutdown import DRAINING, Shutdown
 from tutti.v1 import stage_pb2_grpc
 from tutti.v1.stage_pb2 import DescribeRequest, DescribeResponse, StageInfo, StageLoad
+from tutti_runtime.stage.failures import exit_if_lost
 from tutti_runtime.stage.load_meter import meter
+from tutti_runtime.stage.loader import Loader
 from tutti_runtime.stage.metrics import Monitor
 from tutti_runtime.stage.watchdog import HangLimits, watch
 
@@ -45,11 +45,15 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
     # What `--dtype auto` means for this role. "auto" leaves the choice to the device.
     auto_dtype: ClassVar[str] = "auto"
     hang_limits: ClassVar[HangLimits] = HangLimits()
+    # For a load at first use that fails: the error's code, and what to do if memory ran out.
+    unavailable_code: ClassVar[str] = "model_unavailable"
+    memory_remedy: ClassVar[str] = "Give the stage another device"
 
     def __init__(self, settings: StageSettings) -> None:
         self.settings = settings
         self._info: StageInfo | None = None
         self._memory_use: Callable[[], tuple[int, int]] = _host_memory_use
+        self._loader = Loader(self._prepare_for_requests)
         self.shutdown = Shutdown()
         self.monitor = Monitor(self.role, self._readings, self._is_serving)
 
@@ -65,7 +69,49 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
     def current_load(self) -> StageLoad:
         """What the step loop is doing. The host adds the streams, the memory and the meter's counts."""
 
+    def unloaded_info(self) -> StageInfo | None:
+        """What is known without the model's files. None for a role that cannot load at first use."""
+        return None
+
+    def start(self) -> None:
+        """Makes the stage ready to serve. With `--background`, the load is left to `wait_until_loaded`."""
+        if self.settings.background and (info := self.unloaded_info()):
+            info.role, info.version, info.unloaded = self.role, __version__, True
+            self._info = info
+        else:
+            self.prepare()
+
+    async def wait_until_loaded(self) -> None:
+        if self.info.unloaded:
+            await self._loader.wait()
+
+    def _prepare_for_requests(self) -> None:
+        name, started = self.info.model, time.monotonic()
+        logger.info("loading %s", name)
+        try:
+            self.prepare()
+        except Exception as error:
+            problem = self._load_problem(name, error)
+        else:
+            logger.info("loaded %s after %.0f s", _summary(self.info), time.monotonic() - started)
+            return
+        logger.warning("%s", problem)
+        # Outside `except`, since the first error's traceback holds the weights that were loaded so far.
+        raise SetupError(problem, code=self.unavailable_code)
+
+    def _load_problem(self, name: str, error: Exception) -> str:
+        if isinstance(error, TuttiError):
+            return error.message
+        if explained(error).code == "out_of_memory":
+            return (
+                f"There is not enough memory to load {name}. {self.memory_remedy}, or lower the other "
+                "stages' --gpu-memory-utilization."
+            )
+        logger.error("the model did not load", exc_info=error)
+        return f"The model {name} did not load ({type(error).__name__}: {str(error)[:200]}). See the log."
+
     def prepare(self) -> None:
+        """Loads the model now."""
         model = catalogue.resolve(self.settings.model)
         self.prepare_model(self.settings.model, catalogue.for_stage(self.role, model, self.settings))
 
@@ -91,7 +137,11 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
             version=__version__,
             tts_model=model.checkpoint if model.is_tts else "",
         )
-        info.MergeFrom(self.load(family, model, backend))
+        try:
+            info.MergeFrom(self.load(family, model, backend))
+        except Exception:
+            exit_if_lost(backend)  # A stage that loads at first use would stay healthy, and never load.
+            raise
         backend.release_spare_memory()
         for flag in _unused_flags(self.settings, info, has_cache=bool(self.current_load().blocks_total)):
             logger.warning("%s has no effect on the %s of the family %s", flag, self.role, name)
@@ -123,7 +173,10 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
         response = DescribeResponse(info=self.info, load=meter.read(), draining=self.shutdown.begun.is_set())
         load = response.load
         load.memory_used_bytes, load.memory_total_bytes = self._memory_use()
-        load.MergeFrom(self.current_load())
+        if response.info.unloaded:
+            load.loading.CopyFrom(self._loader.progress(response.info.model))
+        else:
+            load.MergeFrom(self.current_load())
         load.streams = self.shutdown.open_calls
         return response
 
@@ -132,6 +185,12 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
 
     def _readings(self) -> list[Reading]:
         return [Reading({"stage": self.role}, self._info, self.describe().load)] if self._info else []
+
+
+def _summary(info: StageInfo) -> str:
+    if info.unloaded:
+        return f"{info.model} (to load at first use)"
+    return f"{info.family or info.model} ({info.device}, {info.dtype})"
 
 
 def _host_memory_use() -> tuple[int, int]:
@@ -181,7 +240,7 @@ async def _serve(stage: Stage) -> None:
     await server.start()
     watchdog = None
     try:
-        loading = _in_daemon_thread(stage.prepare)
+        loading = asyncio.ensure_future(Loader(stage.start).wait())
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not loading.done():
             return  # A download or a load cannot be interrupted, so the exit ends it.
@@ -189,13 +248,7 @@ async def _serve(stage: Stage) -> None:
         watchdog = asyncio.create_task(watch(stage.hang_limits))
         await server.set_serving(True)
         seconds = time.monotonic() - started
-        logger.info(
-            "serving %s on %s (%s) after %.0f s",
-            stage.info.family or f"{stage.info.model}, to load on first use,",
-            server.address,
-            stage.info.device or stage.settings.device,
-            seconds,
-        )
+        logger.info("serving %s on %s after %.0f s", _summary(stage.info), server.address, seconds)
         await stopping
         await server.set_serving(False)
         await stage.shutdown.drain(stage.settings.drain_seconds)
@@ -203,17 +256,3 @@ async def _serve(stage: Stage) -> None:
         if watchdog:
             watchdog.cancel()
         await server.stop(_GRACE_SECONDS)
-
-
-def _in_daemon_thread(work: Callable[[], None]) -> asyncio.Future[None]:
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="load", daemon=True).start()
-    return asyncio.wrap_future(future)

@@ -1,8 +1,9 @@
-"""The thinker's gRPC service."""
+"""The thinker's gRPC service. Nothing here imports torch until the model is needed."""
 
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -14,26 +15,26 @@ from tutti.seeds import new_seed, seed_of
 from tutti.settings import item_limits
 from tutti.v1 import thinker_pb2_grpc
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
-from tutti.v1.stage_pb2 import MODALITY_AUDIO, Sampling, StageInfo, StageLoad
+from tutti.v1.stage_pb2 import (
+    MODALITY_AUDIO,
+    MODALITY_IMAGE,
+    MODALITY_TEXT,
+    MODALITY_VIDEO,
+    Sampling,
+    StageInfo,
+    StageLoad,
+)
 from tutti.v1.thinker_pb2 import Accepted, HearRequest, HearResponse, ThinkRequest, ThinkResponse, ThinkStart
-from tutti_runtime.backends import Backend
-from tutti_runtime.engine.loop import Update
-from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
-from tutti_thinker.asr.transcriber import Transcriber
-from tutti_thinker.engines import choose_engine
-from tutti_thinker.family import ThinkerFamily
-from tutti_thinker.media.cache import MediaCache
-from tutti_thinker.media.workers import Workers
-from tutti_thinker.output.logprob_tokens import resolve_logprob_tokens
-from tutti_thinker.output.reply import Reply
-from tutti_thinker.output.talker_feed import offered_tensors
 from tutti_thinker.prompt import task_prompts
-from tutti_thinker.prompt.layout import PromptRows, lay_out
-from tutti_thinker.prompt.media_encoder import MediaEncoder
-from tutti_thinker.prompt.processor import PromptProcessor
-from tutti_thinker.prompt.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from tutti_runtime.backends import Backend
+    from tutti_runtime.engine.loop import Update
+    from tutti_thinker.family import ThinkerFamily
+    from tutti_thinker.output.reply import Reply
+    from tutti_thinker.prompt.layout import PromptRows
 
 
 class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
@@ -45,7 +46,26 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     def attach(self, server: grpc.aio.Server) -> None:
         thinker_pb2_grpc.add_ThinkerServiceServicer_to_server(self, server)
 
-    def load(self, family: type[ThinkerFamily], model: Model, backend: Backend) -> StageInfo:
+    def unloaded_info(self) -> StageInfo:
+        """Only the model's files say what it takes, so a request is checked against them after the load."""
+        info = StageInfo(model=self.settings.model, inputs=[MODALITY_TEXT, MODALITY_IMAGE, MODALITY_VIDEO])
+        if self.settings.asr_model != "none":
+            info.asr_model = self.settings.asr_model
+            info.inputs.append(MODALITY_AUDIO)
+        return info
+
+    def load(self, family: type["ThinkerFamily"], model: Model, backend: "Backend") -> StageInfo:
+        from tutti_runtime.engine.sampler import NEUTRAL
+        from tutti_thinker.asr.transcriber import Transcriber
+        from tutti_thinker.engines import choose_engine
+        from tutti_thinker.media.cache import MediaCache
+        from tutti_thinker.media.workers import Workers
+        from tutti_thinker.output.talker_feed import offered_tensors
+        from tutti_thinker.prompt.layout import lay_out
+        from tutti_thinker.prompt.media_encoder import MediaEncoder
+        from tutti_thinker.prompt.processor import PromptProcessor
+        from tutti_thinker.prompt.tokenizer import load_tokenizer
+
         settings, files, workers = self.settings, model.files(), Workers(backend)
         asr_model = settings.asr_model if family.borrows_ears and settings.asr_model != "none" else ""
         engine_type = choose_engine(settings, family)
@@ -76,13 +96,16 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
 
     async def Think(self, requests: AsyncIterator[ThinkRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
-            start = self._checked(await rpc.read_start(requests, ThinkStart))
+            start = await rpc.read_start(requests, ThinkStart)
+            await self.wait_until_loaded()
+            start = self._checked(start)
             await attach_media(media_of(start.prompt), rpc.read_each(requests, "media_piece"))
             await rpc.write_all(context, self._think(start, requests))
 
     async def Hear(self, requests: AsyncIterator[HearRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
             recording = await rpc.read_start(requests, Recording)
+            await self.wait_until_loaded()
             recording.media.modality = MODALITY_AUDIO
             self._prompts.check_media(recording.media)
             sampling.check(Sampling(temperature=recording.temperature))
@@ -129,6 +152,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         yield HearResponse(done=done)
 
     def _checked(self, start: ThinkStart) -> ThinkStart:
+        from tutti_thinker.output.logprob_tokens import resolve_logprob_tokens
+
         sampling.check(start.sampling)
         start.sampling.seed = seed_of(start.sampling)
         start.sampling.CopyFrom(sampling.with_defaults(start.sampling, self._defaults))
@@ -145,11 +170,13 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
                 )
         return start
 
-    def _reply(self, prompt: PromptRows, start: ThinkStart, clock: Clock) -> Reply:
+    def _reply(self, prompt: "PromptRows", start: ThinkStart, clock: Clock) -> "Reply":
+        from tutti_thinker.output.reply import Reply
+
         return Reply(prompt, start, self._family, self._tokenizer, self._engine.max_model_len, clock)
 
 
-async def _credit(reply: Reply, requests: AsyncIterator[ThinkRequest] | None) -> AsyncIterator[Update]:
+async def _credit(reply: "Reply", requests: AsyncIterator[ThinkRequest] | None) -> AsyncIterator["Update"]:
     if requests is not None:
         async for credit in rpc.read_each(requests, "credit"):
             yield functools.partial(reply.grant, credit.rows)

@@ -167,6 +167,7 @@ async def test_past_the_size_limit_of_the_resume_state_only_a_failover_is_an_err
 
 
 async def test_a_frozen_replica_fails_over(monkeypatch):
+    monkeypatch.setattr(replica, "_MAX_TIMEOUTS", 2)
     monkeypatch.setattr(replica, "_DESCRIBE_SECONDS", 0.5)
     monkeypatch.setattr(replica, "_IDLE_POLL_SECONDS", 0.05)
 

@@ -32,6 +32,12 @@ def test_the_cache_stays_within_the_share(memory, room):
     assert 0.85 * room < cache_bytes(Card(10 * MB, **memory)) <= 0.9 * room
 
 
+def test_a_stage_that_loads_at_first_use_takes_only_the_share_that_it_is_given():
+    roomy = cache_bytes(Card(100 * MB))
+    assert cache_bytes(Card(100 * MB, background=True)) < roomy / 10
+    assert cache_bytes(Card(100 * MB, background=True, gpu_memory_utilization=0.9)) == roomy
+
+
 def test_the_fullest_card_decides():
     first, second = Card(10 * MB), Card(10 * MB, held=7 * MB, peak=MB)
     first.further_parts = [second]

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import functools
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -9,9 +10,16 @@ from abc import ABC, abstractmethod
 from tutti.errors import quoted
 from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE, whole_file
 from tutti.v1.gateway_pb2 import ReplyDone
-from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, Notice
+from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS, Loading, Notice
 from tutti.v1.thinker_pb2 import Accepted, TextDelta, TokenLogprob
-from tutti_gateway.api.encoding import Base64Stream, Json, json_response, message_json, warnings_json
+from tutti_gateway.api.encoding import (
+    Base64Stream,
+    Json,
+    json_response,
+    loading_json,
+    message_json,
+    warnings_json,
+)
 from tutti_gateway.api.rest.chat_request import ParsedChat, read_chat_request
 from tutti_gateway.api.rest.end_token import without_end_token
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
@@ -33,10 +41,11 @@ async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exch
         request = read_chat_request(*arguments)
     del arguments
     exchange.body = b""  # A request that waits in the queue holds its media only once.
+    kind: type[_ChunkStream | _Completion] = _ChunkStream if request.stream else _Completion
+    answer = kind(exchange, request, transcripts)
     async with gateway.chat(request.start, exchange.call) as events:
-        accepted = (await anext(events)).accepted
-        kind: type[_ChunkStream | _Completion] = _ChunkStream if request.stream else _Completion
-        answer = kind(exchange, request, accepted, request.start.model, transcripts)
+        with exchange.call.reporting_loads(answer.loading if request.start.include_progress else None):
+            answer.accepted = (await anext(events)).accepted
         await answer.begin()
         for notice in request.notices:
             await answer.notice(notice)
@@ -53,17 +62,23 @@ async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exch
 
 
 class _Answer(ABC):
-    def __init__(
-        self, exchange: Exchange, request: ParsedChat, accepted: Accepted, model: str, store: Transcripts
-    ) -> None:
+    def __init__(self, exchange: Exchange, request: ParsedChat, store: Transcripts) -> None:
+        self.accepted = Accepted()
         self._exchange = exchange
         self._request = request
-        self._accepted = accepted
         self._store = store
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._audio_id = f"audio_{uuid.uuid4().hex}"
         self._text: list[str] = []
         self._calls: list[Json] = []
+
+    @functools.cached_property
+    def _head(self) -> Json:
+        """Made at the first output, by when the gateway has filled in the request's model."""
+        model = self._request.start.model
+        return {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+
+    @abstractmethod
+    async def loading(self, loading: Loading) -> None: ...
 
     @abstractmethod
     async def notice(self, notice: Notice) -> None: ...
@@ -83,10 +98,13 @@ class _Answer(ABC):
     def _extensions(self, done: ReplyDone) -> Json:
         if not self._request.include_timings:
             return {}
-        return {"timings": _timings(done), "transcripts": list(self._accepted.transcripts)}
+        return {"timings": _timings(done), "transcripts": list(self.accepted.transcripts)}
 
 
 class _Completion(_Answer):
+    async def loading(self, loading: Loading) -> None:
+        """Only a stream can show progress."""
+
     async def begin(self) -> None:
         self._pcm: list[bytes] = []
         self._reasoning: list[str] = []
@@ -135,7 +153,13 @@ class _Completion(_Answer):
 class _ChunkStream(_Answer):
     """The SDK joins every string and adds every number that it is sent, so each value is sent once."""
 
+    async def loading(self, loading: Loading) -> None:
+        await self.begin()
+        await self._send({"content": ""}, loading=loading_json(loading))
+
     async def begin(self) -> None:
+        if self._exchange.streaming:
+            return
         self._base64 = Base64Stream()
         self._has_audio_deltas = bool(self._request.audio_format) and not self._request.streams_files
         self._has_sent_data = False

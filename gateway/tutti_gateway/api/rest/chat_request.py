@@ -53,6 +53,7 @@ def read_chat_request(raw: bytes, transcripts: Transcripts, audio_by_default: bo
     )
     modalities = [MODALITY_TEXT, MODALITY_AUDIO] if speaks else [MODALITY_TEXT]
     start = ChatStart(model=body.model, modalities=modalities, sampling=thinker, speech=speech)
+    start.include_progress = body.include_progress
     _fill_prompt(start, body, transcripts)
     return ParsedChat(
         start=start,

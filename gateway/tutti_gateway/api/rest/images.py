@@ -8,8 +8,8 @@ from typing import Any
 from tutti.errors import quoted
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, PictureFile
-from tutti.v1.stage_pb2 import Notice
-from tutti_gateway.api.encoding import Json, json_response, to_json, warnings_json
+from tutti.v1.stage_pb2 import Loading, Notice
+from tutti_gateway.api.encoding import Json, json_response, loading_json, to_json, warnings_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.images import DiffusionParams, ImageRequest
@@ -75,21 +75,27 @@ async def _stream(gateway: Gateway, body: ImageRequest, exchange: Exchange) -> N
     async def send(kind: str, payload: Json) -> None:
         payload = {"type": f"image_generation.{kind}", **payload, **warnings_json(notices)}
         notices.clear()
+        if exchange.streaming is None:
+            await exchange.begin(EVENT_STREAM)
         await exchange.write(f"event: {payload['type']}\ndata: {to_json(payload)}\n\n".encode())
 
-    async with gateway.draw(request, exchange.call) as events:
-        async for event in events:
-            if exchange.streaming is None:
-                await exchange.begin(EVENT_STREAM)
-            if event.HasField("notice"):
-                notices.append(event.notice)
-            elif event.HasField("progress") and body.include_progress:
-                await send("progress", {"step": event.progress.step, "steps": event.progress.steps})
-            elif event.HasField("picture"):
-                picture, now = event.picture, int(time.time())
-                about: Json = {"index": picture.number, "seed": picture.seed, "created_at": now}
-                about |= _file_info(picture, request.format)
-                await send("completed", {"b64_json": _base64(picture), **about})
+    async def send_loading(loading: Loading) -> None:
+        await send("loading", {"loading": loading_json(loading)})
+
+    with exchange.call.reporting_loads(send_loading if body.include_progress else None):
+        async with gateway.draw(request, exchange.call) as events:
+            async for event in events:
+                if exchange.streaming is None:
+                    await exchange.begin(EVENT_STREAM)
+                if event.HasField("notice"):
+                    notices.append(event.notice)
+                elif event.HasField("progress") and body.include_progress:
+                    await send("progress", {"step": event.progress.step, "steps": event.progress.steps})
+                elif event.HasField("picture"):
+                    picture, now = event.picture, int(time.time())
+                    about: Json = {"index": picture.number, "seed": picture.seed, "created_at": now}
+                    about |= _file_info(picture, request.format)
+                    await send("completed", {"b64_json": _base64(picture), **about})
     await exchange.end(b"data: [DONE]\n\n")
 
 

@@ -108,7 +108,7 @@ def _post_paths() -> Json:
             "Generates images.",
             _content("#ImageRequest"),
             "The images. With `stream`, events named by their `type`, and then `data: [DONE]`.",
-            _content("#Images") | _events("#ImageProgress", "#ImageCompleted"),
+            _content("#Images") | _events("#ImageLoading", "#ImageProgress", "#ImageCompleted"),
         ),
     }
 

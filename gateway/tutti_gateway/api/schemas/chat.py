@@ -196,6 +196,7 @@ class ChatRequest(SamplingParams, common.JsonRequest):
     mm_processor_kwargs: VideoOptions = about("For each image and video.", VideoOptions())
     use_audio_in_video: bool | None = about("The same as in `mm_processor_kwargs`.")
     include_timings: bool = about("Adds `timings` and `transcripts` to the reply.", False)
+    include_progress: bool = about("Adds chunks with `loading` to a stream, while a model loads.", False)
     functions: Annotated[object, Only([])] = None
     function_call: Annotated[object, Only("none", "auto")] = None
     response_format: Annotated[object, Only({"type": "text"})] = None

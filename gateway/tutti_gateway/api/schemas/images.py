@@ -35,7 +35,9 @@ class DiffusionParams(JsonRequest):
 class ImageRequest(DiffusionParams):
     prompt: str
     response_format: Literal["b64_json", "url"] = about("`url` gives a `data:` URL.", "b64_json")
-    include_progress: bool = about("Adds an event for each step to a stream.", False)
+    include_progress: bool = about(
+        "Adds events to a stream: for each step, and while the model loads.", False
+    )
     quality: Annotated[str, Hint("", "auto", "standard")] = ""
     style: Annotated[str, Hint("")] = ""
     partial_images: Annotated[Integer, Range(0, 3), Hint(0)] = 0

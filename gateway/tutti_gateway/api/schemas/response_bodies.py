@@ -136,6 +136,12 @@ RESPONSE_SHAPES = {
     "Error": {"error": _ERROR},
     "Warning": _of_message(Notice.DESCRIPTOR),
     "Timings": {**_of_message(ReplyDone.DESCRIPTOR), "stages": _STAGE_TIMINGS},
+    "Loading": {
+        "model": str,
+        "state": ("downloading", "loading"),
+        "downloaded_bytes": int,
+        "total_bytes": int,
+    },
     "Usage": {"prompt_tokens": int, "completion_tokens": int, "total_tokens": int},
     "Logprobs": {"content": [{**_TOKEN, "top_logprobs": [_TOKEN]}]},
     "ChatCompletion": {"object": "chat.completion", "choices": _CHOICES, "usage": "#Usage", **_CHAT},
@@ -144,6 +150,7 @@ RESPONSE_SHAPES = {
         "modality": ("text", "audio", "image"),
         "choices": [_CHUNK_CHOICE],
         "usage?": ("#Usage", None),
+        "loading?": _about("#Loading", "With `include_progress`, before the reply begins."),
         **_CHAT,
     },
     "SpeechDelta": {"type": "speech.audio.delta", "audio": _about(_BASE64, "The next piece of one file.")},
@@ -159,6 +166,7 @@ RESPONSE_SHAPES = {
     "TranscriptDelta": {"type": "transcript.text.delta", "delta": str},
     "TranscriptDone": {"type": "transcript.text.done", "text": str},
     "Images": {"created": _TIME, "data": [{"seed": int, "b64_json?": _BASE64, "url?": str}], **_IMAGE_FILE},
+    "ImageLoading": {"type": "image_generation.loading", "loading": "#Loading", **_WARNINGS},
     "ImageProgress": {"type": "image_generation.progress", "step": int, "steps": int, **_WARNINGS},
     "ImageCompleted": {"type": "image_generation.completed", **_STREAMED_IMAGE, **_IMAGE_FILE},
     "Model": {

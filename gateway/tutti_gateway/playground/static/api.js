@@ -33,6 +33,8 @@ export async function describe() {
     throw new Error(UNREACHABLE);
   });
   const infoOf = (role) => health.stages.find((stage) => stage.role === role && stage.serving)?.info;
+  // Pictures may go to a second thinker.
+  const thinkers = health.stages.filter((stage) => stage.role === "thinker" && stage.serving);
   const problems = health.stages.filter((stage) => !infoOf(stage.role)).map((stage) => stage.problem);
   return {
     model: health.model ?? "",
@@ -41,7 +43,7 @@ export async function describe() {
     ready: { chat: health.outputs.includes("text"), draw: health.outputs.includes("image") },
     speaks: health.outputs.includes("audio"),
     inputs: ["image", "audio", "video"].filter((kind) =>
-      infoOf("thinker")?.inputs.includes(`MODALITY_${kind.toUpperCase()}`),
+      thinkers.some(({ info }) => info.inputs.includes(`MODALITY_${kind.toUpperCase()}`)),
     ),
     voices: infoOf("talker")?.voices ?? [],
     problem: health.status === "draining" ? "The server is shutting down." : (problems[0] ?? ""),

@@ -12,6 +12,7 @@ export class Turn {
   #words = element("p", { className: "words", dir: "auto" });
   #reply = element("div", { className: "reply", ariaBusy: "true" }, this.#words);
   #thinking = null;
+  #loading = null;
   element = element("article", {}, this.#question, this.#reply);
 
   constructor(text, files) {
@@ -57,12 +58,13 @@ export class Turn {
   async draw(prompt, size) {
     const started = performance.now();
     const progress = element("progress", { ariaLabel: "Drawing" });
-    const waiting = element("p", { className: "note" }, "The first picture may wait for the model to be fetched.");
+    const waiting = element("p", { className: "note" });
     let firstStep;
     this.#words.replaceWith(progress, waiting);
     try {
-      for await (const event of this.#events("v1/images/generations", { prompt, size, include_progress: true })) {
+      for await (const event of this.#events("v1/images/generations", { prompt, size })) {
         const now = (performance.now() - started) / 1000;
+        progress.hidden = Boolean(event.loading);
         if (event.step) {
           firstStep ??= now;
           Object.assign(progress, { max: event.steps, value: event.step });
@@ -90,11 +92,35 @@ export class Turn {
   }
 
   async *#events(path, body) {
-    for await (const event of stream(path, body, this.#controller.signal)) {
-      this.#controller.signal.throwIfAborted();
-      for (const warning of event.warnings ?? []) this.note(warning.message, "warning");
-      yield event;
+    try {
+      for await (const event of stream(path, { ...body, include_progress: true }, this.#controller.signal)) {
+        this.#controller.signal.throwIfAborted();
+        this.#showLoading(event.loading);
+        for (const warning of event.warnings ?? []) this.note(warning.message, "warning");
+        yield event;
+      }
+    } finally {
+      this.#showLoading(null);
     }
+  }
+
+  // A model that is loaded at first use reports its progress before the reply begins.
+  #showLoading(loading) {
+    if (!loading) return this.#loading?.remove();
+    this.#loading ??= element(
+      "div",
+      { className: "loading" },
+      element("progress", { ariaLabel: "Loading the model" }),
+      element("p", { className: "note" }),
+    );
+    if (!this.#loading.isConnected) this.#reply.prepend(this.#loading);
+    const [bar, label] = this.#loading.children;
+    const { model, state, downloaded_bytes: done, total_bytes: total } = loading;
+    if (total) Object.assign(bar, { max: total, value: done });
+    else bar.removeAttribute("value");
+    const verb = state === "downloading" ? "Downloading" : "Loading";
+    const size = total >= 1e6 ? `: ${Math.round(done / 1e6)} of ${Math.round(total / 1e6)} MB` : "";
+    label.textContent = `${verb} ${model}${size}. Later requests will not wait for this.`;
   }
 
   #think(text) {

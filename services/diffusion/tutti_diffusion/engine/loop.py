@@ -38,6 +38,7 @@ class StepLoop:
 
     @exit_on_crash()
     def run_forever(self) -> None:
+        self._backend.enter_thread()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._scheduler.pictures)

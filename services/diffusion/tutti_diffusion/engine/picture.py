@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tutti.tensors import Array
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.stage.clock import Clock
+
+if TYPE_CHECKING:
+    from tutti.tensors import Array
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Stepped:
 class Finished:
     number: int
     # uint8 RGB, [height, width, 3].
-    pixels: Array
+    pixels: "Array"
 
 
 Event = Stepped | Finished | Notice | Exception

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +16,17 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 
 _LIBRARIES = ("diffusers", "transformers")
 _PIPELINES = Path(diffusers.__file__).parent / "pipelines"
+_SHARDS_AT_ONCE = 16
 _BUILT_IN_KERNELS = (None, "eager", "sdpa", "grouped_mm", "batched_mm")
 
 
 def pipeline_class(model: Model) -> Any:
     """The class in diffusers, after checking that every component is built into a library too."""
-    files = model.files()
     kind = getattr(diffusers, model.model_type, None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
         raise _needs_code(model, model.model_type)
-    for part, entry in files.read_json(PIPELINE_INDEX).items():
-        if part.startswith("_") or not isinstance(entry, list) or not entry or entry[0] is None:
-            continue
+    for part, library in _components(model.files()).items():
         # diffusers imports any module named here, and prefers a file of that name in the part's folder.
-        library = str(entry[0])
         is_built_in = library in _LIBRARIES or (library.isidentifier() and (_PIPELINES / library).is_dir())
         if not is_built_in or (Path(model.checkpoint).expanduser() / part / f"{library}.py").exists():
             raise _needs_code(model, library)
@@ -48,14 +46,39 @@ def fetch(model: Model) -> Path:
 
 
 def _download(model: Model) -> Path:
-    kind = pipeline_class(model)
+    kind, files = pipeline_class(model), model.files()
+    _download_weights(files)
     try:
-        return Path(kind.download(model.checkpoint, trust_remote_code=False))
+        cache_only = files.must_use_cache()
+        return Path(kind.download(model.checkpoint, trust_remote_code=False, local_files_only=cache_only))
     except Exception as error:  # The errors of httpx and hf_xet are not wrapped.
         raise SetupError(
             f"Could not download the model {model.checkpoint} ({quoted(str(error), 200)}). Check the "
             "network, set HF_ENDPOINT to a mirror, or give --image-model a folder that holds the model."
         ) from error
+
+
+def _download_weights(files: ModelFiles) -> None:
+    """diffusers would fetch these too, but reports no progress. All at once, so that the total is known."""
+
+    def fetch_part(part: str, library: str) -> None:
+        name = f"{part}/{'diffusion_pytorch_model' if library == 'diffusers' else 'model'}.safetensors"
+        if not files.find(name):
+            shards = set(files.read_json(f"{name}.index.json", optional=True).get("weight_map", {}).values())
+            list(shard_threads.map(files.get, (f"{part}/{shard}" for shard in sorted(shards))))
+
+    parts = _components(files)
+    with ThreadPoolExecutor(_SHARDS_AT_ONCE) as shard_threads, ThreadPoolExecutor(len(parts) or 1) as threads:
+        list(threads.map(fetch_part, parts, parts.values()))
+
+
+def _components(files: ModelFiles) -> dict[str, str]:
+    """Each component's folder, and the library or module that holds its class."""
+    return {
+        part: str(entry[0])
+        for part, entry in files.read_json(PIPELINE_INDEX).items()
+        if not part.startswith("_") and isinstance(entry, list) and entry and entry[0] is not None
+    }
 
 
 def part_weights(folder: Path) -> Checkpoint:

@@ -1,10 +1,14 @@
 """The chat prompts that make an omni model do TTS and ASR."""
 
+from typing import TYPE_CHECKING
+
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Message, Part, Prompt, Recording
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Sampling, StageDone
 from tutti.v1.thinker_pb2 import ThinkStart
-from tutti_thinker.prompt.tokenizer import ChatTokenizer
+
+if TYPE_CHECKING:
+    from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 # Far above the fastest speech. It only ends a transcript that is stuck in a repetition loop.
 _TRANSCRIPT_TOKENS_PER_SECOND = 20
@@ -15,7 +19,7 @@ def prepare_for_speech(prompt: Prompt, system_prompt: str) -> None:
         prompt.messages.insert(0, Message(role="system", parts=[Part(text=system_prompt)]))
 
 
-def read_aloud(start: ThinkStart, tokenizer: ChatTokenizer, model_end_ids: set[int]) -> None:
+def read_aloud(start: ThinkStart, tokenizer: "ChatTokenizer", model_end_ids: set[int]) -> None:
     """Makes `start.say` the forced answer to a question that asks for just that."""
     if start.HasField("prompt") or start.resume_token_ids:
         raise InvalidRequestError("`say` takes the place of a prompt. Send one or the other.", param="say")
