@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import openai
 import psutil
@@ -7,7 +8,7 @@ import pytest
 from tests.support.golden import MINIMIND
 from tests.support.mimi import tiny_mimi
 from tests.support.processes import HOST, ServerProcess, run_tutti, wait_for
-from tutti import probe, rpc, supervisor
+from tutti import lifeline, probe, rpc, supervisor
 from tutti.settings import ComputeSettings, ModelSettings
 from tutti.supervisor import plan_stages
 
@@ -66,6 +67,24 @@ def test_a_frozen_child_is_replaced_and_no_other(monkeypatch, caplog):
         wait_for(lambda: not probe.problem(f"{HOST}:{served.door.grpc_port}"))
         assert [child for child in children if is_gone(child)] == [gateway]
     assert "the gateway has been frozen" in caplog.text
+
+
+@pytest.mark.parametrize(("code", "is_killed"), [("while True: pass", False), ("time.sleep(600)", True)])
+def test_a_silent_child_is_killed_unless_it_is_computing(monkeypatch, tmp_path, code, is_killed):
+    script = tmp_path / "python"
+    script.write_text(f"#!{sys.executable}\nimport os, time\nos.write(0, b'.')\n{code}")
+    script.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(script))
+    child = supervisor._Child("thinker", [], {})
+    try:
+        wait_for(lambda: child.kill_if_frozen() or child._silent_polls is not None)
+        wait_for(lambda: lifeline.wants_to_run(child.process.pid) != is_killed)
+        for _ in range(round(2 * supervisor._FROZEN_SECONDS / supervisor._POLL_SECONDS)):
+            child.kill_if_frozen()
+    finally:
+        child.process.terminate()
+        child.reap()
+    assert child.process.returncode == -(signal.SIGKILL if is_killed else signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
