@@ -9,7 +9,7 @@ import pytest
 from tests.gateway.scripted import QUESTION, events, gateway
 from tests.support.mirror import MODEL, files_in, mirror_of
 from tests.support.pipelines import tiny_lcm
-from tests.support.processes import StageProcess, run_tutti
+from tests.support.processes import Process, StageProcess
 from tests.support.qwen import tiny
 from tutti.v1.gateway_pb2 import ChatRequest
 
@@ -58,23 +58,19 @@ async def test_a_thinker_is_fetched_by_its_first_requests_which_see_the_progress
             }  # fmt: skip
             assert (await loading_in_health(apis))["total_bytes"] == str(largest)
 
-            url = apis.gateway.settings.url
-            command = asyncio.create_task(
-                asyncio.to_thread(run_tutti, "ask", "Hi", "--max-tokens=3", "--url", url)
-            )
             plain = asyncio.create_task(apis.chat({**SHORT, "stream": True}))
             start = {"prompt": {"token_ids": [40]}, "sampling": {"max_tokens": 1}, "include_progress": True}
             call = apis.grpc.Chat([ChatRequest(start=start)])
             assert (await call.read()).loading.total_bytes == largest
-            await asyncio.to_thread(stage.wait_until, lambda: stage.describe().load.streams == 3)
-            await call.read(), await call.read()  # By now the command has been told too.
-            mirror.sends_weights.set()
+            with Process("ask", "Hi", "--max-tokens", 3, "--url", apis.gateway.settings.url) as ask:
+                await asyncio.to_thread(ask.wait_until, lambda: f"Downloading {MODEL}" in ask.log)
+                mirror.sends_weights.set()
+                assert await asyncio.to_thread(ask.popen.wait) == 0
 
             while (event := await call.read()).HasField("loading"):
                 pass
             assert event.HasField("accepted")
             assert "[DONE]" in (await plain).text and "loading" not in (await plain).text
-            assert f"Downloading {MODEL}" in (await command).stderr and (await command).returncode == 0
             assert await loading_in_health(apis) is None
             assert stage.describe().info.family == "qwen2_5_vl"
             assert stage.log.count(f"loading {MODEL}") == 2
