@@ -78,7 +78,7 @@ def test_a_model_that_was_loaded_before_starts_without_the_hub(mirror, fault):
     with socket.create_server((HOST, 0)) as silent:
         port = {"closed": free_port(HOST), "silent": silent.getsockname()[1], "failing": mirror.server_port}
         assert read(names, **mirror.variables | {"HF_ENDPOINT": f"http://{HOST}:{port[fault]}"}) == expected
-    assert len(mirror.paths) == (fault == "failing")
+    assert sum("/resolve/" in path for path in mirror.paths) == (fault == "failing")
 
 
 def test_a_cache_that_cannot_be_written_is_not_blamed_on_the_network(mirror, tmp_path):
