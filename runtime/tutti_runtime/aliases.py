@@ -28,6 +28,7 @@ MOVED_MODULES = {
     "tutti_thinker.encoders": "tutti_thinker.media.vision_encoder",
     "tutti_thinker.families.qwen_omni": "tutti_thinker.families.qwen_omni_base",
     "tutti_thinker.layout": "tutti_thinker.prompt.layout",
+    "tutti_thinker.media.truncation": "tutti_runtime.media.truncation",
     "tutti_talker.engine_talker": "tutti_talker.autoregressive.engine_talker",
     "tutti_talker.follower": "tutti_talker.autoregressive.streaming_input",
     "tutti_talker.network": "tutti_talker.autoregressive.network",

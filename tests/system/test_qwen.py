@@ -357,11 +357,13 @@ def test_too_many_items_are_refused_by_name(serve, medium, limit):
 
 
 @pytest.mark.parametrize("medium", ["image", "video", "audio"])
-def test_a_truncated_file_is_refused_by_name(serve, medium):
+def test_a_truncated_file_is_named(serve, medium):
     data = {"image": PICTURE.data, "audio": SOUND.data, "video": video(QWEN3)}[medium]
     response = post(serve(QWEN3), PICTURE, "and", File(medium, data[: len(data) // 2]))
-    assert response.status_code == 400
-    assert "messages[0].content[2]" in response.json()["error"]["message"]
+    # Half of a picture, or of an mp4 whose index is at its end, cannot be read.
+    assert response.status_code == (200 if medium == "audio" else 400)
+    told = response.json()["warnings"][0] if medium == "audio" else response.json()["error"]
+    assert "messages[0].content[2]" in told["message"]
     serve(QWEN3).wait_until_idle()
 
 

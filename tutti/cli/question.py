@@ -15,7 +15,7 @@ Part = dict[str, Any]
 
 _MEDIA = (
     "wav|mp3|flac|ogg|oga|opus|m4a|aac|aiff?|wma|amr|webm|mp4|m4v|mov|mkv|avi|mpe?g|"
-    "jpe?g|png|gif|webp|bmp|tiff?|heic|avif|svg|pdf|docx?|xlsx?|pptx?|odt|rtf|epub|zip|tar|gz"
+    "jpe?g|png|gif|webp|bmp|tiff?|hei[cf]|hif|avif|svg|pdf|docx?|xlsx?|pptx?|odt|rtf|epub|zip|tar|gz"
 )
 _TEXT = (
     "txt|md|markdown|rst|tex|log|[ct]sv|jsonl?|ya?ml|toml|ini|cfg|conf|xml|html?|css|srt|vtt|eml|diff|patch|"

@@ -1,4 +1,4 @@
-"""Decodes an audio file's bytes to mono samples."""
+"""Decodes an audio file's bytes to mono samples: all of its sound, or a notice of what is missing."""
 
 import functools
 import itertools
@@ -8,11 +8,16 @@ from typing import Any
 
 import av
 import numpy as np
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from tutti.errors import InvalidRequestError
+from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_runtime.media.container import MAX_HOURS, OPEN_FAILURES, decoded, open_container, read_packets
+from tutti_runtime.media.container import MAX_HOURS, OPEN_FAILURES, open_container, read_packets
+from tutti_runtime.media.joined import split_files
+from tutti_runtime.media.truncation import after_id3_tag, is_truncated, stated_size
+from tutti_runtime.media.wav import with_true_size
 
 Samples = NDArray[np.float32]
 
@@ -26,6 +31,11 @@ _OPPOSITE_PHASE_RATIO = 10
 # A real packet of compressed sound is a frame or a few, and under half of this.
 _MAX_PACKET_BYTES, _MAX_FLAC_FRAMES = 1 << 18, 64
 _FLAC_SYNC_CODES = (b"\xff\xf8", b"\xff\xf9")
+_FORMATS_WITH_A_COUNT = ("flac", "ogg", "au")
+# Encoders' padding, or a tag that is taken for a frame, comes to less.
+_MIN_MISSING_SECONDS = 0.25
+_MAX_NOTICES = 4
+_RESEND = "Check that the whole file was sent."
 _REMEDY = "Send a wav, mp3, flac, ogg, m4a or webm file."
 _invalid = functools.partial(InvalidRequestError, code="invalid_audio")
 
@@ -34,22 +44,32 @@ class TooLongError(InvalidRequestError):
     """The audio is longer than `max_seconds`, or than `MAX_HOURS`."""
 
 
+class _UnreadableError(InvalidRequestError):
+    """A file has no sound that can be read."""
+
+
+_unreadable = functools.partial(_UnreadableError, code="invalid_audio")
+
+
 @dataclass(frozen=True)
 class ProbedAudio:
     """A file whose length is known, and whose samples take no memory yet."""
 
-    data: bytes
+    # More than one, if files were joined end to end.
+    files: list[bytes]
     # Without the gaps.
     seconds: float
     # Each gap's position and length, in seconds. A negative first length means an early start.
     gaps: list[tuple[float, float]]
+    # Why some of its sound is missing.
+    notices: list[Notice]
 
     @property
     def seconds_with_gaps(self) -> float:
         return self.seconds + max(0, sum(gap for _, gap in self.gaps))
 
     def decode(self, rate: int, cancelled: Cancelled) -> Samples:
-        blocks = map(_mono, _converted(_frames(self.data, cancelled), frame_size=_BLOCK))
+        blocks = map(_mono, _converted(_frames(self.files, cancelled, []), frame_size=_BLOCK))
         samples = _joined(_converted(blocks, layout="mono", rate=rate), round(self.seconds * rate))
         if not len(samples):
             raise _invalid(
@@ -83,7 +103,9 @@ def probe_audio(
         raise _invalid(f"The audio is empty. {_REMEDY}")
     seconds = silence = 0.0
     gaps = []
-    for frame in _frames(data, cancelled):
+    notices: list[Notice] = []
+    files = split_files(data, cancelled)
+    for frame in _frames(files, cancelled, notices):
         if not _MIN_RATE <= frame.sample_rate <= _MAX_RATE:
             raise _invalid(
                 f"The audio's sample rate is {frame.sample_rate} Hz. "
@@ -99,7 +121,7 @@ def probe_audio(
             raise _too_long(f"{max_seconds:g} seconds")
         if seconds + max(silence, 0) > MAX_HOURS * 3600:
             raise _too_long(f"{MAX_HOURS} hours")
-    return ProbedAudio(data, seconds, gaps)
+    return ProbedAudio(files, seconds, gaps, notices[:_MAX_NOTICES])
 
 
 def _with_gaps(samples: Samples, gaps: list[tuple[int, int]]) -> Samples:
@@ -114,19 +136,66 @@ def _with_gaps(samples: Samples, gaps: list[tuple[int, int]]) -> Samples:
     return timed
 
 
-def _frames(data: bytes, cancelled: Cancelled) -> Iterator[av.AudioFrame]:
-    refusal = _invalid(f"The file is not audio in a known format, {OPEN_FAILURES}. {_REMEDY}")
-    with open_container(data, refusal) as container:
-        if not container.streams.audio:
-            raise _invalid(f"The file has no sound track. {_REMEDY}")
-        stream = container.streams.audio[0]
-        if stream.codec_context is None:
-            raise _invalid(f"The audio's codec is not one that can be decoded. {_REMEDY}")
-        for packet in read_packets(container, stream):
+def _frames(files: list[bytes], cancelled: Cancelled, notices: list[Notice]) -> Iterator[av.AudioFrame]:
+    """The sound of each file in turn. Whatever cannot be read is named in `notices`."""
+    for number, file in enumerate(files):
+        try:
+            yield from _file_frames(file, cancelled, notices)
+        except _UnreadableError:
+            if len(files) == 1:
+                raise
+            problem = f"The audio is {len(files)} files joined, and number {number + 1} cannot be read."
+            notices.append(Notice(code="audio_damaged", message=f"{problem} {_RESEND}"))
+
+
+def _file_frames(data: bytes, cancelled: Cancelled, notices: list[Notice]) -> Iterator[av.AudioFrame]:
+    is_cut = is_truncated(data)
+    problem = f"The file is not audio in a known format, {OPEN_FAILURES}. {_REMEDY}"
+    if is_cut:
+        problem = f"The audio is truncated, and what is left of it cannot be read. {_RESEND}"
+    seconds = failed_seconds = 0.0
+    data = with_true_size(data)
+    with open_container(data, _unreadable(problem)) as container:
+        stream = _sound_track(container, notices)
+        for packet in itertools.chain(read_packets(container, stream), [None]):
             stop_if(cancelled)
-            _check_packet(packet, stream.codec_context.name)
-            yield from decoded(stream, packet)
-        yield from decoded(stream, None)
+            if packet is not None:
+                _check_packet(packet, stream.codec_context.name)
+            try:
+                frames = stream.decode(packet)
+            except av.FFmpegError:  # The packets after a damaged one may be intact.
+                failed_seconds += float((packet.duration or 0) * packet.time_base) if packet else 0
+                continue
+            for frame in frames:
+                seconds += frame.samples / (frame.sample_rate or 1)
+                yield frame
+        missing = max(failed_seconds, _stated_seconds(container, stream, data) - seconds)
+    if is_cut:
+        problem = f"The audio is truncated: it is shorter than its header says, and ends at {seconds:.1f} s."
+        notices.append(Notice(code="media_truncated", message=f"{problem} {_RESEND}"))
+    elif missing > _MIN_MISSING_SECONDS:
+        problem = f"The audio is truncated or damaged: {missing:.1f} s of it cannot be read."
+        notices.append(Notice(code="audio_damaged", message=f"{problem} {_RESEND}"))
+
+
+def _sound_track(container: InputContainer, notices: list[Notice]) -> av.AudioStream:
+    if not (tracks := container.streams.audio):
+        raise _unreadable(f"The file has no sound track. {_REMEDY}")
+    if tracks[0].codec_context is None:
+        raise _unreadable(f"The audio's codec is not one that can be decoded. {_REMEDY}")
+    if len(tracks) > 1:
+        message = f"The file has {len(tracks)} sound tracks, and only the first is read. Mix them into one."
+        notices.append(Notice(code="sound_tracks_ignored", message=message))
+    return tracks[0]
+
+
+def _stated_seconds(container: InputContainer, stream: av.AudioStream, data: bytes) -> float:
+    """0 unless the file counts its samples. For other files, FFmpeg's duration is an estimate."""
+    name = container.format.name
+    has_count = name == "mp3" and 0.95 * len(data) < stated_size(data, after_id3_tag(data)) <= len(data)
+    if not (has_count or name in _FORMATS_WITH_A_COUNT) or not (stream.duration and stream.time_base):
+        return 0
+    return float(stream.duration * stream.time_base)
 
 
 def _check_packet(packet: "av.Packet[Any]", codec: str) -> None:

@@ -141,7 +141,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """A model with its own audio encoder needs no ASR model: it is prompted for a transcript."""
         start, encoder = self._checked(task_prompts.transcribe(recording)), self._prompts.encoder
-        seconds = (await encoder.encode_audio(await encoder.open(recording.media))).seconds
+        audio = await encoder.encode_audio(await encoder.open(recording.media))
+        seconds = audio.seconds
         start.sampling.max_tokens = task_prompts.max_transcript_tokens(seconds)
         async with contextlib.aclosing(self._think(start)) as responses:
             async for response in responses:
@@ -149,6 +150,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
                     yield HearResponse(segment=Segment(end_seconds=seconds, text=response.delta.text))
         task_prompts.check_transcript(response.done, seconds)
         done = TranscriptDone(language=recording.language, duration_seconds=seconds, stage=response.done)
+        done.notices.extend(audio.notices)
         yield HearResponse(done=done)
 
     def _checked(self, start: ThinkStart) -> ThinkStart:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator
 
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
+from tutti.v1.stage_pb2 import Notice
 from tutti.v1.thinker_pb2 import HearResponse
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
@@ -24,9 +25,10 @@ class Transcriber:
         clock, cancelled = Clock(), threading.Event()
         clock.mark_input()
         language = self._whisper.tokenizer.language_code(recording.language)
+        notices: list[Notice] = []
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(cancelled.set)
-            decoding = self._workers.decoded(recording.media.data, cancelled.is_set)
+            decoding = self._workers.decoded(recording.media.data, cancelled.is_set, notices=notices)
             samples = await stack.enter_async_context(decoding)
             clock.mark_work()
             segments = self._whisper.transcribe(samples, recording, cancelled.is_set)
@@ -37,10 +39,11 @@ class Transcriber:
                 yield HearResponse(segment=part)
         seconds = len(samples) / SAMPLE_RATE
         done = TranscriptDone(language=language, duration_seconds=seconds, stage=clock.done(0))
+        done.notices.extend(notices)
         yield HearResponse(done=done)
 
-    async def transcript(self, recording: Recording, max_words: int) -> str:
-        """The whole transcript. Fails as soon as it is known to be too long for the prompt."""
+    async def transcript(self, recording: Recording, max_words: int) -> tuple[str, list[Notice]]:
+        """The whole transcript, and its warnings. Fails as soon as it is too long for the prompt."""
         text = ""
         async with contextlib.aclosing(self.transcribe(recording)) as responses:
             async for response in responses:
@@ -50,4 +53,4 @@ class Transcriber:
                         f"Its transcript passes the model's context of {max_words} tokens. Send less of it.",
                         code="context_length_exceeded",
                     )
-        return text
+        return text, list(response.done.notices)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from pillow_heif import HeifImageFile, is_supported
 from torch import Tensor
 
 from tutti.errors import InvalidRequestError
@@ -17,7 +18,7 @@ from tutti_thinker.media.patches import Plan, Size, VisionSpec, check_aspect, ch
 MAX_PIXELS = 160_000_000
 # Pillow knows many more, some of which run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-_REMEDY = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF or AVIF file."
+_REMEDY = "Send a JPEG, PNG, WebP, GIF, BMP, TIFF, HEIC or AVIF file."
 _CODE = "invalid_image"
 _invalid = functools.partial(InvalidRequestError, code=_CODE)
 # The transform that makes a picture upright, for each EXIF orientation. 5 to 8 swap width and height.
@@ -76,9 +77,8 @@ def on_white(image: Image.Image) -> Image.Image:
 def _opened(data: bytes) -> Iterator[Image.Image]:
     if not data:
         raise _invalid(f"The picture is empty. {_REMEDY}")
-    Image.init()
     try:
-        with Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        with _open(data) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -92,8 +92,19 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         raise _invalid("The picture is truncated or damaged. Check that the whole file was sent.") from error
 
 
+def _open(data: bytes) -> Image.Image:
+    Image.init()
+    try:
+        return Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        if not is_supported(data):
+            raise
+    # Not registered as a plugin, which would change what Pillow opens for every library in the process.
+    return HeifImageFile(io.BytesIO(data))
+
+
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow rotates these itself.
+    if image.format in ("TIFF", "HEIF"):  # Their readers rotate them.
         return 1
     try:
         # A PNG's own method would decode every pixel, in case the tags come after them.

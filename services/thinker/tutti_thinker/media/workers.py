@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.backends import Backend
 from tutti_runtime.media.audio import Samples, probe_audio
 from tutti_runtime.media.cancel import Cancelled
@@ -38,10 +39,20 @@ class Workers:
 
     @contextlib.asynccontextmanager
     async def decoded(
-        self, data: bytes, cancelled: Cancelled, start: float | None = None, max_seconds: float | None = None
+        self,
+        data: bytes,
+        cancelled: Cancelled,
+        start: float | None = None,
+        max_seconds: float | None = None,
+        notices: list[Notice] | None = None,
     ) -> AsyncIterator[Samples]:
-        """A recording's samples. A small file can decode to hours, so it waits for the memory budget."""
+        """A recording's samples. A small file can decode to hours, so it waits for the memory budget.
+
+        If some of the sound cannot be read, the reasons are added to `notices`.
+        """
         sound = await self.run(lambda: probe_audio(data, start, max_seconds, cancelled))
+        if notices is not None:
+            notices += sound.notices
         seconds = math.ceil(sound.seconds_with_gaps)
         while seconds > self._free_seconds:
             self._freed.clear()

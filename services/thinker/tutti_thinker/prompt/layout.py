@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
+from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.backends.base import integers
 from tutti_runtime.engine.block_pool import content_key
 from tutti_runtime.engine.request import Inputs
@@ -35,6 +36,8 @@ class Features:
     grid: tuple[int, int, int] | None = None
     # The time between a video's steps, or the duration of audio.
     seconds: float = 0.0
+    # Why some of a recording is missing.
+    notices: tuple[Notice, ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -14,16 +14,14 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, MediaOptions, Recording
-from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_VIDEO
+from tutti.v1.stage_pb2 import MODALITY_VIDEO, Notice
 from tutti_runtime.media.cancel import Cancelled
 from tutti_thinker.asr.transcriber import Transcriber
 from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.patches import Plan
-from tutti_thinker.media.truncation import is_truncated
 from tutti_thinker.media.video.probe import VideoInfo, probe_video
 from tutti_thinker.media.vision_encoder import VideoEncoderProtocol, VisionEncoderProtocol
 from tutti_thinker.media.workers import Workers
@@ -40,8 +38,9 @@ class MediaFile:
 
 
 @dataclass(frozen=True)
-class _Transcript:
+class Transcript:
     text: str
+    notices: list[Notice]
     nbytes: int
 
 
@@ -56,11 +55,6 @@ class MediaEncoder:
 
     async def open(self, media: Media) -> MediaFile:
         data = media.data
-        if media.modality == MODALITY_AUDIO and await asyncio.to_thread(is_truncated, data):
-            raise InvalidRequestError(
-                "The audio is truncated: it is shorter than its header says. Send the whole file.",
-                code="invalid_audio",
-            )
         digest = await asyncio.to_thread(lambda: hashlib.sha256(data).digest())
 
         async def probe(_: Cancelled) -> VideoInfo:
@@ -69,13 +63,14 @@ class MediaEncoder:
         info = await self.cache.get((digest, "header"), probe) if media.modality == MODALITY_VIDEO else None
         return MediaFile(data, digest, media.options, info)
 
-    async def transcript(self, file: MediaFile) -> str:
-        async def compute(_: Cancelled) -> _Transcript:
+    async def transcript(self, file: MediaFile) -> Transcript:
+        async def compute(_: Cancelled) -> Transcript:
             assert self.transcriber
-            text = await self.transcriber.transcript(Recording(media=Media(data=file.data)), self.max_tokens)
-            return _Transcript(text, len(text))
+            recording = Recording(media=Media(data=file.data))
+            text, notices = await self.transcriber.transcript(recording, self.max_tokens)
+            return Transcript(text, notices, len(text))
 
-        return (await self.cache.get((file.digest, "transcript"), compute)).text
+        return await self.cache.get((file.digest, "transcript"), compute)
 
     async def encode_audio(self, file: MediaFile) -> Features:
         key = file.digest + (b"sound track" if file.info else b"sound")
@@ -84,9 +79,10 @@ class MediaEncoder:
             assert self.audio
             limit = self.max_tokens / self.audio.tokens_per_second
             start = file.info.start if file.info else None
-            async with self.workers.decoded(file.data, cancelled, start, max_seconds=limit) as samples:
+            notices: list[Notice] = []
+            async with self.workers.decoded(file.data, cancelled, start, limit, notices) as samples:
                 embeddings = await self._joined(self.audio(samples))
-                return Features(key, embeddings, seconds=len(samples) / SAMPLE_RATE)
+                return Features(key, embeddings, seconds=len(samples) / SAMPLE_RATE, notices=tuple(notices))
 
         return await self.cache.get(key, compute)
 

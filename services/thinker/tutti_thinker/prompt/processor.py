@@ -184,7 +184,9 @@ class PromptProcessor:
             file = await self.encoder.open(media)
             attachment = _Attachment(path, file, is_visual=media.modality != MODALITY_AUDIO)
             if not attachment.is_visual and not self.encoder.audio:
-                result.transcripts.append(await self.encoder.transcript(file))
+                transcript = await self.encoder.transcript(file)
+                result.transcripts.append(transcript.text)
+                result.notices += _notices_at(path, transcript.notices)
                 if not result.transcripts[-1]:
                     message = f"{path}: No speech was heard in this recording. Check the microphone."
                     result.notices.append(Notice(code="no_speech", message=message))
@@ -193,6 +195,8 @@ class PromptProcessor:
                 attachment.audio = await self.encoder.encode_audio(file)
             elif file.info and media.options.use_audio_in_video:
                 await self._hear_sound_track(attachment, file.info.has_sound, result)
+            for source in filter(None, (file.info, attachment.audio)):
+                result.notices += _notices_at(path, source.notices)
         result.attachments.append(attachment)
         self.check_length(_audio_tokens(result), "over ")
         return len(result.attachments) - 1
@@ -255,6 +259,10 @@ def _characters(turn: Turn) -> int:
 
 def _audio_tokens(result: ProcessedPrompt) -> int:
     return sum(len(attachment.audio.embeddings) for attachment in result.attachments if attachment.audio)
+
+
+def _notices_at(path: str, notices: Sequence[Notice]) -> list[Notice]:
+    return [Notice(code=notice.code, message=f"{path}: {notice.message}") for notice in notices]
 
 
 def _param_path(message: int, part: int) -> str:

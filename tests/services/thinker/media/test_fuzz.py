@@ -13,9 +13,9 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_runtime.media.audio import decode_audio
 from tutti_runtime.media.cancel import never
+from tutti_runtime.media.truncation import is_truncated
 from tutti_thinker.media.patches import VisionSpec
 from tutti_thinker.media.picture import picture_patches, plan_picture
-from tutti_thinker.media.truncation import is_truncated
 from tutti_thinker.media.video.patches import video_patches
 from tutti_thinker.media.video.plan import plan_video
 from tutti_thinker.media.video.probe import probe_video

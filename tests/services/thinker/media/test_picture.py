@@ -4,6 +4,7 @@ import struct
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 import torch
 from PIL import Image, ImageFile, ImageOps
@@ -11,10 +12,11 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from tests.support.pictures import picture, pixels
 from tutti.errors import InvalidRequestError, SetupError
+from tutti.files import media_kind
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_thinker.media.patches import VisionSpec, fitted
-from tutti_thinker.media.picture import picture_patches, plan_picture
+from tutti_thinker.media.picture import picture_patches, plan_picture, read_picture
 
 SPEC = VisionSpec()
 QWEN3 = VisionSpec(16, 2, 2, (0.5, 0.5, 0.5), (0.5, 0.5, 0.5), 3136, 12845056)
@@ -198,3 +200,60 @@ def test_the_spec_as_transformers_saves_it(tmp_path):
         VisionSpec.read(ModelFiles(str(tmp_path)))
     processor(QWEN3).save_pretrained(tmp_path)
     assert VisionSpec.read(ModelFiles(str(tmp_path))) == QWEN3
+
+
+def heic(image, **options):
+    """Encoded by x265, through libheif."""
+    pillow_heif.from_pillow(image).save(file := io.BytesIO(), quality=90, **options)
+    return file.getvalue()
+
+
+def quadrants():
+    colours = np.array([[(255, 0, 0), (0, 255, 0)], [(0, 0, 255), (255, 255, 0)]], np.uint8)
+    return Image.fromarray(colours).resize((200, 140), Image.Resampling.NEAREST)
+
+
+def assert_shows(data, expected):
+    assert media_kind(data) == "image"
+    found = read_picture(data)
+    assert (found.mode, found.size) == ("RGB", expected.size)
+    assert np.abs(np.asarray(found, int) - np.asarray(expected, int)).mean() < 6
+
+
+@pytest.mark.parametrize("orientation", [1, 2, 3, 6, 8])
+def test_a_heic_in_tiles_and_turned_as_an_iphone_saves_it(orientation):
+    image = quadrants()
+    image.getexif()[274] = orientation
+    image.info["exif"] = image.getexif().tobytes()
+    data = heic(image, tile_size=64, thumbnails=[32], exif=image.info["exif"])
+    assert b"grid" in data and data.count(b"hvc1") > 12
+    assert_shows(data, ImageOps.exif_transpose(image))
+    assert "HEIF" not in Image.OPEN
+
+
+def test_a_heic_in_10_bits():
+    samples = np.asarray(quadrants()).astype("<u2") * 257
+    pillow_heif.from_bytes("RGB;16", (200, 140), samples.tobytes()).save(file := io.BytesIO(), quality=90)
+    assert pillow_heif.open_heif(file).info["bit_depth"] == 10
+    assert_shows(file.getvalue(), quadrants())
+
+
+def test_a_heic_with_alpha_or_in_grey():
+    clear = quadrants()
+    clear.putalpha(0)
+    assert_shows(heic(clear), Image.new("RGB", clear.size, "white"))
+    assert_shows(heic(quadrants().convert("L")), quadrants().convert("L").convert("RGB"))
+
+
+def test_a_heic_shows_its_primary_picture():
+    pictures = pillow_heif.from_pillow(Image.new("RGB", (64, 64)))
+    pictures.add_from_pillow(quadrants())
+    pictures.save(file := io.BytesIO(), primary_index=1, quality=90)
+    assert_shows(file.getvalue(), quadrants())
+
+
+def test_a_truncated_heic_is_refused():
+    data = heic(quadrants(), tile_size=64)
+    for kept in (40, len(data) // 2, len(data) - 50):
+        with pytest.raises(InvalidRequestError, match="damaged"):
+            read_picture(data[:kept])

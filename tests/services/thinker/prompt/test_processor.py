@@ -229,7 +229,6 @@ async def test_a_sound_track_of_any_length_or_none(kind, frames, sound_seconds):
         (QWEN3, media("image", qwen_media.picture()[:-300]), r"content\[1\]: .*picture"),
         (QWEN3, media("video", b"not a video" * 9), r"content\[1\]: .*video"),
         (QWEN3, media("audio", qwen_media.sound(seconds=40)), r"content\[1\]: .*audio"),
-        (QWEN3, media("audio", qwen_media.sound()[:-300]), r"content\[1\]: The audio is truncated"),
         (QWEN3, media("video", small_video(), fps=-1), r"content\[1\]: .*fps"),
         ("qwen2_5_vl", media("video", small_video(), use_audio_in_video=True), "cannot hear a video's sound"),
     ],
@@ -247,6 +246,15 @@ async def test_a_streamed_or_miscounted_wav_is_not_taken_for_a_truncated_one(siz
         for data in (whole, b"RIFF" + size.to_bytes(4, "little") + whole[8:])
     ]
     assert results[0].rows.ids == results[1].rows.ids
+    assert not results[1].notices
+
+
+async def test_a_truncated_recording_gets_its_warning_from_the_cache_too():
+    processor = prompt_processor(thinker_of(QWEN3))
+    for _ in range(2):
+        (notice,) = (await processor.process(asking(media("audio", qwen_media.sound()[:-300])))).notices
+        assert notice.code == "media_truncated"
+        assert notice.message.startswith("messages[0].content[0]: The audio is truncated")
 
 
 async def test_too_many_items_are_refused_before_any_is_opened():

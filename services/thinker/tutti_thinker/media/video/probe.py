@@ -16,6 +16,7 @@ from av.stream import Disposition
 from numpy.typing import NDArray
 
 from tutti.errors import InvalidRequestError
+from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.media.container import (
     DECODER_OPTIONS,
     MAX_FRAME_PIXELS,
@@ -25,8 +26,8 @@ from tutti_runtime.media.container import (
     open_container,
     read_packets,
 )
+from tutti_runtime.media.truncation import is_truncated
 from tutti_thinker.media.patches import check_aspect
-from tutti_thinker.media.truncation import is_truncated
 
 Integers = NDArray[np.int64]
 
@@ -50,6 +51,8 @@ class Packets:
     keys: Integers
     # The numbers of the packets that are shown, in the order of showing.
     shown: Integers
+    # The file ends inside the last packet, which is not shown.
+    is_cut: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +72,8 @@ class VideoInfo:
     flips: tuple[int, ...]
     # None if their times cannot be trusted, so that frames must be decoded and counted.
     packets: Packets | None
+    # Why some of it is missing.
+    notices: tuple[Notice, ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -77,8 +82,17 @@ class VideoInfo:
 
 
 def probe_video(data: bytes) -> VideoInfo:
-    if is_truncated(data):
-        raise invalid_video(_TRUNCATED)
+    """A truncated file is read as far as it goes, with a notice."""
+    is_cut = is_truncated(data)
+    try:
+        return _probe(data, is_cut)
+    except InvalidRequestError as error:
+        if not is_cut:
+            raise
+        raise invalid_video(_TRUNCATED) from error
+
+
+def _probe(data: bytes, is_cut: bool) -> VideoInfo:
     with open_video(data) as (container, stream):
         # PyAV tells a video's rotation only through its frames.
         if (first := next(all_frames(container, stream), None)) is None:
@@ -96,7 +110,9 @@ def probe_video(data: bytes) -> VideoInfo:
         raise invalid_video(f"The video is longer than the limit of {MAX_HOURS} hours. Send it in parts.")
     frames = len(packets.shown)
     table = packets if trusted else None
-    return VideoInfo(duration, frames, height, width, has_sound, start, times, swap, flips, table)
+    problem = f"The video is truncated: it ends in the middle of its data, at {duration:.1f} s. {_RESEND}"
+    notices = (Notice(code="media_truncated", message=problem),) if is_cut or packets.is_cut else ()
+    return VideoInfo(duration, frames, height, width, has_sound, start, times, swap, flips, table, notices)
 
 
 @contextlib.contextmanager
@@ -150,16 +166,18 @@ def _list_packets(
         if not packet.is_discard:  # A trimmed video keeps the frames that its first ones refer to.
             kept.append(number)
             last = max(last, (stamps[-1], packet.duration or 0))
-    if corrupt or not kept:
+    if corrupt and kept and kept[-1] == len(stamps) - 1:
+        kept.pop()
+    if not kept:
         raise invalid_video(_TRUNCATED)
     times, starts, shown = np.array(stamps), np.array(keys), np.array(kept)
     if not _in_order(times, starts):
-        return Packets(np.zeros_like(times), starts, shown), last[1], False
+        return Packets(np.zeros_like(times), starts, shown, corrupt), last[1], False
     shown = shown[times[shown].argsort(kind="stable")]
     if guessed or first_stamp not in times[shown]:
-        return Packets(times, starts, shown), last[1], False
+        return Packets(times, starts, shown, corrupt), last[1], False
     # A recording that was cut from a stream begins with frames that cannot be decoded.
-    return Packets(times, starts, shown[times[shown] >= first_stamp]), last[1], True
+    return Packets(times, starts, shown[times[shown] >= first_stamp], corrupt), last[1], True
 
 
 def _in_order(stamps: Integers, keys: Integers) -> bool:

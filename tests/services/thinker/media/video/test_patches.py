@@ -313,7 +313,7 @@ def test_cancelling_stops_the_decoder(kind, decodes):
 
 @pytest.mark.parametrize("kind", ["mp4", "faststart", "mkv", "webm", "avi", "flv", "wmv", "gif"])
 @pytest.mark.parametrize("kept", [0.5, 0.95])
-def test_a_truncated_file_is_refused(kind, kept, tmp_path):
+def test_a_truncated_file_is_read_as_far_as_it_goes(kind, kept, tmp_path):
     if kind == "faststart":  # FFmpeg moves the index only in a file that has a name.
         with av.open(io.BytesIO(clip("mp4"))) as source:
             with av.open(tmp_path / "a.mp4", "w", options={"movflags": "faststart"}) as output:
@@ -322,7 +322,15 @@ def test_a_truncated_file_is_refused(kind, kept, tmp_path):
             data = (tmp_path / "a.mp4").read_bytes()
     else:
         data = clip(kind)
-    assert "truncated" in refusal(data[: int(len(data) * kept)])
+    data = data[: int(len(data) * kept)]
+    if kind == "mp4":  # Its index is at the end.
+        assert "truncated" in refusal(data)
+        return
+    info = probe_video(data)
+    assert [notice.code for notice in info.notices] == ["media_truncated"]
+    assert 10 < info.frames <= 100
+    plan, _ = plan_video(info, SPEC, MediaOptions(num_frames=8, min_pixels=0), None)
+    assert list(video_patches(data, info, SPEC, plan, lambda: False))
 
 
 @pytest.mark.parametrize("kind", ["mp4", "mkv", "gif"])
