@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import ssl
@@ -18,7 +19,13 @@ from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES, RealtimeMiddle
 from tutti_gateway.api.rest.app import build_app
 from tutti_gateway.gateway import SHUTTING_DOWN, Gateway
 from tutti_gateway.routing.models import Models
-from tutti_gateway.security.connections import HttpConnection, WebSocketConnection, drop_stalled
+from tutti_gateway.security.connections import (
+    IS_EXCESS,
+    HttpConnection,
+    WebSocketConnection,
+    close_idle,
+)
+from tutti_gateway.security.listener import accept_connections, raise_file_limit, usable_files
 from tutti_gateway.security.tls import load_tls
 
 logger = logging.getLogger(__name__)
@@ -57,12 +64,12 @@ async def serve(gateway: Gateway) -> None:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL_BYTES)
         grpc_server = rpc.Server(settings.host, _grpc_port(settings), [SERVICE_NAME], "--grpc-port", grpc_tls)
         GatewayService(gateway).attach(grpc_server.grpc)
-        http_server = _HttpServer(gateway, http_tls)
+        http_server = _HttpServer(gateway, listener, http_tls)
         await stack.enter_async_context(stages.watching())
         await grpc_server.start()
         async with asyncio.TaskGroup() as group:
             reporter = group.create_task(_report_health(gateway.models, grpc_server))
-            serving = group.create_task(http_server.serve([listener]))
+            serving = group.create_task(http_server.serve(sockets=[]))
             _announce(settings, grpc_server.address)
 
             await gateway.shutdown.begun.wait()
@@ -83,6 +90,14 @@ def _announce(settings: GatewaySettings, grpc_address: str) -> None:
         logger.warning("anyone who can reach %s may use this server. Set --api-key", http_address)
 
 
+def _file_limit(settings: GatewaySettings) -> int:
+    limit = raise_file_limit()
+    if usable_files(limit) < settings.max_queued_requests:
+        problem = "with %d open files, requests past about %d at once get 429. Raise `ulimit -Hn`"
+        logger.warning(problem, limit, usable_files(limit))
+    return limit
+
+
 def _grpc_port(settings: GatewaySettings) -> int:
     if settings.grpc_port is not None:
         return settings.grpc_port
@@ -99,13 +114,13 @@ async def _report_health(models: Models, server: rpc.Server) -> None:
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._listener, self._tls, self._file_limit = listener, tls, _file_limit(gateway.settings)
         self._client_timeout = gateway.settings.client_timeout_seconds
         config = uvicorn.Config(
             RealtimeMiddleware(build_app(gateway), gateway),
             http=HttpConnection,
             ws=WebSocketConnection,
-            ssl_context_factory=(lambda *_: tls) if tls else None,
             ws_ping_timeout=self._client_timeout,
             ws_max_size=MAX_EVENT_BYTES,
             ws_per_message_deflate=False,  # Audio hardly compresses, and the stages need the cores.
@@ -121,11 +136,20 @@ class _HttpServer(uvicorn.Server):
         super().__init__(config)
 
     async def main_loop(self) -> None:
-        watcher = asyncio.create_task(drop_stalled(self.server_state.connections, self._client_timeout))
-        try:
-            await super().main_loop()
-        finally:
-            watcher.cancel()
+        connections = self.server_state.connections
+        make_room = functools.partial(close_idle, connections)
+        accepting = accept_connections(
+            self._listener, self._file_limit, self._tls, self._connection, make_room
+        )
+        with self._listener:
+            async with asyncio.TaskGroup() as group:
+                jobs = [group.create_task(x) for x in work]
+                await super().main_loop()
+                for job in jobs:
+                    job.cancel()
+
+    def _connection(self, is_excess: bool) -> HttpConnection:
+        return HttpConnection(self.config, self.server_state, {IS_EXCESS: is_excess})
 
     @contextlib.contextmanager
     def capture_signals(self) -> Generator[None, None, None]:

@@ -60,6 +60,8 @@ class TranscribeOptions(TypedDict, total=False):
     prompt: str
     temperature: float
     timestamps: bool
+    word_timestamps: bool
+    translate: bool
     seed: int
 
 

@@ -50,6 +50,7 @@ class Transcript:
     language: str
     seconds: float
     segments: list[Segment] = field(repr=False)
+    warnings: list[Notice] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def reply_of(events: Sequence[ChatResponse | SpeakResponse], turns: Sequence[Mes
 def transcript_of(events: Sequence[TranscribeResponse]) -> Transcript:
     segments, done = [event.segment for event in events if event.HasField("segment")], events[-1].done
     text = "".join(segment.text for segment in segments).strip()
-    return Transcript(text, done.language, done.duration_seconds, segments)
+    return Transcript(text, done.language, done.duration_seconds, segments, list(done.notices))
 
 
 def pictures_of(events: Iterable[GatewayServiceDrawResponse]) -> list[Picture]:

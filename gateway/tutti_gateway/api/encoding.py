@@ -14,6 +14,9 @@ from tutti.v1.stage_pb2 import Loading, Notice
 
 Json = dict[str, Any]
 
+WARNINGS_HEADER = "x-tutti-warnings"
+# Proxies refuse a response whose headers pass 4 kB.
+_MAX_HEADER_LENGTH = 3000
 # A multiple of 3 needs no "=", at which a decoder would stop. A multiple of 2 splits no sample.
 _BASE64_GROUP_BYTES = 6
 
@@ -32,6 +35,14 @@ def warnings_json(notices: list[Notice]) -> Json:
 
 def loading_json(loading: Loading) -> Json:
     return {field.name: getattr(loading, field.name) for field in Loading.DESCRIPTOR.fields}
+
+
+def warnings_header(notices: list[Notice]) -> dict[str, str]:
+    """For a response that is not JSON."""
+    shown = [message_json(notice) for notice in notices]
+    while len(to_json(shown)) > _MAX_HEADER_LENGTH:
+        shown.pop()
+    return {WARNINGS_HEADER: to_json(shown)} if shown else {}
 
 
 def json_response(payload: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -4,12 +4,21 @@ One task checks all connections a few times in each timeout, so writing a token 
 """
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Collection
 
+from starlette.types import Receive, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
+from tutti.errors import OverloadedError
+from tutti_gateway.api.encoding import error_response
+
+# The key in a request's state that marks a connection past the limit on open files.
+IS_EXCESS = "is_excess"
+# While files are short, a connection may be silent for this long.
+_CROWDED_SECONDS = 2
 MAX_HEAD_BYTES = 64 << 10
 _CHECKS_PER_TIMEOUT = 8
 
@@ -39,6 +48,31 @@ class _Watched(asyncio.Protocol):
 class HttpConnection(_Watched, HttpToolsProtocol):
     # Bytes received since the last body data or the end of the headers. The parser buffers them all.
     _head_bytes = 0
+    _idle_since = 0.0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._idle_since = time.monotonic()
+        super().connection_made(transport)
+
+    def on_response_complete(self) -> None:
+        self._idle_since = time.monotonic()
+        super().on_response_complete()
+
+    def close_if_idle(self, now: float) -> None:
+        """Frees its file for another connection. A client that has yet to ask is told why."""
+        if now - self._idle_since < _CROWDED_SECONDS or self.transport.is_closing():
+            return
+        if self.cycle is None and self.app_state.get(IS_EXCESS):
+            refusal = error_response(_out_of_files())
+            head = [
+                b"HTTP/1.1 429 Too Many Requests",
+                b"connection: close",
+                *map(b": ".join, refusal.raw_headers),
+            ]
+            self.transport.write(b"\r\n".join([*head, b"", refusal.body]))
+            self.transport.close()
+        elif self.timeout_keep_alive_task:
+            self.transport.close()
 
     def awaits_request(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
@@ -60,6 +94,31 @@ class HttpConnection(_Watched, HttpToolsProtocol):
 
 class WebSocketConnection(_Watched, WebSocketsSansIOProtocol):
     pass
+
+
+def close_idle(connections: Collection[object]) -> None:
+    now = time.monotonic()
+    for connection in list(connections):
+        if isinstance(connection, HttpConnection):
+            connection.close_if_idle(now)
+
+
+async def refuse_if_excess(scope: Scope, receive: Receive) -> None:
+    if not scope["state"].get(IS_EXCESS):
+        return
+    # Closing a socket that has unread data resets it, and the client might then miss the answer.
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CROWDED_SECONDS):
+            while scope["type"] == "http" and (await receive()).get("more_body"):
+                pass
+    raise _out_of_files()
+
+
+def _out_of_files() -> OverloadedError:
+    return OverloadedError(
+        "The gateway has as many connections as its limit on open files allows. Try again shortly.",
+        retry_after=_CROWDED_SECONDS,
+    )
 
 
 async def drop_stalled(connections: Collection[object], seconds: float) -> None:

@@ -3,6 +3,7 @@
 The client sees nothing of it until a `Response` reads it.
 """
 
+import asyncio
 from collections.abc import AsyncGenerator, Sequence
 
 from tutti.errors import InvalidRequestError, TuttiError
@@ -15,6 +16,8 @@ from tutti_gateway.pipeline.call import Call
 
 # About five seconds of speech. When this much is unread, the stages wait.
 _UNREAD_BYTES = 256 << 10
+# A turn ends by its audio, not by the clock. If the client mutes in the pause, nothing reads the reply.
+_UNCLAIMED_SECONDS = 2.0
 _DOES_NOT_FIT = ("context_length_exceeded", "too_many_items")
 # A prompt should leave a quarter of the context for the reply, but need not leave more than this.
 _REPLY_TOKENS = 1024
@@ -29,6 +32,14 @@ class EarlyResponse:
         self._tasks = tasks
         self._events: ByteQueue[ChatResponse] = ByteQueue(_UNREAD_BYTES)
         self._task = tasks.start(self._run())
+        self._has_expired = False
+        self._expiry = asyncio.get_running_loop().call_later(_UNCLAIMED_SECONDS, self._expire)
+
+    def claimed(self) -> "EarlyResponse":
+        """The reply for a `Response` to read: this one, or a new one if this has expired."""
+        early = EarlyResponse(self._tasks, self.options, self.items) if self._has_expired else self
+        early._expiry.cancel()
+        return early
 
     def answers(self, options: Options, items: Sequence[Item]) -> bool:
         return (self.options, self.items) == (options, tuple(items))
@@ -42,6 +53,11 @@ class EarlyResponse:
     def discard(self) -> None:
         """Cancels it in every stage."""
         self._task.cancel()
+        self._expiry.cancel()
+
+    def _expire(self) -> None:
+        """Frees its slot. A reply that is already whole holds none, and is kept."""
+        self._has_expired = self._task.cancel()
 
     async def _run(self) -> TuttiError | None:
         try:

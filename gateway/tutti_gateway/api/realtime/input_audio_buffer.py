@@ -1,5 +1,6 @@
 """The input audio buffer, with turn detection by VAD. Times count from the session's first audio."""
 
+import math
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError
@@ -13,6 +14,9 @@ MAX_TURN_MS = 600_000
 PAUSE_MS = 6 * WINDOW_MS
 # A click or a knock is shorter, and must not interrupt a reply.
 _ONSET_MS = 3 * WINDOW_MS
+# A note of music or a clatter can pass for speech for a few windows, but seldom with confidence. So a sound
+# that would interrupt a reply must add up this much log-odds. Clear speech does so in 3 to 6 windows.
+_BARGE_IN_EVIDENCE = 20.0
 # Speech goes on until its probability falls this far below the threshold, as Silero's makers advise.
 _HYSTERESIS = 0.15
 _MIN_COMMIT_MS = 100
@@ -37,6 +41,8 @@ class InputAudioBuffer:
         self._buffer = bytearray()
         self._dropped_bytes = 0
         self._scored_ms = self._voiced_ms = self._quiet_ms = 0
+        # The log-odds of speech, added up since the sum was last at 0, and that time.
+        self._evidence, self._evidence_ms = 0.0, 0
         self._start_ms: int | None = None  # None between turns.
         # Set during a pause: the turn's end, unless the speaker continues.
         self.pause: SpeechStopped | None = None
@@ -55,14 +61,14 @@ class InputAudioBuffer:
                 code="input_audio_buffer_full",
             )
 
-    def add(self, pcm: bytes) -> list[SpeechStarted | SpeechStopped]:
+    def add(self, pcm: bytes, during_reply: bool = False) -> list[SpeechStarted | SpeechStopped]:
         if self._rule and not self._vad:
             self._vad = VoiceActivity()
             self._scored_ms = (self._dropped_bytes + len(self._buffer)) // BYTES_PER_MS
         self._buffer += pcm
         if not (self._rule and self._vad):
             return []
-        events = [self._add_window(probability, self._rule) for probability in self._vad.probabilities(pcm)]
+        events = [self._add_window(x, self._rule, during_reply) for x in self._vad.probabilities(pcm)]
         if self._start_ms is None:
             self._drop_until(self._scored_ms - _KEPT_SILENCE_MS)
         return [event for event in events if event]
@@ -83,10 +89,12 @@ class InputAudioBuffer:
         self._vad = None
         self._reset_turn()
 
-    def _add_window(self, probability: float, rule: TurnDetection) -> SpeechStarted | SpeechStopped | None:
+    def _add_window(
+        self, probability: float, rule: TurnDetection, during_reply: bool
+    ) -> SpeechStarted | SpeechStopped | None:
         self._scored_ms += WINDOW_MS
         if self._start_ms is None:
-            return self._detect_start(probability, rule)
+            return self._detect_start(probability, rule, during_reply)
         if probability >= rule.threshold:
             self._quiet_ms, self.pause = 0, None
         elif self._quiet_ms or probability < max(rule.threshold - _HYSTERESIS, rule.threshold / 2):
@@ -102,17 +110,24 @@ class InputAudioBuffer:
         self._reset_turn()
         return stopped
 
-    def _detect_start(self, probability: float, rule: TurnDetection) -> SpeechStarted | None:
+    def _detect_start(
+        self, probability: float, rule: TurnDetection, during_reply: bool
+    ) -> SpeechStarted | None:
         self._voiced_ms = self._voiced_ms + WINDOW_MS if probability >= rule.threshold else 0
-        if self._voiced_ms < _ONSET_MS:
+        gain = _log_odds(probability) - _log_odds(min(rule.threshold, 0.99))
+        self._evidence = max(self._evidence + gain, 0)
+        self._evidence_ms = self._evidence_ms + WINDOW_MS if self._evidence else 0
+        if self._voiced_ms < _ONSET_MS or (during_reply and self._evidence < _BARGE_IN_EVIDENCE):
             return None
-        self._drop_until(self._scored_ms - self._voiced_ms - rule.prefix_padding_ms)
+        onset_ms = max(self._voiced_ms, self._evidence_ms)
+        self._drop_until(self._scored_ms - onset_ms - rule.prefix_padding_ms)
         self._start_ms = self._dropped_bytes // BYTES_PER_MS
         return SpeechStarted(self._start_ms)
 
     def _reset_turn(self) -> None:
         self.pause = self._start_ms = None
-        self._voiced_ms = self._quiet_ms = 0
+        self._voiced_ms = self._quiet_ms = self._evidence_ms = 0
+        self._evidence = 0
 
     def _offset(self, ms: int) -> int:
         return min(max(ms * BYTES_PER_MS - self._dropped_bytes, 0), len(self._buffer))
@@ -121,3 +136,9 @@ class InputAudioBuffer:
         count = self._offset(ms)
         del self._buffer[:count]
         self._dropped_bytes += count
+
+
+def _log_odds(probability: float) -> float:
+    """Bounded, so that no single window decides."""
+    bounded = min(max(probability, 0.01), 0.999)
+    return math.log(bounded / (1 - bounded))

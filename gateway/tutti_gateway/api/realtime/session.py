@@ -118,12 +118,16 @@ class Session:
         self._input_buffer.check_room(seconds_in(data, self._decoder.name))
         for start in range(0, len(data), _STEP_BYTES):
             pcm = self._decoder.decode(data[start : start + _STEP_BYTES])
-            for mark in await asyncio.to_thread(self._input_buffer.add, pcm):
+            for mark in await asyncio.to_thread(self._input_buffer.add, pcm, self._is_replying()):
                 if isinstance(mark, SpeechStarted):
                     self._start_turn(mark)
                 else:
                     self._end_turn(mark)
         self._start_early_response()
+
+    def _is_replying(self) -> bool:
+        """Whether a reply is being made, or the client should still be playing one."""
+        return bool(self.response) or any(x.seconds_played() < x.seconds for x in self._playing.values())
 
     def _start_turn(self, mark: SpeechStarted) -> None:
         self._turn_id = new_id("item")
@@ -290,7 +294,7 @@ class Session:
         self._respond(asked, self._conversation.items if asked.input is None else items, self._event_id)
 
     def _respond(self, asked: realtime.ResponseConfig, items: list[Item], event_id: str | None) -> None:
-        early = self._response_for(self._options.updated(asked), items)
+        early = self._response_for(self._options.updated(asked), items).claimed()
         history = None if asked.conversation == "none" else self._conversation
         self._playing = {key: x for key, x in self._playing.items() if x.seconds_played() < x.seconds}
         # A client that cancels a reply stops playing it, so only complete replies delay this one.

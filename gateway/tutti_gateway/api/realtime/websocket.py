@@ -16,6 +16,7 @@ from tutti_gateway.api.realtime.session_tasks import API_NAME, SessionTasks
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.security.auth import check_key
+from tutti_gateway.security.connections import refuse_if_excess
 from tutti_gateway.security.origins import check_origin
 
 PATH = "/v1/realtime"
@@ -51,6 +52,7 @@ class RealtimeMiddleware:
         call = Call(socket.headers.get(REQUEST_ID_KEY, ""))
         try:
             with self._gateway.open_request(call, API_NAME, "session"):
+                await refuse_if_excess(socket.scope, socket.receive)
                 self._check(socket)
                 name = served_name(socket.query_params.get("model", ""), self._gateway.models)
                 tasks = SessionTasks(self._gateway, call.id, name)

@@ -1,6 +1,7 @@
 """The REST routes, and the middleware that every request passes through."""
 
 import functools
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 
 from fastapi import FastAPI, Request, Response
@@ -26,6 +27,7 @@ from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.playground.routes import PAGE_PATHS, fixed_route, page_routes
 from tutti_gateway.security.auth import check_key
+from tutti_gateway.security.connections import IS_EXCESS, refuse_if_excess
 from tutti_gateway.security.origins import check_origin, with_cors
 
 # For probes, scrapers and browsers. These need no API key, are served during a drain, and are not logged.
@@ -35,9 +37,15 @@ _ROUTES = {
     "/v1/images/generations": "images",
     "/v1/audio/speech": "speech",
     "/v1/audio/transcriptions": "transcription",
+    "/v1/audio/translations": "translation",
     "/v1/audio/voices": "voices",
 }
-_HANDLERS = {"images": answer_images, "speech": answer_speech, "transcription": answer_transcription}
+_HANDLERS: dict[str, Callable[[Gateway, Exchange], Awaitable[None]]] = {
+    "images": answer_images,
+    "speech": answer_speech,
+    "transcription": answer_transcription,
+    "translation": functools.partial(answer_transcription, translates=True),
+}
 
 
 def build_app(gateway: Gateway) -> ASGIApp:
@@ -82,7 +90,7 @@ class _Middleware:
             if message["type"] == "http.response.start":
                 call.log_fields["status"] = message["status"]
                 MutableHeaders(scope=message).append(REQUEST_ID_KEY, call.id)
-                if gateway.shutdown.begun.is_set():
+                if gateway.shutdown.begun.is_set() or scope["state"].get(IS_EXCESS):
                     # The client's next connection may then reach another gateway.
                     MutableHeaders(scope=message).append("connection", "close")
             await send(message)
@@ -92,6 +100,7 @@ class _Middleware:
             with nullcontext() if is_open else gateway.open_request(call, "rest", _route_of(scope["path"])):
                 check_origin(gateway.settings, headers)
                 if not is_open:
+                    await refuse_if_excess(scope, receive)
                     check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
                 await self._app(scope, receive, send_with_id)
         except TuttiError as error:
@@ -100,7 +109,8 @@ class _Middleware:
 
 def _route_of(path: str) -> str:
     """The route's label in metrics and logs. The path cannot be used, since the client chooses it."""
-    return "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
+    route = "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
+    return "transcription" if route == "translation" else route
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

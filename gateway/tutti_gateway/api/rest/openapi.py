@@ -6,9 +6,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode, models_json
 
 from tutti import __version__
 from tutti.rpc import REQUEST_ID_KEY
-from tutti_gateway.api.encoding import Json
+from tutti_gateway.api.encoding import WARNINGS_HEADER, Json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, MAX_BODY_BYTES
-from tutti_gateway.api.rest.speech import WARNINGS_HEADER
 from tutti_gateway.api.schemas.audio import SpeechRequest, TranscriptionRequest
 from tutti_gateway.api.schemas.chat import ChatRequest
 from tutti_gateway.api.schemas.images import ChatImageRequest, ImageRequest
@@ -102,6 +101,15 @@ def _post_paths() -> Json:
             _content("#TranscriptionRequest", "multipart/form-data"),
             "The text, as `response_format` says. With `stream`, events and then `data: [DONE]`.",
             _content("#Transcription") | texts | _events("#TranscriptDelta", "#TranscriptDone"),
+            **_WARNINGS,
+        ),
+        "/v1/audio/translations": _post(
+            "translate",
+            "Speech in any language to English text.",
+            _content("#TranscriptionRequest", "multipart/form-data"),
+            "As for a transcription.",
+            _content("#Transcription") | texts | _events("#TranscriptDelta", "#TranscriptDone"),
+            **_WARNINGS,
         ),
         "/v1/images/generations": _post(
             "draw",

@@ -9,7 +9,7 @@ from tutti.errors import InvalidRequestError
 from tutti.sound import whole_file
 from tutti.v1.gateway_pb2 import ReplyDone, SpeakRequest, SpeakResponse, SpeechOptions
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice, Sampling
-from tutti_gateway.api.encoding import Base64Stream, Json, message_json, to_json, warnings_json
+from tutti_gateway.api.encoding import Base64Stream, Json, warnings_header, warnings_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.audio import SpeechRequest
 from tutti_gateway.gateway import Gateway
@@ -17,9 +17,6 @@ from tutti_gateway.media.audio_encoder import FORMATS, format_name
 
 _Events = AsyncIterator[SpeakResponse]
 
-WARNINGS_HEADER = "x-tutti-warnings"
-# Proxies refuse a response whose headers pass 4 kB.
-_MAX_HEADER_LENGTH = 3000
 _CUT_SHORT = Notice(
     code="speech_cut_short",
     message="The speech is cut short, as the model's room for it ran out. Send the text in parts.",
@@ -66,11 +63,11 @@ async def _remaining(event: SpeakResponse, rest: _Events, notices: list[Notice],
 async def _send_whole(exchange: Exchange, events: _Events, notices: list[Notice], audio_format: str) -> None:
     pcm = b"".join([event.audio async for event in events])
     file = await asyncio.to_thread(whole_file, pcm, audio_format)
-    await exchange.respond(Response(file, 200, _headers(notices), FORMATS[audio_format].media_type))
+    await exchange.respond(Response(file, 200, warnings_header(notices), FORMATS[audio_format].media_type))
 
 
 async def _send_bytes(exchange: Exchange, events: _Events, notices: list[Notice], audio_format: str) -> None:
-    await exchange.begin(FORMATS[audio_format].media_type, _headers(notices))
+    await exchange.begin(FORMATS[audio_format].media_type, warnings_header(notices))
     async for event in events:
         if event.audio:
             await exchange.write(event.audio)
@@ -81,7 +78,7 @@ async def _send_bytes(exchange: Exchange, events: _Events, notices: list[Notice]
 
 
 async def _send_events(exchange: Exchange, events: _Events, notices: list[Notice]) -> None:
-    await exchange.begin(EVENT_STREAM, _headers(notices))
+    await exchange.begin(EVENT_STREAM, warnings_header(notices))
     encoder = Base64Stream()
     async for event in events:
         if text := encoder.finish() if event.HasField("done") else encoder.encode(event.audio):
@@ -95,10 +92,3 @@ def _usage(done: ReplyDone) -> Json:
     tokens = {stage.role: stage.done.tokens for stage in done.stages}
     read, made = tokens.get("thinker", 0), tokens["talker"]
     return {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
-
-
-def _headers(notices: list[Notice]) -> dict[str, str]:
-    shown = [message_json(notice) for notice in notices]
-    while len(to_json(shown)) > _MAX_HEADER_LENGTH:
-        shown.pop()
-    return {WARNINGS_HEADER: to_json(shown)} if shown else {}

@@ -1,52 +1,63 @@
-"""POST /v1/audio/transcriptions."""
+"""POST /v1/audio/transcriptions and POST /v1/audio/translations."""
 
+import asyncio
 import contextlib
-import html
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from python_multipart.exceptions import FormParserError
-from starlette.datastructures import UploadFile
+from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import Response
 
 from tutti.errors import InvalidRequestError, quoted
 from tutti.v1.gateway_pb2 import TranscribeResponse
-from tutti.v1.prompt_pb2 import Media, Recording, Segment, TranscriptDone
-from tutti_gateway.api.encoding import Json, json_response
+from tutti.v1.prompt_pb2 import Media, Recording, Segment, TranscriptDone, Word
+from tutti.v1.stage_pb2 import Notice
+from tutti_gateway.api.encoding import Json, json_response, warnings_header, warnings_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.audio import TranscriptionRequest
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.gateway import Gateway
+from tutti_gateway.media.subtitles import subtitles
 
-_TIMED_FORMATS = ("srt", "vtt", "verbose_json")
+_SUBTITLE_TYPES = {"srt": "text/plain", "vtt": "text/vtt"}
+_TIMED_FORMATS = (*_SUBTITLE_TYPES, "verbose_json")
+_LIST_FIELDS = ("timestamp_granularities", "keywords", "languages")
 _MAX_FIELDS = 64
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _FORM_TYPES: dict[str, Any] = {"temperature": float, "seed": int, "stream": lambda x: _BOOLEANS[x.lower()]}
 
 
-async def answer_transcription(gateway: Gateway, exchange: Exchange) -> None:
+async def answer_transcription(gateway: Gateway, exchange: Exchange, translates: bool = False) -> None:
     form = await _read_form(exchange)
     exchange.body = b""
     shape = form.response_format
     if form.stream and shape in _TIMED_FORMATS:
         raise invalid("stream", f"cannot give {shape}. Leave it out, or set response_format to json.")
+    asks_for_words = "word" in form.timestamp_granularities
+    if asks_for_words and shape not in _TIMED_FORMATS:
+        problem = f"cannot give words in {shape}. Set response_format to verbose_json."
+        raise invalid("timestamp_granularities", problem, "unsupported_parameter")
     recording = Recording(
         media=Media(data=form.file),
         language=form.language,
         prompt=form.prompt,
         temperature=form.temperature,
         timestamps=shape in _TIMED_FORMATS,
+        # Subtitles are cut between words.
+        word_timestamps=asks_for_words or shape in _SUBTITLE_TYPES,
+        translate=translates,
         seed=form.seed,
     )
     async with gateway.transcribe(recording, exchange.call, form.model) as events:
         if form.stream:
-            await _send_events(exchange, events)
+            await _send_events(exchange, events, form.ignored_hints())
         else:
             *parts, last = [event async for event in events]
-            await exchange.respond(_response(shape, [part.segment for part in parts], last.done))
+            await exchange.respond(await _response(form, translates, [x.segment for x in parts], last.done))
 
 
 async def _read_form(exchange: Exchange) -> TranscriptionRequest:
@@ -66,12 +77,20 @@ async def _read_form(exchange: Exchange) -> TranscriptionRequest:
             raise invalid("file", f"is missing or empty. {remedy}")
     finally:
         await form.close()
+    return validated(TranscriptionRequest.model_validate, {"file": file, **_form_values(form)})
+
+
+def _form_values(form: FormData) -> Json:
+    """OpenAI's SDKs write a list's items as `name[]`, and an object's fields as `name[field]`."""
     values: Json = {}
     for key, text in form.multi_items():
-        if isinstance(text, str) and text:
-            name = key.removesuffix("[]")
+        if not (isinstance(text, str) and text):
+            continue
+        if (name := key.partition("[")[0] or key) in _LIST_FIELDS:
+            values.setdefault(name, []).extend(item.strip() for item in text.split(","))
+        else:
             values[name] = f"{values[name]},{text}" if name in values else _form_value(name, text)
-    return validated(TranscriptionRequest.model_validate, {"file": file, **values})
+    return values
 
 
 def _form_value(name: str, text: str) -> object:
@@ -81,48 +100,60 @@ def _form_value(name: str, text: str) -> object:
     return text
 
 
-async def _send_events(exchange: Exchange, events: AsyncIterator[TranscribeResponse]) -> None:
+async def _send_events(
+    exchange: Exchange, events: AsyncIterator[TranscribeResponse], notices: list[Notice]
+) -> None:
     text = ""
     async for event in events:
         if not exchange.streaming:
             await exchange.begin(EVENT_STREAM)
         if event.HasField("done"):
-            await exchange.event({"type": "transcript.text.done", "text": text})
+            warnings = warnings_json([*notices, *event.done.notices])
+            await exchange.event({"type": "transcript.text.done", "text": text, **warnings})
         elif delta := event.segment.text if text else event.segment.text.lstrip():
             text += delta
             await exchange.event({"type": "transcript.text.delta", "delta": delta})
     await exchange.end(b"data: [DONE]\n\n")
 
 
-def _response(shape: str, segments: list[Segment], done: TranscriptDone) -> Response:
-    if shape in ("srt", "vtt"):
-        return Response(subtitles(segments, shape), media_type="text/vtt" if shape == "vtt" else "text/plain")
+async def _response(
+    form: TranscriptionRequest, translates: bool, segments: list[Segment], done: TranscriptDone
+) -> Response:
+    shape, notices = form.response_format, [*form.ignored_hints(), *done.notices]
+    headers = warnings_header(notices)
+    if shape in _SUBTITLE_TYPES:
+        cues = await asyncio.to_thread(subtitles, segments, shape, done.duration_seconds)
+        return Response(cues, 200, headers, _SUBTITLE_TYPES[shape])
     text = "".join(segment.text for segment in segments).lstrip()
     if shape == "text":
-        return Response(f"{text}\n", media_type="text/plain")
+        return Response(f"{text}\n", 200, headers, "text/plain")
     answer: Json = {"text": text, "usage": {"type": "duration", "seconds": math.ceil(done.duration_seconds)}}
     if shape == "verbose_json":
-        answer |= {"task": "transcribe", "language": done.language, "duration": done.duration_seconds}
-        answer["segments"] = [
-            {"id": number, "start": segment.start_seconds, "end": segment.end_seconds, "text": segment.text}
-            for number, segment in enumerate(segments)
-        ]
-    return json_response(answer)
+        # For a translation, OpenAI gives the language of the text, and spells it so.
+        task, language = ("translate", "english") if translates else ("transcribe", done.language)
+        answer |= {"task": task, "language": language, "duration": done.duration_seconds}
+        answer["segments"] = [_segment_json(number, segment) for number, segment in enumerate(segments)]
+        if "word" in form.timestamp_granularities:
+            answer["words"] = [_word_json(word) for segment in segments for word in segment.words]
+    return json_response(answer | warnings_json(notices), headers=headers)
 
 
-def subtitles(segments: list[Segment], shape: str) -> str:
-    cues = ["WEBVTT\n\n"] if shape == "vtt" else []
-    for number, segment in enumerate((s for s in segments if s.text.strip()), 1):
-        times = f"{_timestamp(segment.start_seconds)} --> {_timestamp(segment.end_seconds)}"
-        # A blank line would end the cue.
-        words = " ".join(segment.text.split())
-        if shape == "vtt":
-            cues.append(f"{times}\n{html.escape(words, quote=False)}\n\n")
-        else:
-            cues.append(f"{number}\n{times.replace('.', ',')}\n{words}\n\n")
-    return "".join(cues)
+def _segment_json(number: int, segment: Segment) -> Json:
+    return {
+        "id": number,
+        "seek": segment.seek,
+        "start": segment.start_seconds,
+        "end": segment.end_seconds,
+        "text": segment.text,
+        "tokens": list(segment.token_ids),
+        "temperature": segment.temperature,
+        "avg_logprob": segment.avg_logprob,
+        "compression_ratio": segment.compression_ratio,
+        "no_speech_prob": segment.no_speech_prob,
+        "language": segment.language,
+    }
 
 
-def _timestamp(seconds: float) -> str:
-    minutes, milliseconds = divmod(round(seconds * 1000), 60_000)
-    return f"{minutes // 60:02}:{minutes % 60:02}:{milliseconds / 1000:06.3f}"
+def _word_json(word: Word) -> Json:
+    times = {"start": word.start_seconds, "end": word.end_seconds}
+    return {"word": word.word.strip(), **times, "probability": word.probability}

@@ -1,12 +1,12 @@
-"""The bodies of POST /v1/audio/speech and POST /v1/audio/transcriptions."""
+"""The bodies of POST /v1/audio/speech and POST /v1/audio/transcriptions, which translations share."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from tutti_gateway.api.schemas.base import about
+from tutti_gateway.api.schemas.base import Items, about
 from tutti_gateway.api.schemas.common import AudioFormat, JsonRequest, RestRequest, Seed, Speed, Voice
-from tutti_gateway.api.schemas.fields import Count, Ignored, Number, Only, Rule
+from tutti_gateway.api.schemas.fields import Count, Hint, Ignored, Number, Only, Rule
 from tutti_gateway.pipeline.validation import MAX_SPEECH_CHARACTERS
 
 
@@ -33,6 +33,10 @@ class TranscriptionRequest(RestRequest):
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = about(
         "Only `json` and `text` can be streamed.", "json"
     )
-    timestamp_granularities: Annotated[object, Only("segment")] = None
-    chunking_strategy: Annotated[object, Only("auto")] = None
+    timestamp_granularities: Items[Literal["segment", "word"]] = about(
+        "With `word`, `verbose_json` also has `words`.", []
+    )
+    chunking_strategy: Annotated[object, Hint("auto")] = None
+    keywords: Annotated[Items[str] | None, Hint()] = None
+    languages: Annotated[Items[str] | None, Hint()] = None
     user: Ignored = None

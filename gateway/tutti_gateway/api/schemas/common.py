@@ -19,10 +19,6 @@ class RestRequest(Schema):
     model: str = about("The served model, if left out.", "")
     stream: bool = about("Answer with server-sent events.", False)
 
-
-class JsonRequest(RestRequest):
-    extra_body: dict[Any, Any] | None = about("Its fields count as top-level ones.")
-
     def ignored_hints(self) -> list[Notice]:
         """Every route that takes such a body begins its warnings with these."""
         return [
@@ -30,6 +26,10 @@ class JsonRequest(RestRequest):
             for name, field in type(self).model_fields.items()
             if any(isinstance(x, Hint) and getattr(self, name) not in x.neutral for x in field.metadata)
         ]
+
+
+class JsonRequest(RestRequest):
+    extra_body: dict[Any, Any] | None = about("Its fields count as top-level ones.")
 
 
 class VoiceId(Schema):

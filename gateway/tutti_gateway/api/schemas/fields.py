@@ -55,7 +55,7 @@ class Only(Rule):
 
 
 class Hint(Rule):
-    """Only for a top-level field of a `JsonRequest`. It must annotate the whole type, `None` included."""
+    """Only for a top-level field of a `RestRequest`. It must annotate the whole type, `None` included."""
 
     def __init__(self, *neutral: object) -> None:
         super().__init__(description="Has no effect, and is named in `warnings`.")

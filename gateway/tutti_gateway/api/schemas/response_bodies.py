@@ -74,6 +74,14 @@ _IMAGE_PARTS = [{"type": "image_url", "image_url": {"url": str}}]
 _IMAGE_FILE = {"output_format": image_encoder.FORMATS, "size": str, "background": "opaque", **_WARNINGS}
 _STREAMED_IMAGE = {"b64_json": _BASE64, "index": int, "seed": int, "created_at": _TIME}
 _SPEECH_USAGE = {"input_tokens": int, "output_tokens": int, "total_tokens": int}
+_SEGMENT = {
+    **dict.fromkeys(("id", "seek"), int),
+    **dict.fromkeys(
+        ("start", "end", "temperature", "avg_logprob", "compression_ratio", "no_speech_prob"), float
+    ),
+    **dict.fromkeys(("text", "language"), str),
+    "tokens": [int],
+}
 _CHAT = {
     "id": str,
     "created": _TIME,
@@ -158,13 +166,15 @@ RESPONSE_SHAPES = {
     "Transcription": {
         "text": str,
         "usage": {"type": "duration", "seconds": int},
-        "task?": _about("transcribe", "This and the fields after it come with `verbose_json`."),
+        **_WARNINGS,
+        "task?": _about(("transcribe", "translate"), "This and what follows come with `verbose_json`."),
         "language?": str,
         "duration?": float,
-        "segments?": [{"id": int, "start": float, "end": float, "text": str}],
+        "segments?": [_SEGMENT],
+        "words?": [{"word": str, "start": float, "end": float, "probability": float}],
     },
     "TranscriptDelta": {"type": "transcript.text.delta", "delta": str},
-    "TranscriptDone": {"type": "transcript.text.done", "text": str},
+    "TranscriptDone": {"type": "transcript.text.done", "text": str, **_WARNINGS},
     "Images": {"created": _TIME, "data": [{"seed": int, "b64_json?": _BASE64, "url?": str}], **_IMAGE_FILE},
     "ImageLoading": {"type": "image_generation.loading", "loading": "#Loading", **_WARNINGS},
     "ImageProgress": {"type": "image_generation.progress", "step": int, "steps": int, **_WARNINGS},

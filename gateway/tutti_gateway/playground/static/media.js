@@ -4,11 +4,16 @@ import { element } from "./dom.js";
 // A body may have 256 MiB, and base64 adds a third.
 const MAX_MEGABYTES = 190;
 // Browsers give these no type on some systems.
-const KINDS_BY_ENDING = { mkv: "video", avi: "video", mov: "video", flac: "audio", opus: "audio", m4a: "audio" };
+const KINDS_BY_ENDING = {
+  ...Object.fromEntries(["heic", "heif", "hif", "avif"].map((ending) => [ending, "image"])),
+  ...Object.fromEntries(["mkv", "avi", "mov"].map((ending) => [ending, "video"])),
+  ...Object.fromEntries(["flac", "opus", "m4a"].map((ending) => [ending, "audio"])),
+};
 
 export const KIND_NAMES = { image: "a picture", audio: "a sound", video: "a video" };
 
-export const kindOf = (file) => file.type.split("/")[0] || KINDS_BY_ENDING[file.name.split(".").pop().toLowerCase()];
+export const kindOf = (file) =>
+  file.type.match(/^(image|audio|video)\//)?.[1] ?? KINDS_BY_ENDING[file.name.split(".").pop().toLowerCase()];
 
 export const anyOf = (kinds) =>
   new Intl.ListFormat("en-GB", { type: "disjunction" }).format(kinds.map((kind) => KIND_NAMES[kind]));

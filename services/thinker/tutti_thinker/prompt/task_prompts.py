@@ -29,7 +29,7 @@ def read_aloud(start: ThinkStart, tokenizer: "ChatTokenizer", model_end_ids: set
 
 
 def transcribe(recording: Recording) -> ThinkStart:
-    if recording.word_timestamps:
+    if recording.word_timestamps and not recording.timestamps:
         raise InvalidRequestError(
             "This model gives no word timestamps. Ask for the format json or text, without them.",
             param="timestamp_granularities",

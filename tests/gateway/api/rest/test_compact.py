@@ -266,8 +266,29 @@ def test_transcriptions(client):
     assert "".join(segment.text for segment in verbose.segments).strip() == verbose.text
     *deltas, done = transcribe(stream=True)
     assert "".join(event.delta for event in deltas) == done.text == text
-    with pytest.raises(openai.BadRequestError, match="timestamp_granularities"):
-        transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"])
+    words = transcribe(response_format="verbose_json", timestamp_granularities=["word", "segment"]).words
+    assert [word.word for word in words] == verbose.text.split()
+
+
+def test_every_route_reads_joined_and_truncated_recordings_alike(client):
+    samples, rate = clips.spoken(CAPITAL)
+    joined = b"".join(clips.encode(part, rate) for part in (samples[: rate // 2], samples[rate // 2 :]))
+    truncated = clips.encode([*samples, *[0] * rate], rate)[:-rate]
+    for file, codes in ((joined, []), (truncated, ["media_truncated"])):
+        part = {
+            "type": "input_audio",
+            "input_audio": {"data": base64.b64encode(file).decode(), "format": "wav"},
+        }
+        chat = client.chat.completions.create(
+            model="compact",
+            messages=[{"role": "user", "content": [part]}],
+            max_tokens=1,
+            extra_body={"include_timings": True},
+        )
+        heard = client.audio.transcriptions.create(model="whisper-1", file=file)
+        for text, answer in ((chat.transcripts[0], chat), (heard.text, heard)):
+            assert "france" in text.lower()
+            assert [warning["code"] for warning in getattr(answer, "warnings", [])] == codes
 
 
 def test_listings_and_health(client, http):

@@ -6,10 +6,11 @@ import pytest
 from pydantic import create_model
 
 from tests.gateway.scripted import QUESTION, Stage, chain, gateway
+from tutti_gateway.api.encoding import WARNINGS_HEADER
 from tutti_gateway.api.rest import chat_images, images, speech
 from tutti_gateway.api.schemas import chat
 from tutti_gateway.api.schemas.base import Schema
-from tutti_gateway.api.schemas.common import JsonRequest
+from tutti_gateway.api.schemas.common import RestRequest
 from tutti_gateway.api.schemas.fields import Hint
 from tutti_gateway.api.schemas.images import ImageRequest
 
@@ -39,7 +40,7 @@ async def test_each_route_with_a_json_body_warns_of_a_new_hint(monkeypatch, modu
             for value, count in (("calm", 1), ("auto", 0), (None, 0)):
                 answer = await apis.http.post(f"/v1/{path}", json={**body, "stream": stream, "mood": value})
                 assert answer.is_success
-                warnings = answer.headers.get(speech.WARNINGS_HEADER) or answer.text
+                warnings = answer.headers.get(WARNINGS_HEADER) or answer.text
                 assert warnings.count("mood has no effect on this server.") == count
 
 
@@ -53,4 +54,4 @@ def test_no_hint_is_declared_where_it_would_give_no_warning():
     for model in models(Schema):
         for name, field in model.model_fields.items():
             assert not has_hint(field.annotation), (model, name)
-            assert issubclass(model, JsonRequest) or not any(map(has_hint, field.metadata)), (model, name)
+            assert issubclass(model, RestRequest) or not any(map(has_hint, field.metadata)), (model, name)

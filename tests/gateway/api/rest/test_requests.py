@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from tutti.errors import InvalidRequestError
 from tutti.pieces import media_of
-from tutti.v1.prompt_pb2 import MediaOptions, Segment, ToolCall
+from tutti.v1.prompt_pb2 import MediaOptions, ToolCall
 from tutti.v1.stage_pb2 import Sampling
 from tutti_gateway.api.rest.chat_request import read_chat_request
-from tutti_gateway.api.rest.transcription import subtitles
 from tutti_gateway.api.rest.transcripts import LIFETIME_SECONDS, Transcripts
 from tutti_gateway.pipeline.validation import check_prompt
 
@@ -226,9 +225,3 @@ def test_transcripts_expire_and_the_oldest_make_room():
     assert [store.find(name) for name in "abc"] == [None, "b" * 1000, "c" * 1000]
     now = LIFETIME_SECONDS
     assert store.find("c") is None
-
-
-def test_subtitles():
-    segments = [Segment(text=" "), Segment(start_seconds=59.9996, end_seconds=3661.5, text=" a <\n\nb.")]
-    assert subtitles(segments, "srt") == "1\n00:01:00,000 --> 01:01:01,500\na < b.\n\n"
-    assert subtitles(segments, "vtt") == "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\na &lt; b.\n\n"
