@@ -1,6 +1,6 @@
 """Frames and media in pieces, so that no message passes gRPC's default limit of 4 MB."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 
 from tutti.errors import InvalidRequestError, TooLargeError
 from tutti.v1.prompt_pb2 import Media, Prompt
@@ -70,29 +70,31 @@ def detach_media(items: Iterable[Media]) -> list[bytes]:
     return pieces
 
 
-async def attach_media(items: list[Media], pieces: AsyncIterator[bytes]) -> None:
-    """Completes each item from `pieces`, reading no more of them than it needs."""
+async def attach_media(
+    items: list[Media], pieces: AsyncIterator[bytes], keep: Callable[[bytearray], bytes] = bytes
+) -> None:
+    """Completes each item from `pieces`, reading no more of them than it needs.
+
+    An item's `data` becomes what `keep` gives for its file.
+    """
     total = sum(max(media.size, len(media.data)) for media in items)
     if total > MAX_MEDIA_BYTES:
         raise TooLargeError(
             f"The request has {total >> 20} MiB of media, and the limit is {MAX_MEDIA_BYTES >> 20} MiB. "
             "Compress the files, or send fewer."
         )
-    spare = bytearray()
+    spare = memoryview(b"")
     for media in items:
-        missing = media.size - len(media.data)
-        if missing <= 0:
-            continue
-        while len(spare) < missing:
-            piece = await anext(pieces, None)
-            if piece is None:
+        file = bytearray(media.data)
+        while (missing := media.size - len(file)) > 0:
+            if (piece := spare or await anext(pieces, None)) is None:
                 raise InvalidRequestError(
-                    f"A file of {media.size} bytes lacks its last {missing - len(spare)}. "
+                    f"A file of {media.size} bytes lacks its last {missing}. "
                     "Send them as `media_piece` messages straight after the start."
                 )
-            spare += piece
-        media.data += bytes(spare[:missing])
-        del spare[:missing]
+            file += piece[:missing]
+            spare = memoryview(piece)[missing:]
+        media.data = keep(file)
 
 
 def _split_bytes(data: bytes) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from tutti.errors import OverloadedError
 from tutti.settings import GatewaySettings
+from tutti_gateway.media.uploads import return_memory
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.model import Model
@@ -66,6 +67,7 @@ class Admission:
             yield count
         finally:
             self._held_bytes -= received
+            return_memory(received)
 
     def _queue(self, name: str) -> "Queue":
         if name not in self._queues:

@@ -72,7 +72,9 @@ class Gateway:
     @contextlib.contextmanager
     def open_request(self, call: Call, api: str, route: str) -> Iterator[None]:
         """Wraps every request: counts and logs it, refuses it during a drain, or makes the drain wait."""
-        with self.metrics.request(call, api, route):
+        with contextlib.ExitStack() as stack:
+            stack.callback(call.release)
+            stack.enter_context(self.metrics.request(call, api, route))
             if self.shutdown.begun.is_set():
                 raise UnavailableError(SHUTTING_DOWN, code=DRAINING)
             with self.shutdown.holding():
@@ -139,7 +141,7 @@ class Gateway:
                 sends_codes=MODALITY_CODES in outputs,
             )
             # The streams are open by now, so a stage that drains waits for this fetch too.
-            await self._fetcher.fill(pieces.media_of(start.prompt))
+            await self._fetcher.fill(pieces.media_of(start.prompt), call.uploads.add)
             think.prompt.CopyFrom(start.prompt)
             relay.think(think)
             async for event in relay.events():
@@ -179,8 +181,8 @@ class Gateway:
         if not recording.HasField("seed"):
             recording.seed = new_seed()
         with contextlib.closing(StageCall(self.stages, self.metrics, call, thinker, "Hear")) as stage:
-            await self._fetcher.fill([recording.media])
-            media = [HearRequest(media_piece=piece) for piece in pieces.detach_media([recording.media])]
+            await self._fetcher.fill([recording.media], call.uploads.add)
+            media = call.uploads.detach([recording.media], HearRequest)
             stage.send_all([HearRequest(start=recording), *media])
             while not (response := await stage.read()).HasField("done"):
                 yield TranscribeResponse(segment=response.segment)

@@ -138,8 +138,9 @@ class _HttpServer(uvicorn.Server):
     async def main_loop(self) -> None:
         connections = self.server_state.connections
         make_room = functools.partial(close_idle, connections)
-        accepting = accept_connections(
-            self._listener, self._file_limit, self._tls, self._connection, make_room
+        work = (
+            accept_connections(self._listener, self._file_limit, self._tls, self._connection, make_room),
+            drop_stalled(connections, self._client_timeout),
         )
         with self._listener:
             async with asyncio.TaskGroup() as group:

@@ -24,7 +24,7 @@ from tutti.v1.gateway_pb2 import (
     SpeakRequest,
     TranscribeRequest,
 )
-from tutti.v1.prompt_pb2 import Recording
+from tutti.v1.prompt_pb2 import Media, Recording
 from tutti_gateway.gateway import Gateway, Operation
 from tutti_gateway.pipeline.call import MAX_SECONDS, Call
 from tutti_gateway.security.auth import check_key
@@ -52,7 +52,7 @@ class GatewayService:
         async with self._open(context, "chat") as stream:
             requests = stream.read(ChatRequest)
             start = await rpc.read_start(requests, ChatStart)
-            await pieces.attach_media(pieces.media_of(start.prompt), rpc.read_each(requests, "media_piece"))
+            await stream.read_media(pieces.media_of(start.prompt), requests)
             with stream.reporting_loads(ChatResponse, start.include_progress):
                 await stream.answer(self._gateway.chat(start, stream.call))
 
@@ -65,7 +65,7 @@ class GatewayService:
         async with self._open(context, "transcription") as stream:
             requests = stream.read(TranscribeRequest)
             recording = await rpc.read_start(requests, Recording)
-            await pieces.attach_media([recording.media], rpc.read_each(requests, "media_piece"))
+            await stream.read_media([recording.media], requests)
             await stream.answer(self._gateway.transcribe(recording, stream.call))
 
     async def Draw(self, _: object, context: rpc.Context) -> None:
@@ -114,6 +114,9 @@ class _Stream:
         if (message := await self._next(kind)) is None:
             raise InvalidRequestError(f"The call has no message. Send one {kind.DESCRIPTOR.name}.")
         return message
+
+    async def read_media(self, items: list[Media], requests: AsyncIterator[Any]) -> None:
+        await pieces.attach_media(items, rpc.read_each(requests, "media_piece"), self.call.uploads.add)
 
     async def _next(self, kind: type[M]) -> M | None:
         try:

@@ -4,11 +4,12 @@ import asyncio
 import binascii
 import contextlib
 import functools
+import io
 import ipaddress
 import os
 import socket
 import urllib.parse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import httpx
@@ -65,8 +66,8 @@ class Fetcher:
         if self._folder and not self._folder.is_dir():
             raise SetupError(f"--allowed-media-dir {folder} is not a folder. Name one that exists.")
 
-    async def fill(self, items: Iterable[Media]) -> None:
-        """Replaces each item's `url` with its `data`."""
+    async def fill(self, items: Iterable[Media], keep: Callable[[bytes], bytes] = bytes) -> None:
+        """Replaces each item's `url` with its `data`, or with what `keep` gives for that."""
         bytes_left = self.max_bytes
         deadline = asyncio.get_running_loop().time() + self.max_seconds
         for media in items:
@@ -79,7 +80,7 @@ class Fetcher:
                 raise _refusal(media.url, f"it took more than {self.max_seconds:g} s") from None
             self._check_size(len(data), bytes_left)
             bytes_left -= len(data)
-            media.data, media.url = data, ""
+            media.data, media.url = keep(data), ""
 
     async def resolve(self, host: str) -> list[str]:
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
@@ -148,12 +149,12 @@ class Fetcher:
         if response.status_code != 200:
             raise _refusal(str(url), f"its server answered {response.status_code}")
         self._check_size(int(response.headers.get("content-length", 0)), bytes_left)
-        body = bytearray()
+        body = io.BytesIO()  # Unlike a bytearray, it gives its bytes without a copy.
         # Raw, since a few compressed bytes can expand to gigabytes.
         async for chunk in response.aiter_raw():
-            body += chunk
-            self._check_size(len(body), bytes_left)
-        return bytes(body)
+            body.write(chunk)
+            self._check_size(body.tell(), bytes_left)
+        return body.getvalue()
 
     def _check_size(self, size: int, bytes_left: int) -> None:
         if size > bytes_left:

@@ -154,12 +154,8 @@ class _Layout:
 
 def _cut_cost(before: _Word, after: _Word) -> float:
     text = before.text.strip()
-    is_inside_word = (
-        text[-1].isascii() and after.text[0].isascii() and " " not in (before.text[-1], after.text[0])
-    )
-    if _NEVER_FIRST.match(after.text) or _TITLE.fullmatch(text):
-        return _IN_PHRASE
-    if is_inside_word and after.text[0].isalnum() and (text[-1].isalnum() or after.text[0].isdigit()):
+    is_inside_word = _INSIDE_WORD.fullmatch(before.text[-1] + after.text[0])
+    if is_inside_word or _NEVER_FIRST.match(after.text) or _TITLE.fullmatch(text):
         return _IN_PHRASE
     if _SENTENCE_END.search(text):
         return _AT_SENTENCE

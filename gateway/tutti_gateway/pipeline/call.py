@@ -1,11 +1,14 @@
 """One request's context: its id and deadline, which go to every stage, and the fields of its log line."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
 
 from tutti import logs, rpc
+from tutti.errors import TuttiError
 from tutti.v1.stage_pb2 import Loading
+from tutti_gateway.media.uploads import Uploads
 from tutti_gateway.routing.cache_affinity import CacheKeys
 
 # The deadline of a request whose client sets none.
@@ -17,6 +20,7 @@ LoadingListener = Callable[[Loading], Awaitable[None]]
 class Call:
     def __init__(self, client_id: str = "", seconds: float | None = None) -> None:
         self.id = rpc.request_id(client_id)
+        self.uploads = Uploads()
         self.cache_keys = CacheKeys()
         # Set if the request failed or was cancelled.
         self.error: BaseException | None = None
@@ -35,6 +39,14 @@ class Call:
             yield
         finally:
             self.on_loading = None  # It refers to the request, so this breaks a reference cycle.
+
+    def release(self) -> None:
+        """Frees what the request holds. Its error's traceback refers to its body, and back to this object."""
+        self.uploads.clear()
+        error, self.error = self.error, None
+        # A bug's traceback has yet to be logged.
+        if isinstance(error, TuttiError | asyncio.CancelledError):
+            error.__traceback__ = error.__context__ = None
 
     def elapsed(self) -> float:
         return time.monotonic() - self._arrived

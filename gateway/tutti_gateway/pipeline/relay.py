@@ -60,7 +60,7 @@ class Relay:
         self._calls[replica.role], self._hops["gateway", replica.role] = stage, stage.hop
 
     def think(self, start: ThinkStart) -> None:
-        self._state.set_prompt(start)
+        self._state.set_prompt(start, self._call.uploads)
         self._begin("thinker")
 
     def open_talker(self, replica: Replica, start: TalkStart, sends_codes: bool = False) -> None:

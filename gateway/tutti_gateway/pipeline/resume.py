@@ -17,6 +17,7 @@ from tutti.v1.stage_pb2 import Credit, StageInfo
 from tutti.v1.talker_pb2 import TalkRequest, TalkStart
 from tutti.v1.tensor_pb2 import Frame, TensorSpec
 from tutti.v1.thinker_pb2 import ThinkRequest, ThinkStart
+from tutti_gateway.media.uploads import MediaPiece, Uploads
 
 # Codes go back to a talker in one message. This is over twenty minutes of any family's speech.
 MAX_KEPT_BYTES = 3 << 20
@@ -73,10 +74,10 @@ class ResumeState:
         self.histories = {"thinker": FrameHistory(), "talker": FrameHistory()}
         # The talker's input when there is no thinker.
         self.text_frames: list[Frame] = []
-        self._media: list[bytes] = []
+        self._media: list[MediaPiece] = []
 
-    def set_prompt(self, start: ThinkStart) -> None:
-        self._media = pieces.detach_media(pieces.media_of(start.prompt))
+    def set_prompt(self, start: ThinkStart, uploads: Uploads) -> None:
+        self._media = uploads.detach(pieces.media_of(start.prompt), ThinkRequest)
         # A copy, since a message keeps the memory of the fields that were cleared.
         self.think.CopyFrom(start)
         self.think.takes_further = True
@@ -85,11 +86,10 @@ class ResumeState:
         self.talk = start
         self.histories = {"thinker": FrameHistory(info.takes), "talker": FrameHistory(info.gives)}
 
-    def first_messages(self, role: str) -> Sequence[Message]:
+    def first_messages(self, role: str) -> Sequence[Message | MediaPiece]:
         if role == "thinker":
-            media = [ThinkRequest(media_piece=piece) for piece in self._media]
             credit = [ThinkRequest(credit=self.credit)] if self.credit else []
-            return [ThinkRequest(start=self.think), *media, *credit]
+            return [ThinkRequest(start=self.think), *self._media, *credit]
         codes = self.histories["talker"]
         if role == "code2wav":
             return [VocodeRequest(start=self.vocode), *(VocodeRequest(frame=x) for x in codes.frames())]

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from tutti import logs
 from tutti.errors import TuttiError, UnavailableError
 from tutti.v1.stage_pb2 import StageDone
+from tutti_gateway.media.uploads import MediaPiece
 from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.resume import RepeatFilter
@@ -43,7 +44,7 @@ class StageCall:
         self._has_finished = False
         self.stream = self._open(replica)  # A failover replaces it, so do not keep it.
 
-    def send_all(self, request: Sequence[Message]) -> None:
+    def send_all(self, request: Sequence[Message | MediaPiece]) -> None:
         """Sends the whole input. After a failover, the same messages are sent again."""
         self.on_failover = lambda: self.send_all(request)
         self.stream.begin(request)

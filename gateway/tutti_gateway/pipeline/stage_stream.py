@@ -17,6 +17,7 @@ from tutti.pieces import join_frames
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
 from tutti.v1.tensor_pb2 import Frame
+from tutti_gateway.media.uploads import MediaPiece
 from tutti_gateway.metrics import Hop
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
@@ -56,8 +57,9 @@ class StageStream:
         self._writer: asyncio.Task[None] | None = None
         replica.open_requests.add(self._fail)
 
-    def begin(self, messages: Sequence[Message]) -> None:
+    def begin(self, messages: Sequence[Message | MediaPiece]) -> None:
         """Sends the start message, and whatever else the stage must have first."""
+        assert isinstance(messages[0], Message)
         check_start_size(messages[0])
         self._writer = asyncio.create_task(self._write(deque(messages)))
 
@@ -128,7 +130,7 @@ class StageStream:
         self._failure = error
         self.close()
 
-    async def _write(self, messages: deque[Message]) -> None:
+    async def _write(self, messages: deque[Message | MediaPiece]) -> None:
         try:
             while messages:
                 await self._write_one(messages.popleft().SerializeToString(), self._hop, time.monotonic())

@@ -1,5 +1,7 @@
 """A session's audio formats, PCM and G.711. Inside the gateway all audio is 16-bit PCM at 24 kHz."""
 
+import re
+
 import av
 import numpy as np
 
@@ -9,6 +11,14 @@ PCM = "audio/pcm"
 _G711_CODECS = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
 BYTES_PER_MS = SAMPLE_RATE * SAMPLE_BYTES // 1000
 _G711_RATE = 8000
+_FILE = re.compile(
+    rb"RIFF....WAVE|FORM....AIF|OggS\0|fLaC|ID3[\x02-\x04]\0|\x1a\x45\xdf\xa3|\0\0\0.ftyp", re.DOTALL
+)
+
+
+def is_audio_file(data: bytes) -> bool:
+    """Clients often send a whole file where the protocol asks for bare samples."""
+    return bool(_FILE.match(data))
 
 
 def seconds_of(pcm: bytes | bytearray) -> float:

@@ -7,7 +7,7 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, Message, Part, ToolCall
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, Modality
 from tutti_gateway.api.encoding import Json
-from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
+from tutti_gateway.api.realtime.audio_formats import Decoder, is_audio_file, seconds_in
 from tutti_gateway.api.realtime.event_sender import new_id
 from tutti_gateway.api.realtime.input_audio_buffer import MAX_TURN_MS
 from tutti_gateway.api.realtime.playback_position import PlaybackPosition
@@ -123,6 +123,8 @@ def _content(part: realtime.Part, prefix: str, settings: realtime.AudioInput, ta
 def _clip(audio: str, param: str, settings: realtime.AudioInput, tasks: SessionTasks) -> AudioClip:
     check_modality(MODALITY_AUDIO, tasks, param)
     data = decode_base64(audio, param)
+    if is_audio_file(data):
+        return AudioClip(data, tasks, settings.transcription, is_file=True)
     if not 1 <= seconds_in(data, settings.format.type) * 1000 <= MAX_TURN_MS:
         raise invalid(param, f"must hold from 1 ms to {MAX_TURN_MS // 60_000} minutes of sound.")
     return AudioClip(Decoder(settings.format.type).decode(data), tasks, settings.transcription)

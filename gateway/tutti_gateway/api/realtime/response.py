@@ -82,6 +82,7 @@ class Response:
             case "accepted":
                 self._summary.prompt_tokens = event.accepted.prompt_tokens
                 self._delete_truncated_items()
+                self._add_clip_notices()
             case "delta":
                 self._summary.completion_tokens += 1
                 self._calls += event.delta.tool_calls
@@ -95,6 +96,11 @@ class Response:
                 self._notices.append(event.notice)
             case "done":
                 self._summary = event.done
+
+    def _add_clip_notices(self) -> None:
+        """The thinker cannot warn about a recording of which it gets only the transcript."""
+        clips = (clip for item in self._early_response.items[-1:] for _, clip in item.clips)
+        self._notices += [notice for clip in clips if clip.is_sent_as_text for notice in clip.notices]
 
     def _delete_truncated_items(self) -> None:
         kept = {item.id for item in self._early_response.kept}

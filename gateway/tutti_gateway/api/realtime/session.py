@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError, TuttiError, quoted
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
-from tutti_gateway.api.encoding import error_json
+from tutti_gateway.api.encoding import error_json, warnings_json
 from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
 from tutti_gateway.api.realtime.conversation import Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse
@@ -241,7 +241,8 @@ class Session:
             return
         self._sender.send(f"{kind}.delta", **part, delta=clip.transcript)
         usage = {"type": "duration", "seconds": clip.seconds}
-        self._sender.send(f"{kind}.completed", **part, transcript=clip.transcript, usage=usage)
+        warnings = warnings_json(clip.notices)
+        self._sender.send(f"{kind}.completed", **part, transcript=clip.transcript, usage=usage, **warnings)
 
     def _create_item(self, event: realtime.ItemCreate) -> None:
         item = read_item(event.item, "item", self._input, self._tasks)

@@ -5,7 +5,7 @@ import asyncio
 from tutti.errors import TuttiError
 from tutti.sound import whole_file
 from tutti.v1.prompt_pb2 import Media, Part, Recording
-from tutti.v1.stage_pb2 import MODALITY_AUDIO
+from tutti.v1.stage_pb2 import MODALITY_AUDIO, Notice
 from tutti_gateway.api.realtime.audio_formats import seconds_of
 from tutti_gateway.api.realtime.options import transcriber_name
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
@@ -13,9 +13,14 @@ from tutti_gateway.api.schemas.realtime import Transcription
 
 
 class AudioClip:
-    def __init__(self, pcm: bytes, tasks: SessionTasks, hints: Transcription | None) -> None:
-        self.seconds = seconds_of(pcm)
-        self.file = whole_file(pcm, "wav")
+    """`sound` is PCM, or with `is_file` a whole file, whose length is known once it is transcribed."""
+
+    def __init__(
+        self, sound: bytes, tasks: SessionTasks, hints: Transcription | None, is_file: bool = False
+    ) -> None:
+        self.seconds = 0.0 if is_file else seconds_of(sound)
+        self.file = sound if is_file else whole_file(sound, "wav")
+        self.notices: list[Notice] = []
         self.transcript: str | None = None
         self.hints = hints
         # A thinker with an ASR model would only transcribe the audio again, so it gets the transcript.
@@ -52,9 +57,11 @@ class AudioClip:
                 with self._tasks.request("transcription") as call:
                     model = transcriber_name(hints.model or "", self._tasks)
                     async with self._tasks.gateway.transcribe(recording, call, model) as events:
-                        self.transcript = "".join([event.segment.text async for event in events]).strip()
+                        *parts, last = [event async for event in events]
         except Exception as error:
             return self._tasks.explained(error)
+        self.transcript = "".join(part.segment.text for part in parts).strip()
+        self.seconds, self.notices = self.seconds or last.done.duration_seconds, list(last.done.notices)
         if self.is_sent_as_text:
             self.file = b""
         return None

@@ -23,6 +23,7 @@ from tutti_gateway.api.encoding import (
 from tutti_gateway.api.rest.chat_request import ParsedChat, read_chat_request
 from tutti_gateway.api.rest.end_token import without_end_token
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.rest.inline_files import read_chat
 from tutti_gateway.api.rest.transcripts import Transcripts
 from tutti_gateway.gateway import Gateway
 
@@ -34,13 +35,13 @@ _FINISH_REASONS = {FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "to
 
 
 async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exchange) -> None:
-    arguments = (exchange.body, transcripts, gateway.audio_by_default)
+    def read(body: bytes) -> ParsedChat:
+        return read_chat_request(body, transcripts, gateway.audio_by_default)
+
     if len(exchange.body) > _LARGE_BODY_BYTES:
-        request = await asyncio.to_thread(read_chat_request, *arguments)
+        request = await asyncio.to_thread(read_chat, exchange.take_body(), exchange.call.uploads, read)
     else:
-        request = read_chat_request(*arguments)
-    del arguments
-    exchange.body = b""  # A request that waits in the queue holds its media only once.
+        request = read_chat(exchange.take_body(), exchange.call.uploads, read)
     kind: type[_ChunkStream | _Completion] = _ChunkStream if request.stream else _Completion
     answer = kind(exchange, request, transcripts)
     async with gateway.chat(request.start, exchange.call) as events:

@@ -4,7 +4,8 @@ This is plain ASGI to save CPU time: every token passes through it, on cores tha
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import io
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -83,7 +84,19 @@ class Exchange:
     async def read_body(self, count: Callable[[int], None], idle_seconds: float) -> None:
         declared = self.headers.get("content-length", "")
         _check_body_size(int(declared) if declared.isdecimal() else 0)
-        body, more = bytearray(), True
+        with io.BytesIO() as body:  # Unlike a bytearray, it gives its bytes without a copy.
+            async for piece in self._pieces(idle_seconds):
+                count(body.write(piece))
+                _check_body_size(body.tell())
+            self.body = body.getvalue()
+
+    def take_body(self) -> bytes:
+        """For a route that has no more use for the body once it has parsed it."""
+        body, self.body = self.body, b""
+        return body
+
+    async def _pieces(self, idle_seconds: float) -> AsyncIterator[bytes]:
+        more = True
         while more:
             try:
                 # A body that keeps arriving slowly is still limited by the request's deadline.
@@ -93,11 +106,8 @@ class Exchange:
                 raise StalledError("sent nothing more of its request", idle_seconds) from None
             if message["type"] == "http.disconnect":
                 raise asyncio.CancelledError
-            body += (piece := message.get("body", b""))
-            _check_body_size(len(body))
-            count(len(piece))
+            yield message.get("body", b"")
             more = message.get("more_body", False)
-        self.body = bytes(body)
 
     async def cancel_on_disconnect(self, work: asyncio.Task[Any]) -> None:
         while (await self._receive())["type"] != "http.disconnect":
@@ -142,3 +152,4 @@ class Endpoint:
                 await self._answer(exchange)
             finally:
                 watcher.cancel()
+                exchange.body = b""

@@ -7,10 +7,11 @@ import base64
 import json
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tutti.errors import InvalidRequestError
-from tutti_gateway.api.schemas.parsing import check_json_size
+from tutti_gateway.api.rest.chat_request import ParsedChat
+from tutti_gateway.api.schemas.parsing import MAX_JSON_BYTES, check_json_size
 from tutti_gateway.media.fetch import decode_base64
 from tutti_gateway.media.uploads import KEY_PREFIX, SMALL_BYTES, Uploads
 
@@ -26,7 +27,15 @@ _ESCAPE_AT_END = re.compile(rb"[\\%][^\\%]{0,4}\Z")
 _NO_SPACES = str.maketrans("", "", " \t\r\n")
 
 
-def without_files(body: bytes, uploads: Uploads) -> bytes:
+def read_chat(body: bytes, uploads: Uploads, read: Callable[[bytes], ParsedChat]) -> ParsedChat:
+    request = read(_without_files(body, uploads))
+    # A tool's schema may have any fields, and all of them are part of the prompt.
+    if any(_ENCODED_PREFIX.decode() in tool for tool in request.start.prompt.tools):
+        return read(body)
+    return request
+
+
+def _without_files(body: bytes, uploads: Uploads) -> bytes:
     kept: list[bytes | memoryview] = []
     view, position = memoryview(body), 0
     for start, end, is_url in _long_fields(body):
@@ -42,17 +51,13 @@ def without_files(body: bytes, uploads: Uploads) -> bytes:
     return b"".join(kept) if position else body
 
 
-def has_key(text: str) -> bool:
-    """True if a field in `text` was taken for a file."""
-    return _ENCODED_PREFIX.decode() in text
-
-
 def _long_fields(body: bytes) -> Iterator[tuple[int, int, bool]]:
     """Each one's start and end, and whether it is in a URL."""
-    position = 0
-    while (field := _FIELD.search(body, position)) and (end := body.find(b'"', field.end())) > 0:
+    position, last = 0, MAX_JSON_BYTES
+    while (field := _FIELD.search(body, position, last)) and (end := body.find(b'"', field.end())) > 0:
         if body[end - 1] != ord("\\"):  # Base64 has no quotation mark.
             yield field.end(), end, bool(field["url"])
+            last += end - field.end()
         position = end + 1
 
 

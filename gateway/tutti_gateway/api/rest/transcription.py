@@ -27,13 +27,13 @@ _SUBTITLE_TYPES = {"srt": "text/plain", "vtt": "text/vtt"}
 _TIMED_FORMATS = (*_SUBTITLE_TYPES, "verbose_json")
 _LIST_FIELDS = ("timestamp_granularities", "keywords", "languages")
 _MAX_FIELDS = 64
+_PIECE_BYTES = 1 << 20
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _FORM_TYPES: dict[str, Any] = {"temperature": float, "seed": int, "stream": lambda x: _BOOLEANS[x.lower()]}
 
 
 async def answer_transcription(gateway: Gateway, exchange: Exchange, translates: bool = False) -> None:
     form = await _read_form(exchange)
-    exchange.body = b""
     shape = form.response_format
     if form.stream and shape in _TIMED_FORMATS:
         raise invalid("stream", f"cannot give {shape}. Leave it out, or set response_format to json.")
@@ -42,7 +42,7 @@ async def answer_transcription(gateway: Gateway, exchange: Exchange, translates:
         problem = f"cannot give words in {shape}. Set response_format to verbose_json."
         raise invalid("timestamp_granularities", problem, "unsupported_parameter")
     recording = Recording(
-        media=Media(data=form.file),
+        media=Media(data=exchange.call.uploads.add(form.file)),
         language=form.language,
         prompt=form.prompt,
         temperature=form.temperature,
@@ -62,7 +62,9 @@ async def answer_transcription(gateway: Gateway, exchange: Exchange, translates:
 
 async def _read_form(exchange: Exchange) -> TranscriptionRequest:
     async def body() -> AsyncGenerator[bytes, None]:
-        yield exchange.body
+        whole = exchange.take_body()
+        for start in range(0, len(whole), _PIECE_BYTES):
+            yield whole[start : start + _PIECE_BYTES]
 
     remedy = "Send multipart/form-data with the recording as `file`."
     if not exchange.headers.get("content-type", "").lower().startswith("multipart/form-data"):

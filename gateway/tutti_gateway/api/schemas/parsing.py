@@ -9,6 +9,8 @@ from tutti_gateway.api.schemas.errors import invalid, shown_name
 MAX_DEPTH = 128
 # Once parsed, three bytes such as `[],` take twenty times as much memory.
 MAX_VALUES = 500_000
+# Without the files in it. Parsing copies text several times, and no prompt may pass 4 MB.
+MAX_JSON_BYTES = 32 << 20
 _COUNTED_AT_ONCE = 16 << 10
 
 
@@ -25,6 +27,7 @@ def parse_body(raw: bytes) -> Any:
 
 
 def parse_json(body: bytes) -> object:
+    check_json_size(len(body))
     # This also counts marks inside strings, but is far quicker than parsing. No real prompt has so many.
     containers = _count(body, b"[") + _count(body, b"{")
     if containers + _count(body, b",") > MAX_VALUES:
@@ -44,6 +47,14 @@ def parse_json(body: bytes) -> object:
     raise InvalidRequestError(
         f"The body's JSON is nested too deeply. The limit is {MAX_DEPTH} levels.", code="invalid_json"
     )
+
+
+def check_json_size(size: int) -> None:
+    if size > MAX_JSON_BYTES:
+        raise TooLargeError(
+            f"Apart from its base64 files, the JSON passes the limit of {MAX_JSON_BYTES >> 20} MiB. Cut it.",
+            code="request_too_large",
+        )
 
 
 def _count(body: bytes, mark: bytes) -> int:

@@ -1,6 +1,6 @@
 // Shows the controls for what the served model can do, and hides the rest.
 import { byId, element, show } from "./dom.js";
-import { anyOf } from "./media.js";
+import { anyOf, patternsFor } from "./media.js";
 
 const EXAMPLES = {
   chat: ["Why is the sky blue?", "Tell me a short story.", "What is a cat?"],
@@ -59,7 +59,7 @@ function updateControls() {
   for (const [id, isShown] of Object.entries(shown)) byId(id).hidden = !isShown;
   const ready = model.ready[mode()];
   byId("send").disabled = !ready;
-  byId("files").accept = takes.map((kind) => `${kind}/*`).join();
+  byId("files").accept = takes.flatMap(patternsFor).join();
   byId("text").placeholder = draws ? "Describe a picture" : "Ask anything";
   show(byId("abilities"), ready ? welcomeText(draws, takes) : "Waiting for the model…");
   byId("examples").replaceChildren(...(ready ? EXAMPLES[mode()] : []).map((x) => element("button", {}, x)));

@@ -15,6 +15,12 @@ export const KIND_NAMES = { image: "a picture", audio: "a sound", video: "a vide
 export const kindOf = (file) =>
   file.type.match(/^(image|audio|video)\//)?.[1] ?? KINDS_BY_ENDING[file.name.split(".").pop().toLowerCase()];
 
+// For a file picker's `accept`.
+export const patternsFor = (kind) => [
+  `${kind}/*`,
+  ...Object.keys(KINDS_BY_ENDING).flatMap((ending) => (KINDS_BY_ENDING[ending] === kind ? [`.${ending}`] : [])),
+];
+
 export const anyOf = (kinds) =>
   new Intl.ListFormat("en-GB", { type: "disjunction" }).format(kinds.map((kind) => KIND_NAMES[kind]));
 

@@ -208,7 +208,9 @@ class PromptProcessor:
         elif self.encoder.audio:
             video.audio = await self.encoder.encode_audio(video.file)
         else:
-            video.speech = (await self.encoder.transcript(video.file)).strip()
+            transcript = await self.encoder.transcript(video.file)
+            video.speech = transcript.text.strip()
+            result.notices += _notices_at(video.path, transcript.notices)
             if not video.speech:
                 message = f"{video.path}: No speech was heard in the video, so only its picture was used."
                 result.notices.append(Notice(code="no_speech", message=message))

@@ -1,0 +1,82 @@
+"""A large file reaches the thinker unchanged, however its JSON is written."""
+
+import base64
+import json
+import random
+import urllib.parse
+
+import pytest
+
+from tests.gateway.scripted import QUESTION, Stage, gateway, think
+from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT
+from tutti_gateway.api.rest import inline_files
+
+FILE = random.Random(0).randbytes(20_000)
+TEXT = base64.b64encode(FILE).decode()
+
+
+def asking(*parts, **fields):
+    return json.dumps({"messages": [{"role": "user", "content": list(parts)}], **fields})
+
+
+def sound(data):
+    return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
+
+
+def picture(data):
+    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+
+
+@pytest.fixture
+async def post(monkeypatch):
+    monkeypatch.setattr(inline_files, "_STEP_BYTES", 1001)
+
+    async def script(requests, write):
+        send.files = [request.media_piece async for request in requests]
+        await think(requests, write)
+
+    async def send(body):
+        return await apis.http.post("/v1/chat/completions", content=body)
+
+    send.thinker = Stage("thinker", script, inputs=[MODALITY_TEXT, MODALITY_AUDIO, MODALITY_IMAGE])
+    async with gateway(send.thinker) as apis:
+        yield send
+
+
+async def test_every_spelling_of_base64(post):
+    for body in (
+        asking(sound(TEXT), picture(TEXT)),
+        asking(sound(TEXT), picture(TEXT))
+        .replace("/", "\\/")
+        .replace("+", "\\u002B")
+        .replace("=", "\\u003d"),
+        asking(sound(base64.encodebytes(FILE).decode()), picture(urllib.parse.quote(TEXT, safe=""))),
+        asking(sound(f"data:audio/wav;base64,{TEXT}"), picture(base64.urlsafe_b64encode(FILE).decode()[:-1])),
+    ):
+        assert (await post(body)).status_code == 200
+        assert post.files == [FILE, FILE]
+    similar = FILE[:1] + b"!" + FILE[2:]
+    await post(asking(sound(TEXT), sound(base64.b64encode(similar).decode())))
+    assert post.files == [FILE, similar]
+
+
+async def test_bad_base64_is_named_and_text_stays_text(post):
+    for bad in (TEXT[:9000] + "!" + TEXT[9000:], TEXT + TEXT, TEXT[:9000] + "é"):
+        error = (await post(asking(sound(bad)))).json()["error"]
+        assert (error["code"], error["param"]) == (
+            "invalid_base64",
+            "messages[0].content[0].input_audio.data",
+        )
+    quoted = json.dumps({"data": TEXT})
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"default": {"data": TEXT}}}}
+    assert (
+        await post(asking({"type": "text", "text": quoted}, sound(TEXT), tools=[tool]))
+    ).status_code == 200
+    prompt = post.thinker.starts[-1].prompt
+    assert (prompt.messages[0].parts[0].text, json.loads(prompt.tools[0]), post.files) == (
+        quoted,
+        tool,
+        [FILE],
+    )
+    response = await post(json.dumps({**QUESTION, "user": "x" * (33 << 20)}))
+    assert (response.status_code, "32 MiB" in response.text) == (413, True)
