@@ -24,6 +24,7 @@ from tutti_gateway.security.connections import (
     HttpConnection,
     WebSocketConnection,
     close_idle,
+    drop_stalled,
 )
 from tutti_gateway.security.listener import accept_connections, raise_file_limit, usable_files
 from tutti_gateway.security.tls import load_tls

@@ -35,7 +35,9 @@ _MPEG_FRAME = re.compile(rb"\xff[\xe0-\xff]")
 
 def split_files(data: bytes, cancelled: Cancelled) -> list[bytes]:
     """Each file in `data`, which is usually one."""
-    if _format_at(data, after_id3_tag(data)) is None:
+    # Most spoken questions are such a WAV, and need not wait for a search.
+    is_one_wav = (sound := sound_chunk(data)) and sound.start + sound.size == len(data)
+    if is_one_wav or _format_at(data, after_id3_tag(data)) is None:
         return [data]
     signatures, starts = _signatures(data), [0]
     while (start := _next_start(data, starts[-1], signatures)) is not None:

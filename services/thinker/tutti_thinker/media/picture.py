@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import MediaOptions
+from tutti_runtime.media.truncation import is_truncated
 from tutti_thinker.media.patches import Plan, Size, VisionSpec, check_aspect, chosen_size, step_patches
 
 # Above a 108-megapixel phone's photos, and under the size at which Pillow itself refuses.
@@ -99,6 +100,8 @@ def _open(data: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if not is_supported(data):
             raise
+    if is_truncated(data):  # libheif would leave the missing tiles blank.
+        raise EOFError
     # Not registered as a plugin, which would change what Pillow opens for every library in the process.
     return HeifImageFile(io.BytesIO(data))
 

@@ -224,8 +224,7 @@ def assert_shows(data, expected):
 def test_a_heic_in_tiles_and_turned_as_an_iphone_saves_it(orientation):
     image = quadrants()
     image.getexif()[274] = orientation
-    image.info["exif"] = image.getexif().tobytes()
-    data = heic(image, tile_size=64, thumbnails=[32], exif=image.info["exif"])
+    data = heic(quadrants(), tile_size=64, thumbnails=[32], exif=image.getexif().tobytes())
     assert b"grid" in data and data.count(b"hvc1") > 12
     assert_shows(data, ImageOps.exif_transpose(image))
     assert "HEIF" not in Image.OPEN
