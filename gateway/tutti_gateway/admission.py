@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 
 from tutti.errors import OverloadedError
 from tutti.settings import GatewaySettings
-from tutti_gateway.media.uploads import return_memory
+from tutti_gateway.allocator import return_memory
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.model import Model

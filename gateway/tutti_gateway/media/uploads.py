@@ -4,25 +4,19 @@ Protobuf copies a bytes field whenever it is set or read, and keeps every copy u
 inside the gateway a large file stays here, and its `Media.data` holds only a short key.
 """
 
-import asyncio
-import ctypes
 import secrets
-import sys
 import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from tutti.pieces import PIECE_BYTES
 from tutti.v1.prompt_pb2 import Media
+from tutti_gateway.allocator import return_memory
 
 # A file of up to this size stays in its message.
 SMALL_BYTES = 4 << 10
 # No client can know it, so no file is taken for a key. Its length is a multiple of 3, for base64.
 KEY_PREFIX = secrets.token_bytes(18)
-_TRIM_ABOVE_BYTES = 4 << 20
-# By then the request's tasks have ended, and have let go of their memory.
-_TRIM_SECONDS = 0.2
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class MediaPiece(NamedTuple):
@@ -69,9 +63,3 @@ class Uploads:
         """Frees the files now, even if a traceback still refers to the request."""
         return_memory(sum(map(len, self._files.values())))
         self._files.clear()
-
-
-def return_memory(freed_bytes: int) -> None:
-    """glibc keeps freed memory for as long as anything that is in use lies above it."""
-    if _malloc_trim and freed_bytes > _TRIM_ABOVE_BYTES:
-        asyncio.get_running_loop().call_later(_TRIM_SECONDS, _malloc_trim, 0)

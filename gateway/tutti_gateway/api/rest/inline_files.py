@@ -21,7 +21,7 @@ _FIELD = re.compile(
     rb'(?(url)(?=[dD][aA][tT][aA]:))(?i:data:[^",]{0,256};base64,)?(?=[^",]{%d})' % (2 * SMALL_BYTES)
 )
 _ENCODED_PREFIX = base64.b64encode(KEY_PREFIX)
-_STEP_BYTES = 1 << 20
+_STEP_BYTES = 256 << 10
 # The longest escape is JSON's \uXXXX.
 _ESCAPE_AT_END = re.compile(rb"[\\%][^\\%]{0,4}\Z")
 _NO_SPACES = str.maketrans("", "", " \t\r\n")
@@ -62,7 +62,17 @@ def _long_fields(body: bytes) -> Iterator[tuple[int, int, bool]]:
 
 
 def _decoded(body: bytes, start: int, end: int, is_url: bool) -> bytearray:
-    file, rest = bytearray(), ""
+    # Growing it piece by piece would leave copies behind in the heap.
+    file, size = bytearray((end - start) * 3 // 4), 0
+    for piece in _decoded_pieces(body, start, end, is_url):
+        file[size : size + len(piece)] = piece
+        size += len(piece)
+    del file[size:]
+    return file
+
+
+def _decoded_pieces(body: bytes, start: int, end: int, is_url: bool) -> Iterator[bytes]:
+    rest = ""
     while start < end:
         piece = body[start : min(start + _STEP_BYTES, end)]
         if start + len(piece) < end and (escape := _ESCAPE_AT_END.search(piece, len(piece) - 6)):
@@ -72,7 +82,6 @@ def _decoded(body: bytes, start: int, end: int, is_url: bool) -> bytearray:
         digits = rest + (urllib.parse.unquote(text) if is_url else text).translate(_NO_SPACES)
         # Padding is valid only at the very end, so it waits for whatever follows.
         whole = len(digits.rstrip("=")) // 4 * 4
-        file += decode_base64(digits[:whole], "")
+        yield decode_base64(digits[:whole], "")
         rest = digits[whole : whole + 8]
-    file += decode_base64(rest, "")
-    return file
+    yield decode_base64(rest, "")
