@@ -5,9 +5,11 @@ import pytest
 from hypothesis import settings
 
 from tests.support.processes import ServerProcess
+from tutti import telemetry
 
 # The references run on torch in this process, beside the servers under test. Its threads must not spin.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+telemetry.opt_out()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -159,6 +159,14 @@ def expanded(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
+def cache_folder() -> Path:
+    """For the files that Tutti builds itself. Raises OSError for a user who has no home folder."""
+    root = expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    if root.parts[:1] == ("~",):
+        raise FileNotFoundError("This user has no home folder.")
+    return root / "tutti"
+
+
 def _hub_answers(name: str, index: Path) -> bool:
     """One short try. A download tries for half a minute, and for minutes if the hub is silent."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url, is_offline_mode

@@ -17,7 +17,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tutti import lifeline, logs
+from tutti import lifeline, logs, telemetry
 from tutti.errors import InvalidRequestError, SetupError, TuttiError, explained
 
 M = TypeVar("M", bound=Message)
@@ -54,6 +54,7 @@ _UNSAFE_IN_ID = re.compile(r"[^A-Za-z0-9._:/+=-]")
 
 def run(main: Coroutine[Any, Any, None]) -> None:
     """Runs a server's main coroutine, on uvloop where there is one."""
+    telemetry.opt_out()
     _keep_freed_memory()
     try:
         import uvloop

@@ -10,6 +10,8 @@ import httpx
 from tests.gateway.api.realtime import client as realtime_client
 from tests.gateway.scripted import events
 from tests.support import clips
+from tests.support.qwen_media import picture
+from tutti.rest import data_url
 from tutti.v1.gateway_pb2 import ChatRequest, SpeakRequest, TranscribeRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT
@@ -37,25 +39,11 @@ def _raise(error):
 
 
 class Client(contextlib.AsyncExitStack):
-    # Each kind of request, and how often it comes. ASR costs the most.
-    MIX = (
-        ("text", 4),
-        ("text_stream", 5),
-        ("grpc_text", 3),
-        ("spoken", 2),
-        ("spoken_stream", 4),
-        ("grpc_spoken", 3),
-        ("speech", 2),
-        ("grpc_speech", 2),
-        ("audio_question", 2),
-        ("realtime", 1),
-        ("transcript", 0.3),
-        ("grpc_transcript", 0.3),
-    )
-
-    def __init__(self, gateway, variants):
+    def __init__(self, gateway, variants, talker_sampling):
         super().__init__()
-        self._url = gateway.url
+        self._url, self._talker = gateway.url, talker_sampling
+        # For each question: its stop strings, and the text before the first.
+        self._stops = {}
         # With no connection kept, the gateway's files can be counted.
         limits = httpx.Limits(max_keepalive_connections=0)
         self._http = httpx.AsyncClient(base_url=self._url, timeout=None, verify=False, limits=limits)
@@ -66,26 +54,59 @@ class Client(contextlib.AsyncExitStack):
         self._sounds = [clips.encode(*clips.spoken(question)) for question in QUESTIONS[:variants]]
 
     def text(self, n):
-        return self._whole(_chat(n))
+        return self._whole(self._chat(n))
 
     def text_stream(self, n):
-        return self._streamed(_chat(n))
+        return self._streamed(self._chat(n))
 
     def spoken(self, n):
-        return self._whole(_chat(n, speaks=True))
+        return self._whole(self._chat(n, speaks=True))
 
     def spoken_stream(self, n):
-        return self._streamed(_chat(n, speaks=True))
+        return self._streamed(self._chat(n, speaks=True))
 
     def audio_question(self, n):
         part = {"type": "input_audio", "input_audio": {"data": base64.b64encode(self._sounds[n]).decode()}}
-        return self._streamed(_chat(n, speaks=True) | {"messages": [{"role": "user", "content": [part]}]})
+        return self._streamed(
+            self._chat(n, speaks=True) | {"messages": [{"role": "user", "content": [part]}]}
+        )
+
+    def picture_question(self, n):
+        part = {"type": "image_url", "image_url": {"url": data_url(picture(n))}}
+        return self._streamed(
+            self._chat(n, speaks=True) | {"messages": [{"role": "user", "content": [part]}]}
+        )
+
+    async def stopped(self, n):
+        """The first call for a question chooses its stop strings, from the reply without any."""
+        body = self._chat(n) | {"max_tokens": 3 * _TOKENS, "ignore_eos": True}
+        if n not in self._stops:
+            text = _text([part async for part in self._whole(body)])
+            stop = text[len(text) * 2 // 3 :][:8]
+            # The second never matches, but the thinker holds text back until it knows that.
+            self._stops[n] = [stop, text[1 : len(text) // 2] + "\x7f\x7f"], text[: text.index(stop)]
+        stops, expected = self._stops[n]
+        parts = [part async for part in self._streamed(body | {"stop": stops})]
+        assert _text(parts) == expected
+        yield expected
+
+    async def tool_call(self, n, speaks=False):
+        tools = [{"type": "function", "function": {"name": "weather"}}]
+        body = self._chat(n, speaks) | {"tools": tools, "max_tokens": None, "temperature": 0}
+        parts = [part async for part in (self._streamed if speaks else self._whole)(body)]
+        assert _text(parts).count('"name": "weather"') == 1
+        for part in parts:
+            yield part
+
+    def spoken_tool_call(self, n):
+        return self.tool_call(n, speaks=True)
 
     def grpc_text(self, n, modality=MODALITY_TEXT):
         start = {
             "prompt": {"messages": [{"role": "user", "parts": [{"text": QUESTIONS[n]}]}]},
             "sampling": {"seed": n, "temperature": 0.7, "max_tokens": _TOKENS},
             "modalities": [modality],
+            "speech": {"talker_sampling": self._talker} if modality == MODALITY_AUDIO else None,
         }
         return _grpc_parts(self._grpc.Chat(iter([ChatRequest(start=start)])))
 
@@ -151,15 +172,22 @@ class Client(contextlib.AsyncExitStack):
                     yield part
         raise AssertionError("The stream ended with neither [DONE] nor an error.")
 
+    def _chat(self, n, speaks=False):
+        body = {"messages": [{"role": "user", "content": QUESTIONS[n]}], "max_tokens": _TOKENS}
+        speech = {"modalities": ["text", "audio"], "audio": {"format": "pcm16"}} if speaks else {}
+        if speaks and self._talker:
+            speech["sampling_params_list"] = [{}, self._talker]
+        return body | {"seed": n, "temperature": 0.7} | speech
 
-def _chat(n, speaks=False):
-    body = {"messages": [{"role": "user", "content": QUESTIONS[n]}], "max_tokens": _TOKENS}
-    speech = {"modalities": ["text", "audio"], "audio": {"format": "pcm16"}} if speaks else {}
-    return body | {"seed": n, "temperature": 0.7} | speech
+
+def _text(parts):
+    return "".join(part for part in parts if isinstance(part, str))
 
 
 def _parts(message):
-    return message.get("content") or "", base64.b64decode((message.get("audio") or {}).get("data", ""))
+    yield (message.get("reasoning_content") or "") + (message.get("content") or "")
+    yield from map(json.dumps, message.get("tool_calls", ()))
+    yield base64.b64decode((message.get("audio") or {}).get("data", ""))
 
 
 async def _grpc_parts(call):

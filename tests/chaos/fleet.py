@@ -28,10 +28,10 @@ Usage = collections.namedtuple("Usage", "threads files megabytes")
 class Fleet(contextlib.ExitStack):
     """Of each role, the victim is killed and restarted. The survivor is not, so that its leaks add up."""
 
-    def __init__(self, borrowed=None):
+    def __init__(self, borrowed=None, flags=()):
         """`borrowed` is a `tutti serve` whose stages are the survivors. Nothing is done to those."""
         super().__init__()
-        self._borrowed = borrowed
+        self._borrowed, self._flags = borrowed, flags
         self.faults = collections.Counter()
         # When a survivor was frozen, as [from, to]. Only then may a request fail.
         self.outages = []
@@ -114,7 +114,8 @@ class Fleet(contextlib.ExitStack):
         self._busy.remove(stage.port)
 
     def _stage(self, role, port=None):
-        return self.enter_context(StageProcess(role, *_FLAGS, *_CACHE.get(role, ()), port=port))
+        flags = (*_FLAGS, *self._flags, *_CACHE.get(role, ()))
+        return self.enter_context(StageProcess(role, *flags, port=port))
 
     def _processes(self):
         return [self.gateway, *self.victims.values(), *self._own_survivors.values()]

@@ -11,6 +11,7 @@ import numpy as np
 
 from tests.chaos.client import Client, StageUnavailableError
 from tests.chaos.fleet import ROLES
+from tests.chaos.scenarios import COMPACT
 from tests.support.processes import wait_for
 
 _CLIENTS = 6
@@ -45,15 +46,16 @@ def random_faults(requests, seed):
 
 
 class Run:
-    def __init__(self, fleet, seed, variants):
+    def __init__(self, fleet, seed, variants, scenario=COMPACT):
+        self._scenario = scenario
         self._fleet, self._rng, self._variants = fleet, random.Random(seed), variants
         self._expected = {}
         self.report = Report()
 
     async def run(self, requests, faults):
         fleet, report = self._fleet, self.report
-        async with Client(fleet.gateway, self._variants) as self._client:
-            for kind, _ in Client.MIX:
+        async with Client(fleet.gateway, self._variants, self._scenario.talker) as self._client:
+            for kind in self._scenario.mix:
                 for n in range(self._variants):
                     self._expected[kind, n] = await self._answer(kind, n)
             await self._load(requests // 10, {})  # So that caches and pools have their sizes.
@@ -74,7 +76,7 @@ class Run:
         return report
 
     async def _load(self, requests, faults):
-        kinds, weights = zip(*Client.MIX, strict=True)
+        kinds, weights = zip(*self._scenario.mix.items(), strict=True)
         rng = self._rng
         plan = [
             (

@@ -15,6 +15,7 @@ _COMMIT = "a" * 40
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.server.paths.append(self.path)
+        self.server.user_agents.add(self.headers["User-Agent"])
         name, known = self.path.split("/", 5)[-1], self.path.startswith(f"/{MODEL}/")
         data = self.server.files.get(name) if known else None
         self.send_response(self.server.status or (200 if data else 404))
@@ -53,7 +54,7 @@ def mirror_of(files, home):
     with http.server.ThreadingHTTPServer((HOST, 0), _Handler) as server:
         server.files, server.paths, server.names_errors, server.status = files, [], True, None
         server.variables = {"HF_ENDPOINT": f"http://{HOST}:{server.server_port}", "HF_HOME": str(home)}
-        server.sends_weights = threading.Event()
+        server.user_agents, server.sends_weights = set(), threading.Event()
         server.sends_weights.set()
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         try:

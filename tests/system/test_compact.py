@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 import socket
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
@@ -220,4 +221,7 @@ def test_the_default_is_int8_where_that_is_faster(compact):
     dtypes = {role: stage.info.dtype for role, stage in compact.stages().items()}
     if not found_cards():
         assert (dtypes["thinker"], dtypes["code2wav"]) == (fast.precision, fast.convolution_precision)
+    # The log names a precision once for each stage, and it is the one in use.
+    logged = re.findall(r"(?m)^\S+ (thinker|talker|code2wav) .*\b(int8|b?float\d\d)\b", compact.log)
+    assert set(logged) == {(role, dtypes[role]) for role in ("thinker", "talker", "code2wav")}
     assert fast.precision == ("int8" if fast.prefers_int8 else "float32")

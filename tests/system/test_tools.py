@@ -1,18 +1,14 @@
 """Thinking and tool calls through real processes and the `openai` SDK, from a model that recites them."""
 
 import base64
-import itertools
 import json
 
 import pytest
-import torch
 
 from tests.support.processes import ServerProcess, run_tutti
-from tests.support.tiny import save_tiny
-from tests.support.tool_templates import QWEN, save_tokenizer
+from tests.support.reciter import save_reciter
 
 THOUGHT, ANSWER = "Nobody may hear this thought.", "Let me look."
-# A token decides the next, so none comes twice. The first is the prompt's last.
 CHAIN = [
     *("\n", "<think>", THOUGHT, "</think>", "\n\n\n", ANSWER, "<tool_call>"),
     '{"name": "weather", "arguments": {"city": "Zürich"}}; {"name": "now", "arguments": {}}',
@@ -29,25 +25,10 @@ ASK = {
 SPEECH = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
 
 
-def save_reciter(folder):
-    """Its layers add nothing, and its head maps each token's one-hot embedding to the next token."""
-    words = [word for word in CHAIN[1:] if not word.startswith("<")]
-    _, tokenizer = save_tokenizer(folder, QWEN, words)
-    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024}
-    model = save_tiny(folder, "qwen3", **sizes, head_dim=8, tie_word_embeddings=False)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.fill_("norm" in name)
-        for place, (token, following) in enumerate(itertools.pairwise(map(tokenizer.encode, CHAIN))):
-            model.model.embed_tokens.weight[token, place] = 1
-            model.lm_head.weight[following, place] = 10
-    model.save_pretrained(folder)
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reciter")
-    save_reciter(folder)
+    save_reciter(folder, CHAIN)
     with ServerProcess("serve", folder, "--asr-model", "none") as server:
         yield server.ready()
 

@@ -5,7 +5,7 @@ import os
 import sys
 from importlib import import_module
 
-from tutti import __version__
+from tutti import __version__, telemetry
 from tutti.cli.terminal import harmless
 from tutti.errors import TuttiError
 
@@ -38,6 +38,7 @@ _ENVIRONMENT = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    telemetry.opt_out()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     try:

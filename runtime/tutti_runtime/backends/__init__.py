@@ -54,7 +54,8 @@ def select_backend(
     backend.further_parts = parts[1:]
     backend.make_current()
     for part in parts:
-        logger.info("device %s", part.summary())
+        # Without the precision: a family may not use it, so the stage logs its own once it has loaded.
+        logger.info("device %s", part.summary().replace(f" {part.precision},", ""))
     return backend
 
 

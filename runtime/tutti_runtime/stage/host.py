@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import grpc
 import psutil
 
-from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls
+from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls, telemetry
 from tutti.errors import SetupError, TuttiError, UnavailableError, explained
 from tutti.metrics import Reading
 from tutti.settings import StageSettings
@@ -215,6 +215,7 @@ def _unused_flags(settings: StageSettings, info: StageInfo, has_cache: bool) -> 
 
 def run_stage(role: str, settings: StageSettings) -> None:
     """Serves one stage until Ctrl-C or SIGTERM."""
+    telemetry.opt_out()
     host(plugins.load("stages", role, "stage")(settings))
 
 

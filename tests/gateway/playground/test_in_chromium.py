@@ -362,3 +362,25 @@ async def test_another_origins_page_needs_to_be_allowed(launch):
                 for headers in ({}, {"content-type": "application/json", "authorization": "Bearer none"}):
                     assert await page.evaluate(send, [url, body, headers]) == outcome
             assert len(thinker.starts) == served
+
+
+async def test_a_model_that_loads_at_first_use_shows_its_progress(playground):
+    is_loaded = asyncio.Event()
+
+    async def load_and_think(requests, write):
+        await is_loaded.wait()
+        await think(requests, write)
+
+    thinker = Stage("thinker", load_and_think, unloaded=True)
+    loading = thinker.load.loading
+    loading.model, loading.state = MARKUP, "downloading"
+    loading.downloaded_bytes, loading.total_bytes = 250_000_000, 1_000_000_000
+    async with playground(thinker) as page:
+        await type_in(page, "Hi")
+        await expect(page.locator(".reply")).to_contain_text(f"Downloading {MARKUP}: 250 of 1000 MB")
+        assert await page.get_by_label("Loading the model").evaluate("bar => bar.position") == 0.25
+        loading.state, loading.downloaded_bytes, loading.total_bytes = "loading", 0, 0
+        await expect(page.locator(".reply")).to_contain_text(f"Loading {MARKUP}.")
+        is_loaded.set()
+        await expect(page.locator(".reply .words")).to_have_text("Hello there.")
+        await expect(page.get_by_label("Loading the model")).to_have_count(0)

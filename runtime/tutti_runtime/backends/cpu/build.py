@@ -8,9 +8,12 @@ import logging
 import os
 import platform
 import shlex
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
+
+from tutti.hub import cache_folder
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ def load_kernels(*extra_flags: str) -> ctypes.CDLL | None:
     try:
         library = _load(command)
     except (OSError, subprocess.CalledProcessError) as error:
-        logger.warning("the CPU kernels were not built (%s). A C compiler makes Tutti much faster", error)
+        logger.warning("the CPU kernels were not built. %s", _advice(command, error))
         return None
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
@@ -63,18 +66,45 @@ def _load(command: list[str]) -> ctypes.CDLL:
     # The compiler's macros name its version and this CPU's features, so a shared home folder is safe.
     macros = _run([*command, "-dM", "-E", "-x", "c", os.devnull])
     key = hashlib.sha256(b"".join([macros, *map(str.encode, command), *map(Path.read_bytes, _SOURCES)]))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti"
-    cached = folder / f"kernels-{key.hexdigest()[:16]}.so"
-    if cached.exists():
-        return ctypes.CDLL(str(cached))
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    can_keep = os.access(folder, os.W_OK)
+    prefix = f"kernels-{key.hexdigest()[:16]}"
+    # The cache may be absent, read-only, full, or on a disk that runs no code.
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        folder = cache_folder()
+        return ctypes.CDLL(str(_intact(folder, prefix) or _build(command, folder, prefix)))
+    with tempfile.TemporaryDirectory() as scratch:
+        return ctypes.CDLL(str(_build(command, Path(scratch), prefix)))
+
+
+def _name(prefix: str, library: Path) -> str:
+    """It holds a checksum, because loading a file that was cut short ends the process with SIGBUS."""
+    return f"{prefix}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _intact(folder: Path, prefix: str) -> Path | None:
+    for path in folder.glob(f"{prefix}-*.so"):
+        if path.name == _name(prefix, path):
+            return path
+        logger.warning("%s is damaged, so the CPU kernels are built again", path)
+        path.unlink(missing_ok=True)
+    return None
+
+
+def _build(command: list[str], folder: Path, prefix: str) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
     # Stages start together, so each builds in a folder of its own and moves the result into place.
-    with tempfile.TemporaryDirectory(dir=folder if can_keep else None) as scratch:
-        built = Path(scratch) / cached.name
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch) / f"{prefix}.so"
         _run([*command, str(_SOURCES[0]), "-o", str(built), "-lm"])
-        return ctypes.CDLL(str(built.replace(cached) if can_keep else built))
+        return built.replace(folder / _name(prefix, built))
+
+
+def _advice(command: list[str], error: Exception) -> str:
+    if not shutil.which(command[0]):
+        return f"A C compiler makes Tutti much faster: install one, or name it in CC ({command[0]} is absent)"
+    if isinstance(error, subprocess.CalledProcessError):
+        said = error.stderr.decode(errors="replace").strip()[:300]
+        return f"Tutti is much slower without them. Name another compiler in CC, since this one said: {said}"
+    return f"Set XDG_CACHE_HOME to a folder that can be written, and that may hold programs: {error}"
 
 
 def _run(command: list[str]) -> bytes:

@@ -5,6 +5,7 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
+from tutti import telemetry
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_thinker.family import ThinkerFamily
@@ -34,7 +35,7 @@ def load_vllm_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> 
     extra_arguments(settings)
     if importlib.util.find_spec("vllm") is None:
         raise SetupError(f"--engine vllm needs vLLM, which is not installed. {_REMEDY}")
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    telemetry.opt_out()
     os.environ[STAGE_VARIABLE] = str(os.getpid())
     # gRPC's threads are running, so a fork is not safe.
     os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from tutti.hub import ModelFiles
+from tutti.hub import ModelFiles, cache_folder
 from tutti_thinker.family import ThinkerFamily
 
 ARCHITECTURE = "TuttiThinker"
@@ -20,11 +19,11 @@ def model_folder(family: ThinkerFamily, files: ModelFiles) -> Path:
     config = json.dumps(own | {"tie_word_embeddings": family.head_is_tied})
     shards = [path.absolute() for path in family.decoder_files]
     name = hashlib.sha256(f"{config}{shards}".encode()).hexdigest()[:16]
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tutti" / "vllm"
     try:
+        root = cache_folder() / "vllm"
         root.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=root))
-    except OSError:  # With a read-only home, only the reuse of compiled graphs is lost.
+    except OSError:  # With no home or a read-only one, only the reuse of compiled graphs is lost.
         return _filled(Path(tempfile.mkdtemp(prefix="tutti-vllm-")), config, shards)
     try:
         _filled(staging, config, shards).rename(root / name)
