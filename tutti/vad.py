@@ -19,6 +19,10 @@ class Silero:
 
     def __init__(self) -> None:
         self._unread: NDArray[np.float32] = np.zeros(_OVERLAP, np.float32)
+        self.forget()
+
+    def forget(self) -> None:
+        """Resets what the model remembers of the sound so far."""
         self._hidden = self._cell = np.zeros((1, 1, 128), np.float32)
 
     def probabilities(self, samples: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -19,6 +19,7 @@ _ONSET_MS = 3 * WINDOW_MS
 _BARGE_IN_EVIDENCE = 20.0
 # Speech goes on until its probability falls this far below the threshold, as Silero's makers advise.
 _HYSTERESIS = 0.15
+_WINDOW_BYTES = WINDOW_MS * BYTES_PER_MS
 _MIN_COMMIT_MS = 100
 _KEPT_SILENCE_MS = 3 * MAX_PADDING_MS
 
@@ -68,7 +69,14 @@ class InputAudioBuffer:
         self._buffer += pcm
         if not (self._rule and self._vad):
             return []
-        events = [self._add_window(x, self._rule, during_reply) for x in self._vad.probabilities(pcm)]
+        events = []
+        # A window at a time, so that the result does not depend on how the client cuts its audio.
+        for start in range(0, len(pcm), _WINDOW_BYTES):
+            for probability in self._vad.probabilities(pcm[start : start + _WINDOW_BYTES]):
+                events.append(event := self._add_window(probability, self._rule, during_reply))
+                if isinstance(event, SpeechStopped):
+                    # Having just heard a voice, the model is far readier to take music for one.
+                    self._vad.forget()
         if self._start_ms is None:
             self._drop_until(self._scored_ms - _KEPT_SILENCE_MS)
         return [event for event in events if event]

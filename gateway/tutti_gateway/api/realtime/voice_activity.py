@@ -14,6 +14,9 @@ class VoiceActivity:
         self._resampler = Resampler(SAMPLE_RATE, vad.RATE)
         self._silero = vad.Silero()
 
+    def forget(self) -> None:
+        self._silero.forget()
+
     def probabilities(self, pcm: bytes) -> list[float]:
         """The probability of speech in each window that `pcm` completes."""
         samples = np.frombuffer(self._resampler.convert(pcm), "<i2") / np.float32(32768)

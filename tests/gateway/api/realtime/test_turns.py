@@ -56,9 +56,26 @@ async def test_clients_that_mute_in_a_pause_give_up_their_slots_and_can_go_on():
 
 @pytest.mark.parametrize(("during_reply", "starts"), [(False, 1), (True, 0)])
 def test_a_doubtful_sound_starts_a_turn_only_between_replies(monkeypatch, during_reply, starts):
-    monkeypatch.setattr(VoiceActivity, "probabilities", lambda *_: NOTES)
+    notes = iter(NOTES)
+    monkeypatch.setattr(VoiceActivity, "probabilities", lambda *_: [next(notes)])
     buffer = InputAudioBuffer(TurnDetection())
     assert len(buffer.add(bytes(len(NOTES) * WINDOW_MS * BYTES_PER_MS), during_reply)) == starts
+
+
+def test_a_turn_does_not_change_how_the_next_sound_is_scored(monkeypatch):
+    score, window, scores = VoiceActivity.probabilities, WINDOW_MS * BYTES_PER_MS, []
+    monkeypatch.setattr(VoiceActivity, "probabilities", lambda *x: scores.extend(p := score(*x)) or p)
+
+    def scores_after(windows):
+        buffer = InputAudioBuffer(TurnDetection())
+        buffer.add(speech(QUESTION)[: windows * window])
+        while not buffer.add(bytes(window)):
+            pass
+        scores.clear()
+        buffer.add(speech(QUESTION)[: 8 * window])
+        return list(scores)
+
+    assert scores_after(20) == scores_after(40) != []
 
 
 def pcm_at_24k(samples):

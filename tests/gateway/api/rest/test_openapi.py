@@ -117,7 +117,8 @@ async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given
         thinker.script = transcribe
         shapes = SCHEMAS["TranscriptionRequest"]["properties"]["response_format"]["anyOf"][0]["enum"]
         for form in ({"stream": "true"}, *({"response_format": shape} for shape in shapes)):
-            seen.add(described(await http.post(TRANSCRIPTIONS, data=form, files={"file": b"sound"})))
+            for path in (TRANSCRIPTIONS, "/v1/audio/translations"):
+                seen.add(described(await http.post(path, data=form, files={"file": b"sound"})))
         for path in ("/v1/models", "/v1/models/{name}", "/v1/audio/voices", "/health", "/metrics"):
             seen.add(described(await http.get(path.format(name="toy-thinker")), path))
     assert seen == {
