@@ -68,6 +68,8 @@ async def upload(server, api, mib, stalls):
         start = TranscribeRequest(start=Recording(media=Media(size=mib * MIB)))
         async with grpc.aio.insecure_channel(server.grpc_address) as channel:
             call = GatewayServiceStub(channel).Transcribe(stream(start, piece, piece))
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                await call.read()
             return await call.code() == grpc.StatusCode.OK
     path, (head, tail) = ("chat/completions", JSON) if api == "json" else ("audio/transcriptions", FORM)
     headers = {"content-type": "multipart/form-data; boundary=b"} if api == "form" else {}
