@@ -125,7 +125,7 @@ class Job:
         try:
             if row.problem:
                 raise TuttiError(row.problem, code="bad_row")
-            body = {"model": self._model} | self._options.body(row)
+            body = {"model": self._model} | self._options.body(row) | row.unhashed
             request = await asyncio.to_thread(Attached, body, self._folder)
             # Computed first, so that a file that changes during the request does not count as answered.
             digest = await asyncio.to_thread(self._options.fingerprint, row, self._model, self._folder)

@@ -74,7 +74,7 @@ def _files_in(value: Any) -> list[Any]:
 def with_media(turns: list[Any], fields: Json) -> tuple[list[Any], set[str]]:
     """The turns with the media of `fields` in them, and the names of the fields that had media."""
     turns = [_with_own_media(turn) for turn in turns]
-    present = [(kind, str(part)) for turn in turns for part in _parts(turn) if (kind := _kind_of_part(part))]
+    present = [(_kind_of_part(part), str(part)) for part in media_parts(turns)]
     found = _items(fields) or ([] if present else _possible_items(fields))
     # An id, or a second copy of a path that the messages have already, is no further media.
     items = [
@@ -137,11 +137,15 @@ def _listed(value: Any) -> list[Any]:
     return [x for x in (value if isinstance(value, list) else [value]) if not is_empty(x)]
 
 
-def _parts(turn: Any) -> list[Any]:
+def parts_of(turn: Any) -> list[Any]:
     content = turn.get("content") if isinstance(turn, dict) else None
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     return content if isinstance(content, list) else []
+
+
+def media_parts(turns: list[Any]) -> list[Json]:
+    return [part for turn in turns for part in parts_of(turn) if _kind_of_part(part)]
 
 
 def _kind_of_part(part: Any) -> str | None:
@@ -160,7 +164,7 @@ class _Slot:
 def _placed(turns: list[Any], items: list[Item], declared: set[str]) -> list[Any]:
     """`declared` has the kinds that the row has a field for, even an empty one."""
     kinds = declared | {item.kind for item in items}
-    contents = [[piece for part in _parts(turn) for piece in _split(part, kinds)] for turn in turns]
+    contents = [[piece for part in parts_of(turn) for piece in _split(part, kinds)] for turn in turns]
     slots = [piece for content in contents for piece in content if isinstance(piece, _Slot)]
     fillings: dict[_Slot, list[Json]] = {}
     unplaced = []
@@ -174,7 +178,8 @@ def _placed(turns: list[Any], items: list[Item], declared: set[str]) -> list[Any
             raise InvalidRequestError("This row has media, but no user's message to put it in. Add one.")
         contents[first][:0] = unplaced
     return [
-        x if parts == _parts(x) else x | {"content": parts} for x, parts in zip(turns, contents, strict=True)
+        x if parts == parts_of(x) else x | {"content": parts}
+        for x, parts in zip(turns, contents, strict=True)
     ]
 
 
@@ -229,14 +234,14 @@ def _split(part: Any, kinds: set[str]) -> list[Any]:
 
 def unsent_media(turns: list[Any], fields: Json) -> list[str]:
     """Warnings about what looks like media, in a row's text or in its `fields` that are not sent."""
-    sent = repr([part for turn in turns for part in _parts(turn) if _kind_of_part(part)])
+    sent = repr(media_parts(turns))
     warnings = [
         f"The field {quoted(name)} names a media file, which is not sent. To send it, call it image, "
         "audio or video."
         for name, value in fields.items()
         if not all(_is_named_in(file, sent) for file in _files_in(value))
     ]
-    texts = [x["text"] for turn in turns for x in _parts(turn) if isinstance(x, dict) and x.get("text")]
+    texts = [x["text"] for turn in turns for x in parts_of(turn) if isinstance(x, dict) and x.get("text")]
     lines = [line.strip() for text in texts for line in str(text).splitlines()]
     if tag := next((x[0] for line in lines if (x := _PLACEHOLDER.match(line)) and x["tag"]), None):
         warnings.append(f"{quoted(tag)} is sent as text, since the row has no field with such a file.")

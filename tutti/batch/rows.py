@@ -37,6 +37,8 @@ class Row:
     warnings: tuple[str, ...] = ()
     # The request that the first release made of this row. If it differs, it left out a part of the row.
     released_body: Json = field(default_factory=dict)
+    # Request fields that are left out of the fingerprint, so that an earlier answer without them is kept.
+    unhashed: Json = field(default_factory=dict)
 
 
 def read_rows(path: Path) -> Iterator[Row]:

@@ -16,6 +16,7 @@ _COMMANDS = {
     "gateway": ("run the gateway alone", "tutti gateway --thinker 127.0.0.1:50061"),
     "ask": ("ask one question", 'tutti ask "Why is the sky blue?" --output answer.wav --timings'),
     "batch": ("answer a file of questions", "tutti batch questions.jsonl --output-dir answers"),
+    "eval": ("score multiple-choice questions", "tutti eval questions.jsonl --output-dir scores"),
     "bench": ("run a load test against a server", "tutti bench --concurrency 8 --speech --json figures.json"),
     "image": (
         "generate an image",
@@ -59,7 +60,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         message = f"unrecognized arguments: {' '.join(unknown)}"
-        if args.command in ("serve", "stage", "batch"):
+        if args.command in ("serve", "stage", "batch", "eval"):
             message = import_module("tutti.families").installed().with_errors(message)
         parser.error(message)
     return args

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +72,15 @@ def run(args: argparse.Namespace) -> int:
     for row in read_rows(args.file):
         total += 1
         unsent |= dict.fromkeys(row.unsent)
-    if unsent:
-        print(f"tutti: copied to the results, and not sent: {quoted(list(unsent), 400)}", file=sys.stderr)
+    name_unsent(unsent)
     progress = answer(args, Source(lambda: read_rows(args.file), total, args.file.parent))
     print(progress.summary(args.output_dir / RESULTS))
     return 1 if progress.failed else 0
+
+
+def name_unsent(fields: Iterable[str]) -> None:
+    if names := list(dict.fromkeys(fields)):
+        print(f"tutti: copied to the results, and not sent: {quoted(names, 400)}", file=sys.stderr)
 
 
 def answer(args: argparse.Namespace, source: Source) -> "_Progress":
@@ -132,17 +136,22 @@ async def _run(
 
 
 async def _served(client: httpx.AsyncClient, wanted: str | None) -> tuple[str, bool]:
-    """The model's name, and whether the server can speak."""
+    """The model's name, and whether it can speak."""
     with reaching(client.base_url):
-        models = [model["id"] for model in answer_of(await client.get("/v1/models"))["data"]]
+        listing = answer_of(await client.get("/v1/models"))
         health = await client.get("/health")
-    if wanted not in (None, *models):
-        names = ", ".join(quoted(model, 200) for model in models)
-        raise SetupError(f"The server has {names}, not {quoted(wanted, 200)}. Correct --model.")
     try:
-        return wanted or models[0], any(stage["role"] == "code2wav" for stage in health.json()["stages"])
-    except (ValueError, KeyError, TypeError):
+        models = {model["id"]: model for model in listing["data"]}
+        # A model that is still loading has no task yet.
+        chat = [name for name, model in models.items() if model.get("task") in ("chat", None)]
+        name = wanted or next(iter(chat or models))
+        has_vocoder = any(stage["role"] == "code2wav" for stage in health.json()["stages"])
+        if name in models:
+            return name, has_vocoder and "audio" in models[name].get("outputs", ["audio"])
+    except (ValueError, KeyError, TypeError, StopIteration):
         raise SetupError(f"{client.base_url} is not Tutti. Check --url.") from None
+    names = ", ".join(quoted(name, 200) for name in models)
+    raise SetupError(f"The server has {names}, not {quoted(wanted, 200)}. Correct --model.")
 
 
 class _Progress:
