@@ -65,9 +65,7 @@ def scored(tmp_path_factory):
     (folder / "set.json").write_text(json.dumps(rows))
     flags = "--text-only", "--dtype", "float32", "--max-model-len", 1024, "--image-model", "none"
     with ServerProcess("serve", MODEL, *flags) as server:
-        result = run_tutti(
-            "eval", folder / "set.json", "-o", folder, "--url", server.ready().url, timeout=600
-        )
+        result = run_tutti("eval", folder / "set.json", "-o", folder, "--url", server.ready().url)
     print(result.stdout)
     assert result.returncode == 0, result.stderr
     scores = [json.loads(line) for line in (folder / "scores.jsonl").read_text().splitlines()]

@@ -93,7 +93,7 @@ def letter_of_answer(answer: Any, choices: list[str], first_index: int | None) -
             )
     if len(found) != 1:
         raise InvalidRequestError(
-            f"The answer {quoted(answer)} is not one of the choices {letters[0]} to {letters[-1]}. Give its letter."
+            f"The answer {quoted(answer)} is not one of the choices A to {letters[-1]}. Give its letter."
         )
     return found[0]
 

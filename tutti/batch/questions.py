@@ -68,7 +68,7 @@ def _asked(row: Row, videos: Path) -> tuple[Row, list[str], set[str]]:
     lines = [*([] if is_shown else choices), *([] if INSTRUCTION in text else [INSTRUCTION])]
     if not (choices := choices or choices_in(text)):
         raise InvalidRequestError(
-            'This row has no choices. Add a list "choices", or write them in the question, as "A. red B. blue".'
+            'This row has no choices. Add a list "choices", or put them in the question: "A. red B. blue".'
         )
     if lines:
         joins = bool(parts and _text(parts[-1]))

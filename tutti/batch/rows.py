@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tutti.batch.conversation import read_turns, without_reply
-from tutti.batch.fields import REQUEST_FIELDS, is_empty, unpacked
+from tutti.batch.fields import CONVERSATION_FIELDS, PROMPT_FIELDS, REQUEST_FIELDS, find, is_empty, unpacked
 from tutti.batch.media import MEDIA_KINDS as MEDIA_KINDS
-from tutti.batch.media import is_speech_options, unsent_media, with_media
+from tutti.batch.media import is_speech_options, media_parts, unsent_media, with_media
 from tutti.batch.records import is_conversation, read_records
 from tutti.errors import InvalidRequestError
 from tutti.rest import CHAT, Json
@@ -93,11 +93,17 @@ def _plain_row(row: Row, fields: Json) -> Row:
     if reply is not None:
         row = dataclasses.replace(row, extras={REFERENCE: reply} | row.extras)
     row = _completed(row, body, turns, {*used, REFERENCE})
-    if not used and row.body["messages"] == turns:
+    if find(fields, *CONVERSATION_FIELDS, *PROMPT_FIELDS):
+        return row
+    if not (media := media_parts(row.body["messages"])):
         raise InvalidRequestError(
             "This row's prompt is empty, and it has no media. Add one, or remove the row."
         )
-    return row
+    if any(part["type"] == "audio" for part in media):  # A spoken question needs no text.
+        return row
+    return dataclasses.replace(
+        row, warnings=(*row.warnings, "The prompt is empty, so only the media are sent.")
+    )
 
 
 def _completed(row: Row, body: Json, turns: list[Any], used: set[str]) -> Row:

@@ -16,7 +16,8 @@ _MOST_GROUPS = 30
 _GROUP_NAME = re.compile(r"(\w+_)?(type|category|group|task|subject|domain|difficulty)|video_duration")
 # What a model may write before its letter, such as "Answer:" or "The best choice is (".
 _LEAD_IN = re.compile(
-    r"[\W_]*((the )?(correct |best |right |final )?(answer|choice|option|letter)( is| would be)?|(正确)?答案[是为]?)?[\W_]*",
+    r"[\W_]*((the )?(correct |best |right |final )?(answer|choice|option|letter)( is| would be)?"
+    r"|(正确)?答案[是为]?)?[\W_]*",
     re.IGNORECASE,
 )
 # The strictest pattern is first. "A" is also a word, so in a sentence it needs brackets or a keyword.
@@ -36,7 +37,7 @@ def letter_in(text: str) -> str | None:
 
 
 def letter_probabilities(tokens: list[Json], letters: str) -> dict[str, float]:
-    """Each letter's probability where the reply is likeliest to have one: at its start, or after a lead-in."""
+    """Each letter's probability where the reply most likely has one: at its start, or after a lead-in."""
     places, before = [], ""
     for token in tokens:
         if _LEAD_IN.fullmatch(before.rpartition("</think>")[2]):

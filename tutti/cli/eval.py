@@ -83,7 +83,7 @@ def _groups(wanted: list[str] | None, questions: list[Question]) -> list[str]:
     names = {plain_name(name): name for question in questions for name in question.row.extras}
     if missing := [name for name in wanted if plain_name(name) not in names]:
         raise SetupError(
-            f"No row has a field {quoted(missing[0])}. --group-by takes one of {quoted([*names.values()], 300)}."
+            f"No row has a field {quoted(missing[0])}. --group-by takes {quoted([*names.values()], 300)}."
         )
     return [names[plain_name(name)] for name in wanted]
 

@@ -138,6 +138,7 @@ def test_a_row_whose_media_have_no_place_is_refused(fields, words):
     [
         (HI | {"meta": {"source": ["a.flac"]}}, "'meta' names a media file"),
         (HI | {"image": "a.png", "file": "b.png"}, "'file' names a media file"),
+        ({"prompt": None, "image": "a.png"}, "prompt is empty"),
         (asking("<image>\nHi"), "'<image>' is sent as text"),
     ],
 )
