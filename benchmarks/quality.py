@@ -1,6 +1,10 @@
-"""What each lossy setting of `compact` loses beside float32, in writing, hearing and speaking."""
+"""What each lossy setting of `compact` loses beside float32, in writing, hearing and speaking.
+
+Then its word error rate on recordings of people, beside other libraries on the same weights.
+"""
 
 import argparse
+import functools
 import math
 import pydoc_data.topics
 import re
@@ -10,6 +14,7 @@ import jiwer
 import numpy as np
 import torch
 
+from benchmarks import human_speech
 from benchmarks.client import tokenizer
 from benchmarks.report import Targets, machine
 from tests.support.clips import encode, spoken
@@ -84,11 +89,12 @@ def recordings(folder):
     return sets
 
 
+def transcript(model, samples):
+    return "".join(segment.text for segment in model.transcribe(samples, Recording()))
+
+
 def word_error_rate(model, clips):
-    said = [text for text, _ in clips]
-    heard = [
-        "".join(segment.text for segment in model.transcribe(samples, Recording())) for _, samples in clips
-    ]
+    said, heard = [text for text, _ in clips], [transcript(model, samples) for _, samples in clips]
     return 100 * jiwer.wer(
         *([re.sub(r"[^\w\s]", "", text.lower()) for text in side] for side in (said, heard))
     )
@@ -104,17 +110,9 @@ def voice_decibels(backend):
     return 20 * math.log10(expected.std() / (found - expected).std())
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--clips", type=Path, help="a folder of further recordings, each with its words in NAME.txt"
-    )
-    sets, targets = recordings(parser.parse_args().clips), Targets()
-    torch.set_grad_enabled(False)
+def compare_settings(targets, sets):
     words = [f"{name}, {sum(len(text.split()) for text, _ in clips)} words" for name, clips in sets.items()]
-    print(
-        f"{machine()}\n\n| setting | perplexity | {' | '.join(words)} | voice |\n{'|---' * (len(sets) + 3)}|"
-    )
+    print(f"\n| setting | perplexity | {' | '.join(words)} | voice |\n{'|---' * (len(sets) + 3)}|")
     exact = None
     for name, settings in [("float32, Whisper on 30 s windows", {}), *SETTINGS.items()]:
         backend = select_backend(ComputeSettings(device="cpu", **settings))
@@ -127,6 +125,66 @@ def main():
             for x, base in zip(rates, exact[1:], strict=True)
         ]
         print(f"| {name} | {' | '.join(cells)} | {voice_decibels(backend):.0f} dB |", flush=True)
+
+
+def compare_libraries(targets, sets, with_faster_whisper):
+    """Tutti as it is served by default. It may be one point worse than the best of the others."""
+    name, backend = ModelSettings().asr_model, select_backend(ComputeSettings(device="cpu"), may_round=True)
+    model = whisper.Whisper(name, backend)
+    sides = {
+        "Tutti": functools.partial(transcript, model),
+        "transformers": human_speech.transformers_whisper(name),
+    }
+    if with_faster_whisper:
+        sides["faster-whisper"] = human_speech.faster_whisper(name)
+    print(f"\n| human speech | words | {' | '.join(sides)} |\n{'|---' * (len(sides) + 2)}|")
+    for kind, clips in sets.items():
+        ours, *theirs = (
+            human_speech.word_error_rate(clips, [side(clip.samples) for clip in clips])
+            for side in sides.values()
+        )
+        cells = [
+            f"{ours:.1f}%{targets.require(kind, ours <= min(theirs) + 1)}",
+            *(f"{x:.1f}%" for x in theirs),
+        ]
+        print(
+            f"| {kind} | {sum(len(clip.text.split()) for clip in clips)} | {' | '.join(cells)} |", flush=True
+        )
+    errors = human_speech.word_time_errors(model, sets["plain"])
+    median = np.median(errors)
+    print(
+        f"\nWord times beside wav2vec2's, {len(errors) // 2} words: {median:.2f} s apart in the median"
+        f"{targets.require('word times', median <= 0.2)}, and {np.mean(errors <= 0.2):.0%} within 0.2 s."
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["settings", "human-speech"], help="one of the two tables")
+    parser.add_argument(
+        "--clips", type=Path, help="settings: a folder of further recordings, each with its words in NAME.txt"
+    )
+    parser.add_argument(
+        "--manifest",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="human speech: more recordings, each with `file`, `transcript` and `language` in manifest.json",
+    )
+    parser.add_argument(
+        "--faster-whisper", action="store_true", help="human speech: compare with it too; install it first"
+    )
+    args, targets = parser.parse_args(), Targets()
+    torch.set_grad_enabled(False)
+    print(machine())
+    if args.only != "human-speech":
+        compare_settings(targets, recordings(args.clips))
+    if args.only != "settings":
+        sets = human_speech.asterisk_sets()
+        for folder in args.manifest:
+            sets |= human_speech.manifest_sets(folder)
+        compare_libraries(targets, sets, args.faster_whisper)
     targets.finish()
 
 

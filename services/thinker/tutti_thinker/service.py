@@ -135,7 +135,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         for notice in processed.notices:
             yield ThinkResponse(notice=notice)
         async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, requests))) as responses:
-            async for response in responses:
+            async for response in self._prompts.encoder.workers.priority.live_at_first(responses):
                 yield response
 
     async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:

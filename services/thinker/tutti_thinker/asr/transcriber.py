@@ -2,17 +2,20 @@
 
 import contextlib
 import threading
-from collections.abc import AsyncGenerator
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import Notice
 from tutti.v1.thinker_pb2 import HearResponse
 from tutti_runtime.backends import Backend
+from tutti_runtime.media.audio import Samples
+from tutti_runtime.media.cancel import Cancelled
 from tutti_runtime.stage.clock import Clock
 from tutti_thinker.asr.whisper import Whisper
 from tutti_thinker.media import SAMPLE_RATE
-from tutti_thinker.media.workers import Workers
+from tutti_thinker.media.workers import LIVE_SECONDS, Workers
 
 
 class Transcriber:
@@ -26,17 +29,17 @@ class Transcriber:
         clock.mark_input()
         language = self._whisper.tokenizer.language_code(recording.language)
         notices: list[Notice] = []
+        spoken = defaultdict[str, float](float)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(cancelled.set)
             decoding = self._workers.decoded(recording.media.data, cancelled.is_set, notices=notices)
             samples = await stack.enter_async_context(decoding)
             clock.mark_work()
-            segments = self._whisper.transcribe(samples, recording, cancelled.is_set)
-            async for segment in self._workers.each(segments):
+            async for segment in self._segments(samples, recording, cancelled.is_set):
                 clock.mark_output()
-                language = language or segment.language
-                part = Segment(start_seconds=segment.start, end_seconds=segment.end, text=segment.text)
-                yield HearResponse(segment=part)
+                spoken[segment.language] += segment.end_seconds - segment.start_seconds
+                yield HearResponse(segment=segment)
+        language = max(spoken, key=spoken.__getitem__, default=language)
         seconds = len(samples) / SAMPLE_RATE
         done = TranscriptDone(language=language, duration_seconds=seconds, stage=clock.done(0))
         done.notices.extend(notices)
@@ -54,3 +57,11 @@ class Transcriber:
                         code="context_length_exceeded",
                     )
         return text, list(response.done.notices)
+
+    def _segments(
+        self, samples: Samples, recording: Recording, cancelled: Cancelled
+    ) -> AsyncIterator[Segment]:
+        """A long recording gives way to live questions at each encoder layer and each decode step."""
+        is_long = len(samples) > LIVE_SECONDS * SAMPLE_RATE
+        check = self._workers.priority.pausing(cancelled) if is_long else cancelled
+        return self._workers.each(self._whisper.transcribe(samples, recording, check), background=is_long)

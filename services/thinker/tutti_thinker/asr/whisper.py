@@ -1,22 +1,29 @@
-"""Speech to text with Whisper: splits a recording into windows, and retries those with a poor result."""
+"""Speech to text with Whisper: takes a recording in windows that the VAD chooses, and checks each result.
 
+Every sample belongs to one window, and windows meet in pauses. So no word is lost or doubled at a seam.
+"""
+
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import torch
-from numpy.random import Generator
 from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.seeds import generator
-from tutti.v1.prompt_pb2 import Recording
+from tutti.v1.prompt_pb2 import Recording, Segment
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import Cancelled, never
-from tutti_thinker.asr.pauses import loud_span, quietest
+from tutti_thinker.asr.alignment import token_starts
+from tutti_thinker.asr.languages import choose_language, language_runs, rival_language
+from tutti_thinker.asr.segments import Heard, segments_of
+from tutti_thinker.asr.speech import Span, Speech
 from tutti_thinker.asr.whisper_decode import DecodingOptions, DecodingResult, Window, repeating_tail
 from tutti_thinker.asr.whisper_model import WhisperModel
 from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
@@ -24,32 +31,34 @@ from tutti_thinker.media import SAMPLE_RATE
 
 _FULL_WINDOW = 30 * SAMPLE_RATE
 # The encoder's time grows with its window, but under 8 s Whisper makes more errors and repeats itself.
+# These are for questions in English. In other languages even they cost several points of word error rate.
 _SHORT_WINDOWS = (8 * SAMPLE_RATE, 10 * SAMPLE_RATE, 15 * SAMPLE_RATE, 20 * SAMPLE_RATE)
 # Whisper knows that the speech is over from the silence after it.
 _SHORT_WINDOW_MARGIN = 2 * SAMPLE_RATE
-# A long recording is cut at the best pause in this last part of each window.
-_CUT_RANGE = 8 * SAMPLE_RATE
 
 # A short window's result must pass all three thresholds. Otherwise the full window is used.
+# There, a result below the first is replaced by that of a beam search.
 _MIN_AVG_LOGPROB = -0.3
 _MIN_LANGUAGE_PROB = 0.5
 _MAX_NO_SPEECH_PROB = 0.4
-# The score is the no-speech probability minus the average log probability. Above this, the text is dropped.
-# OpenAI's two separate limits (0.6 and -1) let "Thank you." through on noise.
-_MAX_HALLUCINATION_SCORE = 1.5
-# Added to the temperature for each attempt at a window whose text is a repetition loop.
-_TEMPERATURE_INCREMENTS = (0.0, 0.4, 0.8)
-_UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})
+# In average log probability.
+_MIN_RIVAL_LEAD = 0.1
+# Added to the temperature for each further attempt at a window whose text is a repetition loop.
+_TEMPERATURE_INCREMENTS = (0.4, 0.8)
 
+# A window is taken for speech if it has a clear utterance, or if the VAD takes this share of it for speech.
+_MIN_SPEECH_SHARE = 0.3
+# In any other, Whisper decides. Its doubt is the no-speech probability minus the average log probability:
+# about 1.3 to 3 for music and noise, and under 0.8 for singing and whispering. The second limit is for a
+# window in which the VAD finds nothing. It also needs more tokens than "Thanks for watching!" has.
+_MAX_DOUBT, _MAX_DOUBT_UNAIDED, _MIN_TOKENS_UNAIDED = 1.2, 0.8, 6
 
-@dataclass(frozen=True)
-class Segment:
-    """A part of a transcript. Times are seconds from the start of the recording."""
-
-    start: float
-    end: float
-    text: str
-    language: str
+# In a longer window Whisper may leave out speech, so its words are held against the VAD.
+_CHECKED_LENGTH = 6 * SAMPLE_RATE
+# No token takes this much speech.
+_MAX_TOKEN_LENGTH = SAMPLE_RATE * 3 // 2
+# How often a window with a bad result may be halved.
+_MAX_SPLITS = 2
 
 
 class Whisper:
@@ -72,111 +81,186 @@ class Whisper:
         self._extractor = WhisperFeatureExtractor(feature_size=config["num_mel_bins"])
         backend.release_spare_memory()
         # The first pass over each shape is slow, and most questions use this one.
-        self._window(np.zeros(SAMPLE_RATE, np.float32), _SHORT_WINDOWS[0], DecodingOptions())
+        silence = np.zeros(SAMPLE_RATE, np.float32)
+        self.window(silence, _SHORT_WINDOWS[0], DecodingOptions())
+        Speech(silence).next_window(0)
 
     def transcribe(
         self, samples: Samples, request: Recording, cancelled: Cancelled = never
     ) -> Iterator[Segment]:
         """Transcribes mono 16 kHz samples, a window at a time. `request` gives only the options."""
-        # In a longer recording Whisper may stop before the end of a window, and timestamps show where.
-        timed = request.timestamps or len(samples) > _SHORT_WINDOWS[-1]
         language = self.tokenizer.language_code(request.language)
         prompt_tokens = self.tokenizer.prompt_tokens(request.prompt)
-        options = DecodingOptions(language, prompt_tokens, timed, request.temperature, cancelled)
-        first = True
-        for segments in self._transcribe_windows(samples, options, request.seed):
-            for segment in segments if request.timestamps else [_merged(segments)]:
-                yield replace(segment, text=segment.text.lstrip()) if first else segment
-                first = False
+        options = DecodingOptions(language, prompt_tokens, request.translate, request.temperature, cancelled)
+        timed = request.timestamps or request.word_timestamps
+        speech = Speech(samples, cancelled)
+        job, is_first, span = _Job(self, speech, options, request.seed, timed), True, Span(0, 0)
+        while span.end < len(samples):
+            span = speech.next_window(span.end)
+            for heard in job.hear(span):
+                for segment in segments_of(heard, speech, self.tokenizer, request, is_first):
+                    is_first = False
+                    yield segment
+                job = replace(job, previous_language=heard.language)
 
-    def _transcribe_windows(
-        self, samples: Samples, options: DecodingOptions, seed: int
-    ) -> Iterator[list[Segment]]:
-        """The segments of each window that has any. Windows meet in pauses and never overlap."""
-        begin = 0
-        while begin < len(samples):
-            end = len(samples)
-            if end - begin > _FULL_WINDOW:
-                end = quietest(samples, begin + _FULL_WINDOW - _CUT_RANGE, begin + _FULL_WINDOW)
-            audio = samples[begin:end]
-            if result := self._transcribe_window(audio, options, generator(seed, "whisper", begin)):
-                segments, used = self._segments(result, audio)
-                if segments:
-                    options = replace(options, language=result.language)
-                    yield [_shifted(segment, begin / SAMPLE_RATE) for segment in segments]
-                end = begin + used
-            begin = end
+    def window_sizes(self, length: int) -> list[int]:
+        """The windows to try for so many samples: the shortest that fits, then the full one."""
+        return [
+            *[size for size in self._short_windows if length + _SHORT_WINDOW_MARGIN <= size][:1],
+            _FULL_WINDOW,
+        ]
 
-    def _transcribe_window(
-        self, audio: Samples, options: DecodingOptions, rng: Generator
-    ) -> DecodingResult | None:
-        """The tokens of up to one full window, or None if nobody speaks."""
-        if loud_span(audio) == (0, 0):
-            return None
-        if size := next((x for x in self._short_windows if len(audio) + _SHORT_WINDOW_MARGIN <= x), 0):
-            window = self._window(audio, size, options)
-            if window.language_prob >= _MIN_LANGUAGE_PROB and window.no_speech_prob <= _MAX_NO_SPEECH_PROB:
-                result = window.decode(options.temperature, rng, stop_at_repeat=True)
-                if result.ended and result.avg_logprob >= _MIN_AVG_LOGPROB:
-                    return result
-        window = self._window(audio, _FULL_WINDOW, options)
-        return self._decode_with_fallback(window, options.temperature, rng)
-
-    def _window(self, audio: Samples, size: int, options: DecodingOptions) -> Window:
+    def window(self, audio: Samples, size: int, options: DecodingOptions) -> Window:
         features = self._extractor(audio, sampling_rate=SAMPLE_RATE, max_length=size)["input_features"][0]
-        return Window(self._model, self.tokenizer, torch.from_numpy(features), audio, options)
+        return Window(
+            self._model, self.tokenizer, torch.from_numpy(features), len(audio) / SAMPLE_RATE, options
+        )
 
-    def _decode_with_fallback(
-        self, window: Window, temperature: float, rng: Generator
-    ) -> DecodingResult | None:
-        """Retries a loop at a higher temperature. People repeat words too, so only an endless one counts."""
+
+@dataclass(frozen=True)
+class _Job:
+    """One recording's transcription."""
+
+    whisper: Whisper
+    speech: Speech
+    options: DecodingOptions
+    seed: int
+    timed: bool
+    previous_language: str = ""
+    splits: int = 0
+
+    def hear(self, span: Span) -> list[Heard]:
+        """What is said in one of the VAD's windows."""
+        if not (self.speech.utterances(span) or self.speech.sound_in(span)):
+            return []
+        may_shorten = len(self.speech.samples) <= _FULL_WINDOW and self.options.language in ("", "en")
+        size, *larger = self.whisper.window_sizes(span.length) if may_shorten else [_FULL_WINDOW]
+        window = self._window(span, size)
+        if len(window.languages) > 1 and (parts := self._by_language(span, window)):
+            return [heard for part, language in parts for heard in self._in(language).hear(part)]
+        if larger:
+            if result := self._decode_short(span, window):
+                return self._checked(span, window, result)
+            window = self._window(span, _FULL_WINDOW)
+        result = self._decode_full(span, window)
+        return self._checked(span, window, result) if result else []
+
+    def _in(self, language: str) -> "_Job":
+        return replace(self, options=replace(self.options, language=language))
+
+    def _window(self, span: Span, size: int) -> Window:
+        window = self.whisper.window(self.speech.samples[span.begin : span.end], size, self.options)
+        spoken = self.speech.length_in(span)
+        if len(window.languages) > 1:
+            window.language = choose_language(window.languages, spoken, self.previous_language)
+        return window
+
+    def _by_language(self, span: Span, window: Window) -> list[tuple[Span, str]]:
+        """The span in parts of one language, or [] if it is all in one."""
+
+        def roughly(part: Span) -> dict[str, float]:
+            return window.languages_between(*((at - span.begin) / SAMPLE_RATE for at in part))
+
+        def exactly(part: Span) -> dict[str, float]:
+            return self._window(part, self.whisper.window_sizes(part.length)[0]).languages
+
+        runs = language_runs(self.speech.utterances(span, clear=True), window.language, roughly, exactly)
+        cuts = [(one.end + other.begin) // 2 for (one, _), (other, _) in pairwise(runs)]
+        edges = pairwise([span.begin, *cuts, span.end])
+        return [(Span(*edge), language) for edge, (_, language) in zip(edges, runs, strict=False)]
+
+    def _decode_short(self, span: Span, window: Window) -> DecodingResult | None:
+        """The result, if it is English and Whisper is sure of it."""
+        is_english = window.language == "en" and window.languages["en"] >= _MIN_LANGUAGE_PROB
+        if not is_english or window.no_speech_prob > _MAX_NO_SPEECH_PROB:
+            return None
+        rng = generator(self.seed, "whisper", span.begin)
+        result = window.decode(self.options.temperature, rng, _repeats)
+        is_sure = result.ended and result.avg_logprob >= _MIN_AVG_LOGPROB
+        return result if is_sure and self._is_speech(span, window, result) else None
+
+    def _decode_full(self, span: Span, window: Window) -> DecodingResult | None:
+        """The best result, or None if nobody speaks."""
+        temperature, rng = self.options.temperature, generator(self.seed, "whisper", span.begin)
+        if self._is_clear(span):
+            result = window.decode(temperature, rng)
+        else:  # On music Whisper may ramble until the limit.
+            result = window.decode(temperature, rng, functools.partial(_is_hopeless, window))
+        if not self._is_speech(span, window, result):
+            return None
+        result = self._in_better_language(span, window, result)
+        if not temperature and result.avg_logprob < _MIN_AVG_LOGPROB and (best := window.beam_search()).ended:
+            return best
+        if self._may_split(span):
+            return result
         for increment in _TEMPERATURE_INCREMENTS:
-            result = window.decode(temperature + increment, rng)
-            words = [i for i, token in enumerate(result.tokens) if token < self.tokenizer.end]
-            looped = 0 if result.ended else repeating_tail(self.tokenizer.text_tokens(result.tokens))
-            score = window.no_speech_prob - result.avg_logprob
-            if window.no_speech_prob > _MAX_NO_SPEECH_PROB and (looped or score > _MAX_HALLUCINATION_SCORE):
-                return None
-            if not looped:
-                return result
-        return replace(result, tokens=result.tokens[: words[-looped]])
+            if _looped(result):
+                result = window.decode(temperature + increment, rng)
+        return result.shortened(_looped(result))
 
-    def _segments(self, result: DecodingResult, audio: Samples) -> tuple[list[Segment], int]:
-        """The result's segments, and how many of the samples they cover."""
-        tokenizer, seconds = self.tokenizer, len(audio) / SAMPLE_RATE
-        segments: list[Segment] = []
-        start, words = 0.0, []
-        for token in result.tokens:
-            if token < tokenizer.first_timestamp:
-                words.append(token)
-                continue
-            time = min(tokenizer.seconds(token), seconds)
-            segments.append(Segment(start, time, tokenizer.text(words), result.language))
-            start, words = time, []
-        segments = [segment for segment in segments if segment.text.strip()]
-        stopped_early = not words or not result.ended
-        if segments and stopped_early and (rest := _resume_position(audio, segments[-1].end)):
-            return [*segments[:-1], replace(segments[-1], end=rest / SAMPLE_RATE)], rest
-        if (text := tokenizer.text(words)).strip():
-            segments.append(Segment(start, seconds, text, result.language))
-        return segments, len(audio)
+    def _in_better_language(self, span: Span, window: Window, result: DecodingResult) -> DecodingResult:
+        """Changes the window's language if its rival gives a clearly likelier text."""
+        first = window.language
+        rival = rival_language(window.languages, first, self.speech.length_in(span))
+        if not rival or self.options.temperature or self.options.translate:
+            return result
+        window.language = rival
+        other = window.decode(0.0, generator(self.seed, "whisper", span.begin), _repeats)
+        if other.ended and other.avg_logprob > result.avg_logprob + _MIN_RIVAL_LEAD:
+            return other
+        window.language = first
+        return result
+
+    def _is_clear(self, span: Span) -> bool:
+        speech = self.speech
+        return (
+            bool(speech.utterances(span, clear=True))
+            or speech.length_in(span) > _MIN_SPEECH_SHARE * span.length
+        )
+
+    def _is_speech(self, span: Span, window: Window, result: DecodingResult) -> bool:
+        if self._is_clear(span):
+            return True
+        doubt = window.no_speech_prob - result.avg_logprob
+        if self.speech.utterances(span):
+            return result.ended and doubt <= _MAX_DOUBT
+        return result.ended and doubt <= _MAX_DOUBT_UNAIDED and len(result.tokens) >= _MIN_TOKENS_UNAIDED
+
+    def _may_split(self, span: Span) -> bool:
+        return span.length > _CHECKED_LENGTH and self.splits < _MAX_SPLITS
+
+    def _checked(self, span: Span, window: Window, result: DecodingResult) -> list[Heard]:
+        """The result with its times. If it is unfinished or omits speech, the span is heard in two parts."""
+        starts = []
+        if result.ended or not self._may_split(span):
+            if self.timed or span.length > _CHECKED_LENGTH:
+                starts = token_starts(window.attention(result.tokens), span.begin)
+            if not self._may_split(span) or (fault := self._left_out(span, starts)) is None:
+                return [Heard(span, window.language, window.no_speech_prob, result, starts)]
+        else:
+            fault = span.begin + span.length // 2
+        reach = _CHECKED_LENGTH // 4
+        fault = min(max(fault, span.begin + 2 * reach), span.end - 2 * reach)
+        cut = self.speech.best_pause(Span(fault - reach, fault + reach))
+        job = replace(self._in(window.language), splits=self.splits + 1)
+        return [*job.hear(Span(span.begin, cut)), *job.hear(Span(cut, span.end))]
+
+    def _left_out(self, span: Span, starts: list[int]) -> int | None:
+        """Where the text first omits speech: the omission's edge that is nearer the span's middle."""
+        for begin, end in pairwise([*starts, span.end]):
+            if self.speech.length_in(Span(begin, end)) > _MAX_TOKEN_LENGTH:
+                return min(begin, end, key=lambda at: abs(2 * at - span.begin - span.end))
+        return None
 
 
-def _resume_position(audio: Samples, seconds: float) -> int:
-    """Where to resume if there is still sound well after the last transcribed word, or else 0."""
-    position, slack = round(seconds * SAMPLE_RATE), SAMPLE_RATE // 2
-    if position <= slack or loud_span(audio)[1] < position + 2 * slack:
-        return 0
-    return quietest(audio, position - slack, position + slack)
+def _repeats(result: DecodingResult) -> bool:
+    return repeating_tail(result.tokens) > 0
 
 
-def _shifted(segment: Segment, seconds: float) -> Segment:
-    """The segment with its times and leading space as they are in the whole transcript."""
-    text = segment.text.rstrip()
-    if segment.language not in _UNSPACED_LANGUAGES:
-        text = f" {text.lstrip()}"
-    return Segment(round(segment.start + seconds, 3), round(segment.end + seconds, 3), text, segment.language)
+def _is_hopeless(window: Window, result: DecodingResult) -> bool:
+    return len(result.tokens) >= 8 and window.no_speech_prob - result.avg_logprob > 1.25 * _MAX_DOUBT
 
 
-def _merged(segments: list[Segment]) -> Segment:
-    return replace(segments[0], end=segments[-1].end, text="".join(segment.text for segment in segments))
+def _looped(result: DecodingResult) -> int:
+    """How many tokens at the end are a loop. People repeat words too, so only an endless one counts."""
+    return 0 if result.ended else repeating_tail(result.tokens)

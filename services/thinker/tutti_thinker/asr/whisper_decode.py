@@ -1,6 +1,10 @@
-"""The decode loop for one encoded window."""
+"""The decode loops for one encoded window.
 
-from collections.abc import Sequence
+Whisper's timestamp tokens are never asked for. They are often wrong after a silence, and the model then
+skips or repeats the speech that they misplace. Times come from its cross-attention (alignment.py).
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,20 +13,18 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_thinker.asr.pauses import loud_span
-from tutti_thinker.asr.whisper_model import WhisperModel
-from tutti_thinker.asr.whisper_tokenizer import SECONDS_PER_TIMESTAMP, WhisperTokenizer
-from tutti_thinker.media import SAMPLE_RATE
+from tutti_thinker.asr.whisper_model import DecoderState, WhisperModel
+from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
 
 Logits = NDArray[np.float32]
 
+# The encoder's output has this many frames a second.
+FRAME_RATE = 50
 # The most that speech needs, in the scripts that take several tokens for one letter.
 _TOKENS_PER_SECOND = 30
 _SPARE_TOKENS = 16
-# Whisper rounds its times, so each may be up to a second late.
-_LATE_TIMESTAMPS = 51
+_BEAMS = 5
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class DecodingOptions:
     # Empty means that it is detected.
     language: str = ""
     prompt_tokens: Sequence[int] = ()
-    timestamps: bool = False
+    translate: bool = False
     temperature: float = 0.0
     cancelled: Cancelled = never
 
@@ -39,105 +41,161 @@ class DecodingOptions:
 class DecodingResult:
     """One attempt to transcribe a window."""
 
-    language: str
-    tokens: list[int]
-    avg_logprob: float
-    # True if it ended with the end token, and not at a limit.
-    ended: bool
+    tokens: tuple[int, ...] = ()
+    # One for each token, and one for the end token if it `ended`.
+    logprobs: tuple[float, ...] = ()
+    temperature: float = 0.0
+
+    @property
+    def ended(self) -> bool:
+        """True if it ended with the end token, and not at a limit."""
+        return len(self.logprobs) > len(self.tokens)
+
+    @property
+    def avg_logprob(self) -> float:
+        return sum(self.logprobs) / len(self.logprobs)
+
+    def extended(self, logprob: float, *token: int) -> "DecodingResult":
+        """With one more token, or without one, ended."""
+        return DecodingResult(self.tokens + token, (*self.logprobs, logprob), self.temperature)
+
+    def shortened(self, count: int) -> "DecodingResult":
+        """Without the last `count` tokens."""
+        kept = len(self.tokens) - count
+        return DecodingResult(self.tokens[:kept], self.logprobs[:kept], self.temperature) if count else self
 
 
 class Window:
-    """Up to 30 s of audio. Language detection and every decoding attempt share one encoder pass."""
+    """Up to 30 s of audio. Language detection, all decoding and alignment share one encoder pass."""
 
     def __init__(
         self,
         model: WhisperModel,
         tokenizer: WhisperTokenizer,
         features: Tensor,
-        audio: Samples,
+        seconds: float,
         options: DecodingOptions,
     ) -> None:
         self._decoder = model.decoder
         self._tokenizer = tokenizer
-        self._seconds = len(audio) / SAMPLE_RATE
-        self._onset = loud_span(audio)[0] / SAMPLE_RATE
+        self._seconds = seconds
         self._options = options
         stop_if(options.cancelled)
-        self._state = model.decoder.start(model.encoder(features))
-        start_logits = self._feed([tokenizer.start])
+        self._encoded = model.encoder(features, options.cancelled)
+        self._limit = _SPARE_TOKENS + int(seconds * _TOKENS_PER_SECOND)
+        room = min(self._decoder.max_tokens, len(options.prompt_tokens) + _SPARE_TOKENS + self._limit)
+        self._state = model.decoder.start(self._encoded, room, options.cancelled)
+        start_logits = self._feed(self._state, [tokenizer.start])
         self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))
-        self.language, self.language_prob = self._detect_language(start_logits)
+        self.languages = self._language_probs(start_logits)
+        # What the window is decoded as. A caller that knows better may set it.
+        self.language = likeliest(self.languages)
 
-    def decode(self, temperature: float, rng: Generator, *, stop_at_repeat: bool = False) -> DecodingResult:
-        tokenizer = self._tokenizer
-        logits = self._prefill()
-        room = self._decoder.max_tokens - self._state.length
-        limit = min(room, _SPARE_TOKENS + int(self._seconds * _TOKENS_PER_SECOND))
-        tokens: list[int] = []
-        total = 0.0
+    def languages_between(self, start: float, end: float) -> dict[str, float]:
+        """Each language's probability if the decoder hears only these seconds. It needs no encoder pass."""
+        # Without some of the silence that follows the audio, its answer is close to random.
+        silence = self._encoded[int((self._seconds + 0.2) * FRAME_RATE) :][: 2 * FRAME_RATE]
+        part = torch.cat([self._encoded[int(start * FRAME_RATE) : int(end * FRAME_RATE)], silence])
+        state = self._decoder.start(part, 1, self._options.cancelled)
+        return self._language_probs(self._feed(state, [self._tokenizer.start]))
+
+    def decode(
+        self, temperature: float, rng: Generator, give_up: Callable[[DecodingResult], bool] = lambda _: False
+    ) -> DecodingResult:
+        """Takes the likeliest token at each step, or samples one. `give_up` may leave it unfinished."""
+        logits, limit = self._prefill(), self._max_tokens()
+        result = DecodingResult(temperature=temperature)
         while True:
-            self._suppress(logits, tokens)
-            noisy = logits + temperature * rng.gumbel(size=len(logits)) if temperature else logits
+            logprobs = self._allowed(logits, is_first=not result.tokens)
+            noisy = logprobs + temperature * rng.gumbel(size=len(logits)) if temperature else logprobs
             token = int(noisy.argmax())
-            total += float(_logprobs(logits)[token])
-            if token == tokenizer.end:
-                return DecodingResult(self.language, tokens, total / (len(tokens) + 1), ended=True)
-            tokens.append(token)
-            if len(tokens) >= limit or (stop_at_repeat and repeating_tail(tokenizer.text_tokens(tokens))):
-                return DecodingResult(self.language, tokens, total / len(tokens), ended=False)
-            logits = self._feed([token])
+            if token == self._tokenizer.end:
+                return result.extended(float(logprobs[token]))
+            result = result.extended(float(logprobs[token]), token)
+            if len(result.tokens) >= limit or give_up(result):
+                return result
+            logits = self._feed(self._state, [token])
 
-    def _detect_language(self, start_logits: Logits) -> tuple[str, float]:
+    def beam_search(self) -> DecodingResult:
+        """Of the first texts that end, the one with the best average log probability."""
+        logits, limit = self._prefill()[None], self._max_tokens()
+        state = self._state.branched(_BEAMS)
+        beams, ended = [DecodingResult()], list[DecodingResult]()
+        for position in range(limit):
+            beams, parents = self._grow(beams, self._allowed(logits, is_first=not position), ended)
+            if len(ended) >= _BEAMS:
+                break
+            stop_if(self._options.cancelled)
+            state.follow(parents)
+            logits = self._decoder.step(state, [beam.tokens[-1] for beam in beams]).numpy()
+        return max(ended or beams, key=lambda result: result.avg_logprob)
+
+    def attention(self, tokens: Sequence[int]) -> Tensor:
+        """The alignment heads' weights as each token, then the end, is chosen: [heads, tokens, frames]."""
+        opening = self._opening(prompt=())
+        stop_if(self._options.cancelled)
+        self._state.length = 0
+        heard = self._encoded[: max(1, round(self._seconds * FRAME_RATE))]
+        weights = self._decoder.attention(
+            self._state, [*opening, *tokens], heard, self._tokenizer.alignment_heads
+        )
+        return weights[:, len(opening) - 1 :]
+
+    def _grow(
+        self, beams: list[DecodingResult], logprobs: Logits, ended: list[DecodingResult]
+    ) -> tuple[list[DecodingResult], list[int]]:
+        """The best beams that are one token longer, and the parent of each. Any that end join `ended`."""
+        totals = torch.from_numpy(logprobs) + torch.tensor([[sum(beam.logprobs)] for beam in beams])
+        grown, parents = list[DecodingResult](), []
+        for index in totals.flatten().topk(2 * _BEAMS).indices.tolist():
+            parent, token = divmod(index, logprobs.shape[1])
+            if token == self._tokenizer.end:
+                ended.append(beams[parent].extended(float(logprobs[parent, token])))
+                continue
+            grown.append(beams[parent].extended(float(logprobs[parent, token]), token))
+            parents.append(parent)
+            if len(grown) == _BEAMS:
+                break
+        return grown, parents
+
+    def _language_probs(self, start_logits: Logits) -> dict[str, float]:
         if self._options.language or not self._tokenizer.multilingual:
-            return self._options.language or "en", 1.0
+            return {self._options.language or "en": 1.0}
         languages = self._tokenizer.languages
         probs = np.exp(_logprobs(start_logits[list(languages.values())]))
-        return list(languages)[probs.argmax()], float(probs.max())
+        return dict(zip(languages, probs.tolist(), strict=True))
+
+    def _opening(self, prompt: Sequence[int]) -> list[int]:
+        tokenizer = self._tokenizer
+        return [*prompt, tokenizer.start, *tokenizer.task_tokens(self.language, self._options.translate)]
 
     def _prefill(self) -> Logits:
-        prompt, tokenizer = self._options.prompt_tokens, self._tokenizer
-        tokens = [*prompt, tokenizer.start, *tokenizer.task_tokens(self.language, self._options.timestamps)]
+        prompt = self._options.prompt_tokens
         # With no prompt before it, the start token that detection fed is still in the cache.
-        self._state.length = 0 if prompt or len(tokens) == 1 else 1
-        return self._feed(tokens[self._state.length :])
+        self._state.length = 0 if prompt else 1
+        return self._feed(self._state, self._opening(prompt)[self._state.length :])
 
-    def _feed(self, tokens: list[int]) -> Logits:
+    def _max_tokens(self) -> int:
+        return min(self._limit, self._decoder.max_tokens - self._state.length)
+
+    def _feed(self, state: DecoderState, tokens: list[int]) -> Logits:
         stop_if(self._options.cancelled)
-        return self._decoder.feed(self._state, tokens).numpy()
+        return self._decoder.feed(state, tokens).numpy()
 
-    def _suppress(self, logits: Logits, tokens: list[int]) -> None:
+    def _allowed(self, logits: Logits, is_first: bool) -> Logits:
+        """The log probabilities of the tokens that may come next."""
         tokenizer = self._tokenizer
-        logits[tokenizer.suppress_tokens] = -np.inf
-        if not tokens:
-            logits[tokenizer.begin_suppress_tokens] = -np.inf
-        if self._options.timestamps:
-            self._keep_timestamps_in_order(logits, tokens)
-        else:
-            logits[tokenizer.first_timestamp :] = -np.inf
-
-    def _keep_timestamps_in_order(self, logits: Logits, tokens: list[int]) -> None:
-        """Each segment is a timestamp, some text and a later timestamp."""
-        first, end = self._tokenizer.first_timestamp, self._tokenizer.end
-        stamps = logits[first:]
-        stamps[round(self._seconds / SECONDS_PER_TIMESTAMP) + _LATE_TIMESTAMPS :] = -np.inf
-        if not tokens:
-            # A late start would let Whisper skip a sentence that it finds hard.
-            stamps[round(self._onset / SECONDS_PER_TIMESTAMP) + _LATE_TIMESTAMPS :] = -np.inf
-            logits[:first] = -np.inf
-            return
-        latest = max(tokens) - first
-        if tokens[-1] < first:
-            stamps[: latest + 1] = -np.inf
-        elif len(tokens) > 1 and tokens[-2] < first:  # A segment has closed.
-            logits[:end] = stamps[:latest] = -np.inf
-        else:
-            stamps[:] = -np.inf
-        # The probability that a segment ends here is spread over many neighbouring times.
-        if float(torch.from_numpy(stamps).logsumexp(0)) > logits[:first].max():
-            logits[:first] = -np.inf
+        logits[..., tokenizer.suppress_tokens] = logits[..., tokenizer.end + 1 :] = -np.inf
+        if is_first:
+            logits[..., tokenizer.begin_suppress_tokens] = -np.inf
+        return _logprobs(logits)
 
 
-def repeating_tail(tokens: list[int]) -> int:
+def likeliest(languages: dict[str, float]) -> str:
+    return max(languages, key=languages.__getitem__)
+
+
+def repeating_tail(tokens: Sequence[int]) -> int:
     """How many tokens at the end only repeat what came just before: a phrase once, or a word three times."""
     for period in range(1, len(tokens) // 2 + 1):
         run = 0
@@ -149,4 +207,4 @@ def repeating_tail(tokens: list[int]) -> int:
 
 
 def _logprobs(logits: Logits) -> Logits:
-    return torch.from_numpy(logits).log_softmax(0).numpy()
+    return torch.from_numpy(logits).log_softmax(-1).numpy()

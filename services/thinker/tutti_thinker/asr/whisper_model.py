@@ -1,7 +1,7 @@
 """Whisper's encoder and decoder, on a back end's operations. Nothing here changes after loading."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,16 +10,29 @@ from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.media.cancel import Cancelled, never, stop_if
 
 
 @dataclass
 class DecoderState:
-    """For each layer: cross-attention to one window, and the text's KV cache, [2, 1, heads, tokens, D]."""
+    """For each layer: cross-attention to one window, and a KV cache, [2, beams, heads, tokens, D]."""
 
     audio: list[Op]
     text: list[Tensor]
     # Tokens fed so far. Lowering it forgets the later ones.
     length: int = 0
+
+    def branched(self, beams: int) -> "DecoderState":
+        """A state with that many copies of the one text."""
+        return DecoderState(self.audio, [torch.cat([text] * beams, 1) for text in self.text], self.length)
+
+    def follow(self, parents: Sequence[int]) -> None:
+        """Gives each beam the text of its parent."""
+        moves = [(beam, parent) for beam, parent in enumerate(parents) if beam != parent]
+        for text in self.text:
+            copies = [(beam, text[:, parent, :, : self.length].clone()) for beam, parent in moves]
+            for beam, copy in copies:
+                text[:, beam, :, : self.length] = copy
 
 
 @dataclass
@@ -27,6 +40,8 @@ class _Loader:
     checkpoint: Checkpoint
     backend: Backend
     width: int
+    # The back end's `linear` or `encoder_linear`.
+    product: Callable[[Tensor, Tensor], Op]
 
     def matrix(self, name: str, *shape: int) -> Tensor:
         """OpenAI's float32 files hold float16 values. As float16 they take half the memory."""
@@ -42,23 +57,22 @@ class _Loader:
         return self.checkpoint.take(f"{name}.bias", size).float()
 
     def linear(self, name: str, outputs: int, inputs: int) -> Op:
-        return self.backend.linear(self.matrix(name, outputs, inputs), self.bias(name, outputs))
+        return self.product(self.matrix(name, outputs, inputs), self.bias(name, outputs))
 
     def projections(self, attention: str, *parts: str) -> Op:
         """Some of an attention's q, k, v and out, fused into one product."""
         names = [f"{attention}.{part}_proj" for part in parts]
         weight = torch.cat([self.matrix(name, self.width, self.width) for name in names])
-        return self.backend.linear(weight, torch.cat([self.bias(name, self.width) for name in names]))
+        return self.product(weight, torch.cat([self.bias(name, self.width) for name in names]))
 
     def norm(self, name: str) -> Op:
-        weight = self.backend.place(self.checkpoint.take(f"{name}.weight", self.width))
-        bias = self.backend.place(self.bias(name, self.width))
-        return functools.partial(F.layer_norm, normalized_shape=(self.width,), weight=weight, bias=bias)
+        weight = self.checkpoint.take(f"{name}.weight", self.width)
+        return self.backend.layer_norm(weight, self.bias(name, self.width), eps=1e-5)
 
 
 def _joined(heads: Tensor) -> Tensor:
-    """[1, heads, tokens, D] to [tokens, width]."""
-    return heads.transpose(1, 2).reshape(heads.shape[2], -1)
+    """[beams, heads, tokens, D] to [beams * tokens, width]."""
+    return heads.transpose(1, 2).reshape(len(heads) * heads.shape[2], -1)
 
 
 class _EncoderLayer:
@@ -72,13 +86,16 @@ class _EncoderLayer:
         self._up = load.linear(f"{name}.fc1", inner, load.width)
         self._down = load.linear(f"{name}.fc2", load.width, inner)
 
-    def encode(self, x: Tensor) -> Tensor:
+    def encode(self, x: Tensor, cancelled: Cancelled) -> Tensor:
+        stop_if(cancelled)
         q, k, v = self._split(self._qkv(self._attention_norm(x)))
-        return self._feed_forward(x + self._out(self._attend(q, k, v)))
+        x = x + self._out(self._attend(q, k, v))
+        stop_if(cancelled)
+        return self._feed_forward(x)
 
-    def _split(self, fused: Tensor) -> Tensor:
-        """[tokens, parts * width] to [parts, 1, heads, tokens, D]."""
-        return fused.view(1, len(fused), -1, *self._head_shape).permute(2, 0, 3, 1, 4)
+    def _split(self, fused: Tensor, beams: int = 1) -> Tensor:
+        """[beams * tokens, parts * width] to [parts, beams, heads, tokens, D]."""
+        return fused.view(beams, len(fused) // beams, -1, *self._head_shape).permute(2, 0, 3, 1, 4)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         return _joined(self._backend.attend_all(q, k, v, mask))
@@ -97,20 +114,23 @@ class _DecoderLayer(_EncoderLayer):
         self._audio_kv = load.projections(f"{name}.encoder_attn", "k", "v")
         self._audio_out = load.projections(f"{name}.encoder_attn", "out")
 
-    def audio_cache(self, encoded: Tensor) -> Op:
-        return self._backend.attend_to(*self._split(self._audio_kv(encoded)))
+    def audio_keys_and_values(self, encoded: Tensor) -> Tensor:
+        return self._split(self._audio_kv(encoded))
 
     def text_cache(self, tokens: int) -> Tensor:
         heads, head_dim = self._head_shape
         return self._backend.zeros(2, 1, heads, tokens, head_dim)
 
-    def decode(self, x: Tensor, text: Tensor, audio: Op, mask: Tensor | None) -> Tensor:
-        """`text` is the cache up to the end of `x`, whose keys and values are written here."""
-        qkv = self._split(self._qkv(self._attention_norm(x)))
-        text[:, :, :, -len(x) :] = qkv[1:]
+    def decode(self, x: Tensor, text: Tensor, audio: Op, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Gives the output and the cross-attention's queries.
+
+        `text` is the cache up to the end of `x`, whose keys and values are written here.
+        """
+        qkv = self._split(self._qkv(self._attention_norm(x)), beams=text.shape[1])
+        text[:, :, :, -qkv.shape[3] :] = qkv[1:]
         x = x + self._out(self._attend(qkv[0], text[0], text[1], mask))
         q = self._split(self._audio_q(self._audio_norm(x)))[0]
-        return self._feed_forward(x + self._audio_out(_joined(audio(q))))
+        return self._feed_forward(x + self._audio_out(_joined(audio(q)))), q
 
 
 class _Encoder:
@@ -121,7 +141,7 @@ class _Encoder:
         self._conv1 = backend.conv1d(first, load.bias(f"{name}.conv1", width), padding=1)
         # The second convolution has a stride of 2. It runs as a linear layer over windows of three frames.
         second = load.matrix(f"{name}.conv2", width, width, 3).flatten(1)
-        self._conv2 = backend.linear(second, load.bias(f"{name}.conv2", width))
+        self._conv2 = load.product(second, load.bias(f"{name}.conv2", width))
         positions = load.matrix(f"{name}.embed_positions", config["max_source_positions"], width)
         self._positions = backend.place(positions)
         sizes = config["encoder_attention_heads"], config["encoder_ffn_dim"]
@@ -129,13 +149,13 @@ class _Encoder:
         self._layers = [_EncoderLayer(load, f"{name}.layers.{i}", *sizes) for i in range(count)]
         self._norm = load.norm(f"{name}.layer_norm")
 
-    def __call__(self, features: Tensor) -> Tensor:
+    def __call__(self, features: Tensor, cancelled: Cancelled = never) -> Tensor:
         """[mels, frames] to [frames / 2, width], for any window up to the full one."""
         x = F.gelu(self._conv1(self._backend.place(features)[None]))[0]
         x = F.gelu(self._conv2(F.pad(x, (1, 1)).unfold(1, 3, 2).transpose(0, 1).flatten(1)))
         x = x + self._positions[: len(x)]
         for layer in self._layers:
-            x = layer.encode(x)
+            x = layer.encode(x, cancelled)
         return self._norm(x)
 
 
@@ -155,29 +175,53 @@ class _Decoder:
         self._layers = [_DecoderLayer(load, f"{name}.layers.{i}", *sizes) for i in range(count)]
         self._norm = load.norm(f"{name}.layer_norm")
 
-    def start(self, encoded: Tensor) -> DecoderState:
-        return DecoderState(
-            [layer.audio_cache(encoded) for layer in self._layers],
-            [layer.text_cache(self.max_tokens) for layer in self._layers],
-        )
+    def start(self, encoded: Tensor, tokens: int = 0, cancelled: Cancelled = never) -> DecoderState:
+        """A state with room for `tokens`, or for as many as the model can take."""
+        state = DecoderState([], [layer.text_cache(tokens or self.max_tokens) for layer in self._layers])
+        for layer in self._layers:
+            stop_if(cancelled)
+            state.audio.append(self._backend.attend_to(*layer.audio_keys_and_values(encoded)))
+        return state
 
     def feed(self, state: DecoderState, tokens: list[int]) -> Tensor:
-        """Adds the tokens. Gives the logits for the next one, as float32 on the host."""
-        begin, end = state.length, state.length + len(tokens)
-        mask = None
-        if len(tokens) > 1:
-            mask = self._backend.place(torch.ones(len(tokens), end, dtype=torch.bool).tril_(begin))
-        x = self._embed(self._backend.place(torch.tensor(tokens))) + self._positions[begin:end]
+        """Adds the tokens to the one text. Gives the logits for the next one, as float32 on the host."""
+        return self._logits(self._run(state, [tokens])[0][-1:])[0]
+
+    def step(self, state: DecoderState, tokens: list[int]) -> Tensor:
+        """Adds one token to each beam. Gives the logits for each."""
+        return self._logits(self._run(state, [[token] for token in tokens])[0])
+
+    def attention(
+        self, state: DecoderState, tokens: list[int], encoded: Tensor, heads: Sequence[Sequence[int]]
+    ) -> Tensor:
+        """Adds the tokens. Gives how each (layer, head) attends to `encoded`: [heads, tokens, frames]."""
+        queries = self._run(state, [tokens])[1]
+        keys = {n: self._layers[n].audio_keys_and_values(encoded)[0] for n in {layer for layer, _ in heads}}
+        q = torch.stack([queries[layer][0, head] for layer, head in heads]).float().cpu()
+        k = torch.stack([keys[layer][0, head] for layer, head in heads]).float().cpu()
+        return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)
+
+    def _run(self, state: DecoderState, beams: list[list[int]]) -> tuple[Tensor, list[Tensor]]:
+        count = len(beams[0])
+        begin, end = state.length, state.length + count
+        mask, queries = None, []
+        if count > 1:
+            mask = self._backend.place(torch.ones(count, end, dtype=torch.bool).tril_(begin))
+        x = self._embed(self._backend.place(torch.tensor(beams).flatten())) + self._positions[begin:end]
         for layer, text, audio in zip(self._layers, state.text, state.audio, strict=True):
-            x = layer.decode(x, text[:, :, :, :end], audio, mask)
+            x, q = layer.decode(x, text[:, :, :, :end], audio, mask)
+            queries.append(q)
         state.length = end
-        return self._head(self._norm(x[-1:]))[0].float().cpu()
+        return x, queries
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return self._head(self._norm(x)).float().cpu()
 
 
 class WhisperModel:
     def __init__(self, config: dict[str, Any], checkpoint: Checkpoint, backend: Backend) -> None:
-        load = _Loader(checkpoint, backend, config["d_model"])
+        load = _Loader(checkpoint, backend, config["d_model"], backend.linear)
         # The decoder first, to lower peak memory: loading its embedding makes large temporary copies.
         self.decoder = _Decoder(load, config)
-        self.encoder = _Encoder(load, config)
+        self.encoder = _Encoder(replace(load, product=backend.encoder_linear), config)
         checkpoint.finish()

@@ -1,6 +1,8 @@
-"""Whisper's tokenizer: text, languages, timestamps and special tokens."""
+"""Whisper's tokenizer: text, languages and special tokens."""
 
+import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -9,13 +11,13 @@ from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGU
 from tutti.errors import InvalidRequestError, SetupError, quoted
 from tutti.hub import ModelFiles, read_json
 
-SECONDS_PER_TIMESTAMP = 0.02
 # The English-only checkpoints have one token fewer, though their tokenizers list every language.
 _MULTILINGUAL_SIZE = 51865
 # Standard codes for languages that Whisper knows by another.
 _OTHER_CODES = {"jv": "jw", "nb": "no", "fil": "tl", "iw": "he", "cmn": "zh"}
 # Several times what fits in the context, so that a huge prompt costs nothing to tokenize.
 _PROMPT_CHARACTERS = 8000
+_INCOMPLETE = "\ufffd"
 
 
 class WhisperTokenizer:
@@ -29,22 +31,22 @@ class WhisperTokenizer:
             self.start = named["<|startoftranscript|>"]
             self._previous = named["<|startofprev|>"]
             self._transcribe = named["<|transcribe|>"]
+            self._translate = named["<|translate|>"]
             self.no_timestamps = named["<|notimestamps|>"]
         except KeyError as error:
             raise SetupError(
                 f"The tokenizer of {files.name} lacks Whisper's token {error}. Use the model's own tokenizer."
             ) from error
         self.no_speech = self.no_timestamps - 1  # Its name differs between checkpoints.
-        self.first_timestamp = self.no_timestamps + 1
         self.multilingual: bool = config["vocab_size"] >= _MULTILINGUAL_SIZE
         codes = LANGUAGES if self.multilingual else ["en"]
         self.languages: dict[str, int] = {c: named[f"<|{c}|>"] for c in codes if f"<|{c}|>" in named}
         settings = config | files.read_json("generation_config.json", optional=True)
         # Brackets, music notes and the like, with which Whisper would describe sounds that are not speech.
-        symbols = [token for token in settings.get("suppress_tokens") or () if 0 <= token < self.end]
-        self.suppress_tokens = [*symbols, *range(self.end + 1, self.first_timestamp)]
+        self.suppress_tokens = [x for x in settings.get("suppress_tokens") or () if 0 <= x < self.end]
         self.begin_suppress_tokens = [*self._encode(" "), self.end]
         self._max_prompt: int = config["max_target_positions"] // 2 - 1
+        self.alignment_heads = _alignment_heads(settings)
 
     def language_code(self, language: str) -> str:
         """Whisper's code for "en", "en-US" or "English". Empty stays empty, and an unknown one is refused."""
@@ -72,23 +74,39 @@ class WhisperTokenizer:
         text = prompt.strip()[-_PROMPT_CHARACTERS:]
         return [self._previous, *self._encode(f" {text}")[-self._max_prompt :]] if text else []
 
-    def task_tokens(self, language: str, timestamps: bool) -> list[int]:
+    def task_tokens(self, language: str, translate: bool = False) -> list[int]:
         """What goes after `start`."""
-        tokens = [self.languages[language], self._transcribe] if self.multilingual else []
-        return tokens if timestamps else [*tokens, self.no_timestamps]
+        task = self._translate if translate and language != "en" else self._transcribe
+        return (
+            [self.languages[language], task, self.no_timestamps]
+            if self.multilingual
+            else [self.no_timestamps]
+        )
 
-    def text_tokens(self, tokens: list[int]) -> list[int]:
-        return [token for token in tokens if token < self.end]
-
-    def text(self, tokens: list[int]) -> str:
+    def text(self, tokens: Sequence[int]) -> str:
         # Whisper may stop in the middle of a character's bytes.
-        return str(self._bpe.decode(self.text_tokens(tokens))).replace("\ufffd", "")
+        return str(self._bpe.decode(list(tokens))).replace(_INCOMPLETE, "")
 
-    def seconds(self, timestamp: int) -> float:
-        return (timestamp - self.first_timestamp) * SECONDS_PER_TIMESTAMP
+    def pieces(self, tokens: Sequence[int]) -> list[tuple[str, int]]:
+        """The text in the smallest pieces that split no character, and how many tokens each takes."""
+        pieces, begin = [], 0
+        for end in range(1, len(tokens) + 1):
+            text = self._bpe.decode(list(tokens[begin:end]))
+            if not text.endswith(_INCOMPLETE) or end == len(tokens):
+                pieces.append((text.replace(_INCOMPLETE, ""), end - begin))
+                begin = end
+        return pieces
 
     def _encode(self, text: str) -> list[int]:
         return list(self._bpe.encode(text.encode(errors="replace").decode()).ids)
+
+
+def _alignment_heads(settings: dict[str, Any]) -> list[tuple[int, int]]:
+    """The (layer, head)s whose cross-attention follows the speech. Unless listed, all in the later layers."""
+    layers, heads = settings["decoder_layers"], settings["decoder_attention_heads"]
+    # A distilled checkpoint may keep the list of the larger one that it came from.
+    listed = [(layer, head) for layer, head in settings.get("alignment_heads") or () if layer < layers]
+    return listed or list(itertools.product(range(layers // 2, layers), range(heads)))
 
 
 def _read_tokenizer(files: ModelFiles) -> tuple[Tokenizer, dict[str, int]]:

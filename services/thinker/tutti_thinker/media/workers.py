@@ -3,22 +3,29 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.backends import Backend
 from tutti_runtime.media.audio import Samples, probe_audio
-from tutti_runtime.media.cancel import Cancelled
+from tutti_runtime.media.cancel import Cancelled, CancelledError
 from tutti_runtime.media.container import MAX_HOURS
 from tutti_runtime.stage.load_meter import meter
 from tutti_thinker.media import SAMPLE_RATE
+from tutti_thinker.media.priority import Priority
 
 T = TypeVar("T")
 
-# Two, so that a short question need not wait while a long file is being opened.
+# For live work, and as many again for background work. Two, so that one slow file holds up no other.
 _THREADS = 2
+# A longer recording is background work.
+LIVE_SECONDS = 30
+# Several times the CPU time that it takes to measure a recording of that length.
+_LIVE_PROBE_SECONDS = 0.15
 # 1.4 GB at 16 kHz: the longest recording, and room for shorter ones beside it.
 _MAX_AUDIO_SECONDS = (MAX_HOURS + 2) * 3600
 
@@ -26,16 +33,34 @@ _MAX_AUDIO_SECONDS = (MAX_HOURS + 2) * 3600
 class Workers:
     def __init__(self, backend: Backend, max_audio_seconds: int = _MAX_AUDIO_SECONDS) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "media", initializer=backend.enter_thread)
+        self._background = ThreadPoolExecutor(_THREADS, "background", initializer=backend.enter_thread)
+        self.priority = Priority()
         self._free_seconds = max_audio_seconds
         self._freed = asyncio.Event()
 
-    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._pool, meter.working()(work))
+    def run(self, work: Callable[[], T], background: bool = False) -> asyncio.Future[T]:
+        """Background work should check for cancellation through `priority.pausing`, and often."""
+        pool, job = (self._background, work) if background else (self._pool, self.priority.live()(work))
+        return asyncio.get_running_loop().run_in_executor(pool, meter.working()(job))
 
-    async def each(self, steps: Iterator[T]) -> AsyncIterator[T]:
+    async def each(self, steps: Iterator[T], background: bool = False) -> AsyncIterator[T]:
         """Runs each step of the iterator as a separate job, so that a long file cannot hold a thread."""
-        while (step := await self.run(lambda: next(steps, None))) is not None:
+        while (step := await self.run(lambda: next(steps, None), background)) is not None:
             yield step
+
+    def _read(self, work: Callable[[Cancelled], T], cancelled: Cancelled, is_long: bool) -> asyncio.Future[T]:
+        return self.run(lambda: work(self.priority.pausing(cancelled) if is_long else cancelled), is_long)
+
+    async def _probed(self, probe: Callable[[Cancelled], T], cancelled: Cancelled) -> T:
+        """A file's size says little about its length. So it counts as live until it proves slow to read."""
+
+        def briefly() -> T:
+            deadline = time.thread_time() + _LIVE_PROBE_SECONDS
+            return probe(lambda: cancelled() or time.thread_time() > deadline)
+
+        with contextlib.suppress(CancelledError):
+            return await self.run(briefly)
+        return await self._read(probe, cancelled, is_long=True)
 
     @contextlib.asynccontextmanager
     async def decoded(
@@ -50,7 +75,7 @@ class Workers:
 
         If some of the sound cannot be read, the reasons are added to `notices`.
         """
-        sound = await self.run(lambda: probe_audio(data, start, max_seconds, cancelled))
+        sound = await self._probed(partial(probe_audio, data, start, max_seconds), cancelled)
         if notices is not None:
             notices += sound.notices
         seconds = math.ceil(sound.seconds_with_gaps)
@@ -59,7 +84,7 @@ class Workers:
             await self._freed.wait()
         self._free_seconds -= seconds
         try:
-            yield await self.run(lambda: sound.decode(SAMPLE_RATE, cancelled))
+            yield await self._read(partial(sound.decode, SAMPLE_RATE), cancelled, seconds > LIVE_SECONDS)
         finally:
             self._free_seconds += seconds
             self._freed.set()

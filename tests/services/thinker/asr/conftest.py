@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import asterisk
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
 from tutti_thinker.asr.whisper import Whisper
@@ -13,3 +14,13 @@ def backend():
 @pytest.fixture(scope="package")
 def whisper(backend):
     return Whisper("openai/whisper-base", backend)
+
+
+@pytest.fixture(scope="package")
+def people():
+    """Asterisk's prompts, if this machine has them or can fetch them."""
+    try:
+        asterisk.transcripts("en"), asterisk.transcripts("es"), asterisk.music(0)
+    except asterisk.UnavailableError as error:
+        pytest.skip(str(error))
+    return asterisk

@@ -12,7 +12,6 @@ from tests.support.clips import encode, question, spoken
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Recording
 from tutti_runtime.media.audio import decode_audio
-from tutti_thinker.asr.whisper import Segment
 
 QUESTION = "What is the capital of France?"
 STORY = """
@@ -53,9 +52,9 @@ def words(text):
 )
 def test_every_container_gives_the_same_transcript(whisper, container, rate, channels):
     samples = decode_audio(encode(*spoken(QUESTION), container, to_rate=rate, channels=channels))
-    assert list(whisper.transcribe(samples, Recording())) == [
-        Segment(0, round(len(samples) / 16000, 3), QUESTION, "en")
-    ]
+    [segment] = whisper.transcribe(samples, Recording())
+    assert (segment.text, segment.language) == (QUESTION, "en")
+    assert segment.start_seconds < 0.3 > len(samples) / 16000 - segment.end_seconds >= 0
 
 
 @pytest.mark.slow
@@ -68,8 +67,8 @@ def test_a_long_recording_loses_and_repeats_no_word(whisper):
     assert (errors.deletions, errors.insertions) == (0, 0)
     assert errors.substitutions <= 2
     assert len(segments) >= 15
-    assert all(one.start < one.end <= other.start for one, other in pairwise(segments))
-    assert seconds - 1 < segments[-1].end <= seconds + 0.001
+    assert all(x.start_seconds < x.end_seconds <= y.start_seconds for x, y in pairwise(segments))
+    assert seconds - 1 < segments[-1].end_seconds <= seconds + 0.001
 
 
 def test_a_very_short_clip(whisper):
@@ -84,7 +83,7 @@ def test_speech_after_a_silent_window_has_its_time_and_no_leading_space(whisper)
     samples = np.concatenate([np.zeros(31 * 16000, np.float32), decode_audio(question(QUESTION))])
     [segment] = whisper.transcribe(samples, Recording())
     assert segment.text == QUESTION
-    assert 22 <= segment.start <= 31.5 < segment.end
+    assert 31 - 0.1 < segment.start_seconds < 31.3
 
 
 HISS = np.random.default_rng(0).normal(scale=0.02, size=48000)

@@ -51,24 +51,23 @@ def test_encoder_output_and_logits(whisper, reference, processor):
 
 
 @pytest.mark.parametrize(
-    ("language", "prompt", "timestamps"),
-    [("en", "", False), ("de", "Questions on nature.", False), ("en", "", True)],
+    ("language", "prompt", "translate"),
+    [("en", "", False), ("de", "Questions on nature.", False), ("de", "", True)],
 )
-def test_greedy_tokens(whisper, reference, processor, language, prompt, timestamps):
+def test_greedy_tokens(whisper, reference, processor, language, prompt, translate):
     samples = decode_audio(question("The leaves are turning red. Why does that happen every year?"))
     expected = reference.generate(
         features_of(processor, samples),
         language=language,
-        task="transcribe",
+        task="translate" if translate else "transcribe",
         prompt_ids=processor.get_prompt_ids(prompt, "pt") if prompt else None,
-        return_timestamps=timestamps,
         force_unique_generate_call=True,
         max_new_tokens=30,
     )[0].tolist()
     tokenizer = whisper.tokenizer
-    options = DecodingOptions(language, tokenizer.prompt_tokens(prompt), timestamps)
-    tokens = whisper._window(samples, FULL, options).decode(0, None).tokens
-    opening = [*options.prompt_tokens, tokenizer.start, *tokenizer.task_tokens(language, timestamps)]
+    options = DecodingOptions(language, tokenizer.prompt_tokens(prompt), translate)
+    tokens = whisper.window(samples, FULL, options).decode(0, None).tokens
+    opening = [*options.prompt_tokens, tokenizer.start, *tokenizer.task_tokens(language, translate)]
     assert [*opening, *tokens, tokenizer.end][: len(expected)] == expected
 
 
@@ -77,7 +76,7 @@ def test_a_language_other_than_english_is_detected(whisper, reference, processor
     text = "Muchas gracias, señor. ¿Cómo está usted? ¿Dónde está la casa?"
     samples = decode_audio(encode(*spoken(text, language="es")))
     expected = processor.tokenizer.decode(reference.detect_language(features_of(processor, samples)))
-    window = whisper._window(samples, FULL, DecodingOptions())
+    window = whisper.window(samples, FULL, DecodingOptions())
     assert f"<|{window.language}|>" == expected != "<|en|>"
 
 
@@ -131,16 +130,34 @@ def test_large_v3s_layout_with_128_mels_and_one_more_language(backend, special, 
     ]
 
 
+@torch.no_grad()
+def test_beams_and_cross_attention(backend, special, tmp_path):
+    model = save_tiny(tmp_path, 80, special)
+    model.set_attn_implementation("eager")
+    features, texts = torch.randn(1, 80, 3000), torch.tensor([[1, 2, 5, 6], [1, 2, 3, 7], [1, 2, 5, 8]])
+    expected = model(features.expand(3, -1, -1), decoder_input_ids=texts, output_attentions=True)
+    ours = Whisper(str(tmp_path), backend)._model
+    encoded = ours.encoder(features[0])
+    state = ours.decoder.start(encoded)
+    weights = ours.decoder.attention(state, [1, 2], encoded, [(0, 3), (0, 1)])
+    torch.testing.assert_close(weights, expected.cross_attentions[0][0, [3, 1], :2], atol=1e-6, rtol=1e-2)
+    state = state.branched(3)
+    ours.decoder.step(state, [3, 4, 5])
+    state.follow([2, 0, 2])
+    torch.testing.assert_close(
+        ours.decoder.step(state, [6, 7, 8]), expected.logits[:, -1], atol=2e-3, rtol=1e-3
+    )
+
+
 def test_an_english_only_checkpoint(backend, special, tmp_path):
     model = save_tiny(tmp_path, 80, {name: token - 1 for name, token in special.items()})
     whisper = Whisper(str(tmp_path), backend)
     samples = decode_audio(question("Hello."))
-    for timestamps, opening in [(False, [50257, 50362]), (True, [50257])]:
-        window = whisper._window(samples, FULL, DecodingOptions(timestamps=timestamps))
-        features = torch.from_numpy(np.array(whisper._extractor(samples, sampling_rate=16000).input_features))
-        expected = model(features, decoder_input_ids=torch.tensor([opening])).logits[0, -1]
-        np.testing.assert_allclose(window._prefill(), expected.detach(), atol=2e-3)
-        assert window.language == "en"
+    window = whisper.window(samples, FULL, DecodingOptions())
+    features = torch.from_numpy(np.array(whisper._extractor(samples, sampling_rate=16000).input_features))
+    expected = model(features, decoder_input_ids=torch.tensor([[50257, 50362]])).logits[0, -1]
+    np.testing.assert_allclose(window._prefill(), expected.detach(), atol=2e-3)
+    assert window.language == "en"
     with pytest.raises(InvalidRequestError, match="cannot hear the language 'de'"):
         whisper.tokenizer.language_code("de")
 

@@ -1,42 +1,53 @@
-"""Which windows are tried and which results are accepted, with a scripted model."""
+"""Which windows are tried and which results are accepted, with a scripted model and the real VAD."""
 
 import copy
-from types import SimpleNamespace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 import torch
 
+from tests.support.clips import question
 from tutti.v1.prompt_pb2 import Recording
+from tutti_runtime.media.audio import decode_audio
 from tutti_runtime.media.cancel import CancelledError
-from tutti_thinker.asr.pauses import quietest
-from tutti_thinker.asr.whisper import Segment
 from tutti_thinker.asr.whisper_decode import repeating_tail
 
 
-class Scripted:
-    """Decodes each window as the next script: a list of text and of times in seconds."""
+@dataclass
+class Script:
+    """What the model makes of one window. It is also the decoder's state."""
 
+    text: str
+    logit: float = 50
+    language_logit: float = 50
+    # The share of the window that the text is spread over.
+    covers: float = 1
+    length: int = 0
+    rest: list = field(default_factory=list)
+
+    def branched(self, beams):
+        return self
+
+    def follow(self, parents):
+        pass
+
+
+class Scripted:
     max_tokens = 448
 
     def __init__(self, tokenizer, scripts, language):
         self.tokenizer, self.scripts, self.language = tokenizer, iter(scripts), language
         self.decoder = self
         self.windows = []
-        self.steps = 0
+        self.steps = self.beam_steps = 0
 
-    def encoder(self, features):
+    def encoder(self, features, cancelled):
         self.windows.append(features.shape[1] // 100)
+        return torch.zeros(features.shape[1] // 2)
 
-    def start(self, encoded):
-        script = next(self.scripts)
-        tokens = [token for part in script["says"] for token in self.tokens_of(part)]
-        return SimpleNamespace(length=0, **script, tokens=tokens, rest=None)
-
-    def tokens_of(self, part):
-        if isinstance(part, str):
-            return self.tokenizer._encode(part)
-        return [self.tokenizer.first_timestamp + round(part * 50)]
+    def start(self, encoded, tokens, cancelled):
+        return Script("") if tokens == 1 else copy.copy(next(self.scripts))  # One token detects a language.
 
     def feed(self, state, tokens):
         tokenizer, logits = self.tokenizer, torch.zeros(51865)
@@ -46,13 +57,17 @@ class Scripted:
             logits[tokenizer.languages[self.language]] = state.language_logit
             return logits
         if len(tokens) > 1:
-            state.rest = iter(state.tokens)
-        logits[next(state.rest, tokenizer.end)] = state.logit
+            state.rest = tokenizer._encode(state.text)
+        logits[state.rest.pop(0) if state.rest else tokenizer.end] = state.logit
         return logits
 
+    def step(self, state, tokens):
+        self.beam_steps += 1
+        return self.feed(state, tokens[:1]).repeat(len(tokens), 1)
 
-def says(*parts, logit=50, language_logit=50):
-    return {"says": parts, "logit": logit, "language_logit": language_logit}
+    def attention(self, state, tokens, encoded, heads):
+        rows = (torch.arange(len(encoded)) / len(encoded) / state.covers * (len(tokens) - 4)).long() + 3
+        return torch.nn.functional.one_hot(rows.clamp(max=len(tokens) - 1), len(tokens)).T[None].float()
 
 
 @pytest.fixture
@@ -65,12 +80,16 @@ def scripted(whisper):
     return make
 
 
-def syllables(seconds, pause_at=None):
-    time = np.arange(int(seconds * 16000)) / 16000
-    level = 1.2 + np.sin(time * 25)
+def talk(seconds, pause_at=None):
+    sentence = decode_audio(question("What is the capital of France?"))[1600:-3200]
+    samples = np.resize(sentence, int(seconds * 16000))
     if pause_at:
-        level[np.abs(time - pause_at) < 0.15] = 0
-    return (0.1 * level * np.sin(time * 2000)).astype(np.float32)
+        samples[int((pause_at - 0.4) * 16000) : int((pause_at + 0.4) * 16000)] = 0
+    return samples
+
+
+def counting(first, count):
+    return "".join(f" {number}" for number in range(first, first + count))
 
 
 def texts(segments):
@@ -79,65 +98,72 @@ def texts(segments):
 
 @pytest.mark.parametrize(("seconds", "window"), [(1, 8), (6, 8), (8, 10), (9, 15), (18, 20), (19, 30)])
 def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
-    whisper, model = scripted(says(" Hello."))
-    assert texts(whisper.transcribe(syllables(seconds), Recording())) == ["Hello."]
-    assert model.windows == [window]
+    whisper, model = scripted(Script(counting(0, 20)))
+    assert texts(whisper.transcribe(talk(seconds), Recording())) == [counting(0, 20).strip()]
+    assert (model.windows, model.beam_steps) == ([window], 0)
 
 
 @pytest.mark.parametrize(
     "short",
-    [says(" Who is it? Who is it?"), says(" Mumble.", logit=8), says(" Hallo.", language_logit=2)],
+    [Script(" Who is it? Who is it?"), Script(" Mumble.", logit=8), Script(" Hallo.", language_logit=2)],
     ids=["repeats", "unsure of the words", "unsure of the language"],
 )
 def test_a_poor_result_on_a_short_window_is_retried_on_the_full_one(scripted, short):
-    whisper, model = scripted(short, says(" Hello."))
-    assert texts(whisper.transcribe(syllables(2), Recording())) == ["Hello."]
+    whisper, model = scripted(short, Script(" Hello."))
+    assert texts(whisper.transcribe(talk(2), Recording())) == ["Hello."]
     assert model.windows == [8, 30]
 
 
+def test_unsure_words_get_a_beam_search_and_are_kept_if_the_vad_hears_speech(scripted):
+    whisper, model = scripted(*[Script(" Five.", logit=8)] * 2)
+    [segment] = whisper.transcribe(talk(1), Recording())
+    assert segment.text == "Five."
+    assert segment.avg_logprob < -2
+    assert model.beam_steps
+
+
 def test_a_speaker_may_repeat_a_phrase(scripted):
-    twice = says(" Who is it? Who is it?")
-    whisper, _ = scripted(twice, twice)
-    assert texts(whisper.transcribe(syllables(2), Recording())) == ["Who is it? Who is it?"]
+    whisper, _ = scripted(*[Script(" Who is it? Who is it?")] * 2)
+    assert texts(whisper.transcribe(talk(2), Recording())) == ["Who is it? Who is it?"]
 
 
 def test_an_endless_loop_is_cut_to_one_repetition(scripted):
-    endless = says(" Well," + " who is it?" * 100)
-    whisper, _ = scripted(endless, endless)
-    assert texts(whisper.transcribe(syllables(1), Recording())) == ["Well, who is it?"]
+    whisper, _ = scripted(*[Script(" Well," + " who is it?" * 100)] * 2)
+    [segment] = whisper.transcribe(talk(1), Recording())
+    assert (segment.text, segment.temperature) == ("Well, who is it?", 0.8)
 
 
 def test_windows_meet_in_a_pause_and_are_transcribed_only_when_asked_for(scripted):
-    whisper, model = scripted(says(0, " One.", 9, 9, " Two.", 26), says(0, " Three.", 5))
-    segments = whisper.transcribe(syllables(31, pause_at=26), Recording())
-    first = next(segments)
-    assert (first.text, model.windows) == ("One. Two.", [30])
+    whisper, model = scripted(Script(counting(0, 40)), Script(" Three."))
+    segments = whisper.transcribe(talk(31, pause_at=25), Recording())
+    assert (next(segments).text, model.windows) == (counting(0, 40).strip(), [30])
     [second] = segments
-    assert (second.text, model.windows) == (" Three.", [30, 8])
-    assert second.start == pytest.approx(26, abs=0.15)
+    assert (second.text, model.windows) == (" Three.", [30, 30])
+    assert second.seek == pytest.approx(2500, abs=45)
 
 
-def test_what_whisper_left_out_of_a_window_is_transcribed_again(scripted):
-    whisper, _ = scripted(says(0, " One.", 12), says(0, " Two.", 13))
-    one, two = whisper.transcribe(syllables(25, pause_at=12.2), Recording(timestamps=True))
-    assert (one.text, two.text) == ("One.", " Two.")
-    assert one.end == two.start == pytest.approx(12.2, abs=0.15)
+def test_a_window_whose_text_leaves_out_speech_is_heard_again_in_two_parts(scripted):
+    first, second = counting(0, 20), counting(20, 20)
+    whisper, _ = scripted(Script(first, covers=0.5), Script(first), Script(second))
+    one, two = whisper.transcribe(talk(25, pause_at=12.2), Recording())
+    assert (one.text, two.text) == (first.strip(), second)
+    assert two.seek == pytest.approx(1220, abs=45)
 
 
 def test_chinese_is_detected_and_gets_no_spaces(scripted):
-    whisper, _ = scripted(says(0, "你好。", 1, 1, "天空是蓝色的", 2), language="zh")
-    segments = list(whisper.transcribe(syllables(2), Recording(timestamps=True)))
-    assert segments == [
-        Segment(0, 1, "你好。", "zh"),
-        Segment(1, 2, "天空是蓝色的", "zh"),
-    ]
+    whisper, model = scripted(*[Script("你好。天空是蓝色的")] * 2, language="zh")
+    segments = list(whisper.transcribe(talk(2), Recording(word_timestamps=True)))
+    assert [(x.text, x.language) for x in segments] == [("你好。", "zh"), ("天空是蓝色的", "zh")]
+    assert model.windows == [8, 30]
+    assert len(segments[1].words) >= 4
+    assert "".join(word.word for word in segments[1].words) == "天空是蓝色的"
 
 
 @pytest.mark.parametrize("steps", [0, 1, 4])
 def test_cancelling_stops_at_the_next_step(scripted, steps):
-    whisper, model = scripted(says(" One two three four five six."))
+    whisper, model = scripted(Script(" One two three four five six."))
     with pytest.raises(CancelledError):
-        next(whisper.transcribe(syllables(2), Recording(), cancelled=lambda: model.steps >= steps))
+        next(whisper.transcribe(talk(2), Recording(), cancelled=lambda: model.steps >= steps))
     assert (model.steps, len(model.windows)) == (steps, min(steps, 1))
 
 
@@ -147,9 +173,3 @@ def test_cancelling_stops_at_the_next_step(scripted, steps):
 )
 def test_repeating_tail(words, repeated):
     assert repeating_tail(words) == repeated
-
-
-def test_a_pause_is_preferred_to_a_gap_inside_a_word():
-    samples = syllables(4, pause_at=3)
-    samples[16000:17280] = 0
-    assert quietest(samples, 0, len(samples)) / 16000 == pytest.approx(3, abs=0.1)

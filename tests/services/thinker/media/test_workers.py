@@ -14,7 +14,7 @@ from tutti_thinker.media.workers import Workers
 class InOrder(Workers):
     """Runs jobs at once, so a task that has run and holds no samples must be waiting for the budget."""
 
-    def run(self, work):
+    def run(self, work, background=False):
         done = asyncio.get_running_loop().create_future()
         done.set_result(work())
         return done
