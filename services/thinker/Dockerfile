@@ -14,8 +14,7 @@ RUN make DEVICE=${DEVICE} .venv/torch-${DEVICE}
 COPY pyproject.toml constraints.txt ./
 RUN pip install -c constraints.txt --group stage $(case ${DEVICE} in (ascend*) echo --group ascend;; esac)
 
-RUN pip install -c constraints.txt --group thinker \
-    && pip install -c constraints.txt --no-deps --group voice-activity
+RUN pip install -c constraints.txt --group thinker
 COPY README.md ./
 COPY tutti tutti
 COPY runtime runtime

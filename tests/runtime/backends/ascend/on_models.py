@@ -252,7 +252,13 @@ def test_whisper(tmp_path):
     def logits(backend):
         model = WhisperModel(config.to_dict(), Checkpoint(ModelFiles(str(tmp_path), "--asr-model")), backend)
         state = model.decoder.start(model.encoder(features))
-        return torch.stack([model.decoder.feed(state, tokens) for tokens in ([1, 2, 3], [4], [5, 6], [7])])
+        fed = torch.stack([model.decoder.feed(state, tokens) for tokens in ([1, 2, 3], [4], [5, 6], [7])])
+        beams = state.branched(2)
+        model.decoder.step(beams, [8, 9])
+        beams.follow([1, 1])
+        weights = model.decoder.attention(state, [8, 9], model.encoder(features), [(1, 0), (0, 1)])
+        assert weights.shape == (2, 2, 37)
+        return torch.cat([fed, model.decoder.step(beams, [10, 11])])
 
     backend = backend_on(DEVICE)
     assert_near(logits(backend), logits(cpu()), backend.dtype)
