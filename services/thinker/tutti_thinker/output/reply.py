@@ -17,6 +17,7 @@ from tutti_runtime.engine.sampler import SampleSpec, top_logprobs
 from tutti_runtime.stage.clock import Clock
 from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.output.detokenizer import Detokenizer, OutputDelta
+from tutti_thinker.output.loops import LOOP_NOTICE, LoopDetector
 from tutti_thinker.output.sampling_state import SamplingState
 from tutti_thinker.output.talker_feed import TalkerFeed
 from tutti_thinker.prompt.layout import PromptRows
@@ -52,6 +53,10 @@ class Reply(Request[ThinkResponse]):
         self._detokenizer = Detokenizer(
             tokenizer, sampling.stop, prompt.ids, bool(start.prompt.tools), sampling.seed
         )
+        may_loop = start.say or sampling.ignore_eos or sampling.max_tokens
+        self._loops = None if may_loop else LoopDetector(tokenizer, prompt.ids)
+        self._looped = False
+        self._held_speech = ""
         self._reason: FinishReason.ValueType | None = None
         self._chosen: tuple[int, Sequence[tuple[int, float]]] | None = None
 
@@ -139,6 +144,8 @@ class Reply(Request[ThinkResponse]):
             self.finished = True
             cached = min(self.cached or 0, self._prompt_rows)
             done = self.clock.done(self.sampling_state.count, self._reason, cached)
+            if self._looped:
+                self.outbox.append(ThinkResponse(notice=LOOP_NOTICE))
             self.outbox.append(ThinkResponse(done=done))
 
     def _take(self, token: int) -> OutputDelta:
@@ -146,7 +153,10 @@ class Reply(Request[ThinkResponse]):
         self.sampling_state.add(token)
         may_stop = self.sampling_state.count > self._sampling.min_tokens
         ended = may_stop and token in self.sampling_state.end_ids
-        cut = self.sampling_state.count == self._limit
+        if self._loops and not ended:
+            self._loops.add(token)
+            self._looped = may_stop and self._loops.is_loop
+        cut = self._looped or self.sampling_state.count == self._limit
         output = OutputDelta()
         if not ended:
             self.keys.append(token)
@@ -156,10 +166,20 @@ class Reply(Request[ThinkResponse]):
         if self._detokenizer.stopped:
             self.rewind(self._prompt_rows + self._detokenizer.final_tokens)  # A stop string is never spoken.
         if ended or self._detokenizer.stopped:
+            self._looped = False
             self._reason = FINISH_REASON_TOOL_CALLS if self._detokenizer.called_tools else FINISH_REASON_STOP
         elif cut:
             self._reason = FINISH_REASON_LENGTH
+        output.speech = self._speech_outside_loop(output.speech, may_stop)
         return output
+
+    def _speech_outside_loop(self, speech: str, may_stop: bool) -> str:
+        """Speech waits while the text may be a loop, and is dropped if it is one."""
+        self._held_speech += speech
+        if self._looped or (self._reason is None and may_stop and self._loops and self._loops.may_be_loop):
+            return ""
+        speech, self._held_speech = self._held_speech, ""
+        return speech
 
     def _add_fillers(self, feed: TalkerFeed) -> bool:
         """After the text: adds the fillers that the credit allows, and says if rows are still to come."""

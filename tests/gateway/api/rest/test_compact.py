@@ -250,6 +250,20 @@ def test_speech_that_cannot_be_spoken(http):
     assert seconds(speak(".").content) < 0.5
 
 
+@pytest.mark.parametrize("options", [{}, {"stream_format": "audio"}, {"stream_format": "sse"}])
+def test_speech_with_nothing_to_say_has_a_warning(http, options):
+    response = http.post("/v1/audio/speech", json={"input": "😀👍", **options})
+    assert [x["code"] for x in json.loads(response.headers["x-tutti-warnings"])] == ["nothing_to_say"]
+
+
+def test_a_reply_that_loops_is_ended(http):
+    messages = [{"role": "user", "content": "Continue: " + "very " * 60}]
+    reply = http.post("/v1/chat/completions", json={"messages": messages, "temperature": 0}).json()
+    assert reply["choices"][0]["finish_reason"] == "length"
+    assert [warning["code"] for warning in reply["warnings"]] == ["repetition_loop"]
+    assert reply["usage"]["completion_tokens"] < 400
+
+
 def test_transcriptions(client):
     def transcribe(**options):
         return client.audio.transcriptions.create(model="whisper-1", file=clips.question(CAPITAL), **options)

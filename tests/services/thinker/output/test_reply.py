@@ -4,9 +4,12 @@ import torch
 from tests.support.engines import LocalThinker, run_to_rest
 from tests.support.golden import CASE, MINIMIND, RECORDED
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from tutti.v1.thinker_pb2 import FrameRequest
+from tutti.v1.thinker_pb2 import FrameRequest, ThinkStart
 from tutti_runtime.families.minimind_o.config import BRIDGE
+from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.frames import from_wire
+from tutti_thinker.output.reply import Reply
+from tutti_thinker.prompt.layout import lay_out
 from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 PROMPT, TEXT = CASE["prompt_ids"], CASE["text_ids"]
@@ -108,3 +111,57 @@ def test_a_resumed_reply_goes_on_as_if_undisturbed(thinker, cut):
     rest = thinker.answer(PROMPT, resume=whole.tokens[:cut], **options)
     assert (rest.tokens, rest.done.tokens) == (whole.tokens[cut:], 20)
     assert "".join(frame.text for frame in rest.messages("frame")) == whole.text
+
+
+class Words(ChatTokenizer):
+    def token_bytes(self, token):
+        return f"w{token} ".encode()
+
+
+def written(thinker, tokens, **options):
+    """Writes the tokens as either engine does, for as long as the reply takes them."""
+    thinker.tokenizer = Words()
+    reply = thinker.reply(PROMPT, frames=FrameRequest(), **options)
+    for token in tokens:
+        if reply.tokens_left:
+            reply.write(token, [])
+    reply.settle(None)
+    return reply, "".join(frame.text for frame in reply.messages("frame"))
+
+
+def test_a_loop_ends_with_length_and_a_notice_and_little_of_it_is_spoken(thinker):
+    reply, speech = written(thinker, [7] * 300)
+    assert (reply.done.finish_reason, reply.done.tokens) == (FINISH_REASON_LENGTH, 100)
+    assert [notice.code for notice in reply.messages("notice")] == ["repetition_loop"]
+    assert (reply.text, speech) == ("w7 " * 100, "w7 " * 49)
+    for cut in (30, 70, 100):
+        resumed, same = written(thinker, [7] * 300, resume=[7] * cut)
+        assert (resumed.done.tokens, same, resumed.messages("notice")) == (
+            100,
+            speech,
+            reply.messages("notice"),
+        )
+
+
+@pytest.mark.parametrize("last", [8, 2], ids=["new text", "the end token"])
+def test_repetition_that_ends_is_all_spoken(thinker, last):
+    reply, speech = written(thinker, [7] * 90 + [last])
+    assert speech == reply.text
+    assert speech.startswith("w7 " * 90)
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({"ignore_eos": True}, 300), ({"max_tokens": 250}, 250), ({"min_tokens": 200}, 201)],
+)
+def test_a_loop_gets_the_length_that_the_request_asks_for(thinker, options, count):
+    reply, speech = written(thinker, [7] * 300, **options)
+    assert len(reply.tokens) == count
+    assert speech.count("w7") >= count - 1
+
+
+def test_text_that_is_read_aloud_is_never_a_loop(thinker):
+    start = ThinkStart(say="w7 " * 300, resume_token_ids=[7] * 300 + [2], frames=FrameRequest())
+    reply = Reply(lay_out(PROMPT, [], thinker.family.timeline), start, thinker.family, Words(), 512, Clock())
+    reply.settle(None)
+    assert (reply.outbox[0].frame.text, reply.outbox[1].done.finish_reason) == (start.say, FINISH_REASON_STOP)
