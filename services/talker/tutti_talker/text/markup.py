@@ -1,4 +1,7 @@
-"""Removes the markup that spans several words: HTML tags, entities and the URLs of markdown links."""
+"""Removes the markup that spans several words: HTML tags, entities and the URLs of markdown links.
+
+Also reads the check marks of a table, which would be dropped as emoji.
+"""
 
 import html
 
@@ -19,6 +22,8 @@ _MARKUP = regex.compile(
 _BLOCK_TAG = regex.compile(r"</?(?:p|br|hr|pre|div|li|h\d|t[rdh])\b")
 # Limits both how long text waits for markup to close, and the work for each character.
 _MAX_MARKUP_LENGTH = 500
+_CELL_ENDS = "|\n"
+_CHECKS, _CROSSES = "✅✓✔☑", "❌✗✘✕✖❎×"
 
 
 class MarkupFilter:
@@ -45,6 +50,28 @@ class MarkupFilter:
             self._held = held + char
             return ""
         return _plain(held + char)
+
+
+class CheckMarkReader:
+    """Says a mark that is all of a table's cell, or all that follows a colon. Elsewhere it is decoration."""
+
+    def __init__(self, yes: str, no: str) -> None:
+        self._words = dict.fromkeys(_CHECKS, yes) | dict.fromkeys(_CROSSES, no)
+        self._previous = self._mark = ""
+
+    def push(self, text: str) -> str:
+        return "".join(map(self._read, text))
+
+    def _read(self, char: str) -> str:
+        if char in " \t\r\ufe0f*":
+            return "" if self._mark else char
+        mark, previous, self._mark, self._previous = self._mark, self._previous, "", char
+        if mark:
+            return f" {self._words[mark] if char in _CELL_ENDS else mark} {char}"
+        if char in self._words and previous in ("|", ":", "："):
+            self._mark = char
+            return ""
+        return char
 
 
 def _plain(markup: str) -> str:

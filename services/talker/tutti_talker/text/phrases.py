@@ -8,10 +8,18 @@ The word lists are English; other languages are cut by punctuation and length al
 import re
 from dataclasses import dataclass
 
-from tutti_talker.text.english import EnglishNormalizer
-from tutti_talker.text.markup import MarkupFilter
+import regex
+
+from tutti_talker.text.chinese import CHINESE
+from tutti_talker.text.english import ENGLISH
+from tutti_talker.text.english.abbreviations import SENTENCE_OPENERS
+from tutti_talker.text.markup import CheckMarkReader, MarkupFilter
+from tutti_talker.text.normalizer import JOIN, Normalizer
 from tutti_talker.text.unicode_filter import UnicodeFilter
-from tutti_talker.text.word_normalizer import BREAK, WordNormalizer
+from tutti_talker.text.word_normalizer import BREAK, DASH, WordNormalizer
+
+# Any other language is left to espeak-ng.
+_LANGUAGES = {"en": ENGLISH, "cmn": CHINESE, "zh": CHINESE}
 
 MAX_CHARACTERS = 240
 # Phrases stay short until this many words are emitted: "Sure," is over before a long sentence is ready.
@@ -38,7 +46,7 @@ _PAUSE_BEFORE = _words(
 # A speaker does not pause after these.
 _NO_PAUSE_AFTER = _PAUSE_BEFORE | _words(
     "a an the of is are was were be been am has have had do does did will would can could should may might "
-    "must not no my your his her its our their this these those some any each every very most more such i"
+    "must not no my your his her its our their this these those some any each every very most more such i per"
 )
 # Abbreviations that never end a sentence.
 _TITLES = _words("Dr Mr Mrs Ms Mx Prof Rev Hon Gen Gov Sen Capt Col Lt Sgt Mt vs")
@@ -48,12 +56,9 @@ _SUFFIXES = _words(
     "Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec"
 )
 _DOTTED = re.compile(r"[^\W\d]|(?:[^\W\d]{1,2}[.]-?)+[^\W\d]")
-# Abbreviations only when a number follows, and how they are said then.
-_BEFORE_NUMBERS = {"No": "number", "Fig": "figure", "Vol": "volume", "Eq": "equation", "pp": "pages"}
-_SENTENCE_OPENERS = _words(
-    "The This That These Those There It Its It's He She They We You I I'm A An In On At If But And So "
-    "However Then When What Why How Who His Her Their Our Your My For As Also Please"
-)
+# Abbreviations only when a number follows.
+_BEFORE_NUMBERS = _words("No Fig Vol Eq pp")
+_HAN = regex.compile(r"\p{Han}")
 _LIST_NUMBER = re.compile(r"\d{1,3}\.")
 _SPOKEN_SYMBOL = re.compile(r"[&%+=/@°±×÷−≈≠≤≥√∞§$€£¥₹¢]")
 
@@ -64,15 +69,23 @@ class Phrase:
     ends_sentence: bool
 
 
+def warm_up(language: str) -> None:
+    """Prepares the language's rules, which the first reply with a number would otherwise wait for."""
+    if rules := _LANGUAGES.get(language):
+        rules.warm_up()
+
+
 class Phraser:
     """One reply's text in, its phrases out. They depend on the text alone, not on how it was split."""
 
     def __init__(self, language: str = "en") -> None:
         self._markup = MarkupFilter()
         self._unicode = UnicodeFilter(language)
-        self._words = WordNormalizer()
-        self._english = EnglishNormalizer() if language == "en" else None
-        self._segmenter = _Segmenter(english=language == "en")
+        rules = _LANGUAGES.get(language)
+        self._check_marks = CheckMarkReader(*rules.yes_and_no) if rules else None
+        self._words = WordNormalizer(rules.spellings if rules else ())
+        self._normalizer = Normalizer(rules) if rules else None
+        self._segmenter = _Segmenter()
 
     @property
     def left_out(self) -> list[str]:
@@ -80,21 +93,26 @@ class Phraser:
         return self._unicode.left_out
 
     def push(self, text: str) -> list[Phrase]:
-        return self._cut(self._words.push(self._unicode.push(self._markup.push(text))))
+        return self._cut(self._split(self._markup.push(text)))
 
     def finish(self) -> list[Phrase]:
-        tail = self._unicode.push(self._markup.finish()) + self._unicode.finish()
-        return self._cut([*self._words.push(f"{tail} "), BREAK])
+        return self._cut([*self._split(f"{self._markup.finish()}\n"), BREAK])
+
+    def _split(self, text: str) -> list[str]:
+        if self._check_marks:
+            text = self._check_marks.push(text)
+        return self._words.push(self._unicode.push(text))
 
     def _cut(self, words: list[str]) -> list[Phrase]:
-        if self._english:
-            words = [said for word in words for said in self._english.read(word)]
+        if self._normalizer:
+            words = [said for word in words for said in self._normalizer.read(word)]
         return self._segmenter.push(words)
 
 
 class _Segmenter:
-    def __init__(self, english: bool) -> None:
-        self._english = english
+    """A reading such as "twelve dollars" arrives as one word, with JOIN for its spaces."""
+
+    def __init__(self) -> None:
         self._held: list[str] = []
         self._ready: list[Phrase] = []
         self._words_out = 0
@@ -102,7 +120,7 @@ class _Segmenter:
         self._next_in_list = {1}
 
     def push(self, words: list[str]) -> list[Phrase]:
-        for word in words:
+        for word in ("," if word == DASH else word for word in words):
             if word == BREAK:
                 self._cut(ends_sentence=True)
             elif any(map(str.isalnum, word)) or _SPOKEN_SYMBOL.search(word):
@@ -122,13 +140,13 @@ class _Segmenter:
         return self._words_out < _EARLY_WORDS
 
     def _length(self) -> int:
-        return sum(map(len, self._held)) + len(self._held)
+        return sum(map(_size, self._held)) + len(self._held)
 
     def _add(self, word: str) -> None:
         if self._held:
             self._cut_before(word)
         # Room is left for a punctuation mark that may be added at the end.
-        while self._length() + len(word) >= MAX_CHARACTERS:
+        while self._held and self._length() + _size(word) >= MAX_CHARACTERS:
             self._cut(self._best_pause())
         if self._numbers_an_item(word):
             self._next_in_list.add(int(word[:-1]) + 1)
@@ -146,17 +164,14 @@ class _Segmenter:
         """Makes the cuts that could not be decided without the next word."""
         last, least = self._held[-1], _OPENING_WORDS if self._opening else _EARLY_WORDS
         if last.endswith("."):
-            stem = last[:-1]
-            if stem in _BEFORE_NUMBERS and word[0].isdigit():
-                self._held[-1] = _BEFORE_NUMBERS[stem] if self._english else last
-            elif _starts_sentence(word, after=stem):
+            if _starts_sentence(word, after=_stem(last)):
                 self._cut(ends_sentence=True)
-        elif self._early and len(self._held) >= least and _can_pause(last, word):
+        elif self._early and _word_count(self._held) >= least and _can_pause(last, word):
             self._cut()
 
     def _cut_after_last(self) -> None:
         last = self._held[-1]
-        if last.endswith(".") and _is_abbreviation(last[:-1]):
+        if last.endswith(".") and _is_abbreviation(_stem(last)):
             return
         if last.endswith(_SENTENCE_MARKS):
             self._cut(ends_sentence=True)
@@ -164,10 +179,13 @@ class _Segmenter:
             self._cut()
 
     def _opening_is_long(self) -> bool:
-        count, last = len(self._held), self._held[-1]
+        count, last = _word_count(self._held), self._held[-1]
+        # What a number counts comes in the next word.
+        if (JOIN in last or any(map(str.isdigit, last))) and count < 2 * _MAX_OPENING_WORDS:
+            return False
         if count >= _MAX_OPENING_WORDS or self._length() >= _MAX_OPENING_CHARACTERS:
             return True
-        # A name, a number or a formula may continue in the next word.
+        # A name or a formula may continue in the next word.
         return count >= _OPENING_WORDS and last.islower() and len(last) > 1 and last not in _NO_PAUSE_AFTER
 
     def _best_pause(self) -> int:
@@ -180,7 +198,7 @@ class _Segmenter:
     def _cut(self, count: int | None = None, *, ends_sentence: bool = False) -> None:
         words = self._held[:count]
         del self._held[:count]
-        text = " ".join(words)
+        text = " ".join(words).replace(JOIN, " ")
         if not any(map(str.isalnum, text)):
             return
         # The final mark sets the intonation: the voice falls at a full stop, and stays up at a comma.
@@ -188,8 +206,23 @@ class _Segmenter:
             text = f"{text.rstrip(',;')}."
         elif text[-1] not in _MARKS:
             text += ","
-        self._words_out += len(words)
+        self._words_out += _word_count(words)
         self._ready.append(Phrase(text, ends_sentence))
+
+
+def _size(word: str) -> int:
+    """A Han character takes as long to say as four letters."""
+    return len(word) if word.isascii() else len(word) + 3 * len(_HAN.findall(word))
+
+
+def _word_count(words: list[str]) -> int:
+    text = " ".join(words)
+    return max(len(text.split()), len(_HAN.findall(text)) * 2 // 3)
+
+
+def _stem(word: str) -> str:
+    """What comes before the final dot."""
+    return word[:-1].rpartition(JOIN)[2]
 
 
 def _can_pause(before: str, after: str) -> bool:
@@ -206,4 +239,4 @@ def _starts_sentence(word: str, after: str) -> bool:
         return False
     if after in _BEFORE_NUMBERS or after == "etc" or (len(after) == 1 and not after.isupper()):
         return word[0].isalpha() and not word[0].islower()
-    return word.rstrip(",") in _SENTENCE_OPENERS
+    return word.split()[0].rstrip(",") in SENTENCE_OPENERS

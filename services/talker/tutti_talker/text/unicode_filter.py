@@ -37,12 +37,23 @@ _LANGUAGES = {
 }
 # Said by name when they stand alone. Eta and omicron are missing because alone they are Greek's articles.
 _MATHS_LETTERS = frozenset("αβγδεζθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ")
-_SYMBOLS = frozenset("°±×÷·−≈≠≤≥√∞§–—‘’¿¡$€£¥₹¢" + FRACTIONS + SUPERSCRIPTS + SUBSCRIPTS + GAP)
+_SYMBOLS = frozenset("°±×÷·−≈≠≤≥√∞§–—‘’¿¡$€£¥₹¢₩₽₺₱₪₫₦฿₴₿" + FRACTIONS + SUPERSCRIPTS + SUBSCRIPTS + GAP)
 # Other scripts' punctuation. A space is added, because these have none and a word ends only at a space.
 _OTHER_MARKS = {".": "。｡।॥۔։።။", ",": "，、､،፣", "?": "？؟", "!": "！", ";": "；؛", ":": "："}
 _PUNCTUATION = {mark: f"{plain} " for plain, marks in _OTHER_MARKS.items() for mark in marks}
 _PUNCTUATION |= {"ʼ": "'", "…": "...", "‑": "-", "‐": "-", "“": GAP, "”": GAP}
-_PUNCTUATION |= {"⁄": "/", "∕": "/", "∗": "*", "⋅": "×", "✕": "×", "✖": "×", "⩽": "≤", "⩾": "≥"}
+_PUNCTUATION |= {
+    "〜": "~",
+    "〇": "零",
+    "⁄": "/",
+    "∕": "/",
+    "∗": "*",
+    "⋅": "×",
+    "✕": "×",
+    "✖": "×",
+    "⩽": "≤",
+    "⩾": "≥",
+}
 _LINE_ENDS = "\n\v\f\x85\u2028\u2029"
 _EMOJI = regex.compile(r"[\p{Extended_Pictographic}\p{Variation_Selector}\p{Me}]")
 _COMBINING = regex.compile(r"[\p{M}\u200c]|(?=\p{L})\p{Script=Common}")
@@ -61,9 +72,6 @@ class UnicodeFilter:
 
     def push(self, text: str) -> str:
         return "".join(self._read(char) for raw in text for char in _plain(raw))
-
-    def finish(self) -> str:
-        return self._lone_greek
 
     def _read(self, char: str) -> str:
         if char == GAP:

@@ -2,6 +2,9 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
+
+import regex
 
 from tutti_talker.text.maths import FRACTIONS, SUPERSCRIPTS, split_at_signs
 
@@ -9,10 +12,12 @@ from tutti_talker.text.maths import FRACTIONS, SUPERSCRIPTS, split_at_signs
 BREAK = "\n"
 # Marks where something silent was removed. Letters on both sides join into one word, but digits do not.
 GAP = "\u200b"
+# A dash between two words: a pause, unless a language reads it as a range.
+DASH = "–"
 
 _MAX_WORD_LENGTH = 200
-# espeak-ng silently drops the end of a very long word.
-_SPOKEN_WORD = re.compile(r"\S{1,40}")
+# espeak-ng silently drops the end of a very long word. Chinese is split between two Han characters.
+_SPOKEN_WORD = regex.compile(r"\S{1,40}(?!\S)|\S{0,39}\p{Han}(?=\p{Han}{2})|\S{1,40}")
 _LINE_MARK = re.compile(r"[-+*>#=_|:–—]+|(?:```|~~~)[`~]*[\w+#.-]*|\[[xX]?\]?")
 _NUMBER = re.compile(
     rf"[-−(*`]*(?:[$€£]?[\d{FRACTIONS}][\d.,{FRACTIONS}]*[a-z]?|[b-z])(?:\^\w+)?[%)*`{SUPERSCRIPTS}]*[.,;:?!]?"
@@ -31,7 +36,8 @@ _REWRITES = [
         (r"[*`\"]|(?<!\w)['‘’]|['‘’](?!\w)", ""),
         (r"(?<![A-G])#(?!\d)|\$(?!\.?\d)(?<!\d\$)", " "),
         (r"[_~^\\\[\]{}()<>·]", " "),
-        (r"\.{2,}|-{2,}|[—|]|^[-–]$", ", "),
+        (r"\.{2,}|-{2,}|[—|]", ", "),
+        (r"^-$", DASH),
         (r" +(?=[.,;:!?]+(?: |$))", ""),
     )
 ]
@@ -40,7 +46,9 @@ _REWRITES = [
 class WordNormalizer:
     """Reads a character at a time, so the result does not depend on how the text was split."""
 
-    def __init__(self) -> None:
+    def __init__(self, spellings: Sequence[tuple[str, str]] = ()) -> None:
+        """`spellings` are patterns and their replacements, which come before markdown is removed."""
+        self._spellings = spellings
         self._written = ""
         self._previous = ""
         self._operator = ""
@@ -79,7 +87,12 @@ class WordNormalizer:
             return before
         before += self._say_operator(written)
         self._previous, self._line_has_words = written, True
-        return before + _spoken(written)
+        return before + _spoken(self._respelled(written))
+
+    def _respelled(self, written: str) -> str:
+        for pattern, replacement in () if written.isalpha() else self._spellings:
+            written = regex.sub(pattern, replacement, written)
+        return written
 
     def _say_operator(self, following: str) -> list[str]:
         operator, self._operator = self._operator, ""
