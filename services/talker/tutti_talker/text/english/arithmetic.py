@@ -19,6 +19,7 @@ from tutti_talker.text.english.numbers import (
     cardinal,
     ordinal,
     range_link,
+    sentence,
     value,
 )
 from tutti_talker.text.maths import CLOSE, FRACTIONS, OPEN
@@ -38,7 +39,7 @@ _DENOMINATORS = {*range(2, 13), 16, 32, 64}
 _PAIRS = ("24/7", "9/11", "50/50", "20/20", "60/40", "70/30", "80/20")
 _MEASURED = regex.compile(
     rf" (?:{any_of(sorted(units.NAMES - {'in', 'A'}))}|cup|teaspoon|tablespoon|pound|ounce|inch|mile|hour|"
-    r"gallon|liter|litre|stick|pint|quart|acre|second)\b"
+    r"gallon|liter|litre|stick|pint|quart|acre|second|in(?=\.))\b"
 )
 _RATING = regex.compile(r"(?i)\b(?:rat(?:ed?|ing)|scored?|stars?|g[ia]ves? it|got|solid|page|step)\b")
 _CONTEST = regex.compile(
@@ -63,7 +64,7 @@ def _fraction(match: Match) -> str:
     if f"{top}/{bottom}" in _PAIRS and not _is_sum(match):
         return f"{lead}{top} {bottom}"
     measured = _MEASURED.match(after(match))
-    is_rating = _RATING.search(match.string) or (not whole and (bottom in ("10", "100") or "." in top))
+    is_rating = _RATING.search(sentence(match)) or (not whole and (bottom in ("10", "100") or "." in top))
     if (
         is_rating
         and value(top) <= value(bottom)
@@ -80,8 +81,10 @@ def _fraction(match: Match) -> str:
     said = f"{count} {part}{'s' * (top != '1')}"
     if regex.search(r"(?i)\ban? $", before(match)):
         return said.removeprefix("one ").removesuffix("s")
+    if part == "half" and regex.match(r" (?:an?|of|the)\b", after(match)):
+        return part
     if measured:
-        article = "an" if regex.match(r" (?:inch|ounce|oz|hour|hr|h|acre)\b", measured[0]) else "a"
+        article = "an" if regex.match(r" (?:inch|in|ounce|oz|hour|hr|h|acre)\b", measured[0]) else "a"
         return f"half {article}" if part == "half" else f"{said} of {article}"
     return said
 
@@ -92,9 +95,9 @@ def _dashed(match: Match) -> str | None:
     rises, counts = value(low) < value(high), regex.match(PLURAL_NEXT, after(match))
     if _is_sum(match) and not counts:
         link = "minus"
-    elif not suffix and not counts and (low == high or (_CONTEST.search(match.string) and len(high) < 4)):
+    elif not suffix and not counts and (low == high or (_CONTEST.search(sentence(match)) and len(high) < 4)):
         link = "" if low == high else "to"
-    elif rises or counts or suffix:
+    elif rises or counts or suffix or match["dash"] == "–":
         link = range_link(match)
     else:
         link = "minus" if "−" in match["dash"] else "," if len(match["dash"]) > 1 else ""
@@ -102,7 +105,7 @@ def _dashed(match: Match) -> str | None:
 
 
 def _times(match: Match) -> str:
-    is_sum = regex.search(r"=|\b(?:equals|is \d|[Ww]hat)|^\W*\d+ ?x ?\d+ is", match.string)
+    is_sum = regex.search(r"=|\b(?:equals|is \d|[Ww]hat)|^\W*\d+ ?x ?\d+ is", sentence(match))
     return " times " if is_sum else " by "
 
 
@@ -137,12 +140,15 @@ RULES = [
 ]
 
 LAST_RULES = [
+    Rule(r"(?<=\d) / (?=\d)", " divided by "),
     Rule(r"(?<![\d)a-z] ?(?<!\w\w ))≈ ?(?=[-−.]?\w)|(?<=[a-z]{2},? )≈ ?", "about "),
     Rule(r"(?<![\w%.])[-−](?=\.?\d)", "minus "),
     Rule(r"(?<![\w.])\.(?=\d)", "0."),
     Rule(r"(?<=[\d%]|illion|thousand)/(?=[a-z]{2})([a-z]+)", lambda m: units.per(m[1])),
     Rule(f"(?<!\\S){any_of(_SIGNS)}(?!\\S)", lambda m: _SIGNS[m[0]]),
     # These need no rewriting, but no phrase may end inside them.
-    Rule(r"\d\S*(?: [a-z]+)? (?:to|(?<=between \S+ (?:\w+ )?)and|by|in|foot|out of) \S*\d", r"\g<0>"),
+    Rule(
+        r"\d\S*(?: [a-z]+)? (?:to|(?<=between \S+ (?:\w+ )?)and|by|in|foot|out of) (?:minus )?\S*\d", r"\g<0>"
+    ),
     Rule(r"\d (?:thousand|[mb]illion|trillion)\b", r"\g<0>"),
 ]

@@ -96,6 +96,7 @@ RULES = [
     Rule(rf"{START}(?<!{OPERATOR_BEFORE}|\p{{Sc}})911{END}(?!{MEASURE_NEXT}|{OPERATOR_NEXT})", _read_groups),
     # A quantity of this size would have commas, or be round.
     Rule(rf"{START}(?<!{OPERATOR_BEFORE}|\p{{Sc}})\d{{10,20}}(?<!000){END}{_NO_QUANTITY}", _read_groups),
+    Rule(r"(?<=\b(?!FY)[A-Z]{2})[1-9]\d{3}\b", lambda m: f" {in_pairs(m[0])}"),
     Rule(r"(?<=\b[A-Z]{1,4}-?)\d{5,20}\b", lambda m: f" {digits(m[0])}"),
     Rule(r"#(?=\d{1,4}\b)(?<!(?i:number) #)", "number "),
     Rule(r"#(?=[a-z]{3,5} )(?<=(?:^| )#)|(?<=(?i:number) )#", ""),

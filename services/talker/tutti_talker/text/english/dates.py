@@ -19,6 +19,7 @@ from tutti_talker.text.english.numbers import (
     in_pairs,
     ordinal,
     range_link,
+    sentence,
     two_digits,
 )
 from tutti_talker.text.normalizer import JOIN, Match, Rule, any_of, table
@@ -48,7 +49,8 @@ _CLOCK = r"(?:2[0-4]|[01]?\d)"
 _ERA = r" ?(?:BCE?|AD|CE|B\.C|A\.D)\b"
 _YEAR_CUE = regex.compile(
     rf"\b(?:(?i:in|since|until|till|before|after|during|year|circa|from|by|between|early|late|mid|born|died|"
-    rf"established|founded|spring|summer|fall|autumn|winter)[- ]|AD |(?:\p{{Lu}}\w+|class|summer|end) of |"
+    rf"established|founded|spring|summer|fall|autumn|winter)[- ]|AD |back to |dates to |"
+    rf"(?:\p{{Lu}}\w+|class|summer|end) of |"
     rf"{_YEAR},? (?:and |or |to )?)$"
 )
 _DECADE_CUE = regex.compile(
@@ -99,7 +101,7 @@ def _numeric(match: Match) -> str | None:
 
 def _time(match: Match) -> str | None:
     hour, minute, second, half = int(match["hour"]), match["minute"] or "00", match["second"], match["half"]
-    if regex.search(r"(?i)ratio|scale|odds|dilut", match.string) and not half:
+    if regex.search(r"(?i)ratio|scale|odds|dilut", sentence(match)) and not half:
         return None
     if second and not half and not regex.search(r"(?i)\b(?:at|is|until|by) $|, $", before(match)):
         parts = zip((hour, int(minute), int(second)), ("hour", "minute", "second"), strict=True)
@@ -143,6 +145,8 @@ def _lone_year(match: Match) -> str | None:
         is_year = True
     elif _QUANTITY_CUE.search(earlier):
         is_year = False
+    elif earlier.lower().endswith("around "):
+        is_year = not counts
     elif _YEAR_CUE.search(earlier):
         is_year = not (counts and is_round)
     elif regex.search(r"(?i)\b(?:the|a|its|his|her|their) $", earlier):
@@ -153,7 +157,7 @@ def _lone_year(match: Match) -> str | None:
         )
     else:
         is_year = not (counts or is_round) and bool(
-            regex.search(r"(?:^|\b\p{Lu}\w+ (?:, )?|\b(?:of|around) )$", earlier)
+            regex.search(r"(?:^|\b\p{Lu}\w+ (?:, )?|\bof )$", earlier)
         )
         is_year &= number > 1030
     return _year(match[0]) if is_year else None

@@ -1,5 +1,7 @@
 """The ways to say a number, and the patterns that the rules share."""
 
+import regex
+
 from tutti_talker.text.normalizer import Match, any_of
 
 NUMBER = r"(?:\d+(?:,\d{3}|,\d\d(?=,\d\d))*(?:\.\d+)?|\.\d+)"
@@ -20,8 +22,8 @@ FUNCTION_WORD = any_of(
 )
 _MEASURE = any_of(
     "step time year month week day hour minute second mile meter metre kilometer kilometre foot inch yard "
-    "acre gram kilogram pound ton liter litre calorie watt volt degree dollar euro word page line row token item "
-    "unit point pixel byte bit character sample iteration epoch piece vote employee"
+    "acre gram kilogram pound ton liter litre calorie watt volt degree dollar euro word page line row token "
+    "item unit point pixel byte bit character sample iteration epoch piece vote employee"
 )
 # After a number, these make it a quantity: surely, and probably.
 MEASURE_NEXT = rf"(?:[- ](?:{_MEASURE}s?|feet|inches|square|percent|million|billion)\b|%)"
@@ -76,6 +78,11 @@ def value(number: str) -> float:
 def before(match: Match) -> str:
     """The text before the match, with single plain spaces."""
     return " ".join(f"{match.string[: match.start()]}|".split())[:-1]
+
+
+def sentence(match: Match) -> str:
+    """As much of the match's sentence as is known."""
+    return regex.split(r"[.!?] (?=\p{Lu})", before(match))[-1] + match[0] + after(match)
 
 
 def range_link(match: Match) -> str:
