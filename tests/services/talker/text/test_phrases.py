@@ -69,7 +69,7 @@ def test_ordinary_words_and_finished_numbers_are_not_held_back(text):
     ],
 )
 def test_no_phrase_ends_inside_a_reading(written):
-    said = " ".join(cut(written)).rstrip(".")
+    said = " ".join(cut(written)).rstrip(".,")
     for lead in itertools.product(["so ", "Oh ", "the "], range(12)):
         phrases = cut(f"{lead[0] * lead[1]}{written} and more")
         assert any(said.removeprefix("a ").removeprefix("the ") in phrase for phrase in phrases), phrases

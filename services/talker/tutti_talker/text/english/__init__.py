@@ -17,7 +17,7 @@ _SIGNS = regex.compile(r"[\p{N}\p{Sc}°≈<>^⟮⟯μ]|^w/")
 _LEADS = {*dates.NAMES, *roman.LEADS, *money.CODES}
 # Words after a number that may be followed by more of the same thing.
 _LINKS = {*money.SCALES, *units.NAMES, *"–−×x/°μI", "to", "of", "and", "AM", "PM", "am", "pm"}
-_LINKS |= {"sq", "square", "fl", "foot", "degrees"}
+_LINKS |= {"sq", "square", "fl", "foot", "degrees", "out"}
 _DOTTED = {*abbreviations.DOTTED, *units.DOTTED, *(f"{name}." for name in dates.SHORT_NAMES), "Rs."}
 
 

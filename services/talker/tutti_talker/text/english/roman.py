@@ -24,7 +24,7 @@ _LABELS = (
 _RANK = r"\b(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Kaiser|Pharaoh|Sultan|Prince|Duke)"
 _LABEL = rf"\b(?i:{any_of(_LABELS)}s?)"
 
-LEADS = frozenset(f"{_RULERS} {_LABELS}".split())
+LEADS = frozenset(f"{_RULERS} {_LABELS} World".split())
 BEGINS = regex.compile(r"(?:WW\w+|[IVXLCDM]{2,}|[VX]|[ivx]{2,})\b|I[.,:;!?]$|I['’]s")
 
 
@@ -77,7 +77,8 @@ RULES = [
     Rule(r"\bWW(II?I?|[123])\b", lambda m: f"World War {cardinal(int(m[1]) if m[1] < 'I' else len(m[1]))}"),
     Rule(rf"\b(?P<name>{any_of(_RULERS)}|(?<={_RANK} )\p{{Lu}}\w+) (?P<numeral>{_SMALL})(?!-)", _ruler),
     Rule(
-        rf"(?P<lead>(?P<name>{_LABEL}) )(?P<numeral>{_NUMERAL})|(?P<lead>)(?=[IVXL])(?<=(?P<name>{_LABEL}) )"
+        rf"(?P<lead>(?:World )?(?P<name>{_LABEL}) )(?P<numeral>{_NUMERAL})"
+        rf"|(?P<lead>)(?=[IVXL])(?<=(?P<name>{_LABEL}) )"
         rf"(?P<numeral>{_NUMERAL})",
         _labelled,
     ),
