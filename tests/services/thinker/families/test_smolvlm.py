@@ -12,6 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from num2words import num2words
 from PIL import Image
+from transformers.models.smolvlm.video_processing_smolvlm import SmolVLMVideoProcessor
+from transformers.video_utils import VideoMetadata
 
 from tests.support import pictures
 from tests.support.engines import LocalThinker, assert_same, prompt_processor
@@ -115,6 +117,16 @@ async def test_high_detail_takes_transformers_frames_with_their_timestamps(secon
     assert [notice.code for notice in result.notices] == ["media_reduced"] * (seconds > 64)
 
 
+@pytest.mark.parametrize(("fps", "most"), [(0.5, None), (2, None), (2, 3), (0.1, None)])
+def test_a_given_rate_takes_transformers_frames(fps, most):
+    options = MediaOptions(fps=fps, max_frames=most)
+    plan, _ = thinker_of().family.vision.plan_video(probe_video(clip(10)), options, None)
+    expected = SmolVLMVideoProcessor.sample_frames(
+        None, VideoMetadata(40, fps=4, duration=10), most or 64, fps
+    )
+    assert list(plan.frame_numbers) == expected.tolist()
+
+
 def test_the_number_of_frames_is_written_as_transformers_writes_it():
     info = dataclasses.replace(probe_video(clip(2)), frames=4000, duration=1000)
     for count in (*range(1, 123), 300, 999):
@@ -133,7 +145,7 @@ def test_frames_of_a_varying_rate_are_chosen_by_time():
     ("options", "tiles"),
     [
         ({}, 1),
-        ({"detail": "DETAIL_LOW"}, 1),
+        ({"detail": "DETAIL_LOW", "max_pixels": 512**2}, 1),
         ({"detail": HIGH}, 13),
         ({"detail": HIGH, "max_pixels": 4 * TILE**2}, 5),
         ({"max_pixels": 6 * TILE**2}, 7),

@@ -112,7 +112,8 @@ def plan_picture(
             "Let min_pixels and max_pixels include one.",
             param="min_pixels",
         )
-    if options.HasField("max_pixels"):
+    # The gateway adds a max_pixels to `detail: low`, which must not raise the tiles.
+    if options.HasField("max_pixels") and options.detail != DETAIL_LOW:
         return choices[most], ""
     chosen = max(fewest, min(most, spec.level(options).tiles - 1))
     wanted = choices[chosen]
@@ -128,16 +129,15 @@ def plan_video(
     """Each frame is one tile."""
     _pixel_bounds(options, spec.side**2)
     wanted, count = _frame_count(info, spec, options)
-    remedy = "For more, set detail to high, or set fps or max_frames."
+    remedy = "For more, set max_frames" + ("." if options.detail == DETAIL_HIGH else ", or detail to high.")
     if max_tokens is not None and not sets_frames(options):
         fitting = max(1, options.min_frames, max_tokens // (spec.tokens + _TEXT_TOKENS_PER_TILE))
         if fitting < count:
             count, remedy = fitting, "No more fit the context."
-    numbers, seconds = _sampled(info, count, spec.published.fps)
+    numbers, seconds = _sampled(info, count, _skipped_seconds(info, count, spec.published, options))
     plan = spec.plan((spec.side, spec.side), _video_texts(info.duration, seconds), numbers)
     if count >= wanted:
         return plan, ""
-    remedy = remedy.replace("detail to high, or set ", "") if options.detail == DETAIL_HIGH else remedy
     return plan, f"The video of {info.duration:.0f} s was reduced from {wanted} to {count} frames. {remedy}"
 
 
@@ -172,21 +172,26 @@ def _picture_texts(rows: int, columns: int) -> list[str]:
 
 
 def _frame_count(info: VideoInfo, spec: TileSpec, options: MediaOptions) -> tuple[int, int]:
-    """The frames at the wanted rate, and as many of them as the default limit allows."""
+    """The frames that the request asks for, and as many of them as the default limit allows."""
     level = spec.level(options)
     # No level takes more frames of a short clip than the checkpoint's own rate gives.
-    least = max(1, min(level.min_frames, round(info.duration * spec.published.fps)))
-    limit = MAX_FRAMES if options.HasField("fps") else level.max_frames
-    low, high = bounds(options, "frames", (1 if options.HasField("fps") else least, limit), MAX_FRAMES)
-    if exact := exact_frames(options):
-        return (min(exact, info.frames),) * 2
-    wanted = min(max(round(info.duration * frame_rate(options, level.fps)), low, 1), info.frames)
-    return min(wanted, high) if options.HasField("max_frames") else wanted, min(wanted, high)
+    least = min(level.min_frames, round(info.duration * spec.published.fps))
+    defaults = (1, MAX_FRAMES) if options.HasField("fps") else (least, level.max_frames)
+    low, high = bounds(options, "frames", defaults, MAX_FRAMES)
+    exact = exact_frames(options)
+    wanted = min(exact or max(round(info.duration * frame_rate(options, level.fps)), low, 1), info.frames)
+    count = wanted if exact else min(wanted, high)
+    return count if options.HasField("max_frames") else wanted, count
 
 
-def _sampled(info: VideoInfo, count: int, published_fps: float) -> tuple[list[int], list[float]]:
+def _skipped_seconds(info: VideoInfo, count: int, published: _Level, options: MediaOptions) -> int:
+    """transformers' rule, which compares the duration with its limit on frames times its rate."""
+    limit = (options.max_frames or published.max_frames) * options.fps or count * published.fps
+    return _SKIPPED_SECONDS if info.duration - 2 * _SKIPPED_SECONDS > limit else 0
+
+
+def _sampled(info: VideoInfo, count: int, skipped: int) -> tuple[list[int], list[float]]:
     """The numbers and times of evenly spread frames. At a constant rate, they are transformers' choice."""
-    skipped = _SKIPPED_SECONDS * (info.duration - 2 * _SKIPPED_SECONDS > count / published_fps)
     if info.times is not None:
         moments = np.linspace(skipped, info.duration - skipped, count)
         return (info.times.searchsorted(moments + 1e-9, "right") - 1).tolist(), moments.tolist()
