@@ -64,7 +64,7 @@ def test_a_later_turn_sees_the_picture_from_the_prefix_cache(client):
         client, "What color is it?", history=[system, asked, answered], extra_body={"include_timings": True}
     )
     assert "red" in second.choices[0].message.content.lower()
-    assert second.timings["stages"]["thinker"]["cached_tokens"] > first.usage.prompt_tokens - 32
+    assert second.timings["stages"][0]["cached_tokens"] > first.usage.prompt_tokens - 32
 
 
 def test_a_video_is_seen_and_its_sound_track_is_heard(client):
