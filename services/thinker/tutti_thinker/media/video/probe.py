@@ -78,7 +78,7 @@ class VideoInfo:
     @property
     def nbytes(self) -> int:
         tables = [self.times, *(vars(self.packets).values() if self.packets else ())]
-        return sum(table.nbytes for table in tables if table is not None)
+        return sum(table.nbytes for table in tables if isinstance(table, np.ndarray))
 
 
 def probe_video(data: bytes) -> VideoInfo:
