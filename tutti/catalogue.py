@@ -30,6 +30,8 @@ class Model:
     draws: bool = False
     # Whether int8 was measured to lose little quality, so that `--quantization auto` may choose it.
     suits_int8: bool = False
+    # The model that answers for it about pictures and video, unless `--vision-model` says otherwise.
+    vision_model: str = ""
 
     @classmethod
     def of_family(cls, checkpoint: str, model_type: str) -> "Model":
@@ -41,9 +43,18 @@ class Model:
         return self.model_type in _tts_types()
 
     @property
+    def is_asr(self) -> bool:
+        """Whether this is a speech recognition model: it runs in a thinker stage, which only transcribes."""
+        return self.model_type in plugins.names("families.asr")
+
+    @property
+    def chats(self) -> bool:
+        return not (self.draws or self.is_tts or self.is_asr)
+
+    @property
     def needs_tts(self) -> bool:
         """Whether `--tts-model` speaks for it."""
-        return not (self.draws or (self.has_talker and self.model_type in plugins.names("families.talker")))
+        return self.chats and not (self.has_talker and self.model_type in plugins.names("families.talker"))
 
     def files(self) -> ModelFiles:
         found = _match_weight_file(self.checkpoint)
@@ -54,7 +65,7 @@ class Model:
         if self.draws:
             has_own = self.model_type in plugins.names("families.diffusion")
             return {"diffusion": self.model_type if has_own else _FALLBACK_PIPELINE}
-        if text_only:
+        if self.is_asr or (text_only and not self.is_tts):
             return {"thinker": self.model_type}
         speech = DEFAULT_TTS_MODEL if self.needs_tts else self.model_type
         chain = {"thinker": self.model_type, "talker": speech, "code2wav": speech}
@@ -110,7 +121,7 @@ def resolve(name: str) -> Model:
     config = files.read_json("config.json")
     model_type = config.get("model_type")
     supported = plugins.names("families.thinker")
-    if model_type not in (*supported, *_tts_types()):
+    if model_type not in (*supported, *plugins.names("families.asr"), *_tts_types()):
         raise SetupError(
             f"The model {name} has the model_type {quoted(model_type)}, which Tutti does not serve. "
             f"Choose a model of one of these types: {', '.join(supported)}."
@@ -141,6 +152,12 @@ def resolve_tts(name: str) -> Model:
 def roles(model: Model, served: ModelSettings) -> list[str]:
     """The stages that serve `model` with these settings, in pipeline order."""
     return list(model.families(served.text_only or (model.needs_tts and served.tts_model == NO_MODEL)))
+
+
+def vision_model(model: Model, served: ModelSettings) -> str:
+    """The model that answers about pictures and video if `model` cannot, or ""."""
+    name = model.vision_model if served.vision_model is None else served.vision_model
+    return name if model.chats and name != NO_MODEL else ""
 
 
 def for_stage(role: str, model: Model, served: ModelSettings) -> Model:

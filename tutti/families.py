@@ -34,6 +34,7 @@ class Preset:
     sampling: Sampling = field(default_factory=Sampling)
     has_talker: bool = True
     suits_int8: bool = False
+    vision_model: str = ""
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,11 @@ class Registry:
         return "\n".join([message, *self.errors.values()])
 
 
+def stage_names() -> list[str]:
+    """What `tutti stage` runs: each role, and "vision", which is a thinker for a vision model."""
+    return [*plugins.names("stages"), "vision"]
+
+
 @functools.cache
 def installed() -> Registry:
     registry = Registry()
@@ -133,6 +139,6 @@ def _clashes(model_type: str, spec: FamilySpec, registry: Registry) -> Iterator[
 
 @functools.cache
 def _reserved_names() -> set[str]:
-    roles, per_stage = plugins.names("stages"), declared_flags(ComputeSettings)
+    roles, per_stage = stage_names(), declared_flags(ComputeSettings)
     names = {flag.name for kind in (StageSettings, GatewaySettings) for flag in declared_flags(kind)}
     return names | {f"{role}_{x.name}" for role in roles for x in per_stage} | set(_OTHER_ARGUMENTS)

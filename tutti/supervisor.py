@@ -10,26 +10,23 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import httpx
 
-from tutti import catalogue, lifeline, rpc, stage_tls
+from tutti import lifeline, rpc, stage_tls
 from tutti.errors import SetupError
 from tutti.flags import to_flags, variable
 from tutti.settings import (
     DEFAULT_HOST,
-    DEFAULT_MEMORY_SHARE,
-    NO_MODEL,
     ComputeSettings,
     DoorSettings,
     GatewaySettings,
     ModelSettings,
     ProcessSettings,
-    StageSettings,
-    listed,
 )
+from tutti.stage_plan import plan_stages
 
 logger = logging.getLogger(__name__)
 
@@ -111,13 +108,14 @@ class _Child:
 class Supervisor:
     """Entering starts every process and waits until the gateway is healthy. Leaving stops them.
 
-    In between, a process that dies or freezes is restarted. `door` holds the gateway's ports and limits.
-    Without it, the gateway takes free ports on loopback.
+    In between, a process that dies or freezes is restarted. `served` is one model, or several with the
+    default first. `door` holds the gateway's ports and limits. Without it, the gateway takes free ports on
+    loopback.
     """
 
     def __init__(
         self,
-        served: ModelSettings,
+        served: ModelSettings | Sequence[ModelSettings],
         door: DoorSettings | None = None,
         compute: ComputeSettings | None = None,
         overrides: Mapping[str, Mapping[str, Any]] | None = None,
@@ -133,7 +131,10 @@ class Supervisor:
         self.door = door
         common = {field.name: getattr(door, field.name) for field in dataclasses.fields(ProcessSettings)}
         planned = plan_stages(served, compute or ComputeSettings(), overrides or {})
-        self._stages = {role: dataclasses.replace(stage, **common) for role, stage in planned.items()}
+        self._stages = {name: dataclasses.replace(stage, **common) for name, stage in planned.items()}
+        models = [served] if isinstance(served, ModelSettings) else served
+        # Otherwise the gateway would be healthy, with the wrong default, once any of them had loaded.
+        self._required_models = tuple(model.names[0] for model in models) if len(models) > 1 else ()
         self._children: list[_Child] = []
         self._stopping = threading.Event()
         self._monitor = threading.Thread(target=self._keep_running, name="supervisor", daemon=True)
@@ -180,9 +181,11 @@ class Supervisor:
         fields = dataclasses.asdict(self.door)
         # Other users of the machine can read a command line, so the key goes in a variable.
         secrets = {variable("api_key"): key} if (key := fields.pop("api_key")) else {}
-        for role, stage in self._stages.items():
-            self._children.append(_Child(role, ["stage", role, *to_flags(stage)], {}))
-            fields[role] = (f"{stage.host}:{stage.port}",)
+        fields["required_models"] = self._required_models
+        for name, stage in self._stages.items():
+            role = name.split()[0]
+            self._children.append(_Child(name, ["stage", role, *to_flags(stage)], {}))
+            fields[role] = (*fields.get(role, ()), f"{stage.host}:{stage.port}")
         self._children.append(_Child("gateway", ["gateway", *to_flags(GatewaySettings(**fields))], secrets))
 
     def _wait_until_healthy(self) -> None:
@@ -196,40 +199,6 @@ class Supervisor:
                 with contextlib.suppress(httpx.TransportError):
                     if client.get(f"{self.url}/health").is_success:
                         return
-
-
-def plan_stages(
-    served: ModelSettings, compute: ComputeSettings, overrides: Mapping[str, Mapping[str, Any]]
-) -> dict[str, StageSettings]:
-    """Each stage's settings: a port on loopback, and a part of the memory of any card that it shares."""
-    model = catalogue.resolve(served.model)
-    families = catalogue.roles(model, served)
-    common = StageSettings(**dataclasses.asdict(served), **dataclasses.asdict(compute))
-    # Only the thinker can be split. Its first card also holds its encoders, so other stages take the last.
-    single = dataclasses.replace(common, device=common.device.rpartition(",")[2].strip())
-    stages = {
-        role: dataclasses.replace(common if role == "thinker" else single, **overrides.get(role, {}))
-        for role in families
-    }
-    if "thinker" in families and served.image_model != NO_MODEL and not served.text_only:
-        stages["diffusion"] = dataclasses.replace(single, background=True, **overrides.get("diffusion", {}))
-    weights = model.memory_weights(served.text_only)
-    share = compute.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
-    with contextlib.ExitStack() as probes:  # Held together, so that no two stages get the same port.
-        for role, stage in stages.items():
-            probe = probes.enter_context(rpc.listen(stage.host, 0))
-            changes: dict[str, Any] = {"port": probe.getsockname()[1]}
-            if role in weights and "gpu_memory_utilization" not in overrides.get(role, {}):
-                sharing = sum(weights[other] for other in weights if _cards(stages[other]) & _cards(stage))
-                changes["gpu_memory_utilization"] = round(share * weights[role] / sharing, 4)
-            stages[role] = dataclasses.replace(stage, **changes)
-    return stages
-
-
-def _cards(stage: StageSettings) -> set[str]:
-    """The stage's cards by index, so that "auto", "cuda" and "cuda:0" are the same card."""
-    indices = (device.rpartition(":")[2] for device in listed(stage.device))
-    return {index if index.isdecimal() or index == "cpu" else "0" for index in indices}
 
 
 def _loopback_settings() -> DoorSettings:

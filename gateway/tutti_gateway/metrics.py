@@ -155,7 +155,7 @@ class _ModelCollector(Collector):
         )
         for model in (model for model in self._models.all if model.name):
             serving.add_metric([model.name], not model.problem())
-            for replica in (x for stage in model.stages.values() for x in stage.replicas if x.info.role):
+            for replica in (x for stage in model.stages.values() for x in stage.replicas if x.load):
                 replicas.add_metric([model.name, replica.address], 1)
         yield from (serving, replicas)
 

@@ -11,6 +11,7 @@ from tutti.cli.server import add_stage_arguments, stage_overrides
 from tutti.errors import SetupError
 from tutti.flags import add_flags, read_flags
 from tutti.settings import DEFAULT_MODEL, ComputeSettings, DoorSettings, ModelSettings
+from tutti.stage_plan import each_model
 from tutti.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -25,10 +26,13 @@ def _stop(*_: object) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [MODEL] [options]"
+    parser.usage = "%(prog)s [MODEL ...] [options]"
     parser.description = f"{parser.description} Each flag is also a variable: --port is TUTTI_PORT."
     parser.add_argument(
-        "named_model", nargs="?", metavar="MODEL", help=f"as --model (default: {DEFAULT_MODEL})"
+        "named_model",
+        nargs="*",
+        metavar="MODEL",
+        help=f"as --model (default: {DEFAULT_MODEL}). With several, the first is the default",
     )
     add_flags(parser.add_argument_group("model"), ModelSettings)
     add_flags(parser.add_argument_group("gateway"), DoorSettings)
@@ -38,11 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.named_model and args.model:
         raise SetupError("The model is named twice. Give MODEL or --model, not both.")
-    args.model = args.named_model or args.model
     door = DoorSettings(**read_flags(args, DoorSettings))
     logs.start("serve", door.log_format)
     supervisor = Supervisor(
-        ModelSettings(**read_flags(args, ModelSettings)),
+        each_model(ModelSettings(**read_flags(args, ModelSettings)), args.named_model),
         door,
         ComputeSettings(**read_flags(args, ComputeSettings)),
         stage_overrides(args),

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from tutti import plugins
+from tutti import families
 from tutti.flags import add_flags, add_option, read_flags
 from tutti.rest import Json, base_url, client_options
 from tutti.settings import ComputeSettings, DoorSettings
@@ -36,12 +36,12 @@ def add_server_arguments(parser: argparse.ArgumentParser, default: str = "") -> 
 def add_stage_arguments(parser: argparse.ArgumentParser) -> None:
     stages = parser.add_argument_group("stages", "Each also has a form for one stage, as --talker-device.")
     add_flags(stages, ComputeSettings)
-    for role in plugins.names("stages"):
+    for role in families.stage_names():
         add_flags(stages, ComputeSettings, f"{role}_")
 
 
 def stage_overrides(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
-    return {role: read_flags(args, ComputeSettings, f"{role}_") for role in plugins.names("stages")}
+    return {role: read_flags(args, ComputeSettings, f"{role}_") for role in families.stage_names()}
 
 
 def health(url: str) -> Json:
@@ -59,7 +59,8 @@ def health(url: str) -> Json:
 def serves(url: str, model: str | None) -> bool:
     """Whether Tutti at `url` serves `model`. A server that is still loading names no model, and counts."""
     state = health(url)
-    return bool(state) and (not model or state.get("model") in (None, model))
+    names = [name for other in state.get("models", ()) for name in (other["id"], *other["aliases"])]
+    return bool(state) and (not model or model in names or state.get("model") in (None, model))
 
 
 @contextlib.contextmanager

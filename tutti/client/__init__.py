@@ -6,10 +6,11 @@ reply.save("answer.wav")
 """
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tutti import families, plugins
+from tutti import families
 from tutti.client.asynchronous import AsyncClient
 from tutti.client.blocking import Client
 from tutti.client.requests import ChatOptions, Content, media, turn
@@ -17,6 +18,7 @@ from tutti.client.results import Picture, Reply, Transcript
 from tutti.errors import SetupError
 from tutti.flags import pop_keywords
 from tutti.settings import DEFAULT_MODEL, ComputeSettings, ModelSettings
+from tutti.stage_plan import each_model
 from tutti.supervisor import Supervisor
 
 __all__ = [
@@ -34,16 +36,16 @@ __all__ = [
 
 
 @contextlib.contextmanager
-def serve(model: str = DEFAULT_MODEL, **settings: Any) -> Iterator[Client]:
+def serve(model: str | Sequence[str] = DEFAULT_MODEL, **settings: Any) -> Iterator[Client]:
     """Runs a server for the length of the block, and gives a client that is connected to it.
 
-    `settings` are the model and stage flags of `tutti serve`, such as `talker_device="cuda:1"`.
+    `model` may be a list. `settings` are the model and stage flags of `tutti serve`, such as
+    `talker_device="cuda:1"`.
     """
-    served = ModelSettings(model=model, **pop_keywords(settings, ModelSettings))
+    models = [model] if isinstance(model, str | os.PathLike) else model
+    served = each_model(ModelSettings(**pop_keywords(settings, ModelSettings)), [*map(os.fspath, models)])
     compute = ComputeSettings(**pop_keywords(settings, ComputeSettings))
-    overrides = {
-        role: pop_keywords(settings, ComputeSettings, f"{role}_") for role in plugins.names("stages")
-    }
+    overrides = {role: pop_keywords(settings, ComputeSettings, f"{role}_") for role in families.stage_names()}
     if settings:
         message = f"There is no setting {', '.join(settings)}. `tutti serve --help` lists them."
         raise SetupError(families.installed().with_errors(message))

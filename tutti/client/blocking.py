@@ -27,7 +27,7 @@ class Client(Connection):
         self._stub = GatewayServiceStub(self._channel)
 
     def describe(self) -> GatewayServiceDescribeResponse:
-        """The model, and each stage's state, voices and limits."""
+        """The models, and each stage's state, voices and limits."""
         with self._errors():
             return self._stub.Describe(GatewayServiceDescribeRequest(), **self._call_options)
 

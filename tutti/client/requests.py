@@ -29,6 +29,7 @@ _MODALITIES = {"audio": MODALITY_AUDIO, "image": MODALITY_IMAGE, "video": MODALI
 
 
 class SpeakOptions(TypedDict, total=False):
+    model: str
     voice: str
     speed: float
     seed: int
@@ -56,6 +57,7 @@ class ChatOptions(SpeakOptions, total=False):
 
 
 class TranscribeOptions(TypedDict, total=False):
+    model: str
     language: str
     prompt: str
     temperature: float
@@ -66,6 +68,7 @@ class TranscribeOptions(TypedDict, total=False):
 
 
 class DrawOptions(TypedDict, total=False):
+    model: str
     negative_prompt: str
     width: int
     height: int
@@ -106,6 +109,7 @@ def chat_requests(turns: list[Message], options: ChatOptions) -> list[ChatReques
     speaks = given.get("speak", "voice" in given or "speed" in given)
     tools = map(json.dumps, given.get("tools", ()))
     start = ChatStart(
+        model=given.get("model"),
         prompt=Prompt(messages=turns, tools=tools, enable_thinking=given.get("enable_thinking")),
         modalities=[MODALITY_TEXT, MODALITY_AUDIO] if speaks else [MODALITY_TEXT],
         sampling=Sampling(**sampling),
@@ -118,7 +122,8 @@ def chat_requests(turns: list[Message], options: ChatOptions) -> list[ChatReques
 def speak_request(text: str, options: SpeakOptions) -> SpeakRequest:
     given = _known(options, SpeakOptions)
     sampling = Sampling(seed=given.pop("seed", None))
-    return SpeakRequest(text=text, speech=SpeechOptions(talker_sampling=sampling, **given))
+    model = given.pop("model", "")
+    return SpeakRequest(model=model, text=text, speech=SpeechOptions(talker_sampling=sampling, **given))
 
 
 def transcribe_requests(file: File, options: TranscribeOptions) -> list[TranscribeRequest]:
@@ -130,7 +135,8 @@ def transcribe_requests(file: File, options: TranscribeOptions) -> list[Transcri
 
 def draw_request(prompt: str, options: DrawOptions) -> GatewayServiceDrawRequest:
     given = _known(options, DrawOptions)
-    return GatewayServiceDrawRequest(format=given.pop("format", ""), start=DrawStart(prompt=prompt, **given))
+    model, kind = given.pop("model", ""), given.pop("format", "")
+    return GatewayServiceDrawRequest(model=model, format=kind, start=DrawStart(prompt=prompt, **given))
 
 
 def _known(options: Mapping[str, Any], kind: type) -> dict[str, Any]:

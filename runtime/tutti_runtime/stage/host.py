@@ -122,7 +122,8 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
         if self.role not in catalogue.roles(model, self.settings):
             raise SetupError(f"The model {title} has no {self.role} stage. Leave it out.")
         name = model.families()[self.role]
-        family = plugins.load(f"families.{self.role}", name, f"{self.role} family")
+        kind = "asr" if model.is_asr else self.role
+        family = plugins.load(f"families.{kind}", name, f"{kind} family")
         asked = self.settings
         # A user who names a dtype or an engine expects exactly that, so no automatic int8.
         all_auto = (asked.quantization, asked.dtype, asked.engine) == ("auto", "auto", "native")
@@ -136,6 +137,7 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
             dtype=backend.precision,
             version=__version__,
             tts_model=model.checkpoint if model.is_tts else "",
+            stands_alone=model.is_asr or (model.is_tts and catalogue.resolve(title).is_tts),
         )
         try:
             info.MergeFrom(self.load(family, model, backend))
@@ -171,6 +173,9 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
 
     def describe(self) -> DescribeResponse:
         response = DescribeResponse(info=self.info, load=meter.read(), draining=self.shutdown.begun.is_set())
+        if self.info.model == self.settings.model:  # And not the --image-model that stands beside it.
+            response.info.model, *aliases = dict.fromkeys(self.settings.names)
+            response.info.aliases.extend(aliases)
         load = response.load
         load.memory_used_bytes, load.memory_total_bytes = self._memory_use()
         if response.info.unloaded:

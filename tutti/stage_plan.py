@@ -1,0 +1,152 @@
+"""Which stage processes serve a list of models, and the settings of each."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tutti import catalogue, rpc
+from tutti.errors import SetupError, quoted
+from tutti.settings import (
+    DEFAULT_IMAGE_MODEL,
+    DEFAULT_MEMORY_SHARE,
+    DEFAULT_VISION_MODEL,
+    NO_MODEL,
+    ComputeSettings,
+    ModelSettings,
+    StageSettings,
+    listed,
+)
+
+Overrides = Mapping[str, Mapping[str, Any]]
+
+_VISION_PORT = 50065
+# The other settings are sized for the main model, or need its engine.
+_FOR_VISION_TOO = ("device", "dtype", "quantization", "enforce_eager", "threads")
+# A checkpoint that is not split into shards is about this large at most.
+_SHARD_BYTES = 4 << 30
+
+
+class _Stage(NamedTuple):
+    role: str
+    served: ModelSettings
+    # None for a stage that loads at first use, and takes the memory that the others leave free.
+    model: catalogue.Model | None
+
+
+def each_model(served: ModelSettings, models: Sequence[str]) -> list[ModelSettings]:
+    """The settings of each of `models`. Several get one argument of `--served-model-name` each."""
+    if len(models) <= 1:
+        return [replace(served, model=models[0]) if models else served]
+    names = served.served_model_name
+    if names and len(names) != len(models):
+        raise SetupError(
+            f"There are {len(models)} models, but --served-model-name has {len(names)} arguments. Give one "
+            "for each model, in the same order, with commas between the names of one model."
+        )
+    return [replace(served, model=x, served_model_name=names[at : at + 1]) for at, x in enumerate(models)]
+
+
+def vision_thinker(settings: StageSettings) -> StageSettings:
+    """`tutti stage vision` is a thinker that loads the vision model at first use."""
+    model, port = settings.vision_model or DEFAULT_VISION_MODEL, settings.port or _VISION_PORT
+    return replace(settings, model=model, port=port, background=True, served_model_name=(), vision_model=None)
+
+
+def plan_stages(
+    served: ModelSettings | Sequence[ModelSettings], compute: ComputeSettings, overrides: Overrides
+) -> dict[str, StageSettings]:
+    """Each stage's settings: a port on loopback, and a part of the memory of any card that it shares.
+
+    The first stage of a role has that role as its key, and a later one has "ROLE of MODEL".
+    """
+    stages: dict[str, _Stage] = {}
+    for stage in _stages([served] if isinstance(served, ModelSettings) else served):
+        stages[f"{stage.role} of {stage.served.names[0]}" if stage.role in stages else stage.role] = stage
+    planned = {key: _settings(stage, compute, overrides) for key, stage in stages.items()}
+    weights, share = _memory_weights(stages), compute.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
+    with contextlib.ExitStack() as probes:  # Held together, so that no two stages get the same port.
+        for key, settings in planned.items():
+            probe = probes.enter_context(rpc.listen(settings.host, 0))
+            changes: dict[str, Any] = {"port": probe.getsockname()[1]}
+            if key in weights and "gpu_memory_utilization" not in overrides.get(stages[key].role, {}):
+                sharing = sum(weights[x] for x in weights if _cards(planned[x]) & _cards(settings))
+                changes["gpu_memory_utilization"] = round(share * weights[key] / sharing, 4)
+            planned[key] = replace(settings, **changes)
+    return planned
+
+
+def _stages(all_served: Sequence[ModelSettings]) -> Iterator[_Stage]:
+    _check_names(all_served)
+    models = [(served, catalogue.resolve(served.model)) for served in all_served]
+    has_tts, vision_stages = False, {}
+    for served, model in models:
+        if vision := catalogue.vision_model(model, served):
+            if own := next((x.names[0] for x, other in models if vision in (x.model, other.checkpoint)), ""):
+                served = replace(served, vision_model=own)
+            else:
+                vision_stages[vision] = _Stage("vision", replace(served, vision_model=vision), None)
+        roles = catalogue.roles(model, served)
+        if model.needs_tts and "talker" in roles:
+            # The gateway lends the first model's voice to the others that have none of their own.
+            roles, has_tts = ["thinker"] if has_tts else roles, True
+        yield from (_Stage(role, served, model) for role in roles)
+    first = all_served[0]
+    is_usual = any(model.chats for _, model in models) and not any(model.draws for _, model in models)
+    wants_images = is_usual or first.image_model != DEFAULT_IMAGE_MODEL
+    host = next((served for served, model in models if not model.draws), None)
+    if host and wants_images and first.image_model != NO_MODEL and not first.text_only:
+        yield _Stage("diffusion", host, None)
+    yield from vision_stages.values()
+
+
+def _check_names(all_served: Sequence[ModelSettings]) -> None:
+    owners: dict[str, int] = {}
+    for index, served in enumerate(all_served):
+        for name in served.names:
+            if owners.setdefault(name, index) != index:
+                raise SetupError(
+                    f"Two models are named {quoted(name)}. Give each its own name with --served-model-name."
+                )
+            if "," in name and len(all_served) > 1:
+                raise SetupError(
+                    f"The name {quoted(name)} has a comma. Give another with --served-model-name."
+                )
+
+
+def _settings(stage: _Stage, compute: ComputeSettings, overrides: Overrides) -> StageSettings:
+    values = dataclasses.asdict(compute)
+    if stage.role == "vision":
+        values = {name: values[name] for name in _FOR_VISION_TOO}
+    if stage.role != "thinker":
+        # Only a thinker can be split. Its first card also holds its encoders, so other stages take the last.
+        values["device"] = compute.device.rpartition(",")[2].strip()
+    values |= overrides.get(stage.role, {})
+    return StageSettings(**dataclasses.asdict(stage.served), **values, background=stage.model is None)
+
+
+def _memory_weights(stages: Mapping[str, _Stage]) -> dict[str, float]:
+    """Models divide a card by the size of their weights, and a model's stages as its family says."""
+    loaded = {key: (stage, stage.model) for key, stage in stages.items() if stage.model}
+    has_several = len({stage.served.names for stage, _ in loaded.values()}) > 1
+    weights = {}
+    for key, (stage, model) in loaded.items():
+        parts = model.memory_weights(stage.served.text_only)
+        if stage.role in parts:
+            size = _weight_bytes(model) if has_several else 1
+            weights[key] = size * parts[stage.role] / sum(parts.values())
+    return weights
+
+
+def _weight_bytes(model: catalogue.Model) -> int:
+    if model.draws:
+        return _SHARD_BYTES
+    index = model.files().read_json("model.safetensors.index.json", optional=True)
+    return max(int(index.get("metadata", {}).get("total_size", 0)), _SHARD_BYTES)
+
+
+def _cards(stage: StageSettings) -> set[str]:
+    """The stage's cards by index, so that "auto", "cuda" and "cuda:0" are the same card."""
+    indices = (device.rpartition(":")[2] for device in listed(stage.device))
+    return {index if index.isdecimal() or index == "cpu" else "0" for index in indices}
