@@ -63,11 +63,13 @@ x-stage-settings: &stage-settings
   TUTTI_MAX_NUM_BATCHED_TOKENS:
   TUTTI_MEDIA_CACHE_BYTES:
   TUTTI_QUANTIZATION:
+  TUTTI_SERVED_MODEL_NAME:
   TUTTI_SPEAKER_MODEL:
   TUTTI_TEXT_ONLY:
   TUTTI_TTS_MODEL:
   TUTTI_VAE_USE_TILING:
   TUTTI_VISION_ENCODER:
+  TUTTI_VISION_MODEL:
   TUTTI_VOICE:
 
 services:
@@ -84,6 +86,7 @@ services:
       TUTTI_TALKER: ${TUTTI_TALKER-talker:50062}
       TUTTI_CODE2WAV: ${TUTTI_CODE2WAV-code2wav:50063}
       TUTTI_DIFFUSION: ${TUTTI_DIFFUSION-diffusion:50064}
+      TUTTI_VISION: ${TUTTI_VISION-vision:50065}
       TUTTI_ALLOW_PRIVATE_MEDIA_URLS:
       TUTTI_ALLOWED_MEDIA_DIR:
       TUTTI_ALLOWED_ORIGINS:
@@ -93,6 +96,7 @@ services:
       TUTTI_MAX_CONCURRENT_REQUESTS:
       TUTTI_MAX_QUEUE_SECONDS:
       TUTTI_MAX_QUEUED_REQUESTS:
+      TUTTI_REQUIRED_MODELS:
       TUTTI_SSL_CERTFILE:
       TUTTI_SSL_KEYFILE:
       TUTTI_VOICE_MAP:
@@ -163,6 +167,26 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, python, -m, tutti.probe, "127.0.0.1:50064"]
+
+  # A second thinker, for conversations with pictures or video. It downloads and loads its model at first use.
+  vision:
+    <<: *stage
+    image: tutti-vision:cpu
+    build: {<<: *build, dockerfile: services/thinker/Dockerfile}
+    command: [tutti, stage, vision]
+    environment:
+      <<: *stage-settings
+      TUTTI_MODEL: ${TUTTI_MODEL:-compact}
+      TUTTI_DEVICE: ${TUTTI_VISION_DEVICE:-cpu}
+      TUTTI_MAX_NUM_SEQS: ${TUTTI_VISION_MAX_NUM_SEQS:-}
+      TUTTI_THREADS: ${TUTTI_VISION_THREADS:-${TUTTI_THREADS:-}}
+      # These are sized for the main model.
+      TUTTI_GPU_MEMORY_UTILIZATION: ""
+      TUTTI_KV_CACHE_MEMORY_BYTES: ""
+      TUTTI_MAX_MODEL_LEN: ""
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -m, tutti.probe, "127.0.0.1:50065"]
 
   prometheus:
     <<: *service

@@ -49,9 +49,11 @@ def each_model(served: ModelSettings, models: Sequence[str]) -> list[ModelSettin
 
 
 def vision_thinker(settings: StageSettings) -> StageSettings:
-    """`tutti stage vision` is a thinker that loads the vision model at first use."""
+    """`tutti stage vision` is a thinker that is its own vision model, and loads it at first use."""
     model, port = settings.vision_model or DEFAULT_VISION_MODEL, settings.port or _VISION_PORT
-    return replace(settings, model=model, port=port, background=True, served_model_name=(), vision_model=None)
+    return replace(
+        settings, model=model, port=port, background=True, served_model_name=(), vision_model=model
+    )
 
 
 def plan_stages(

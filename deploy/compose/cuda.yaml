@@ -37,3 +37,9 @@ services:
     image: tutti-diffusion:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_DIFFUSION_DEVICE:-${TUTTI_DEVICE:-cuda}}
+
+  vision:
+    <<: *cuda
+    image: tutti-vision:cuda
+    environment:
+      TUTTI_DEVICE: ${TUTTI_VISION_DEVICE:-${TUTTI_DEVICE:-cuda}}

@@ -24,6 +24,16 @@ groups:
         annotations:
           summary: No {{ $labels.stage }} has served for 15 minutes. Its log says whether it is still downloading.
 
+      # With several models, a stage of another model hides the outage from the two rules above.
+      - alert: TuttiModelNotServing
+        expr: |
+          max by (model) (tutti_model_serving) == 0
+          unless on () sum by (stage) (tutti_stage_replicas{state="serving"}) == 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has not served for 15 minutes. /health says which stage it lacks."
+
       - alert: TuttiQueueGrowing
         expr: |
           sum by (stage) (avg_over_time(tutti_replica_requests_waiting[1m])) >= 2

@@ -12,7 +12,7 @@ scrape_configs:
 
   - job_name: stages
     dns_sd_configs:
-      - {names: [thinker, talker, code2wav, diffusion], type: A, port: 9400, refresh_interval: 5s}
+      - {names: [thinker, talker, code2wav, diffusion, vision], type: A, port: 9400, refresh_interval: 5s}
     # Adds the label `stage` to `up` and `process_*`. A stage's own label takes precedence.
     honor_labels: true
     relabel_configs:

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests.deploy import stand_in
-from tests.deploy.deployment import ROOT, SERVICES, STAGES, Deployment, read_compose
+from tests.deploy.deployment import ROOT, SERVICES, STAGE_SERVICES, Deployment, read_compose
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _STAND_IN = "localhost/stand-in"
@@ -63,7 +63,7 @@ class Store:
         hub = {key: value for key, value in os.environ.items() if key.startswith("HF_HUB_")}
         hub.pop("HF_HUB_CACHE", None)
         flags = [f"--env={key}={value}" for key, value in (hub | variables).items()]
-        if name in STAGES:
+        if name in STAGE_SERVICES:
             flags.append(f"--volume={self.models}:/models")
         return [*self._buildah, "run", *flags, container, "--", *config.get("Entrypoint", [])]
 
@@ -83,7 +83,7 @@ def check_contents(store):
         assert store.run(name, "id", "-u") != "0", f"The {name} runs as root."
         listing = "import importlib.metadata as m; print(*m.packages_distributions())"
         modules = store.run(name, "python", "-c", listing).split()
-        assert ("torch" in modules) == (name in STAGES), f"The {name} has {modules}."
+        assert ("torch" in modules) == (name in STAGE_SERVICES), f"The {name} has {modules}."
         assert ("piper" in modules) == (name == "talker"), f"The {name} has {modules}."
 
 
@@ -96,7 +96,7 @@ def check_answers(store):
     subprocess.run(["chown", "-R", store.run("thinker", "id", "-u"), store.models], check=True)
     with Deployment({"TUTTI_IMAGE_MODEL": "/models/tiny"}, launcher=store.launcher) as deployment:
         deployment.start(*SERVICES)
-        deployment.wait_until_healthy(*STAGES, "gateway")
+        deployment.wait_until_healthy(*STAGE_SERVICES, "gateway")
         deployment.ask_aloud(deployment.ask_aloud("Why is the sky blue?"))
         deployment.ask_by_command()
         deployment.draw()

@@ -18,7 +18,10 @@ from tests.support.waiting import wait_while_alive
 
 ROOT = Path(__file__).parents[2]
 STAGES = ("thinker", "talker", "code2wav", "diffusion")
-SERVICES = ("gateway", *STAGES)
+# Each has its own Dockerfile and dependency group. The service `vision` is built as the thinker is.
+IMAGES = ("gateway", *STAGES)
+STAGE_SERVICES = (*STAGES, "vision")
+SERVICES = ("gateway", *STAGE_SERVICES)
 
 _INNERMOST = re.compile(r"\$\{(\w+)(:?)-([^${}]*)\}")
 # The process's id keeps two test runs on one machine apart.

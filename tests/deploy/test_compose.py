@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from tests.deploy.deployment import ROOT, SERVICES, STAGES, Deployment, read_compose
+from tests.deploy.deployment import ROOT, SERVICES, STAGE_SERVICES, STAGES, Deployment, read_compose
 from tutti.families import installed
 from tutti.flags import variable
 from tutti.settings import GatewaySettings, StageSettings
@@ -18,9 +18,12 @@ def test_its_commands_and_variables_give_a_spoken_answer():
         (gateway,) = deployment.addresses["gateway"]
         deployment.wait_until(lambda: "listening" in deployment.processes[gateway].log)
         assert deployment.check_health("gateway", gateway).returncode == 1
-        deployment.start(*STAGES)
-        deployment.wait_until_healthy(*STAGES, "gateway")
+        deployment.start(*STAGE_SERVICES)
+        deployment.wait_until_healthy(*STAGE_SERVICES, "gateway")
         deployment.ask_aloud("Why is the sky blue?")
+        compact = deployment.http.get(f"{deployment.url}/v1/models/compact").json()
+        assert "video" in compact["inputs"]
+        assert deployment.http.get(f"{deployment.url}/v1/models/{compact['vision_model']}").json()["task"]
         port = read_compose({})["talker"]["environment"]["TUTTI_METRICS_PORT"]
         metrics = deployment.http.get(f"http://{deployment.addresses['talker'][0]}:{port}/metrics")
         assert 'tutti_replica_serving{stage="talker"} 1.0' in metrics.text
@@ -47,14 +50,14 @@ def test_a_stage_takes_its_own_variable_before_the_common_one():
 
 
 def test_every_setting_reaches_its_container_and_no_variable_is_misspelt():
-    # The ports inside are fixed, only diffusion loads late, and the images have no vLLM.
+    # The ports inside are fixed, only diffusion has a choice of loading late, and the images have no vLLM.
     left_out = {"port", "background", "engine", "engine_args", "tensor_parallel_size"}
     for name, service in read_compose({}).items():
         if name in SERVICES:
             fields = {
-                f.name for f in dataclasses.fields(StageSettings if name in STAGES else GatewaySettings)
+                f.name for f in dataclasses.fields(GatewaySettings if name == "gateway" else StageSettings)
             } - {"family_flags"}
-            fields |= {flag.name for flag in installed().flags() if name in STAGES}
+            fields |= {flag.name for flag in installed().flags() if name != "gateway"}
             passed = {key for key in service["environment"] if key.startswith("TUTTI_")}
             assert set(map(variable, fields - left_out)) <= passed <= set(map(variable, fields)), name
 

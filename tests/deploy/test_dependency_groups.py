@@ -7,7 +7,7 @@ from importlib.metadata import packages_distributions
 import grimp
 import pytest
 
-from tests.deploy.deployment import ROOT, SERVICES, STAGES
+from tests.deploy.deployment import IMAGES, ROOT, STAGES
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
@@ -37,12 +37,12 @@ def providers():
 
 
 def test_together_the_groups_are_the_dependencies():
-    groups = [*SERVICES, "voice-activity"]
+    groups = [*IMAGES, "voice-activity"]
     assert set().union(*map(requirements, groups)) == set(PROJECT["project"]["dependencies"])
     assert requirements("ascend") == set(PROJECT["project"]["optional-dependencies"]["ascend"])
 
 
-@pytest.mark.parametrize("service", SERVICES)
+@pytest.mark.parametrize("service", IMAGES)
 def test_a_group_has_every_dependency_that_its_service_imports(graph, providers, service):
     modules = graph.find_upstream_modules(f"tutti_{service}", as_package=True)
     if service in STAGES:  # Entry points load the back ends. They import diffusers only for its own modules.
@@ -54,4 +54,4 @@ def test_a_group_has_every_dependency_that_its_service_imports(graph, providers,
 
 def test_the_gateway_has_no_torch_and_only_the_talker_has_piper():
     assert not names(requirements("gateway")) & {"torch", "transformers", "diffusers", "accelerate"}
-    assert [service for service in SERVICES if "piper-tts" in names(requirements(service))] == ["talker"]
+    assert [service for service in IMAGES if "piper-tts" in names(requirements(service))] == ["talker"]

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.deploy.deployment import ROOT, SERVICES, STAGES, read_compose
+from tests.deploy.deployment import ROOT, SERVICES, STAGE_SERVICES, STAGES, read_compose
 from tutti import plugins
 
 pytestmark = pytest.mark.deploy
@@ -99,7 +99,7 @@ def test_no_two_stages_compute_on_one_ascend_chip(device):
 def test_in_kubernetes_the_gateway_finds_each_stage_on_its_device(overlay):
     objects = kustomize(KUBERNETES / overlay)
     addresses = pod_of(objects, "gateway")[2]
-    for name in STAGES:
+    for name in STAGE_SERVICES:
         pod, container, variables = pod_of(objects, name)
         service, port = objects["Service", name]["spec"], int(variables["TUTTI_PORT"])
         assert addresses[f"TUTTI_{name.upper()}"] == f"{name}:{port}"
@@ -125,7 +125,7 @@ def test_an_overlay_of_ones_own_adds_monitoring_and_a_shared_volume(tmp_path):
     assert {x["metadata"].get("namespace") for (kind, _), x in objects.items() if kind != "Namespace"} == {
         "tutti"
     }
-    for name in STAGES:
+    for name in STAGE_SERVICES:
         volumes = pod_of(objects, name)[0]["volumes"]
         assert volumes == [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}]
     for name in ("prometheus", "grafana"):

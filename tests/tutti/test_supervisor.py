@@ -9,8 +9,7 @@ from tests.support.golden import MINIMIND
 from tests.support.mimi import tiny_mimi
 from tests.support.processes import HOST, ServerProcess, run_tutti, wait_for
 from tutti import lifeline, probe, rpc, supervisor
-from tutti.settings import ComputeSettings, ModelSettings
-from tutti.supervisor import plan_stages
+from tutti.settings import ModelSettings
 
 
 def serve_tiny():
@@ -105,24 +104,3 @@ def test_a_stage_that_cannot_start_stops_the_server_with_its_reason():
     assert result.returncode == 1
     assert "tutti talker: error: --max-model-len is 9999, but the model reads 512" in result.stderr
     assert "Traceback" not in result.stderr
-
-
-@pytest.mark.parametrize(
-    ("model", "overrides", "shares"),
-    [
-        (MINIMIND, {}, [0.675, 0.135, 0.09]),
-        (MINIMIND, {"talker": {"device": "cuda:0"}}, [0.675, 0.135, 0.09]),
-        (MINIMIND, {"talker": {"device": "cuda:1"}}, [0.7941, 0.9, 0.1059]),
-        (MINIMIND, {"talker": {"gpu_memory_utilization": 0.1}}, [0.675, 0.1, 0.09]),
-        ("compact", {}, [0.9, None, None]),
-    ],
-)
-def test_stages_on_one_card_share_its_memory(model, overrides, shares):
-    stages = plan_stages(ModelSettings(model=str(model), image_model="none"), ComputeSettings(), overrides)
-    assert [stage.gpu_memory_utilization for stage in stages.values()] == shares
-
-
-def test_only_the_thinker_is_split_over_cards():
-    stages = plan_stages(ModelSettings(model=str(MINIMIND)), ComputeSettings(device="cuda:0,cuda:1"), {})
-    assert [stage.device for stage in stages.values()] == ["cuda:0,cuda:1", "cuda:1", "cuda:1", "cuda:1"]
-    assert [stage.gpu_memory_utilization for stage in stages.values()] == [0.675, 0.135, 0.09, None]

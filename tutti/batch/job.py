@@ -118,6 +118,11 @@ class Job:
         # A proxy answers these for a gateway that does not.
         if response.status_code not in (502, 504):
             self._silent_polls = 0
+        # The status may be about another of the server's models.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            health = response.json()
+            own = [model for model in health["models"] if self._model in (model["id"], *model["aliases"])]
+            return bool(own[0]["serving"]) and health["status"] != "draining"
         return response.is_success
 
     async def _answer(self, row: Row) -> Json | TuttiError:

@@ -117,9 +117,10 @@ async def _run(
     args: argparse.Namespace, served: Json, voice: str | None, url: str, results: Results, source: Source
 ) -> "_Progress":
     async with httpx.AsyncClient(**client_options(url, args.api_key, args.ssl_ca_certs)) as client:
+        wanted = ModelSettings(**served).names[0] if served.get("served_model_name") else served.get("model")
         try:
             async with asyncio.timeout(args.patience or None):
-                model, has_speech = await _served(client, served.get("model"))
+                model, has_speech = await _served(client, wanted)
         except TimeoutError:
             raise silent_server(args.patience) from None
         names = ("max_tokens", "temperature", "seed", "use_audio_in_video")
@@ -147,7 +148,7 @@ async def _served(client: httpx.AsyncClient, wanted: str | None) -> tuple[str, b
         name = wanted or next(iter(chat or models))
         has_vocoder = any(stage["role"] == "code2wav" for stage in health.json()["stages"])
         if name in models:
-            return name, has_vocoder and "audio" in models[name].get("outputs", ["audio"])
+            return name, has_vocoder and "audio" in (models[name].get("outputs") or ["audio"])
     except (ValueError, KeyError, TypeError, StopIteration):
         raise SetupError(f"{client.base_url} is not Tutti. Check --url.") from None
     names = ", ".join(quoted(name, 200) for name in models)

@@ -109,8 +109,10 @@ def _writing(path: Path) -> contextlib.AbstractContextManager[None]:
 
 def _gateway(args: argparse.Namespace) -> contextlib.AbstractContextManager[str]:
     def has_image_model(url: str) -> bool:
-        stages = (x for x in health(url).get("stages", ()) if x["role"] == "diffusion" and x["serving"])
-        return any(args.model in (None, stage["info"]["model"]) for stage in stages)
+        infos = (
+            x["info"] for x in health(url).get("stages", ()) if x["role"] == "diffusion" and x["serving"]
+        )
+        return any(args.model in (None, info["model"], *info.get("aliases", ())) for info in infos)
 
     def own() -> Supervisor:
         model = catalogue.resolve_pipeline(args.model or DEFAULT_IMAGE_MODEL, "--model")

@@ -2,4 +2,4 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - {path: driver.yaml, target: {kind: Deployment, labelSelector: tier=stage}}
+  - {path: driver.yaml, target: {kind: Deployment, labelSelector: "tier=stage,placement!=cpu"}}

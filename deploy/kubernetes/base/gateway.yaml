@@ -16,6 +16,7 @@ spec:
             - {name: TUTTI_TALKER, value: "talker:50060"}
             - {name: TUTTI_CODE2WAV, value: "code2wav:50060"}
             - {name: TUTTI_DIFFUSION, value: "diffusion:50060"}
+            - {name: TUTTI_VISION, value: "vision:50060"}
             - name: TUTTI_API_KEY
               valueFrom: {secretKeyRef: {name: secrets, key: TUTTI_API_KEY, optional: true}}
           ports:

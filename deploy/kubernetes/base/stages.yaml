@@ -74,3 +74,27 @@ apiVersion: v1
 kind: Service
 metadata: {name: diffusion, labels: {tier: stage}}
 spec: {selector: {app: diffusion}}
+---
+# A second thinker, for conversations with pictures or video. It downloads and loads its model at first use.
+# The device overlays leave it on the CPU, so that an idle pod holds no card.
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: vision, labels: {tier: stage, placement: cpu}}
+spec:
+  selector: {matchLabels: {app: vision}}
+  template:
+    metadata: {labels: {app: vision}}
+    spec:
+      containers:
+        - name: tutti
+          image: tutti-vision:cpu
+          args: [tutti, stage, vision]
+          env: # The ConfigMap's values are for the main model.
+            - {name: TUTTI_KV_CACHE_MEMORY_BYTES, value: ""}
+            - {name: TUTTI_MAX_MODEL_LEN, value: ""}
+          resources: {requests: {cpu: 500m, memory: 2Gi}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: vision, labels: {tier: stage}}
+spec: {selector: {app: vision}}

@@ -58,7 +58,8 @@ class ChatTemplate:
     def render(self, messages: list[Json], tools: Sequence[Json], enable_thinking: bool | None) -> str:
         if self._source is None:
             raise InvalidRequestError(
-                "This model has no chat template, so it takes only token ids. Serve its instruct version.",
+                "This model has no chat template, so it takes only token ids. Serve its instruct version, "
+                "as Qwen/Qwen2.5-0.5B-Instruct is for Qwen/Qwen2.5-0.5B.",
                 param="messages",
             )
         self._check_tools(messages, tools)
@@ -76,7 +77,8 @@ class ChatTemplate:
         if self.call_format is None and (tools or in_history):
             raise InvalidRequestError(
                 "This model's chat template has no tools, or none in Qwen's or Llama 3's form. Leave out "
-                "tools, tool_calls and tool messages, or serve a model that calls tools.",
+                "tools, tool_calls and tool messages, or serve a model that calls tools, such as "
+                "Qwen/Qwen3-1.7B.",
                 param="tools" if tools else "messages",
             )
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tutti.errors import InvalidRequestError, quoted
+from tutti.settings import DEFAULT_VISION_MODEL
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Modality, Notice
 from tutti_thinker.media.patches import Plan
@@ -99,7 +100,7 @@ class PromptProcessor:
             takes = " or ".join(_KINDS.get(modality, "text") for modality in self.inputs)
             raise InvalidRequestError(
                 f"This model cannot take {_KINDS.get(media.modality, 'unnamed')} input. "
-                f"Send {takes}, or serve a model that can.",
+                f"Send {takes}, or serve a model that can, such as {DEFAULT_VISION_MODEL}.",
                 param="messages",
                 code="unsupported_modality",
             )
