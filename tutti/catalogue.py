@@ -157,7 +157,7 @@ def roles(model: Model, served: ModelSettings) -> list[str]:
 def vision_model(model: Model, served: ModelSettings) -> str:
     """The model that answers about pictures and video if `model` cannot, or ""."""
     name = model.vision_model if served.vision_model is None else served.vision_model
-    return name if model.chats and name != NO_MODEL else ""
+    return name if model.chats and name not in (NO_MODEL, served.model) else ""
 
 
 def for_stage(role: str, model: Model, served: ModelSettings) -> Model:

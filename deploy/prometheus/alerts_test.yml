@@ -75,3 +75,17 @@ tests:
       - {series: 'tutti_spoken_replies_total{playback="stuttered"}', values: 0x4 1x5}
     alert_rule_test:
       - {alertname: TuttiSpeechStutters, eval_time: 8m}
+
+  - name: one of two models loses its thinker
+    interval: 1m
+    input_series:
+      - {series: 'tutti_stage_replicas{stage="thinker", state="serving"}', values: 1x20}
+      - {series: 'tutti_model_serving{model="a"}', values: 1x20}
+      - {series: 'tutti_model_serving{model="b"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: TuttiModelNotServing, eval_time: 14m}
+      - alertname: TuttiModelNotServing
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, model: b}
+            exp_annotations: {summary: b has not served for 15 minutes. /health says which stage it lacks.}

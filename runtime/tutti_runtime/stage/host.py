@@ -55,7 +55,11 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
         self._memory_use: Callable[[], tuple[int, int]] = _host_memory_use
         self._loader = Loader(self._prepare_for_requests)
         self.shutdown = Shutdown()
-        self.monitor = Monitor(self.role, self._readings, self._is_serving)
+        # In logs and metrics, the thinker of a vision model is not counted as a replica of the main one.
+        self.label = (
+            "vision" if (self.role, settings.vision_model) == ("thinker", settings.model) else self.role
+        )
+        self.monitor = Monitor(self.label, self._readings, self._is_serving)
 
     @abstractmethod
     def attach(self, server: grpc.aio.Server) -> None:
@@ -189,7 +193,7 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
         return self._info is not None and not self.shutdown.begun.is_set()
 
     def _readings(self) -> list[Reading]:
-        return [Reading({"stage": self.role}, self._info, self.describe().load)] if self._info else []
+        return [Reading({"stage": self.label}, self._info, self.describe().load)] if self._info else []
 
 
 def _summary(info: StageInfo) -> str:
@@ -225,7 +229,7 @@ def run_stage(role: str, settings: StageSettings) -> None:
 
 
 def host(stage: Stage) -> NoReturn:
-    logs.start(stage.role, stage.settings.log_format, not stage.settings.disable_log_requests)
+    logs.start(stage.label, stage.settings.log_format, not stage.settings.disable_log_requests)
     rpc.run(_serve(stage))
     # The interpreter's own exit would abort a worker thread that is still inside torch.
     logging.shutdown()

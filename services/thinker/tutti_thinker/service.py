@@ -3,16 +3,16 @@
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from tutti import rpc, sampling
+from tutti import catalogue, rpc, sampling
 from tutti.catalogue import Model
 from tutti.errors import InvalidRequestError, quoted
 from tutti.pieces import attach_media, media_of
 from tutti.seeds import new_seed, seed_of
-from tutti.settings import item_limits
+from tutti.settings import DEFAULT_MODEL, item_limits
 from tutti.v1 import thinker_pb2_grpc
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import (
@@ -42,6 +42,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     service_name = "tutti.v1.ThinkerService"
     default_port = 50061
     core_share = 1.0
+    # True for an ASR model that is served alone. There is then no engine, and no prompt processor.
+    _only_transcribes = False
 
     def attach(self, server: grpc.aio.Server) -> None:
         thinker_pb2_grpc.add_ThinkerServiceServicer_to_server(self, server)
@@ -55,6 +57,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         return info
 
     def load(self, family: type["ThinkerFamily"], model: Model, backend: "Backend") -> StageInfo:
+        if model.is_asr:
+            return self._load_asr(family, model, backend)
         from tutti_runtime.engine.sampler import NEUTRAL
         from tutti_thinker.asr.transcriber import Transcriber
         from tutti_thinker.engines import choose_engine
@@ -89,15 +93,28 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             max_model_len=context,
             max_num_seqs=engine.max_num_seqs,
             asr_model=asr_model,
+            vision_model="" if own.vision else catalogue.vision_model(model, settings),
         )
 
+    def _load_asr(self, family: Any, model: Model, backend: "Backend") -> StageInfo:
+        from tutti_thinker.media.workers import Workers
+
+        self._only_transcribes = True
+        self._asr = family(model.checkpoint, backend, Workers(backend), self.settings.asr_full_window)
+        return StageInfo(inputs=[MODALITY_AUDIO])
+
     def current_load(self) -> StageLoad:
-        return self._engine.load()
+        return StageLoad() if self._only_transcribes else self._engine.load()
 
     async def Think(self, requests: AsyncIterator[ThinkRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
             start = await rpc.read_start(requests, ThinkStart)
             await self.wait_until_loaded()
+            if self._only_transcribes:
+                raise InvalidRequestError(
+                    f"This model only transcribes. Call Hear, or serve a chat model such as {DEFAULT_MODEL}.",
+                    code="unsupported_modality",
+                )
             start = self._checked(start)
             await attach_media(media_of(start.prompt), rpc.read_each(requests, "media_piece"))
             await rpc.write_all(context, self._think(start, requests))
@@ -107,7 +124,10 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             recording = await rpc.read_start(requests, Recording)
             await self.wait_until_loaded()
             recording.media.modality = MODALITY_AUDIO
-            self._prompts.check_media(recording.media)
+            if not self._only_transcribes:
+                self._prompts.check_media(recording.media)
+            elif recording.media.url:
+                raise InvalidRequestError("A stage fetches no URL. Send the file's bytes.", param="media")
             sampling.check(Sampling(temperature=recording.temperature))
             if not recording.HasField("seed"):
                 recording.seed = new_seed()

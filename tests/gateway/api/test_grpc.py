@@ -39,7 +39,7 @@ def stub(channel):
 
 def test_describe_health_and_reflection(channel, stub):
     described = stub.Describe(GatewayServiceDescribeRequest())
-    assert (described.model, [stage.serving for stage in described.stages]) == ("compact", [True] * 4)
+    assert (described.model, [stage.serving for stage in described.stages]) == ("compact", [True] * 5)
     assert "tutti.v1.GatewayService" in ProtoReflectionDescriptorDatabase(channel).get_services()
     check, request = health_pb2_grpc.HealthStub(channel).Check, health_pb2.HealthCheckRequest()
     wait_for(lambda: check(request).status == health_pb2.HealthCheckResponse.SERVING, 30)

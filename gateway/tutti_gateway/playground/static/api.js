@@ -1,6 +1,7 @@
 // The gateway's REST API. Paths are relative, so the page also works under a proxy's prefix.
 const KEY = "tutti-api-key";
 const MODE_ROLES = { chat: "thinker", draw: "diffusion" };
+const TASK_MODES = { chat: "chat", images: "draw" };
 const UNREACHABLE = "The server cannot be reached. Check that it is running.";
 const BROKEN = "The connection broke before the reply ended. Send it again.";
 
@@ -32,21 +33,31 @@ export async function describe() {
   const health = await (await request("health")).json().catch(() => {
     throw new Error(UNREACHABLE);
   });
-  const infoOf = (role) => health.stages.find((stage) => stage.role === role && stage.serving)?.info;
-  // Pictures may go to a second thinker.
-  const thinkers = health.stages.filter((stage) => stage.role === "thinker" && stage.serving);
-  const problems = health.stages.filter((stage) => !infoOf(stage.role)).map((stage) => stage.problem);
+  const serves = (role) => health.stages.some((stage) => stage.role === role && stage.serving);
+  const problems = health.stages.filter((stage) => !serves(stage.role)).map((stage) => stage.problem);
+  const has = (role) => health.stages.some((stage) => stage.role === role && !stage.info?.stands_alone);
+  const modes = Object.keys(MODE_ROLES).filter((mode) => has(MODE_ROLES[mode]));
+  if (!modes.length) problems.push("This server's models neither chat nor draw. The API page shows their routes.");
   return {
-    model: health.model ?? "",
     // A stage that is down keeps its mode, or a question would be drawn instead of being answered.
-    modes: Object.keys(MODE_ROLES).filter((mode) => health.stages.some(({ role }) => role === MODE_ROLES[mode])),
-    ready: { chat: health.outputs.includes("text"), draw: health.outputs.includes("image") },
-    speaks: health.outputs.includes("audio"),
-    inputs: ["image", "audio", "video"].filter((kind) =>
-      thinkers.some(({ info }) => info.inputs.includes(`MODALITY_${kind.toUpperCase()}`)),
-    ),
-    voices: infoOf("talker")?.voices ?? [],
+    modes: modes.length ? modes : ["chat"],
+    models: health.models.filter(({ task }) => !task || task in TASK_MODES).map((model) => abilities(model, health)),
     problem: health.status === "draining" ? "The server is shutting down." : (problems[0] ?? ""),
+  };
+}
+
+function abilities(model, health) {
+  // A model still writes while its talker is down.
+  const isOwn = ({ role, info }) => !["talker", "code2wav"].includes(role) && info?.model === model.id;
+  const ready = health.stages.some((stage) => stage.serving && isOwn(stage));
+  return {
+    id: model.id,
+    mode: TASK_MODES[model.task] ?? "chat",
+    ready,
+    speaks: model.serving && model.outputs.includes("audio"),
+    inputs: ready ? ["image", "audio", "video"].filter((kind) => model.inputs.includes(kind)) : [],
+    voices: model.voices,
+    problem: model.problem,
   };
 }
 

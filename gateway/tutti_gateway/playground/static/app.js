@@ -1,6 +1,6 @@
 // The conversation, and what each key and button does to it.
 import { checkKey, describe, storeKey, KeyError } from "./api.js";
-import { chatOptions, inputs, mode, showModel } from "./controls.js";
+import { chatOptions, inputs, mode, modelName, showServer } from "./controls.js";
 import { byId, element, show } from "./dom.js";
 import { discard, partOf, pauseAll, refusal } from "./media.js";
 import { allowSound } from "./player.js";
@@ -47,7 +47,7 @@ async function send() {
 
 async function answer(turn, words, files, messages) {
   try {
-    if (mode() === "draw") await turn.draw(words, byId("size").value);
+    if (mode() === "draw") await turn.draw(words, byId("size").value, modelName());
     else await converse(turn, words, files, messages);
     byId("announcer").textContent = turn.words || "The reply is ready.";
   } catch (error) {
@@ -142,8 +142,8 @@ async function signIn() {
 
 async function watchServer() {
   try {
-    const { problem: reason, ...model } = await describe();
-    showModel(model);
+    const { problem: reason, ...server } = await describe();
+    showServer(server);
     show(byId("health"), reason);
   } catch (error) {
     show(byId("health"), error.message);

@@ -1,4 +1,4 @@
-// Shows the controls for what the served model can do, and hides the rest.
+// Shows the controls for what the chosen model can do, and hides the rest.
 import { byId, element, show } from "./dom.js";
 import { anyOf, patternsFor } from "./media.js";
 
@@ -9,24 +9,41 @@ const EXAMPLES = {
 const NO_VOICE = "off";
 const modes = byId("composer").elements.mode;
 
-let model = { modes: ["chat"], ready: {}, inputs: [], voices: [] };
+const NO_MODEL = { id: "", inputs: [], voices: [] };
 
-export const mode = () => (model.modes.includes(modes.value) ? modes.value : model.modes[0]);
+let server = { modes: ["chat"], models: [] };
+let model = NO_MODEL;
+// By mode, the model that the user picked.
+const picked = {};
+
+export const mode = () => (server.modes.includes(modes.value) ? modes.value : server.modes[0]);
+export const modelName = () => model.id;
 export const inputs = () => (mode() === "chat" ? model.inputs : []);
 
 // The fields of a chat request that the controls decide.
 export function chatOptions() {
   const sound = !byId("sound-option").hidden && byId("sound").checked ? { use_audio_in_video: true } : {};
+  const common = { model: model.id, ...sound };
   const { value, dataset } = byId("voice").selectedOptions[0] ?? {};
-  if (!model.speaks || value === NO_VOICE) return { ...sound, modalities: ["text"] };
-  return { ...sound, modalities: ["text", "audio"], audio: { voice: dataset.voice, format: "pcm16" } };
+  if (!model.speaks || value === NO_VOICE) return { ...common, modalities: ["text"] };
+  return { ...common, modalities: ["text", "audio"], audio: { voice: dataset.voice, format: "pcm16" } };
 }
 
-export function showModel(described) {
+export function showServer(described) {
   // Rebuilding a control would close it, or take its focus.
-  if (JSON.stringify(described) === JSON.stringify(model)) return;
-  model = described;
-  byId("model").textContent = byId("model").title = model.model;
+  if (JSON.stringify(described) === JSON.stringify(server)) return;
+  server = described;
+  chooseModel();
+}
+
+function chooseModel() {
+  const choices = server.models.filter((other) => other.mode === mode());
+  model = choices.find(({ id }) => id === picked[mode()]) ?? choices[0] ?? NO_MODEL;
+  const [select, label] = [byId("models"), byId("model")];
+  select.replaceChildren(...choices.map(({ id }) => element("option", { value: id }, id)));
+  select.value = label.title = model.id;
+  select.hidden = choices.length < 2;
+  label.textContent = select.hidden ? model.id : "";
   if (model.speaks) listVoices();
   updateControls();
 }
@@ -48,7 +65,7 @@ function listVoices() {
 function updateControls() {
   const [draws, takes] = [mode() === "draw", inputs()];
   const shown = {
-    modes: model.modes.length > 1,
+    modes: server.modes.length > 1,
     attach: takes.length,
     record: takes.includes("audio"),
     voice: !draws && model.speaks,
@@ -57,11 +74,11 @@ function updateControls() {
     "size-option": draws,
   };
   for (const [id, isShown] of Object.entries(shown)) byId(id).hidden = !isShown;
-  const ready = model.ready[mode()];
+  const { ready } = model;
   byId("send").disabled = !ready;
   byId("files").accept = takes.flatMap(patternsFor).join();
   byId("text").placeholder = draws ? "Describe a picture" : "Ask anything";
-  show(byId("abilities"), ready ? welcomeText(draws, takes) : "Waiting for the model…");
+  show(byId("abilities"), ready ? welcomeText(draws, takes) : `Waiting for the model… ${server.models.length > 1 ? (model.problem ?? "") : ""}`);
   byId("examples").replaceChildren(...(ready ? EXAMPLES[mode()] : []).map((x) => element("button", {}, x)));
 }
 
@@ -72,7 +89,11 @@ function welcomeText(draws, takes) {
   return `${ways}${attach}.${model.speaks ? " The reply is spoken while it is still being written." : ""}`;
 }
 
-byId("modes").onchange = updateControls;
+byId("modes").onchange = chooseModel;
+byId("models").onchange = () => {
+  picked[mode()] = byId("models").value;
+  chooseModel();
+};
 byId("more").onclick = () => {
   byId("options").hidden = !byId("options").hidden;
   byId("more").ariaExpanded = String(!byId("options").hidden);

@@ -55,14 +55,14 @@ export class Turn {
     }
   }
 
-  async draw(prompt, size) {
+  async draw(prompt, size, model) {
     const started = performance.now();
     const progress = element("progress", { ariaLabel: "Drawing" });
     const waiting = element("p", { className: "note" });
     let firstStep;
     this.#words.replaceWith(progress, waiting);
     try {
-      for await (const event of this.#events("v1/images/generations", { prompt, size })) {
+      for await (const event of this.#events("v1/images/generations", { prompt, size, model })) {
         const now = (performance.now() - started) / 1000;
         progress.hidden = Boolean(event.loading);
         if (event.step) {

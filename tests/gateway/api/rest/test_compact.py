@@ -177,7 +177,7 @@ def picture():
     ("change", "status", "words"),
     [
         ({"messages": []}, 400, "messages is empty"),
-        ({"messages": picture()}, 400, "cannot take a picture"),
+        ({"messages": picture()}, 400, "--allowed-media-dir"),
         ({"messages": [{"role": "user", "content": "a" * (5 << 20)}]}, 400, "prompt is too long"),
         ({"model": "gpt-0"}, 404, "gpt-0"),
         ({"audio": {"voice": {"id": "nobody"}}}, 400, "nobody"),
