@@ -44,7 +44,10 @@ def part(kind, data):
 
 
 def user(*parts):
-    return {"role": "user", "content": [{"type": "text", "text": x} if isinstance(x, str) else x for x in parts]}
+    return {
+        "role": "user",
+        "content": [{"type": "text", "text": x} if isinstance(x, str) else x for x in parts],
+    }
 
 
 @pytest.mark.slow

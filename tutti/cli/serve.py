@@ -7,7 +7,7 @@ import signal
 import threading
 
 from tutti import logs
-from tutti.cli.server import add_stage_arguments, stage_overrides
+from tutti.cli.server import add_stage_arguments, health, stage_overrides
 from tutti.errors import SetupError
 from tutti.flags import add_flags, read_flags
 from tutti.settings import DEFAULT_MODEL, ComputeSettings, DoorSettings, ModelSettings
@@ -23,6 +23,16 @@ class _Stop(BaseException):
 
 def _stop(*_: object) -> None:
     raise _Stop
+
+
+def _announce(url: str) -> None:
+    tasks = {model["task"] for model in health(url).get("models", ())}
+    if tasks and tasks <= {"speech", "transcription"}:
+        logger.info("ready at %s/v1. Its routes are described at %s/docs", url, url)
+        return
+    where = "" if url == DoorSettings().url else f" --url {url}"
+    logger.info('ready at %s/v1. Try: tutti ask "Why is the sky blue?" --play%s', url, where)
+    logger.info("or open %s in a browser", url)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,9 +65,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.suppress(_Stop), supervisor:
         terminated = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-        where = "" if supervisor.url == DoorSettings().url else f" --url {supervisor.url}"
-        logger.info('ready at %s/v1. Try: tutti ask "Why is the sky blue?" --play%s', supervisor.url, where)
-        logger.info("or open %s in a browser", supervisor.url)
+        _announce(supervisor.url)
         terminated.wait()
         supervisor.drain()
     logger.info("stopped")

@@ -4,7 +4,7 @@ from google.protobuf.message import Message
 
 from tutti.errors import InvalidRequestError
 from tutti.pieces import media_of
-from tutti.settings import DEFAULT_MODEL
+from tutti.settings import DEFAULT_MODEL, DEFAULT_VISION_MODEL
 from tutti.v1 import stage_pb2
 from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.stage_pb2 import Modality
@@ -33,9 +33,15 @@ def check_prompt(prompt: Prompt) -> None:
 def check_input(modality: Modality.ValueType, model: Model, models: Models, param: str) -> None:
     if modality in model.inputs:
         return
-    remedy = models.remedy(lambda other: other.task == "chat" and modality in other.inputs, DEFAULT_MODEL)
-    if modality != stage_pb2.MODALITY_AUDIO and (wanted := model.info.vision_model) and not model.vision:
+    is_visual = modality != stage_pb2.MODALITY_AUDIO
+    if is_visual and model.info.vision_model and not model.vision:
+        wanted = model.info.vision_model
         remedy = f"Start {wanted} with `tutti stage vision`, and give the gateway its address as --vision."
+    else:
+        example = DEFAULT_VISION_MODEL if is_visual else DEFAULT_MODEL
+        remedy = models.remedy(lambda other: other.task == "chat" and modality in other.inputs, example)
+        if is_visual and stage_pb2.MODALITY_IMAGE not in model.inputs:
+            remedy += " Or give this one a --vision-model."
     raise InvalidRequestError(
         f"The model {model.name} cannot take {_MEDIA_NAMES[modality]} as input. {remedy}",
         param=param,

@@ -12,7 +12,8 @@ from tutti_gateway.routing.pool import Pool
 def discover(pools: Mapping[str, Pool], required: Sequence[str]) -> list[Model]:
     """The `required` models in their order, then the others in the order of their roles and addresses."""
     models = list(_thinker_models(pools))
-    models += _speech_models(pools, has_chat=any(model.task == "chat" for model in models))
+    may_load = "thinker" in pools and pools["thinker"].has_unanswered()
+    models += _speech_models(pools, may_chat=may_load or any(model.task == "chat" for model in models))
     if pool := pools.get("diffusion"):
         models += [Model(stage.info.model, "images", {"diffusion": stage}) for stage in _by_model(pool)]
     # What a required model does is not known until it answers. Until then, it fails every request.
@@ -38,9 +39,10 @@ def _chat_model(thinker: ReplicaSet, pools: Mapping[str, Pool]) -> Model:
     return Model(thinker.info.model, "chat", stages)
 
 
-def _speech_models(pools: Mapping[str, Pool], has_chat: bool) -> Iterator[Model]:
+def _speech_models(pools: Mapping[str, Pool], may_chat: bool) -> Iterator[Model]:
+    """A talker that was started for a chat model counts only if the gateway has no chat model at all."""
     for talker in _by_model(pools["talker"]) if "code2wav" in pools else ():
-        if talker.info.stands_alone or not has_chat:
+        if talker.info.stands_alone or not may_chat:
             yield Model(talker.info.model, "speech", _with_code2wav(talker, pools))
 
 

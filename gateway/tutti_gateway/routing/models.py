@@ -41,7 +41,8 @@ class Models:
         pools = self._stages.pools
         state = [(x, x.info, x.problem) for x in self._stages.replicas], [x.listed() for x in pools.values()]
         if state != self._discovered_from:
-            self._models, self._discovered_from = discover(pools, self._required), state
+            self._models = discover(pools, self._required)
+        self._discovered_from = state
         return self._models
 
     def find(self, name: str, task: Task) -> Model:

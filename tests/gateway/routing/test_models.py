@@ -157,6 +157,13 @@ async def test_required_models_decide_the_default_and_the_health():
         await apis.health_is(503)
 
 
+async def test_the_talker_of_a_loading_model_does_not_pass_for_that_model():
+    chat = cascade("chat")
+    chat[0].state = "loading"
+    async with gateway(whisper(), *chat, required_models=("whisper", "chat")) as apis:
+        assert (await apis.http.get("/health")).status_code == 503
+
+
 async def test_a_rolling_update_to_another_model_moves_the_default_and_keeps_the_voice(monkeypatch):
     monkeypatch.setattr(pool, "_LOOK_UP_SECONDS", 0.02)
     old = Stage("thinker", model="a", host="127.0.0.2")
