@@ -56,7 +56,7 @@ def with_true_size(data: bytes) -> bytes:
     if (size := sum(map(len, samples))) == sound.size:
         return data
     others = [view[start:end] for is_sound, start, end in spans if not is_sound]
-    body = [view[8 : sound.start - 4], size.to_bytes(4, order), *samples]
+    body: list[bytes | memoryview] = [view[8 : sound.start - 4], size.to_bytes(4, order), *samples]
     if order == "big":  # AIFF may describe its samples after them.
         body += [bytes(size % 2), *others]
     return b"".join([view[:4], sum(map(len, body)).to_bytes(4, order), *body])
