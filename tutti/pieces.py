@@ -87,7 +87,8 @@ async def attach_media(
     for media in items:
         file = bytearray(media.data)
         while (missing := media.size - len(file)) > 0:
-            if (piece := spare or await anext(pieces, None)) is None:
+            fresh = None if spare else await anext(pieces, None)
+            if (piece := spare or fresh) is None:
                 raise InvalidRequestError(
                     f"A file of {media.size} bytes lacks its last {missing}. "
                     "Send them as `media_piece` messages straight after the start."

@@ -50,7 +50,7 @@ class HttpConnection(_Watched, HttpToolsProtocol):
     _head_bytes = 0
     _idle_since = 0.0
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._idle_since = time.monotonic()
         super().connection_made(transport)
 

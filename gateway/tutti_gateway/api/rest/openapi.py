@@ -107,7 +107,7 @@ def _post_paths() -> Json:
             "translate",
             "Speech in any language to English text.",
             _content("#TranscriptionRequest", "multipart/form-data"),
-            "As for a transcription.",
+            "The text, as `response_format` says. With `stream`, events and then `data: [DONE]`.",
             _content("#Transcription") | texts | _events("#TranscriptDelta", "#TranscriptDone"),
             **_WARNINGS,
         ),

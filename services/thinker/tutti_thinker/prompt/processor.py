@@ -196,8 +196,8 @@ class PromptProcessor:
                 attachment.audio = await self.encoder.encode_audio(file)
             elif file.info and media.options.use_audio_in_video:
                 await self._hear_sound_track(attachment, file.info.has_sound, result)
-            for source in filter(None, (file.info, attachment.audio)):
-                result.notices += _notices_at(path, source.notices)
+            result.notices += _notices_at(path, file.info.notices if file.info else ())
+            result.notices += _notices_at(path, attachment.audio.notices if attachment.audio else ())
         result.attachments.append(attachment)
         self.check_length(_audio_tokens(result), "over ")
         return len(result.attachments) - 1

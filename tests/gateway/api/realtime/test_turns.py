@@ -9,7 +9,7 @@ from tests.gateway.api.realtime.client import TRANSCRIBED, connect, kinds, silen
 from tests.gateway.api.realtime.test_session import QUESTION, Thinker, lasts, open_calls, says, session
 from tests.gateway.scripted import DONE, until
 from tests.gateway.scripted import QUESTION as CHAT
-from tests.support import clips
+from tests.support import asterisk, clips
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import Notice
 from tutti.v1.thinker_pb2 import HearResponse
@@ -84,8 +84,11 @@ def pcm_at_24k(samples):
 
 
 async def test_music_lets_a_reply_go_on_and_one_word_stops_it():
-    asterisk = pytest.importorskip("tests.support.asterisk")
-    music = silence(500) + pcm_at_24k(asterisk.music(3, name="reno_project-system")) + silence(500)
+    try:
+        tune, (_, word) = asterisk.music(3, name="reno_project-system"), asterisk.prompt("vm-no")
+    except asterisk.UnavailableError as error:
+        pytest.skip(str(error))
+    music = silence(500) + pcm_at_24k(tune) + silence(500)
     assert InputAudioBuffer(TurnDetection()).add(music), "This music should pass for speech at first."
     async with session(Thinker(says("Well", ends=False)), lasts(1)) as client:
         await client.write("Tell a story")
@@ -94,7 +97,7 @@ async def test_music_lets_a_reply_go_on_and_one_word_stops_it():
         await client.append(music)
         assert "input_audio_buffer.speech_started" not in kinds(await client.settled())
         assert open_calls(client) == [1, 1, 1]
-        await client.append(pcm_at_24k(asterisk.prompt("vm-no")[1]))
+        await client.append(pcm_at_24k(word))
         assert (await client.next("response.done")).response.status_details.reason == "turn_detected"
 
 

@@ -15,5 +15,5 @@ def test_a_translation_is_asked_for_in_the_prompt():
 
 def test_word_timestamps_are_refused_by_name():
     with pytest.raises(InvalidRequestError, match="no word timestamps") as caught:
-        transcribe(Recording(timestamps=True, word_timestamps=True))
+        transcribe(Recording(word_timestamps=True))
     assert caught.value.param == "timestamp_granularities"
