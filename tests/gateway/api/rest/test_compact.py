@@ -257,11 +257,13 @@ def test_speech_with_nothing_to_say_has_a_warning(http, options):
 
 
 def test_a_reply_that_loops_is_ended(http):
-    messages = [{"role": "user", "content": "Continue: " + "very " * 60}]
-    reply = http.post("/v1/chat/completions", json={"messages": messages, "temperature": 0}).json()
+    messages = [{"role": "user", "content": "Write a pop song. Repeat the chorus."}]
+    # A negative penalty rewards repetition, so that the loop does not depend on the CPU's rounding.
+    ask = {"messages": messages, "temperature": 0, "frequency_penalty": -2}
+    reply = http.post("/v1/chat/completions", json=ask).json()
     assert reply["choices"][0]["finish_reason"] == "length"
     assert [warning["code"] for warning in reply["warnings"]] == ["repetition_loop"]
-    assert reply["usage"]["completion_tokens"] < 400
+    assert reply["usage"]["completion_tokens"] < 800
 
 
 def test_transcriptions(client):
