@@ -87,7 +87,7 @@ def _phone(match: Match) -> str:
     groups = regex.findall(r"\d+", match[0])
     if len(groups[-1]) == 11:
         groups[-1:] = groups[-1][:3], groups[-1][3:7], groups[-1][7:]
-    return "加" * match[0].startswith("+") + ", ".join(_digits(group, "幺") for group in groups)
+    return "加" * ("+" in match[0]) + ", ".join(_digits(group, "幺") for group in groups)
 
 
 def _date(match: Match) -> str | None:

@@ -29,7 +29,7 @@ class Rule:
 
     def apply(self, text: str, start: int) -> str:
         """The text before `start` is context: a pattern can look behind at it, but not change it."""
-        return self._pattern.sub(self._read, text, pos=start)
+        return str(self._pattern.sub(self._read, text, pos=start))
 
     @functools.cached_property
     def _pattern(self) -> "regex.Pattern[str]":
@@ -38,7 +38,7 @@ class Rule:
 
     def _read(self, match: Match) -> str:
         said = match.expand(self._reading) if isinstance(self._reading, str) else self._reading(match)
-        return match[0] if said is None else regex.sub(" +", JOIN, said)
+        return str(match[0] if said is None else regex.sub(" +", JOIN, said))
 
 
 @dataclass(frozen=True)

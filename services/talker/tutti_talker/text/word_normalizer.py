@@ -118,10 +118,10 @@ def _is_range(left: str, right: str) -> bool:
 def _spoken(written: str) -> list[str]:
     text = unicodedata.normalize("NFC", written)
     if text.isascii() and text.isalpha():
-        return _SPOKEN_WORD.findall(text)
+        return list(_SPOKEN_WORD.findall(text))
     parts = split_at_signs(_URL.sub(r"\1\2", text))
     parts[::2] = map(_without_marks, parts[::2])
-    return _SPOKEN_WORD.findall(" ".join(parts))
+    return list(_SPOKEN_WORD.findall(" ".join(parts)))
 
 
 def _without_marks(text: str) -> str:

@@ -82,7 +82,8 @@ def before(match: Match) -> str:
 
 def sentence(match: Match) -> str:
     """As much of the match's sentence as is known."""
-    return regex.split(r"[.!?] (?=\p{Lu})", before(match))[-1] + match[0] + after(match)
+    *_, start = regex.split(r"[.!?] (?=\p{Lu})", before(match))
+    return f"{start}{match[0]}{after(match)}"
 
 
 def range_link(match: Match) -> str:
