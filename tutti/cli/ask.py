@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="the same seed gives the same text and speech")
     add("--use-audio-in-video", action="store_true", help="also use each video's audio track")
     add("--fps", type=float, metavar="N", help="frames to take from each second of video")
+    add("--detail", choices=("low", "auto", "high"), help="how closely to look at pictures and video")
     add("--output", "-o", type=Path, metavar="FILE", help="write the speech; the extension gives the format")
     add("--play", action="store_true", help="play the speech as it arrives")
     add("--voice", help="the voice for --output and --play (default: the model's own)")
@@ -67,9 +68,13 @@ def _request_body(args: argparse.Namespace) -> Json:
     if args.voice and not speaks:
         raise SetupError("--voice has no effect without speech. Add --play or --output FILE.")
     system = [{"role": "system", "content": args.system}] if args.system is not None else []
+    parts = read_question(args.question)
+    for part in parts:
+        if args.detail and part["type"] in ("image_url", "video_url"):
+            part[part["type"]]["detail"] = args.detail
     return {
         "model": args.model,
-        "messages": [*system, {"role": "user", "content": read_question(args.question)}],
+        "messages": [*system, {"role": "user", "content": parts}],
         "modalities": ["text", "audio"] if speaks else ["text"],
         "audio": {"voice": args.voice, "format": "pcm16"} if speaks else None,
         "max_tokens": args.max_tokens,

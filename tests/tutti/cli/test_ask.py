@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tests.gateway.scripted import Stage, gateway
-from tests.support import clips
+from tests.support import clips, pictures
 from tests.support.processes import run_tutti
 from tutti.cli import ask as command
 from tutti.cli import server
@@ -202,3 +202,11 @@ async def test_the_usual_server_is_used_unless_it_has_another_model(monkeypatch,
         assert started == []
         assert "starting a server" in (await asyncio.to_thread(run, "--model", "another")).err
         assert started == ["another"]
+
+
+def test_detail_goes_to_each_picture(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(pictures.picture())
+    command.add_arguments(parser := argparse.ArgumentParser())
+    body = command._request_body(parser.parse_args([str(path), "What?", "--detail", "high"]))
+    picture, text = body["messages"][0]["content"]
+    assert (picture["image_url"]["detail"], text) == ("high", {"type": "text", "text": "What?"})
