@@ -237,7 +237,7 @@ class OneSentence:
         self.text = text
 
     async def transcript(self, *_):
-        return self.text
+        return self.text, []
 
 
 @pytest.mark.parametrize(
