@@ -74,7 +74,7 @@ class ModelFiles:
         uncached = ""
         if not self.is_local and is_offline_mode():
             uncached = ", or it is not in the cache and HF_HUB_OFFLINE is set"
-        elif not _probes.get(self.name, (0, True))[1]:
+        elif not _probes.pop(self.name, (0, True))[1]:  # Forgotten, so that the next load asks again.
             uncached = ", or it is not in the cache and the hub (HF_ENDPOINT) does not answer"
         return SetupError(
             f"The model {self.name} has no {what}{uncached}. "

@@ -24,21 +24,6 @@ def follow_supervisor() -> None:
         threading.Thread(target=wait, name="lifeline", daemon=True).start()
 
 
-def wants_to_run(pid: int) -> bool:
-    """Whether a thread of the process computes, or waits for a core or a disk.
-
-    Such a process may miss heartbeats while that thread holds the GIL. It is slow, not frozen.
-    """
-    import psutil  # The gateway's image lacks it.
-
-    with contextlib.suppress(psutil.Error):
-        ids = [thread.id for thread in psutil.Process(pid).threads()] if psutil.LINUX else [pid]
-        return any(
-            psutil.Process(x).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) for x in ids
-        )
-    return False
-
-
 async def beat() -> None:
     """Sends heartbeats, which show the supervisor that the event loop is running."""
     if os.environ.get(SUPERVISED):

@@ -73,9 +73,7 @@ class _Child:
         except OSError:
             if self._silent_polls is not None:
                 is_late = self._silent_polls * _POLL_SECONDS > 2 * lifeline.BEAT_SECONDS
-                self._silent_polls += (
-                    _SLOW_WEIGHT if is_late and lifeline.wants_to_run(self.process.pid) else 1
-                )
+                self._silent_polls += _SLOW_WEIGHT if is_late and _wants_to_run(self.process.pid) else 1
         if (self._silent_polls or 0) >= _FROZEN_SECONDS / _POLL_SECONDS:
             self._silent_polls = None
             logger.warning("the %s has been frozen for %d s; killing it", self.name, _FROZEN_SECONDS)
@@ -103,6 +101,21 @@ class _Child:
                 self.process.wait(_STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 self.process.kill()
+
+
+def _wants_to_run(pid: int) -> bool:
+    """Whether a thread of the process computes, or waits for a core or a disk.
+
+    Such a process may miss heartbeats while that thread holds the GIL. It is slow, not frozen.
+    """
+    import psutil  # The gateway's image lacks it, and `tutti --help` imports this module.
+
+    with contextlib.suppress(psutil.Error):
+        ids = [thread.id for thread in psutil.Process(pid).threads()] if psutil.LINUX else [pid]
+        return any(
+            psutil.Process(x).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP) for x in ids
+        )
+    return False
 
 
 class Supervisor:

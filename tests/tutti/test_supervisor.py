@@ -8,7 +8,7 @@ import pytest
 from tests.support.golden import MINIMIND
 from tests.support.mimi import tiny_mimi
 from tests.support.processes import HOST, ServerProcess, run_tutti, wait_for
-from tutti import lifeline, probe, rpc, supervisor
+from tutti import probe, rpc, supervisor
 from tutti.settings import ModelSettings
 
 
@@ -77,7 +77,7 @@ def test_a_silent_child_is_killed_unless_it_is_computing(monkeypatch, tmp_path, 
     child = supervisor._Child("thinker", [], {})
     try:
         wait_for(lambda: child.kill_if_frozen() or child._silent_polls is not None)
-        wait_for(lambda: lifeline.wants_to_run(child.process.pid) != is_killed)
+        wait_for(lambda: supervisor._wants_to_run(child.process.pid) != is_killed)
         for _ in range(round(2 * supervisor._FROZEN_SECONDS / supervisor._POLL_SECONDS)):
             child.kill_if_frozen()
     finally:
