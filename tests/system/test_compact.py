@@ -198,7 +198,7 @@ def sound_part(data):
         (
             {"messages": typed([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}])},
             400,
-            "image",
+            "messages[0].content[0]: The file is not a picture",
         ),
         ({"audio": {"voice": "nobody", "format": "wav"}}, 400, "no voice 'nobody'"),
         ({"model": "gpt-9"}, 404, "gpt-9"),
@@ -213,6 +213,7 @@ def test_bad_input_gets_a_4xx_that_names_the_cause(compact, client, options, sta
     assert caught.value.status_code == status
     assert set(caught.value.body) == {"message", "type", "param", "code"}
     assert cause in caught.value.body["message"]
+    assert compact.stages()["vision"].info.unloaded
     compact.wait_until_idle()
 
 

@@ -1,5 +1,6 @@
 """The thinker's gRPC service. Nothing here imports torch until the model is needed."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -14,7 +15,7 @@ from tutti.pieces import attach_media, media_of
 from tutti.seeds import new_seed, seed_of
 from tutti.settings import DEFAULT_MODEL, item_limits
 from tutti.v1 import thinker_pb2_grpc
-from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
+from tutti.v1.prompt_pb2 import Prompt, Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import (
     MODALITY_AUDIO,
     MODALITY_IMAGE,
@@ -109,15 +110,16 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     async def Think(self, requests: AsyncIterator[ThinkRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
             start = await rpc.read_start(requests, ThinkStart)
+            await attach_media(media_of(start.prompt), rpc.read_each(requests, "media_piece"))
+            if self.info.unloaded:  # A broken file should not wait for a download, or cause one.
+                await asyncio.to_thread(_check_headers, start.prompt)
             await self.wait_until_loaded()
             if self._only_transcribes:
                 raise InvalidRequestError(
                     f"This model only transcribes. Call Hear, or serve a chat model such as {DEFAULT_MODEL}.",
                     code="unsupported_modality",
                 )
-            start = self._checked(start)
-            await attach_media(media_of(start.prompt), rpc.read_each(requests, "media_piece"))
-            await rpc.write_all(context, self._think(start, requests))
+            await rpc.write_all(context, self._think(self._checked(start), requests))
 
     async def Hear(self, requests: AsyncIterator[HearRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
@@ -196,6 +198,12 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         from tutti_thinker.output.reply import Reply
 
         return Reply(prompt, start, self._family, self._tokenizer, self._engine.max_model_len, clock)
+
+
+def _check_headers(prompt: Prompt) -> None:
+    from tutti_thinker.prompt.headers import check_headers
+
+    check_headers(prompt)
 
 
 async def _credit(reply: "Reply", requests: AsyncIterator[ThinkRequest] | None) -> AsyncIterator["Update"]:

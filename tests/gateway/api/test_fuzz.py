@@ -160,7 +160,7 @@ def test_a_batch_line_is_sent_or_has_a_reason(tmp_path):
 def real_stages():
     """Their context is short, so that a reply whose `max_tokens` was lost is too."""
     flags = "--thinker-max-model-len", 96, "--image-model", "none", "--asr-model", "openai/whisper-tiny"
-    with ServerProcess("serve", *flags) as server:
+    with ServerProcess("serve", *flags, "--vision-model", "none") as server:
         yield {role: (stage.address,) for role, stage in server.ready().stages().items()}
 
 

@@ -1,9 +1,8 @@
 """Validates a prompt, tokenizes it, encodes its media and fits them into the context."""
 
 import asyncio
-import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tutti.errors import InvalidRequestError, quoted
@@ -11,6 +10,7 @@ from tutti.settings import DEFAULT_VISION_MODEL
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Modality, Notice
 from tutti_thinker.media.patches import Plan
+from tutti_thinker.prompt.headers import errors_at, path_of
 from tutti_thinker.prompt.layout import Features, MediaItem, PromptRows, Timeline, lay_out
 from tutti_thinker.prompt.media_encoder import MediaEncoder, MediaFile
 from tutti_thinker.prompt.tokenizer import ChatTokenizer, ItemTexts, Turn
@@ -144,7 +144,7 @@ class PromptProcessor:
                     self.check_media(part.media)
                     kind = _KINDS[part.media.modality]
                     counts[kind] += 1
-                    with _errors_at(_param_path(index, number)):
+                    with errors_at(path_of(index, number)):
                         self._check_count(kind, counts[kind])
 
     def _check_count(self, kind: str, count: int) -> None:
@@ -161,7 +161,7 @@ class PromptProcessor:
         for number, part in enumerate(message.parts):
             found: str | int = part.text
             if part.HasField("media"):
-                found = await self._attach(part.media, _param_path(index, number), result)
+                found = await self._attach(part.media, path_of(index, number), result)
             if found != "":
                 separator = self._separator(part, found)
                 parts += [max(separator, last_separator, key=len) if parts else "", found]
@@ -181,7 +181,7 @@ class PromptProcessor:
 
     async def _attach(self, media: Media, path: str, result: ProcessedPrompt) -> str | int:
         """A recording's transcript, or else the attachment's number."""
-        with _errors_at(path):
+        with errors_at(path):
             file = await self.encoder.open(media)
             attachment = _Attachment(path, file, is_visual=media.modality != MODALITY_AUDIO)
             if not attachment.is_visual and not self.encoder.audio:
@@ -220,7 +220,7 @@ class PromptProcessor:
         items = []
         for number, attachment in enumerate(result.attachments):
             file, plan = attachment.file, plans.get(number)
-            with _errors_at(attachment.path):
+            with errors_at(attachment.path):
                 visual = await self.encoder.encode_visual(file, plan) if plan else None
             items.append(MediaItem(visual, attachment.audio, is_video=file.info is not None))
         return items
@@ -240,7 +240,7 @@ class PromptProcessor:
         visuals = {number: a for number, a in enumerate(result.attachments) if a.is_visual}
         plans, notices = {}, {}
         for number, attachment in visuals.items():
-            with _errors_at(attachment.path):
+            with errors_at(attachment.path):
                 plans[number], notices[number] = await self.encoder.plan(attachment.file, None)
         if sum(plan.length for plan in plans.values()) > budget:
             least = {number: (await self.encoder.plan(a.file, 1))[0] for number, a in visuals.items()}
@@ -266,16 +266,3 @@ def _audio_tokens(result: ProcessedPrompt) -> int:
 
 def _notices_at(path: str, notices: Sequence[Notice]) -> list[Notice]:
     return [Notice(code=notice.code, message=f"{path}: {notice.message}") for notice in notices]
-
-
-def _param_path(message: int, part: int) -> str:
-    return f"messages[{message}].content[{part}]"
-
-
-@contextlib.contextmanager
-def _errors_at(path: str) -> Iterator[None]:
-    """Adds the item's path in the request to an error."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{path}: {error.message}", param=path, code=error.code) from error
