@@ -39,11 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL ...] [options]"
     parser.description = f"{parser.description} Each flag is also a variable: --port is TUTTI_PORT."
     parser.add_argument(
-        "named_model",
-        nargs="*",
-        metavar="MODEL",
-        help=f"as --model (default: {DEFAULT_MODEL}). With several, the first is the default",
+        "named_model", nargs="?", metavar="MODEL", help=f"as --model (default: {DEFAULT_MODEL})"
     )
+    parser.add_argument("more_models", nargs="*", metavar="MODEL ...", help="more models to serve beside it")
     add_flags(parser.add_argument_group("model"), ModelSettings)
     add_flags(parser.add_argument_group("gateway"), DoorSettings)
     add_stage_arguments(parser)
@@ -52,10 +50,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.named_model and args.model:
         raise SetupError("The model is named twice. Give MODEL or --model, not both.")
+    models = [args.named_model, *args.more_models] if args.named_model else []
     door = DoorSettings(**read_flags(args, DoorSettings))
     logs.start("serve", door.log_format)
     supervisor = Supervisor(
-        each_model(ModelSettings(**read_flags(args, ModelSettings)), args.named_model),
+        each_model(ModelSettings(**read_flags(args, ModelSettings)), models),
         door,
         ComputeSettings(**read_flags(args, ComputeSettings)),
         stage_overrides(args),
