@@ -109,7 +109,7 @@ def chat_requests(turns: list[Message], options: ChatOptions) -> list[ChatReques
     speaks = given.get("speak", "voice" in given or "speed" in given)
     tools = map(json.dumps, given.get("tools", ()))
     start = ChatStart(
-        model=given.get("model"),
+        model=given.get("model", ""),
         prompt=Prompt(messages=turns, tools=tools, enable_thinking=given.get("enable_thinking")),
         modalities=[MODALITY_TEXT, MODALITY_AUDIO] if speaks else [MODALITY_TEXT],
         sampling=Sampling(**sampling),

@@ -210,12 +210,12 @@ async def test_it_waits_for_a_model_that_loads(playground):
         await expect(page.locator("#health")).to_be_hidden()
 
 
-async def test_the_controls_and_the_request_follow_the_chosen_model(playground):
+async def test_the_controls_and_the_request_follow_the_choice_among_models(playground):
     plain, able = Stage("thinker", model="plain"), Stage("thinker", model="able", inputs=SENSES)
     async with playground(plain, able) as page:
-        await expect(page.get_by_label("Model")).to_have_value("plain")
+        await expect(page.get_by_label("Model", exact=True)).to_have_value("plain")
         await expect(page.locator("#attach")).to_be_hidden()
-        await page.get_by_label("Model").select_option("able")
+        await page.get_by_label("Model", exact=True).select_option("able")
         await expect(page.locator("#attach")).to_be_visible()
         await button(page, "Why is the sky blue?").click()
         await expect(page.locator(".words")).to_have_text("Hello there.")
