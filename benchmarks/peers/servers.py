@@ -1,4 +1,4 @@
-"""llama.cpp's server and vLLM on the default model, in each of the settings that may be their best."""
+"""llama.cpp's server and vLLM on the default models, in each of the settings that may be their best."""
 
 import contextlib
 import ctypes.util
@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import httpx
@@ -50,15 +51,37 @@ class Server(Process):
 
 def llama_cpp(weights, *flags):
     """`weights` is q8_0, f16 or bf16."""
-    source, gguf = FOLDER / "llama.cpp", FOLDER / f"compact-{weights}.gguf"
+    return _llama_server(_gguf(checkpoint(), "compact", weights), _CLIENTS, *flags)
+
+
+def llama_cpp_vision(model, weights, encoder_weights, longest_edge, *flags):
+    """It scales a picture's long side to `longest_edge`, which it reads from the encoder's file."""
+    folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+    name = model.rpartition("/")[2]
+    with tempfile.TemporaryDirectory() as copy:
+        for file in ("config.json", "model.safetensors"):
+            Path(copy, file).symlink_to(folder / file)
+        config = json.loads((folder / "preprocessor_config.json").read_text())
+        config["size"] = {"longest_edge": longest_edge}
+        Path(copy, "preprocessor_config.json").write_text(json.dumps(config))
+        encoder = _gguf(copy, f"{name}-encoder-{longest_edge}", encoder_weights, "--mmproj")
+    return _llama_server(_gguf(folder, name, weights), 1, "--mmproj", encoder, *flags)
+
+
+def _gguf(folder, name, weights, *flags):
+    source, gguf = FOLDER / "llama.cpp", FOLDER / f"{name}-{weights}.gguf"
     if not gguf.exists():
-        convert = [sys.executable, source / "convert_hf_to_gguf.py", checkpoint(), "--outtype", weights]
+        convert = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", weights, *flags]
         variables = os.environ | {"PYTHONPATH": str(source / "converter-needs")}
         subprocess.run([*convert, "--outfile", gguf], env=variables, capture_output=True, check=True)
-    sizes = ("--threads", _THREADS, "--parallel", _CLIENTS, "--ctx-size", _CLIENTS * _CONTEXT)
+    return gguf
+
+
+def _llama_server(gguf, clients, *flags):
+    sizes = ("--threads", _THREADS, "--parallel", clients, "--ctx-size", clients * _CONTEXT)
     # Greedy decoding needs no other sampler, and new prompts gain nothing from old ones saved aside.
     lean = ("--samplers", "top_k", "--top-k", 1, "--cache-ram", 0, "--log-disable")
-    return Server([source / "build/bin/llama-server"], "--model", gguf, *sizes, *lean, *flags)
+    return Server([FOLDER / "llama.cpp/build/bin/llama-server"], "--model", gguf, *sizes, *lean, *flags)
 
 
 def vllm(weights):
