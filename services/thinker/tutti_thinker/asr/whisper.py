@@ -47,7 +47,7 @@ _MIN_RIVAL_LEAD = 0.1
 _TEMPERATURE_INCREMENTS = (0.4, 0.8)
 
 # A window is taken for speech if it has a clear utterance, or if the VAD takes this share of it for speech.
-_MIN_SPEECH_SHARE = 0.3
+_MIN_SPEECH_SHARE = 0.4
 # In any other, Whisper decides. Its doubt is the no-speech probability minus the average log probability:
 # about 1.3 to 3 for music and noise, and under 0.8 for singing and whispering. The second limit is for a
 # window in which the VAD finds nothing. It also needs more tokens than "Thanks for watching!" has.
