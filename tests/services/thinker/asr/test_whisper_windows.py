@@ -134,11 +134,11 @@ def test_an_endless_loop_is_cut_to_one_repetition(scripted):
 
 
 def test_windows_meet_in_a_pause_and_are_transcribed_only_when_asked_for(scripted):
-    whisper, model = scripted(Script(counting(0, 40)), Script(" Three."))
+    whisper, model = scripted(Script(counting(0, 40)), Script(counting(40, 10)))
     segments = whisper.transcribe(talk(31, pause_at=25), Recording())
     assert (next(segments).text, model.windows) == (counting(0, 40).strip(), [30])
     [second] = segments
-    assert (second.text, model.windows) == (" Three.", [30, 30])
+    assert (second.text, model.windows) == (counting(40, 10), [30, 30])
     assert second.seek == pytest.approx(2500, abs=45)
 
 
