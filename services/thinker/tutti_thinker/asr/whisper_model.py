@@ -199,7 +199,7 @@ class _Decoder:
         keys = {n: self._layers[n].audio_keys_and_values(encoded)[0] for n in {layer for layer, _ in heads}}
         q = torch.stack([queries[layer][0, head] for layer, head in heads]).float().cpu()
         k = torch.stack([keys[layer][0, head] for layer, head in heads]).float().cpu()
-        return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1)
+        return torch.softmax(q @ k.mT * q.shape[-1] ** -0.5, -1)
 
     def _run(self, state: DecoderState, beams: list[list[int]]) -> tuple[Tensor, list[Tensor]]:
         count = len(beams[0])

@@ -11,11 +11,11 @@ from tutti_runtime.media.cancel import Cancelled
 T = TypeVar("T")
 
 # The pause lasts a little longer than each live job, since the same question's next job is on its way.
-_AFTER_JOB_SECONDS = 0.05
+_AFTER_JOB_SECONDS = 0.2
 # After a reply's first responses, the talker and the vocoder make its first sound, perhaps on the same cores.
-_FIRST_RESPONSES, _AFTER_RESPONSE_SECONDS = 24, 0.3
+_FIRST_RESPONSES, _AFTER_RESPONSE_SECONDS = 24, 0.5
 # Under constant live traffic, background work pauses for the first time and then runs for the second.
-_MAX_PAUSE_SECONDS, _TURN_SECONDS = 2.0, 0.5
+_MAX_PAUSE_SECONDS, _TURN_SECONDS = 4.0, 1.0
 
 
 class Priority:

@@ -55,7 +55,7 @@ def test_background_work_pauses_until_shortly_after_the_live_work(world):
         world.start()
         assert world.next() == "paused"
     assert world.next() == "paused"
-    world.advance(0.1)
+    world.advance(0.25)
     assert world.next() == "stepped"
 
 
@@ -63,11 +63,11 @@ def test_constant_live_work_does_not_starve_it(world):
     with world.priority.live():
         world.start()
         assert world.next() == "paused"
-        world.advance(2)
+        world.advance(4)
         assert world.next() == "stepped"
         world.start()
         assert world.next() == "stepped"
-        world.advance(0.5)
+        world.advance(1)
         world.start()
         assert world.next() == "paused"
 
@@ -95,5 +95,5 @@ async def test_a_question_runs_while_two_long_jobs_are_paused_in_mid_step(world)
 
     jobs = [workers.run(long, background=True) for _ in range(2)]
     assert await workers.run(question) == ["paused", "paused"]
-    world.advance(0.1)
+    world.advance(0.25)
     await asyncio.gather(*jobs)
