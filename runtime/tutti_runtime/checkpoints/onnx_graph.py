@@ -1,9 +1,26 @@
-"""Walks over an ONNX graph, whose nodes come in the order that they run."""
+"""Reads and walks an ONNX graph, whose nodes come in the order that they run."""
 
 from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
-from google.protobuf.message import Message
-from onnx import GraphProto, NodeProto, TensorProto
+from google.protobuf.message import DecodeError, Message
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, load_model_from_string
+
+from tutti.errors import SetupError
+
+
+class UnsupportedGraphError(Exception):
+    """The message says what the graph has, as a clause."""
+
+
+def read_model(path: Path) -> ModelProto:
+    try:
+        model = load_model_from_string(path.read_bytes())
+    except (DecodeError, OSError) as error:
+        raise SetupError(f"{path} cannot be read as an ONNX model. Download it again.") from error
+    if need := next(external_dependencies(model), None):
+        raise UnsupportedGraphError(f"its graph needs {need}")
+    return model
 
 
 def downstream(graph: GraphProto, sources: Iterable[str]) -> set[str]:

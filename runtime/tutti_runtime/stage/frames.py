@@ -36,6 +36,7 @@ class Rows:
     text: str
     prompt_rows: int
     ends_segment: bool
+    voice: str = ""
 
 
 class RowReader:
@@ -61,7 +62,8 @@ class RowReader:
             return None
         self._position = frame.position + count
         fresh = {name: tensor[known:] for name, tensor in found.items()}
-        return Rows(fresh, frame.text if found else frame.text[known:], frame.prompt_rows, frame.ends_segment)
+        text = frame.text if found else frame.text[known:]
+        return Rows(fresh, text, frame.prompt_rows, frame.ends_segment, frame.voice)
 
 
 async def read_rows(frames: AsyncIterator[Frame], takes: Sequence[TensorSpec]) -> AsyncIterator[Rows]:

@@ -47,7 +47,7 @@ class VocoderStream(ABC, Generic[Job]):
 
 
 class VocoderFamily(ABC, Generic[Job]):
-    # Its `takes`, `voices` and default `sample_rate`.
+    # Its `takes`, `voices` and default `sample_rate`, and `max_num_seqs` if it limits its batches.
     info: StageInfo
 
     @abstractmethod

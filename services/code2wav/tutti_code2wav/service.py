@@ -1,6 +1,7 @@
 """Code2wav's gRPC service."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -40,7 +41,8 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
 
     def load(self, family: type[VocoderFamily[Any]], model: Model, backend: Backend) -> StageInfo:
         self._family = family(model, backend, self.settings)
-        self._batch_sizes = _batch_sizes(self.settings.max_num_seqs or backend.vocoder_batch, backend)
+        largest = self._family.info.max_num_seqs or self.settings.max_num_seqs or backend.vocoder_batch
+        self._batch_sizes = _batch_sizes(largest, backend)
         self._worker = DeadlineWorker(backend, self._decode, self._batch_sizes[-1])
         for job in self._family.warm_up_jobs(every_shape=backend.fixed_shapes):
             # The largest first, so that the graphs of the others fit in its memory.
@@ -65,7 +67,13 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
             for notice in notices:
                 await context.write(VocodeResponse(notice=notice))
             messages = read_rows(rpc.read_each(requests, "frame"), self.info.takes)
-            await rpc.write_all(context, _Reply(start, stream, self._worker).responses(messages))
+            reply = _Reply(start, stream, self._worker, functools.partial(self._open_for, start))
+            await rpc.write_all(context, reply.responses(messages))
+
+    def _open_for(self, start: VocodeStart, voice: str) -> VocoderStream[Any]:
+        """A stream for the frames that name `voice`. A vocoder without voices decodes them all alike."""
+        voice = choose_voice(voice, self.info.voices) if voice and self.info.voices else start.voice
+        return self._family.open(VocodeStart(voice=voice, sampling=start.sampling))
 
     def _decode(self, jobs: list[Any]) -> list[tensors.Array]:
         size = next(size for size in self._batch_sizes if size >= len(jobs))
@@ -93,9 +101,14 @@ class _Reply:
     """Turns one call's frames into samples. It reads a message only when the earlier ones are decoded."""
 
     def __init__(
-        self, start: VocodeStart, stream: VocoderStream[Any], worker: DeadlineWorker[Any, tensors.Array]
+        self,
+        start: VocodeStart,
+        stream: VocoderStream[Any],
+        worker: DeadlineWorker[Any, tensors.Array],
+        open_for: Callable[[str], VocoderStream[Any]],
     ) -> None:
-        self._stream = stream
+        self._stream, self._open_for = stream, open_for
+        self._voice, self._accepted_rate = "", stream.sample_rate
         self._worker = worker
         self._resume = start.resume_sample
         self._max_frames = start.sampling.max_tokens or None
@@ -111,16 +124,25 @@ class _Reply:
                 position += length
                 continue
             samples = await self._worker.run(chunk.job, self._clock, chunk.group)
+            rate = self._stream.sample_rate
+            other_rate = 0 if rate == self._accepted_rate else rate
             for first in range(max(0, self._resume - position), len(samples), _PIECE_SAMPLES):
                 piece = samples[first : first + _PIECE_SAMPLES]
-                self._clock.mark_output(len(piece) / self._stream.sample_rate)
-                yield VocodeResponse(audio=Samples(position=position + first, samples=tensors.encode(piece)))
+                self._clock.mark_output(len(piece) / rate)
+                audio = Samples(
+                    position=position + first, samples=tensors.encode(piece), sample_rate=other_rate
+                )
+                yield VocodeResponse(audio=audio)
             position += len(samples)
         yield VocodeResponse(done=self._clock.done(self._frames, self._reason))
 
     async def _chunks(self, messages: AsyncIterator[Rows]) -> AsyncIterator[Chunk[Any]]:
         async for message in messages:
             self._clock.mark_input()
+            if message.voice != self._voice:
+                for chunk in self._stream.end_segment():
+                    yield chunk
+                self._stream, self._voice = self._open_for(message.voice), message.voice
             for chunk in self._stream.push(self._within_limit(message)):
                 yield chunk
             if self._reason == FINISH_REASON_LENGTH:

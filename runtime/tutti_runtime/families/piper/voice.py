@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
+from tutti.catalogue import Model
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles, read_json
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
-from tutti_runtime.checkpoints.onnx_graph import external_dependencies
+from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, read_model
 from tutti_runtime.families.piper.spec import REPOSITORY
 
 LATENT = "piper.latent"
@@ -49,11 +49,9 @@ class Voice:
 
     def read_graph(self) -> VoiceGraph:
         try:
-            model = onnx.load_model_from_string(self.path.read_bytes())
-        except (DecodeError, OSError) as error:
-            raise SetupError(f"{self.path} cannot be read as an ONNX model. Download it again.") from error
-        if need := next(external_dependencies(model), None):
-            raise self.unsupported(f"its graph needs {need}")
+            model = read_model(self.path)
+        except UnsupportedGraphError as error:
+            raise self.unsupported(str(error)) from error
         entry = next((node for node in model.graph.node if _DECODER_ENTRY in node.input), None)
         weight = next((item for item in model.graph.initializer if item.name == _DECODER_ENTRY), None)
         if entry is None or weight is None:
@@ -73,6 +71,12 @@ def find_voices(asked: Sequence[str]) -> list[Voice]:
         if not first.path.samefile(path):
             raise SetupError(f"{first.path} and {path} would both be the voice {voice.name}. Rename one.")
     return list(voices.values())
+
+
+def served_voices(model: Model, asked: Sequence[str]) -> list[Voice]:
+    """The model's name may itself be a voice, or a folder of them. Those come before the `asked` ones."""
+    is_voice = model.is_tts and model.checkpoint != REPOSITORY
+    return find_voices([model.checkpoint, *asked] if is_voice else asked)
 
 
 def latent_spec(widths: Iterable[int]) -> TensorSpec:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tutti_code2wav.layers.conv_decoder import Step
 from tutti_runtime.backends import Backend
-from tutti_runtime.checkpoints.onnx_graph import downstream, nodes_for
+from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, downstream, nodes_for
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Add": torch.add,
@@ -24,10 +24,6 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Relu": torch.relu,
     "Identity": lambda x: x,
 }
-
-
-class UnsupportedGraphError(Exception):
-    """The message says what the graph has, as a clause."""
 
 
 def read_steps(

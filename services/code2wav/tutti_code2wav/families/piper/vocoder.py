@@ -10,12 +10,13 @@ from tutti.catalogue import Model
 from tutti.settings import StageSettings
 from tutti.v1.code2wav_pb2 import VocodeStart
 from tutti.v1.stage_pb2 import StageInfo
-from tutti_code2wav.families.piper.onnx_steps import UnsupportedGraphError, read_steps
+from tutti_code2wav.families.piper.onnx_steps import read_steps
 from tutti_code2wav.family import Chunk, VocoderFamily, VocoderStream
 from tutti_code2wav.layers.conv_decoder import ConvDecoder
 from tutti_code2wav.streaming.windows import Window, Windows
 from tutti_runtime.backends import Backend
-from tutti_runtime.families.piper.voice import LATENT, SPEAKER_INPUT, Voice, find_voices, latent_spec
+from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError
+from tutti_runtime.families.piper.voice import LATENT, SPEAKER_INPUT, Voice, latent_spec, served_voices
 
 # Latent frames in each chunk. At 22,050 Hz the first is 0.37 s, enough to last until the next under load.
 # A chunk cannot be interrupted, so the largest sets how long a new request may wait.
@@ -52,7 +53,7 @@ class _Stream(VocoderStream[_Job]):
 
 class PiperVocoder(VocoderFamily[_Job]):
     def __init__(self, model: Model, backend: Backend, settings: StageSettings) -> None:
-        self._voices = find_voices(settings.voice)
+        self._voices = served_voices(model, settings.voice)
         self._speakers: dict[str, _Speaker] = {}
         widths = []
         for voice in self._voices:

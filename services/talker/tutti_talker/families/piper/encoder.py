@@ -12,7 +12,8 @@ import onnx
 import onnxruntime
 
 from tutti.tensors import Array
-from tutti_runtime.checkpoints.onnx_graph import downstream, nodes_for
+from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, downstream, nodes_for
+from tutti_runtime.checkpoints.onnx_session import open_session
 from tutti_runtime.families.piper.voice import SPEAKER_INPUT, Voice
 
 # Gives float32 noise of a shape, where the voice expects a standard normal.
@@ -83,39 +84,12 @@ class PiperEncoder:
     def _session(
         self, model: onnx.ModelProto, inputs: dict[str, int], outputs: list[str], threads: int
     ) -> onnxruntime.InferenceSession:
-        part = _subgraph(model, inputs, outputs)
         try:
-            return onnxruntime.InferenceSession(part, _options(threads), providers=["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            reason = " ".join(str(error).split())[:200]
-            raise self.voice.unsupported(f"ONNX Runtime refuses its graph ({reason})") from error
-
-
-def _subgraph(model: onnx.ModelProto, inputs: dict[str, int], outputs: list[str]) -> bytes:
-    nodes = nodes_for(model.graph, outputs, inputs)
-    used = {name for node in nodes for name in node.input}
-    part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
-    part.graph.name = "part"
-    part.graph.node.extend(nodes)
-    part.graph.initializer.extend(item for item in model.graph.initializer if item.name in used)
-    part.graph.input.extend(onnx.helper.make_tensor_value_info(*item, None) for item in inputs.items())
-    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    serialized: bytes = part.SerializeToString()
-    return serialized
+            return open_session(model, inputs, outputs, threads)
+        except UnsupportedGraphError as error:
+            raise self.voice.unsupported(str(error)) from error
 
 
 def _element_type(described: str) -> int:
     """ONNX's number for a type that ONNX Runtime describes as "tensor(float)"."""
     return int(onnx.TensorProto.DataType.Value(described.removeprefix("tensor(")[:-1].upper()))
-
-
-def _options(threads: int) -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # A pool that spins between phrases takes a core from the other stages.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    # An arena would keep the memory of the longest phrase forever, and phrases differ in shape.
-    options.enable_cpu_mem_arena = False
-    options.enable_mem_pattern = False
-    options.log_severity_level = 3
-    return options

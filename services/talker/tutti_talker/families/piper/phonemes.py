@@ -1,18 +1,14 @@
-"""A phrase as a Piper voice's phoneme ids. This is the only file that uses piper-tts, which is GPL-3."""
+"""A phrase as a Piper voice's phoneme ids."""
 
-import functools
-import threading
-from collections.abc import Iterable, Iterator
-
-from piper.phonemize_espeak import EspeakPhonemizer
+from collections.abc import Iterator
 
 from tutti_runtime.families.piper.voice import Voice
+from tutti_talker.tts.espeak import espeak as espeak  # Released under this module's name.
+from tutti_talker.tts.espeak import phonemize_text
 
 _START, _END, _BLANK = "^", "$", "_"
 # The encoder's memory grows with the square of this, and a phrase of digits has ten phonemes a character.
 MOST_PHONEMES = 400
-# espeak-ng keeps its voice and its position in the text in globals.
-_ESPEAK_LOCK = threading.Lock()
 
 
 def check(voice: Voice) -> None:
@@ -26,20 +22,6 @@ def check(voice: Voice) -> None:
 
 def phonemize(voice: Voice, phrase: str) -> list[str]:
     return phonemize_text(voice.espeak_voice, phrase, voice.vowel_clusters)
-
-
-def phonemize_text(espeak_voice: str, phrase: str, clusters: Iterable[tuple[str, ...]] = ()) -> list[str]:
-    with _ESPEAK_LOCK:
-        sentences = espeak().phonemize(espeak_voice, phrase, set(clusters))
-        # espeak-ng holds back the last dot of "Dr..", and would say "dot" before the next request's phrase.
-        espeak().phonemize(espeak_voice, "")
-    phonemes: list[str] = []
-    for sentence in filter(None, sentences):
-        # A phrase is at most one sentence, so a full stop inside it ends an abbreviation: no pause.
-        if phonemes[-1:] == ["."]:
-            phonemes.pop()
-        phonemes += [" ", *sentence] if phonemes else sentence
-    return phonemes
 
 
 def phoneme_ids(voice: Voice, phrase: str) -> list[list[int]]:
@@ -60,13 +42,3 @@ def _pieces(phonemes: list[str]) -> Iterator[list[str]]:
         yield phonemes[:cut]
         phonemes = phonemes[cut:]
     yield phonemes[:-1] if phonemes[-1:] == [" "] else phonemes
-
-
-@functools.cache
-def espeak() -> EspeakPhonemizer:
-    """The one instance in this process.
-
-    A second initialization frees espeak-ng's phoneme table, which is still in use, so later phrases come out
-    empty or wrong. `piper.PiperVoice.synthesize` initializes it too, and must not run in the same process.
-    """
-    return EspeakPhonemizer()

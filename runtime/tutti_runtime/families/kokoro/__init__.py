@@ -1,0 +1,1 @@
+"""Kokoro, a StyleTTS 2 model, from its ONNX export."""

@@ -1,0 +1,1 @@
+"""Kokoro's vocoder, an iSTFTNet, rebuilt from the weights of its ONNX graph."""

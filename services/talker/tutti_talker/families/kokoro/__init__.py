@@ -1,0 +1,1 @@
+"""Kokoro's talker: its phonemizer, voices, text encoder and prosody predictor."""

@@ -1,0 +1,112 @@
+"""Kokoro's first half, in ONNX Runtime: text in; each frame's phoneme features, pitch and energy out."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import onnx
+
+from tutti.catalogue import Model
+from tutti.errors import SetupError, UnavailableError
+from tutti.settings import StageSettings
+from tutti.tensors import Array
+from tutti.v1.stage_pb2 import SpeedRange, StageInfo
+from tutti_runtime.backends import Backend
+from tutti_runtime.checkpoints.onnx_session import open_session
+from tutti_runtime.families.kokoro import graph
+from tutti_talker.families.kokoro import phonemes
+from tutti_talker.families.kokoro.voices import find_voices
+from tutti_talker.tts.phrase_talker import Job, PhraseTalker, Segment
+
+_INPUTS = {
+    "input_ids": onnx.TensorProto.INT64,
+    "style": onnx.TensorProto.FLOAT,
+    "speed": onnx.TensorProto.FLOAT,
+}
+_OUTPUTS = [graph.DURATIONS_VALUE, graph.PHONEMES_VALUE, graph.PITCH_VALUE, graph.ENERGY_VALUE]
+_BOUNDARY_ID = 0
+# Durations are rounded to whole frames of 25 ms, so far from 1 the speech is not at the speed asked for.
+_SPEEDS = SpeedRange(slowest=0.8, fastest=1.25)
+# The vocoder decodes a segment at once, so a long one must follow enough speech to hide that wait.
+_FIRST_PHONEMES, _FRAMES_FOR_ANOTHER_PHONEME = 60, 4
+
+
+class KokoroTalker(PhraseTalker):
+    name = "Kokoro"
+
+    def __init__(self, model: Model, backend: Backend, settings: StageSettings) -> None:
+        self._files = model.files()
+        self._listed = {voice.name: voice for voice in find_voices(settings.voice, self._files)}
+        default = next(iter(self._listed))
+        # A broken file stops the start, and not a request.
+        self._styles = {
+            name: voice.read(self._files)
+            for name, voice in self._listed.items()
+            if voice.path or name == default
+        }
+        self._loaded: set[str] = set()
+        self._vocabulary: dict[str, int] = self._files.read_json("tokenizer.json")["model"]["vocab"]
+        with graph.reading(model) as whole:
+            self._session = open_session(whole, _INPUTS, _OUTPUTS, backend.threads)
+        languages = {name: voice.espeak_voice.partition("-")[0] for name, voice in self._listed.items()}
+        super().__init__(backend, languages)
+        self._load(default)
+        self.warm_up(default)
+        self.info = StageInfo(
+            device="cpu",
+            dtype="float32",
+            gives=graph.FRAME,
+            voices=self._listed,
+            max_num_seqs=1,
+            speeds=_SPEEDS,
+        )
+
+    def frame_rate(self, voice: str) -> float:
+        return graph.SAMPLE_RATE / graph.SAMPLES_PER_FRAME
+
+    async def load_voice(self, voice: str) -> None:
+        if voice not in self._loaded:
+            try:
+                await asyncio.to_thread(self._load, voice)
+            except SetupError as error:
+                raise UnavailableError(error.message, param="voice", code="voice_unavailable") from error
+
+    def _load(self, voice: str) -> None:
+        if voice not in self._styles:
+            self._styles[voice] = self._listed[voice].read(self._files)
+        if self._listed[voice].espeak_voice == phonemes.MANDARIN:
+            phonemes.load_mandarin()
+        self._loaded.add(voice)
+
+    def synthesize(self, job: Job) -> Iterator[Segment]:
+        said = phonemes.phonemize(self._listed[job.voice].espeak_voice, job.phrase.text)
+        budget = _FIRST_PHONEMES + job.position // _FRAMES_FOR_ANOTHER_PHONEME
+        parts = list(phonemes.split("".join(filter(self._vocabulary.__contains__, said)), budget))
+        for number, part in enumerate(parts, 1):
+            if any(map(str.isalpha, part)):
+                ids = [self._vocabulary[phoneme] for phoneme in part]
+                durations, frames = self.encode(ids, job.voice, job.start.speed or 1)
+                kept = _without_silence(durations, job.phrase.ends_sentence and number == len(parts))
+                frames = {name: tensor[kept] for name, tensor in frames.items()}
+                yield Segment(len(frames[graph.PITCH]), frames.copy)
+
+    def encode(self, ids: Sequence[int], voice: str, speed: float) -> tuple[Array, dict[str, Array]]:
+        """Each token's duration, with a boundary token at either end, and the frames."""
+        styles = self._styles[voice]
+        style = styles[min(len(ids), len(styles)) - 1][None]
+        feed = {
+            "input_ids": np.array([[_BOUNDARY_ID, *ids, _BOUNDARY_ID]], np.int64),
+            "style": style,
+            "speed": np.array([speed], np.float32),
+        }
+        durations, features, pitch, energy = self._session.run(None, feed)
+        return durations, {
+            graph.PHONEMES: features[0].T,
+            graph.PITCH: pitch.reshape(-1, 2),
+            graph.ENERGY: energy.reshape(-1, 2),
+            graph.STYLE: style[:, : graph.STYLE_WIDTH].repeat(durations.sum(), axis=0),
+        }
+
+
+def _without_silence(durations: Array, ends_sentence: bool) -> slice:
+    return slice(None)

@@ -1,0 +1,114 @@
+"""A talker that reads text and is not autoregressive: it computes all frames of a phrase at once."""
+
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from tutti import tensors
+from tutti.tensors import Array
+from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Notice, StageLoad
+from tutti.v1.talker_pb2 import TalkAccepted, TalkResponse, TalkStart
+from tutti.v1.tensor_pb2 import Frame
+from tutti_runtime.backends import Backend
+from tutti_runtime.stage import unused_sampling
+from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.deadline_worker import DeadlineWorker
+from tutti_runtime.stage.frames import Rows
+from tutti_talker.family import TalkerFamily
+from tutti_talker.text.phrases import Phrase
+from tutti_talker.tts.languages import Voices
+from tutti_talker.tts.reader import read_phrases
+
+
+@dataclass(frozen=True)
+class Job:
+    start: TalkStart
+    voice: str
+    phrase: Phrase
+    # The phrase's number in the reply, and how many frames come before it.
+    index: int = 0
+    position: int = 0
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A phrase, or a part of a long one, that the vocoder decodes on its own."""
+
+    frames: int
+    # Gives its tensors, of shape [frames, width]. A resumed reply does not call it for frames already sent.
+    compute: Callable[[], Mapping[str, Array]]
+
+
+class PhraseTalker(TalkerFamily):
+    name: ClassVar[str]
+    # The sampling parameters that have an effect, besides `max_tokens`.
+    applied_sampling: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, backend: Backend, languages: Mapping[str, str]) -> None:
+        """`languages` has each voice's language, the default voice first."""
+        self._worker = DeadlineWorker(backend, self._run_each)
+        self._voices = Voices(languages)
+
+    @abstractmethod
+    def synthesize(self, job: Job) -> Iterator[Segment]:
+        """Runs on the worker thread. The same job must give the same frames."""
+
+    @abstractmethod
+    def frame_rate(self, voice: str) -> float: ...
+
+    async def load_voice(self, voice: str) -> None:
+        """Called before each phrase, for a family that loads a voice on first use."""
+
+    def warm_up(self, voice: str) -> None:
+        self._worker.warm_up(Job(TalkStart(voice=voice), voice, Phrase("1, 2, 3.", True)))
+
+    def current_load(self) -> StageLoad:
+        return self._worker.current_load()
+
+    async def talk(self, start: TalkStart, rows: AsyncIterator[Rows]) -> AsyncGenerator[TalkResponse, None]:
+        notices = unused_sampling.review(start.sampling, f"{self.name}'s talker", self.applied_sampling)
+        await self.load_voice(start.voice)
+        yield TalkResponse(accepted=TalkAccepted())
+        for notice in notices:
+            yield TalkResponse(notice=notice)
+        clock, limit = Clock(), _limit(start)
+        index = position = 0
+        async for item in read_phrases(rows, self._voices, start):
+            if isinstance(item, Notice):
+                yield TalkResponse(notice=item)
+                continue
+            voice, phrase = item
+            await self.load_voice(voice)
+            position, frames = await self._worker.run(Job(start, voice, phrase, index, position), clock)
+            for count, frame in frames:
+                clock.mark_output(count / self.frame_rate(voice))
+                yield TalkResponse(frame=frame)
+            index += 1
+            if position > limit:
+                break
+        reason = FINISH_REASON_LENGTH if position > limit else FINISH_REASON_STOP
+        yield TalkResponse(done=clock.done(min(position, limit), reason))
+
+    def _run_each(self, jobs: list[Job]) -> list[tuple[int, list[tuple[int, Frame]]]]:
+        return [self._run(job) for job in jobs]
+
+    def _run(self, job: Job) -> tuple[int, list[tuple[int, Frame]]]:
+        """Where the phrase ends, and its rows from the resume position to `max_tokens`, with their counts."""
+        position, frames = job.position, []
+        voice = "" if job.voice == job.start.voice else job.voice
+        for segment in self.synthesize(job):
+            first = max(position, job.start.resume.position)
+            end = min(position + segment.frames, _limit(job.start))
+            if first < end:
+                wanted = slice(first - position, end - position)
+                rows = {name: tensors.encode(tensor[wanted]) for name, tensor in segment.compute().items()}
+                frames.append(
+                    (end - first, Frame(position=first, tensors=rows, ends_segment=True, voice=voice))
+                )
+            position += segment.frames
+        return position, frames
+
+
+def _limit(start: TalkStart) -> int:
+    return start.sampling.max_tokens or 2**32 - 1

@@ -1,0 +1,108 @@
+"""A TTS talker's input as phrases with their voices, and a notice for any text that will not be heard."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+
+from tutti.v1.stage_pb2 import Notice
+from tutti.v1.talker_pb2 import TalkStart
+from tutti_runtime.stage.frames import Rows
+from tutti_talker.text.phrases import Phrase, Phraser
+from tutti_talker.tts.languages import VoiceChooser, Voices
+
+# Text is segmented on the event loop, so a long message is read in slices, to let other requests run.
+_SLICE_CHARACTERS = 1024
+_BREAK = "\n\n"
+_NOTHING_TO_SAY = Notice(
+    code="nothing_to_say",
+    message="There is no speech, because the text has only emoji, punctuation or markup. Use words.",
+)
+
+# A voice, and what it says.
+Spoken = tuple[str, Phrase]
+
+
+async def read_phrases(
+    messages: AsyncIterator[Rows], voices: Voices, start: TalkStart
+) -> AsyncIterator[Spoken | Notice]:
+    reader = _Reader(voices, start)
+    reported, has_text, has_speech = set[str](), False, False
+    async for text, phrases in _segment(messages, reader):
+        has_text |= bool(text.strip())
+        has_speech |= bool(phrases)
+        # A message's notices come before its speech, since HTTP headers are sent with the first audio.
+        for script in reader.left_out():
+            if script not in reported:
+                reported.add(script)
+                yield _unspeakable(script, start.voice, voices.for_script(script, start.voice))
+        for phrase in phrases:
+            yield phrase
+    # A reply without text, such as a tool call, is meant to be silent.
+    if has_text and not has_speech and not reported:
+        yield _NOTHING_TO_SAY
+
+
+class _Reader:
+    """Each voice has its own `Phraser`, since a language has its own way to say numbers."""
+
+    def __init__(self, voices: Voices, start: TalkStart) -> None:
+        self._languages, self._voice = voices.languages, start.voice
+        chooses = start.voice_follows_language and voices.is_multilingual
+        self._chooser = VoiceChooser(voices, start.voice) if chooses else None
+        self._phrasers: dict[str, Phraser] = {}
+        self._is_mid_sentence = False
+
+    def left_out(self) -> list[str]:
+        return [script for phraser in self._phrasers.values() for script in phraser.left_out]
+
+    def push(self, text: str) -> list[Spoken]:
+        return list(self._read(self._chooser.push(text) if self._chooser else [(self._voice, text)]))
+
+    def finish(self) -> list[Spoken]:
+        last = list(self._read(self._chooser.finish() if self._chooser else []))
+        return last + [(self._voice, phrase) for phrase in self._phraser().finish()]
+
+    def _read(self, runs: list[tuple[str, str]]) -> Iterator[Spoken]:
+        for voice, text in runs:
+            if voice != self._voice:
+                yield from ((self._voice, phrase) for phrase in self._end_run())
+                self._voice = voice
+            if visible := text.rstrip(" \t"):
+                self._is_mid_sentence = visible[-1] not in "\n.!?。！？"
+            yield from ((voice, phrase) for phrase in self._phraser().push(text))
+
+    def _end_run(self) -> list[Phrase]:
+        phrases = self._phraser().push(_BREAK)
+        if phrases and self._is_mid_sentence:
+            # The next voice continues the sentence, so this one must not fall as at a full stop.
+            phrases[-1] = Phrase(f"{phrases[-1].text.rstrip('.:')},", ends_sentence=False)
+        return phrases
+
+    def _phraser(self) -> Phraser:
+        if self._voice not in self._phrasers:
+            self._phrasers[self._voice] = Phraser(self._languages[self._voice])
+        return self._phrasers[self._voice]
+
+
+async def _segment(messages: AsyncIterator[Rows], reader: _Reader) -> AsyncIterator[tuple[str, list[Spoken]]]:
+    async for message in messages:
+        text = message.text + _BREAK if message.ends_segment else message.text
+        phrases: list[Spoken] = []
+        for first in range(0, len(text), _SLICE_CHARACTERS):
+            if first:
+                await asyncio.sleep(0)
+            phrases += reader.push(text[first : first + _SLICE_CHARACTERS])
+        yield text, phrases
+    yield "", reader.finish()
+
+
+def _unspeakable(script: str, voice: str, other: str | None) -> Notice:
+    remedy = (
+        f"Ask for the voice {other}, or name none."
+        if other
+        else "Start the server with a --voice or a --tts-model for that language."
+    )
+    return Notice(
+        code="unspeakable_script",
+        message=f"The voice {voice} cannot speak the {script} script, so that text was left out of the "
+        f"speech. {remedy}",
+    )
