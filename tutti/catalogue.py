@@ -118,6 +118,12 @@ def resolve(name: str) -> Model:
     files = ModelFiles(name)
     if "model_type" not in files.read_json("config.json", optional=True) and files.find(PIPELINE_INDEX):
         return resolve_pipeline(name, "--model")
+    if (
+        files.is_local
+        and not files.find("config.json")
+        and (model_type := _tts_type_in(Path(name).expanduser()))
+    ):
+        return Model(name, model_type)
     config = files.read_json("config.json")
     model_type = config.get("model_type")
     supported = plugins.names("families.thinker")
@@ -134,6 +140,12 @@ def _tts_types() -> list[str]:
     return [
         name for name in plugins.names("families.talker") if name not in plugins.names("families.thinker")
     ]
+
+
+def _tts_type_in(folder: Path) -> str | None:
+    """The family of a folder of voices, such as Piper's, which has no config.json."""
+    found = (_match_weight_file(path.name) for path in folder.rglob("*") if path.is_file())
+    return next((match[0] for match in found if match and match[0] in _tts_types()), None)
 
 
 def resolve_tts(name: str) -> Model:

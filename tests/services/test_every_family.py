@@ -17,8 +17,14 @@ from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE
 from tutti_gateway.routing.compatibility import incompatibility
 
+# Too large to load here. The tests in its own folders have its real weights.
+KOKORO = "style_text_to_speech_2"
 THINKERS = plugins.names("families.thinker")
 MEDIA = {MODALITY_IMAGE: qwen_media.picture(), MODALITY_AUDIO: qwen_media.sound(0, 0.5)}
+
+
+def families_of(role):
+    return [name for name in plugins.names(f"families.{role}") if name != KOKORO]
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +66,12 @@ def infos(folder_of, tmp_path_factory):
 
 @pytest.mark.parametrize("role", ["thinker", "talker", "code2wav"])
 def test_every_family_starts_in_bfloat16_without_its_frozen_encoders(infos, role):
-    assert {family for kind, family in infos if kind == role} == set(plugins.names(f"families.{role}"))
+    assert {family for kind, family in infos if kind == role} == set(families_of(role))
 
 
 @pytest.mark.parametrize(("sender", "receiver"), [("thinker", "talker"), ("talker", "code2wav")])
 def test_a_stage_fits_its_own_family_and_is_refused_by_every_other(infos, sender, receiver):
-    for first, second in itertools.product(*(plugins.names(f"families.{x}") for x in (sender, receiver))):
+    for first, second in itertools.product(*map(families_of, (sender, receiver))):
         lends_a_voice = (receiver, second) == ("talker", "piper")
         problem = incompatibility(infos[sender, first], infos[receiver, second])
         assert bool(problem) == (first != second and not lends_a_voice), (first, second, problem)

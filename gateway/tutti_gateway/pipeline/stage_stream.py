@@ -31,7 +31,7 @@ _SYNTHETIC_STATUS = "Internal error from Core"
 _STATUS_SECONDS, _STATUS_POLL_SECONDS = 1, 0.005
 # gRPC's codes for a broken connection. A stage itself uses one only to refuse a call.
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
-_LOAD_FAILED = ("model_unavailable", "image_model_unavailable")
+_LOAD_FAILED = ("model_unavailable", "image_model_unavailable", "voice_unavailable")
 
 
 class StageStream:

@@ -75,6 +75,8 @@ async def sounds(stage, family):
     [
         pytest.param(name, marks=pytest.mark.slow if name == "qwen2_5_omni" else ())
         for name in plugins.names("families.code2wav")
+        # Kokoro needs real frames, so tests/system/test_kokoro.py has this test for it.
+        if name != "style_text_to_speech_2"
     ],
 )
 async def test_replays_give_the_cpus_sound_and_no_request_brings_a_new_shape(family, tmp_path):

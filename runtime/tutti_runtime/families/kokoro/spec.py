@@ -2,4 +2,7 @@
 
 from tutti.families import FamilySpec, Preset
 
-SPEC = FamilySpec(memory_weights={}, presets={"kokoro": Preset("onnx-community/Kokoro-82M-v1.0-ONNX")})
+# For a vocoder, `suits_int8` allows bfloat16 convolutions where the CPU has them.
+_KOKORO = Preset("onnx-community/Kokoro-82M-v1.0-ONNX", suits_int8=True)
+
+SPEC = FamilySpec(memory_weights={}, presets={"kokoro": _KOKORO})

@@ -14,7 +14,7 @@ from tutti_talker.text.markup import MarkupFilter
 from tutti_talker.text.unicode_filter import script_of, scripts_of
 
 _LATIN = "Latin"
-# Up to this many Latin words stay with the voice of the sentence around them, as in "我用 Visual Studio Code".
+# Up to this many Latin words stay with the voice of their sentence, as in "我用 Visual Studio Code".
 _MOST_EMBEDDED_WORDS = 3
 # The classifier is little better than chance on fewer.
 _LEAST_WORDS = 3
@@ -60,7 +60,7 @@ class Voices:
         return self.for_language(known[0], preferred) if known else None
 
     def probabilities(self, text: str) -> dict[str, float]:
-        """Of the served languages in Latin script. Names say little about a sentence, so they are left out."""
+        """Of the served languages in Latin script. Names are no evidence, and are left out."""
         first, *rest = text.split()
         words = [first, *(word for word in rest if not word.istitle())]
         return dict(self._classifier.rank(" ".join(words))) if self._classifier else {}

@@ -16,7 +16,7 @@ from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import Rows
 from tutti_talker.family import TalkerFamily
-from tutti_talker.text.phrases import Phrase
+from tutti_talker.text.phrases import Phrase, warm_up
 from tutti_talker.tts.languages import Voices
 from tutti_talker.tts.reader import read_phrases
 
@@ -49,6 +49,8 @@ class PhraseTalker(TalkerFamily):
         """`languages` has each voice's language, the default voice first."""
         self._worker = DeadlineWorker(backend, self._run_each)
         self._voices = Voices(languages)
+        for language in set(languages.values()):
+            warm_up(language)
 
     @abstractmethod
     def synthesize(self, job: Job) -> Iterator[Segment]:

@@ -40,7 +40,8 @@ class _Stream(VocoderStream[Tensor]):
 
 
 def _chunk(window: Window) -> Chunk[Tensor]:
-    return Chunk(window.rows, skippable_samples=len(window.rows) * graph.SAMPLES_PER_FRAME)
+    played = int(window.rows[:, -1].count_nonzero())
+    return Chunk(window.rows, skippable_samples=played * graph.SAMPLES_PER_FRAME)
 
 
 class KokoroVocoder(VocoderFamily[Tensor]):
@@ -57,6 +58,7 @@ class KokoroVocoder(VocoderFamily[Tensor]):
             self._source = open_session(whole, pitch, [graph.EXCITATION_VALUE], threads=1)
         self._run = backend.capture(self._spectra)
         self.info = StageInfo(
+            family=graph.FAMILY,
             dtype=backend.convolution_precision,
             takes=graph.FRAME,
             sample_rate=graph.SAMPLE_RATE,
@@ -75,7 +77,7 @@ class KokoroVocoder(VocoderFamily[Tensor]):
         return (torch.zeros(size, sum(_WIDTHS)) for size in (reversed(_SIZES) if every_shape else [8]))
 
     def _decode(self, rows: Tensor) -> Tensor:
-        phonemes, pitch, energy, style = rows.split(_WIDTHS, 1)
+        phonemes, pitch, energy, style, played = rows.split(_WIDTHS, 1)
         (excitation,) = self._source.run(None, {graph.PITCH_VALUE: pitch.reshape(1, -1).numpy()})
         inputs = [phonemes, self._decoder.prosody(pitch, energy), torch.from_numpy(excitation[0]).T]
         place, padding = self._backend.place, None
@@ -87,7 +89,8 @@ class KokoroVocoder(VocoderFamily[Tensor]):
             ]
             padding = place(torch.tensor([extra]))
         spectra = self._run(*(place(x[None].contiguous()) for x in inputs), place(style[:1]), padding)
-        return self._inverse_stft(spectra[0].cpu().float()[: len(rows) * SPECTRA_PER_FRAME + 1])
+        samples = self._inverse_stft(spectra[0].cpu().float()[: len(rows) * SPECTRA_PER_FRAME + 1])
+        return samples.view(len(rows), -1)[played[:, 0] != 0].flatten()
 
     def _spectra(
         self, phonemes: Tensor, prosody: Tensor, excitation: Tensor, style: Tensor, padding: Tensor | None

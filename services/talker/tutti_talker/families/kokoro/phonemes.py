@@ -80,7 +80,7 @@ def load_mandarin() -> Callable[[str], str]:
 
 
 def split(phonemes: str, budget: int) -> Iterator[str]:
-    """Cuts at commas to keep each part within `budget` if it can, and anywhere to keep it within the limit."""
+    """Cuts at commas to keep each part within `budget`, and anywhere to keep it within the limit."""
     budget = min(budget, MOST_PHONEMES)
     while len(phonemes) > budget:
         pauses = [match.end() for match in re.finditer(r"[,;:] ", phonemes[:MOST_PHONEMES])]

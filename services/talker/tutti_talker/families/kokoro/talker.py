@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from tutti.catalogue import Model
-from tutti.errors import SetupError, UnavailableError
+from tutti.errors import SetupError, TuttiError
 from tutti.settings import StageSettings
 from tutti.tensors import Array
 from tutti.v1.stage_pb2 import SpeedRange, StageInfo
@@ -23,12 +23,15 @@ _INPUTS = {
     "style": onnx.TensorProto.FLOAT,
     "speed": onnx.TensorProto.FLOAT,
 }
-_OUTPUTS = [graph.DURATIONS_VALUE, graph.PHONEMES_VALUE, graph.PITCH_VALUE, graph.ENERGY_VALUE]
+_OUTPUTS = [graph.PHONEMES_VALUE, graph.PITCH_VALUE, graph.ENERGY_VALUE]
 _BOUNDARY_ID = 0
 # Durations are rounded to whole frames of 25 ms, so far from 1 the speech is not at the speed asked for.
 _SPEEDS = SpeedRange(slowest=0.8, fastest=1.25)
 # The vocoder decodes a segment at once, so a long one must follow enough speech to hide that wait.
 _FIRST_PHONEMES, _FRAMES_FOR_ANOTHER_PHONEME = 60, 4
+# The predicted log energy is about -9 in silence, and above 0 in speech.
+_SILENT_ENERGY = -6
+_ONSET_FRAMES, _CLAUSE_PAUSE_FRAMES, _SENTENCE_PAUSE_FRAMES = 2, 2, 12
 
 
 class KokoroTalker(PhraseTalker):
@@ -53,6 +56,7 @@ class KokoroTalker(PhraseTalker):
         self._load(default)
         self.warm_up(default)
         self.info = StageInfo(
+            family=graph.FAMILY,
             device="cpu",
             dtype="float32",
             gives=graph.FRAME,
@@ -69,7 +73,7 @@ class KokoroTalker(PhraseTalker):
             try:
                 await asyncio.to_thread(self._load, voice)
             except SetupError as error:
-                raise UnavailableError(error.message, param="voice", code="voice_unavailable") from error
+                raise TuttiError(error.message, param="voice", code="voice_unavailable") from error
 
     def _load(self, voice: str) -> None:
         if voice not in self._styles:
@@ -85,13 +89,12 @@ class KokoroTalker(PhraseTalker):
         for number, part in enumerate(parts, 1):
             if any(map(str.isalpha, part)):
                 ids = [self._vocabulary[phoneme] for phoneme in part]
-                durations, frames = self.encode(ids, job.voice, job.start.speed or 1)
-                kept = _without_silence(durations, job.phrase.ends_sentence and number == len(parts))
-                frames = {name: tensor[kept] for name, tensor in frames.items()}
+                frames = self.encode(ids, job.voice, job.start.speed or 1)
+                ends_sentence = job.phrase.ends_sentence and number == len(parts)
+                frames[graph.PLAYED] = _played(frames[graph.ENERGY], ends_sentence)
                 yield Segment(len(frames[graph.PITCH]), frames.copy)
 
-    def encode(self, ids: Sequence[int], voice: str, speed: float) -> tuple[Array, dict[str, Array]]:
-        """Each token's duration, with a boundary token at either end, and the frames."""
+    def encode(self, ids: Sequence[int], voice: str, speed: float) -> dict[str, Array]:
         styles = self._styles[voice]
         style = styles[min(len(ids), len(styles)) - 1][None]
         feed = {
@@ -99,14 +102,20 @@ class KokoroTalker(PhraseTalker):
             "style": style,
             "speed": np.array([speed], np.float32),
         }
-        durations, features, pitch, energy = self._session.run(None, feed)
-        return durations, {
+        features, pitch, energy = self._session.run(None, feed)
+        return {
             graph.PHONEMES: features[0].T,
             graph.PITCH: pitch.reshape(-1, 2),
             graph.ENERGY: energy.reshape(-1, 2),
-            graph.STYLE: style[:, : graph.STYLE_WIDTH].repeat(durations.sum(), axis=0),
+            graph.STYLE: style[:, : graph.STYLE_WIDTH].repeat(features.shape[2], axis=0),
         }
 
 
-def _without_silence(durations: Array, ends_sentence: bool) -> slice:
-    return slice(None)
+def _played(energy: Array, ends_sentence: bool) -> Array:
+    """The model puts up to a second of silence around each phrase, which would make a reply halting."""
+    loud = np.flatnonzero(energy.max(axis=1) > _SILENT_ENERGY)
+    played = np.zeros((len(energy), 1), np.float32)
+    if len(loud):
+        pause = _SENTENCE_PAUSE_FRAMES if ends_sentence else _CLAUSE_PAUSE_FRAMES
+        played[max(loud[0] - _ONSET_FRAMES, 0) : loud[-1] + 1 + pause] = 1
+    return played

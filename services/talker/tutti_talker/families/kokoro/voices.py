@@ -70,7 +70,7 @@ def find_voices(asked: Sequence[str], files: ModelFiles) -> list[Voice]:
     for item in asked or [_ALL]:
         if item not in local and item != _ALL and item.casefold() not in by_name:
             raise SetupError(
-                f"The voice {quoted(item, 200)} is not a file, a folder or one of Kokoro's that Tutti serves. "
+                f"The voice {quoted(item, 200)} is not a file, a folder or a Kokoro voice that is served. "
                 f"Give --voice a .bin file, a folder of them, or some of: {', '.join([*by_name, _ALL])}."
             )
         for voice in local.get(item) or (own if item == _ALL else [Voice(item)]):
