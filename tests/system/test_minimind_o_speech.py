@@ -5,6 +5,7 @@ import io
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import httpx
 import numpy as np
 import openai
@@ -58,6 +59,22 @@ def test_recorded_text_and_codes_and_their_sound(server, at_once):
         assert np.abs(whole).max() > 0.01
         np.testing.assert_allclose(sound, whole, atol=1e-4)
     server.wait_until_idle()
+
+
+def test_speed_stretches_the_sound_and_is_refused_for_codes_alone(server):
+    def ask(speed, modality="MODALITY_AUDIO"):
+        codes = {"temperature": 0, "max_tokens": 30, "ignore_eos": True}
+        return server.chat(
+            prompt={"token_ids": server.cases["text"]["prompt_ids"]},
+            sampling={"temperature": 0, "max_tokens": 8},
+            speech={"speed": speed, "talker_sampling": codes},
+            modalities=[modality],
+        )
+
+    usual, slow = (len(b"".join(ask(speed)["audio"])) for speed in (1, 0.5))
+    assert slow / usual == pytest.approx(2, rel=0.05)
+    with pytest.raises(grpc.RpcError, match="cannot change the speed of its codes"):
+        ask(0.5, "MODALITY_CODES")
 
 
 def test_speech_and_a_picture_go_in_and_a_chosen_voice_comes_out(server):

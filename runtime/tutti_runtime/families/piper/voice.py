@@ -103,7 +103,8 @@ def _locate(item: str) -> list[tuple[Path, Path]]:
         return [_download(item, "{language}/{locale}/{speaker}/{quality}".format_map(match.groupdict()))]
     raise SetupError(
         f"The voice {quoted(item, 200)} is not a file, a folder or a Piper name. "
-        "Give --voice an .onnx file, a folder of them, or a name such as en_US-john-medium."
+        "Give --voice an .onnx file, a folder of them, or a name such as en_US-john-medium. "
+        "For one of Kokoro's voices, add --tts-model kokoro."
     )
 
 

@@ -17,7 +17,7 @@ from tutti_talker.families.kokoro.phonemes import MOST_PHONEMES, phonemize, spli
         ("cmn", "中国, 汉字, 出去.", "ꭧʊ→ŋkwo↗, xa↘nʦɨ↘, ꭧʰu→ʨʰy↘."),
         # One character, whose reading depends on its word.
         ("cmn", "银行, 行走.", "i↗nxa↗ŋ, ɕi↗ŋʦou↓."),
-        ("cmn", "我用Python写.", "wo↓ jʊ↘ŋ pˈIθən ɕje↓."),
+        ("cmn", "我用Python写.", "wo↓jʊ↘ŋ pˈIθən ɕje↓."),
     ],
 )
 def test_notation(voice, text, expected):
