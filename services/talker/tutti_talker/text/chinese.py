@@ -28,16 +28,7 @@ _SIGNS = table(
 )
 _SIGNS |= {"=": "等于", "²": "的平方", "³": "的立方", OPEN: "左括号", CLOSE: "右括号"}
 _POWERS = {"²": "平方", "³": "立方", None: ""}
-_ROMAN = {
-    "II": "二",
-    "III": "三",
-    "IV": "四",
-    "VI": "六",
-    "VII": "七",
-    "VIII": "八",
-    "IX": "九",
-    "XII": "十二",
-}
+_ROMAN = table("II=二; III=三; IV=四; VI=六; VII=七; VIII=八; IX=九; XII=十二; XIII=十三; XIV=十四; XVI=十六")
 
 _NUMBER = r"(?:\d+(?:,\d{3})*(?:\.\d+)?)"
 _START, _END = r"(?<![\d.])", r"(?!\d|\.\d)"
@@ -51,6 +42,7 @@ _MEASURE = (
 _PHONE_BEFORE = r"(?:电话|手机|热线|拨打?|致电|报警|急救|火警|客服|分机|传真|打)号?码?(?:是|为|:)? ?"
 _CODE_BEFORE = (
     r"(?:邮编|编码|验证码|密码|代码|状态码|区号|尾号|[编单账帐卡学工证型]号|"
+    r"[取提][件货]码|[兑邀授][换请权]码|错误码?|号楼|单元|波音|空客|"
     r"号码|房间号?|航班号?|车次|QQ|ID)(?:是|为|:)? ?"
 )
 _SIGN = regex.compile(rf"[\p{{N}}\p{{Sc}}\p{{Sm}}°^{OPEN}{CLOSE}]|[IV][IVX]")
@@ -101,6 +93,8 @@ def _time(match: Match) -> str | None:
     hour, minute, second = match.groups()
     if regex.search(r"比分|比例|比为|[战获取]胜|击败|领先|落后", match.string):
         return None
+    if second and regex.search("时长|用时|耗时|成绩", match.string):
+        return f"{int(hour)}小时{_count(minute)}分{_count(second)}秒"
     said = f"{'两' if int(hour) == 2 else _count(hour)}点"
     if int(minute) or int(second or 0):
         said += f"{'零' * (0 < int(minute) < 10)}{_count(minute)}分"
@@ -114,6 +108,12 @@ def _year(match: Match) -> str | None:
         r"年(?:的?历史|之?前|多|之久)", later
     )
     return None if is_length and match[0].endswith("0") else _digits(match[0])
+
+
+def _years(match: Match) -> str | None:
+    """Such as a life's, in brackets. Round numbers are a range of quantities."""
+    is_range = match[1] >= match[2] or (match[1].endswith("0") and match[2].endswith("0"))
+    return None if is_range else f"{_digits(match[1])}到{_digits(match[2])}"
 
 
 def _money(match: Match) -> str:
@@ -151,8 +151,17 @@ _RULES = [
     Rule(f"[{FRACTIONS}]", lambda m: unicodedata.normalize("NFKC", m[0]).replace("⁄", "/")),
     Rule(rf"{_START}({_YEAR})([-/.])(\d\d?)\2(\d\d?){_END}[日号]?", _date),
     Rule(
-        rf"{_START}(?:(?:\+86[- ]?)?1[3-9]\d(?:[- ]?\d{{4}}){{2}}|0\d{{2,3}}[- ]\d{{7,8}}"
-        rf"|[48]00-\d{{3,4}}-\d{{3,4}})"
+        rf"{_START}((?:19|20)\d\d)(?:[-/.](0[1-9])|/(1[0-2])){_END}(?! ?(?:{_MEASURE}|%|赛季|学年))",
+        lambda m: f"{_digits(m[1])}年{_count(m[2] or m[3])}月",
+    ),
+    Rule(
+        rf"{_START}(1[0-2]|0?[1-9])/(3[01]|[012]?\d){_END}"
+        rf"(?:[日号]|(?= ?(?:[上中下]午|[早晚]上|周[一二三四五六日]))|(?<=(?:定于|截[止至]|日期)\D{{0,3}}[\d/]+))",
+        lambda m: f"{_count(m[1])}月{_count(m[2])}日",
+    ),
+    Rule(
+        rf"{_START}(?:(?:\+86[- ]?)?1[3-9]\d(?:[- ]?\d{{4}}){{2}}|0\d{{2,3}}[- ]\d{{3,4}}[- ]?\d{{4}}"
+        rf"|[48]00-\d{{3,4}}-\d{{3,4}}|123(?:06|15)|100(?:86|10)(?= ?(?:[上客查咨的]|发))|(?<=@)1[236]\d)"
         rf"{_END}(?! ?{_MEASURE})",
         _phone,
     ),
@@ -165,9 +174,14 @@ _RULES = [
         rf"|{_START}\d{{3,5}}(?= ?(?:热线|号?房间|室|路公交))",
         _phone,
     ),
-    Rule(rf"(?=\d)(?<={_CODE_BEFORE})\d{{3,20}}{_END}(?! ?{_MEASURE})", lambda m: _digits(m[0])),
     Rule(
-        rf"(?<=(?<![A-Za-z])[A-Z]{{1,2}})\d{{3,}}{_END}|{_START}(?:985|211|996)(?=高校|大学|工程|院校|工作)",
+        rf"(?=\d)(?<={_CODE_BEFORE})(?>\d{{1,8}}(?:-\d{{1,8}})+|\d{{3,20}}){_END}(?! ?{_MEASURE})",
+        lambda m: ", ".join(map(_digits, m[0].split("-"))),
+    ),
+    Rule(
+        rf"(?<=(?<![A-Za-z])[A-Z]{{1,2}})\d{{3,}}{_END}|{_START}(?:985|211|996)(?=高校|大学|工程|院校|工作)"
+        rf"|{_START}(?:618|315|404)(?=大促|活动|晚会|错误|页面)"
+        rf"|{_START}(?:0\d(?=年)|[6-9]\d(?=年(?:\d+月|出?生|的人|毕业|[初底])))",
         lambda m: _digits(m[0]),
     ),
     Rule(rf"{_START}(?:\d{{1,3}}\.){{3}}\d{{1,3}}{_END}", lambda m: "点".join(map(_digits, m[0].split(".")))),
@@ -177,6 +191,7 @@ _RULES = [
     Rule(r"(?<=\d):(?=\d)", "比"),
     Rule(rf"(?<={_YEAR} ?年?){_DASH}(?={_YEAR} ?(?:年|学年|赛季))", "到"),
     Rule(rf"{_START}{_YEAR}(?=(?: ?[到至] ?{_YEAR})? ?(?:年|学年|赛季|届|款|版))", _year),
+    Rule(rf"{_START}({_YEAR}){_DASH}({_YEAR}){_END}(?! ?(?:{_MEASURE}|[A-Za-z=%]))", _years),
     Rule(rf"{_START}\d0(?= ?后)", lambda m: _digits(m[0])),
     Rule(rf"{_START}0\d(?= ?[月日号点时])", lambda m: _count(m[0])),
     Rule(
@@ -185,17 +200,23 @@ _RULES = [
         _money,
     ),
     Rule(r"(?<=\d)\.00(?= ?元)|(?<=\d\.\d)0(?= ?元)", ""),
-    Rule(rf"(?<![\dA-Za-z%°年月日号点岁] ?)[-−](?={_NUMBER} ?(?:°|度|摄氏度))", "零下"),
+    Rule(rf"(?<![\dA-Za-z%°年月日号点岁] ?)[-−](?={_NUMBER}(?:[-–到至]-?{_NUMBER})? ?(?:°|度|摄氏度))", "零下"),
+    Rule(r"(?<=[歼轰运直苏])-(?=\d)", ""),  # Aircraft, such as 歼-20.
+    Rule(r"(?<=\d) ?x ?(?=\d)", "乘"),
+    Rule(r"\bN[Oo]\. ?(?=\d)", "第"),
     Rule(rf"(?<=\d ?(?:%|°[CF]?|[年月日号点岁元万]|{_UNIT})?){_DASH}(?=[-−]?\d|零下)", _dash),
     Rule(r"(?<![\dA-Za-z])[-−](?=\d)", "负"),
     Rule(rf"{_START}({_NUMBER})到({_NUMBER}) ?%", r"百分之\1到\2"),
     Rule(rf"{_START}(负?)({_NUMBER}) ?%", r"\1百分之\2"),
+    Rule(rf"{_START}({_NUMBER}) ?‰", r"千分之\1"),
+    Rule(r"(?<=血压\D{0,4}\d+)/|/(?=\d+ ?mmHg)", ", "),
+    Rule(r"(?<=\d) (?=\d/\d)", "又"),
     Rule(rf"{_START}(\d+)/(\d+){_END}", r"\2分之\1"),
     Rule(
         rf"(?<=[\d万亿]) ?(?P<unit>{_UNIT})(?: (?P<power>[²³]))?(?:/(?P<per>{_UNIT}|\p{{Han}}))?(?![A-Za-z])",
         _unit,
     ),
-    Rule(r"(?<=[\d万] ?\p{Han}{1,2})/(?=\p{Han})", "每"),
+    Rule(r"(?<=[\d万] ?\p{Han}{1,2})/(?=\p{Han}|100)", "每"),
     Rule(rf" ?\^ (负?{_NUMBER}|[a-z]\b)", r"的\1次方"),
     Rule(r"(?<![\dA-Za-z] ?)约?≈ ?(?=[\d负零百])", "约"),
     Rule(

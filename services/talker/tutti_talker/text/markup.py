@@ -1,6 +1,6 @@
 """Removes the markup that spans several words: HTML tags, entities and the URLs of markdown links.
 
-Also reads the check marks of a table, which would be dropped as emoji.
+Also reads a table's check marks and inch marks, which would be dropped as emoji and as quotes.
 """
 
 import html
@@ -24,6 +24,8 @@ _BLOCK_TAG = regex.compile(r"</?(?:p|br|hr|pre|div|li|h\d|t[rdh])\b")
 _MAX_MARKUP_LENGTH = 500
 _CELL_ENDS = "|\n"
 _CHECKS, _CROSSES = "✅✓✔☑", "❌✗✘✕✖❎×"
+_LENGTH = regex.compile(r"(?:^|[(*x×–-])[\p{N}./]*\p{N}$")
+_MAX_LENGTH_CHARACTERS = 16
 
 
 class MarkupFilter:
@@ -71,6 +73,27 @@ class CheckMarkReader:
         if char in self._words and previous in ("|", ":", "："):
             self._mark = char
             return ""
+        return char
+
+
+class InchMarkReader:
+    """Writes 24" as 24in, unless the mark closes a quotation."""
+
+    def __init__(self) -> None:
+        self._word, self._in_quotation = "", False
+
+    def push(self, text: str) -> str:
+        return "".join(map(self._read, text))
+
+    def _read(self, char: str) -> str:
+        word = self._word
+        self._word = "" if char.isspace() else word[-_MAX_LENGTH_CHARACTERS:] + char
+        if char not in '"“”″\n':
+            return char
+        if (char == "″" or (char in '"”' and not self._in_quotation)) and _LENGTH.search(word):
+            return "in"
+        may_open = char == '"' and not self._in_quotation and not word[-1:].isalnum()
+        self._in_quotation = char == "“" or may_open
         return char
 
 

@@ -53,6 +53,7 @@ class Language:
     spellings: Sequence[tuple[str, str]]
     # How a table's check mark and cross are said.
     yes_and_no: tuple[str, str]
+    reads_inch_marks: bool = False
 
     def warm_up(self) -> None:
         """Compiles the patterns, which a process that never speaks this language does not pay for."""

@@ -13,7 +13,7 @@ import regex
 from tutti_talker.text.chinese import CHINESE
 from tutti_talker.text.english import ENGLISH
 from tutti_talker.text.english.abbreviations import SENTENCE_OPENERS
-from tutti_talker.text.markup import CheckMarkReader, MarkupFilter
+from tutti_talker.text.markup import CheckMarkReader, InchMarkReader, MarkupFilter
 from tutti_talker.text.normalizer import JOIN, Normalizer
 from tutti_talker.text.unicode_filter import UnicodeFilter
 from tutti_talker.text.word_normalizer import BREAK, DASH, WordNormalizer
@@ -46,7 +46,8 @@ _PAUSE_BEFORE = _words(
 # A speaker does not pause after these.
 _NO_PAUSE_AFTER = _PAUSE_BEFORE | _words(
     "a an the of is are was were be been am has have had do does did will would can could should may might "
-    "must not no my your his her its our their this these those some any each every very most more such i per"
+    "must not no my your his her its our their this these those some any each every very most more such i per "
+    "near"
 )
 # Abbreviations that never end a sentence.
 _TITLES = _words("Dr Mr Mrs Ms Mx Prof Rev Hon Gen Gov Sen Capt Col Lt Sgt Mt vs")
@@ -83,6 +84,7 @@ class Phraser:
         self._unicode = UnicodeFilter(language)
         rules = _LANGUAGES.get(language)
         self._check_marks = CheckMarkReader(*rules.yes_and_no) if rules else None
+        self._inch_marks = InchMarkReader() if rules and rules.reads_inch_marks else None
         self._words = WordNormalizer(rules.spellings if rules else ())
         self._normalizer = Normalizer(rules) if rules else None
         self._segmenter = _Segmenter()
@@ -99,8 +101,8 @@ class Phraser:
         return self._cut([*self._split(f"{self._markup.finish()}\n"), BREAK])
 
     def _split(self, text: str) -> list[str]:
-        if self._check_marks:
-            text = self._check_marks.push(text)
+        for reader in (self._check_marks, self._inch_marks):
+            text = reader.push(text) if reader else text
         return self._words.push(self._unicode.push(text))
 
     def _cut(self, words: list[str]) -> list[Phrase]:

@@ -37,7 +37,7 @@ _LANGUAGES = {
 }
 # Said by name when they stand alone. Eta and omicron are missing because alone they are Greek's articles.
 _MATHS_LETTERS = frozenset("αβγδεζθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ")
-_SYMBOLS = frozenset("°±×÷·−≈≠≤≥√∞§–—‘’¿¡$€£¥₹¢₩₽₺₱₪₫₦฿₴₿" + FRACTIONS + SUPERSCRIPTS + SUBSCRIPTS + GAP)
+_SYMBOLS = frozenset("‰°±×÷·−≈≠≤≥√∞§–—‘’¿¡$€£¥₹¢₩₽₺₱₪₫₦฿₴₿" + FRACTIONS + SUPERSCRIPTS + SUBSCRIPTS + GAP)
 # Other scripts' punctuation. A space is added, because these have none and a word ends only at a space.
 _OTHER_MARKS = {".": "。｡।॥۔։።။", ",": "，、､،፣", "?": "？؟", "!": "！", ";": "；؛", ":": "："}
 _PUNCTUATION = {mark: f"{plain} " for plain, marks in _OTHER_MARKS.items() for mark in marks}

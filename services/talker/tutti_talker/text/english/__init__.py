@@ -11,13 +11,15 @@ from tutti_talker.text.english import abbreviations, arithmetic, codes, dates, m
 from tutti_talker.text.normalizer import Language
 
 _DAY = regex.compile(r"\d\d?(?:[-–]\d\d?)?(?:st|nd|rd|th)?")
+_HOUSE_NUMBER = regex.compile(r"\d{3,4}(?: [NSEW]\.?)?(?: \p{Lu}\w*){0,3}")
+_CODE_IS = regex.compile(r"\d{3}-?\d{2,5} [ia]s")
 _PART = regex.compile(r"[\w&]+|\S")
 _SIGNS = regex.compile(r"[\p{N}\p{Sc}°≈<>^⟮⟯μ]|^w/")
 # Words that a number or a numeral may follow as part of the same thing.
 _LEADS = {*dates.NAMES, *roman.LEADS, *money.CODES}
 # Words after a number that may be followed by more of the same thing.
 _LINKS = {*money.SCALES, *units.NAMES, *"–−×x/°μI", "to", "of", "and", "AM", "PM", "am", "pm"}
-_LINKS |= {"sq", "square", "fl", "foot", "degrees", "out"}
+_LINKS |= {"sq", "square", "fl", "foot", "degrees", "out", "C", "F"}
 _DOTTED = {*abbreviations.DOTTED, *units.DOTTED, *(f"{name}." for name in dates.SHORT_NAMES), "Rs."}
 
 
@@ -29,6 +31,8 @@ def _begins(word: str) -> bool:
 
 def _continues(words: Sequence[str]) -> bool:
     last = words[-1]
+    if _HOUSE_NUMBER.fullmatch(" ".join(words)) or _CODE_IS.fullmatch(" ".join(words[-2:])):
+        return True
     if last.endswith("."):
         return last in _DOTTED
     if last.endswith(","):  # A date may follow "Sat,", and a year "March 14,".
@@ -61,8 +65,12 @@ ENGLISH = Language(
         (r"(?<=[\d%])~(?=\p{Sc}?\d)", "–"),
         (r"(?<![~\w])~(?=[-−]?\p{Sc}?\.?\d|$)", "≈"),
         (r"^\$([\d.,]+)\$", r"\1"),  # LaTeX
-        (r"^\$(?=[.,]?$)", money.LONE_DOLLAR),
+        (r"(?<=^[A-Z]{0,2})\$(?=[.,]?$)", money.LONE_DOLLAR),
         (r"^\((\d{4}(?:[-–]\d{2,4})?)\)", r", \1"),
+        (r"^\((\d{3})-(?=\d{3,4}\))", r", \1–"),  # Years, and no phone number.
+        (r"\b(?:N/A|n/a)\b", "N-A"),
+        (r"\band/or\b", "and or"),
     ],
     yes_and_no=("yes", "no"),
+    reads_inch_marks=True,
 )

@@ -1,5 +1,6 @@
 """Abbreviations, some of which depend on their neighbours: "Dr. Lee lives on Oak Dr."."""
 
+from tutti_talker.text.english.numbers import PLURAL_NEXT
 from tutti_talker.text.normalizer import Rule, any_of, table
 
 # After an abbreviation's dot, these show that the dot was a full stop too.
@@ -35,13 +36,15 @@ _WITH_DOT = table(
 )
 _BEFORE_NUMBERS = table(
     "No=number; Nos=numbers; Fig fig=figure; Figs=figures; Vol vol=volume; Eq=equation; pp=pages; p pg=page;"
-    "Ch ch Chap=chapter; Sec=section; Art=article; Apt apt=apartment; Ste=suite; Rm=room; Ext ext=extension;"
+    "Ch ch Chap=chapter; Sec=section; Art=article; Apt apt=apartment; Ste=suite; Rm=room;"
     "Op=opus; Est est=established; c ca=circa; Rte=route"
 )
+# espeak-ng would spell these.
+_ACRONYMS = table("ZIP=zip; VIN=vin")
 _QUARTERS = table("NW=Northwest; NE=Northeast; SW=Southwest; SE=Southeast")
-_ALL = {*_INSIDE, *_TITLES, *_STREETS, *_ANYWHERE, *_WITH_DOT, *_BEFORE_NUMBERS, "no"}
-STEMS = frozenset(written.replace("/", ".").partition(".")[0] for written in (*_ALL, *_QUARTERS))
-DOTTED = frozenset({f"{written}." for written in _ALL - {*_INSIDE, "no"}} | {"a.m.", "p.m."})
+_ALL = {*_INSIDE, *_TITLES, *_STREETS, *_ANYWHERE, *_WITH_DOT, *_BEFORE_NUMBERS, *"no v Exp exp Ext ext".split()}
+STEMS = frozenset(written.replace("/", ".").partition(".")[0] for written in (*_ALL, *_QUARTERS, *_ACRONYMS))
+DOTTED = frozenset({f"{written}." for written in _ALL - {*_INSIDE}} | {"a.m.", "p.m."})
 
 _NAME = rf"(?!{_OPENER})\p{{Lu}}"
 _STREET_NAME = rf"(?:\b{_NAME}[\w'’]+|\d(?:st|nd|rd|th))"
@@ -49,6 +52,15 @@ _STREET = rf"(?P<short>{any_of(_STREETS)})\b"
 
 RULES = [
     Rule(rf"(?<![\w.]){any_of(_INSIDE)}(?=[,:]?(?: |$))", lambda m: _INSIDE[m[0]]),
+    Rule(rf"\b{any_of(_ACRONYMS)}\b", lambda m: _ACRONYMS[m[0]]),
+    Rule(r"\bv\.(?<=\b\p{Lu}\S* v\.)(?= \p{Lu})", "versus"),
+    Rule(r"\b[Ee]xp\.?(?=:? \d\d?/\d)", "expires"),
+    Rule(r"\b[Ee]xt\.? ?(?=\d)|x(?<=[-.]\d{4} x)(?=\d)", "extension "),
+    Rule(
+        rf"\bno\. ?(?<!\b(?:answer (?:is|was)|sa(?:id|ys?)|voted?|or|[Oo]h),? no\. ?)"
+        rf"(?=\d++(?!{PLURAL_NEXT}| of\b))",
+        "number ",
+    ),
     # A street has a house number, or its name before it and no name after it.
     Rule(
         rf"\b(?=[A-Z])(?:(?<=\b(?<!(?i:in|since|by) )\d+[A-Z]? (?:[NSEW]\.? )?(?:{_STREET_NAME} ){{1,3}})"

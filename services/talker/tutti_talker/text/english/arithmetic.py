@@ -61,7 +61,7 @@ def _is_sum(match: Match) -> bool:
 def _fraction(match: Match) -> str:
     whole, top, bottom = match["whole"], match["top"], match["bottom"]
     lead = f"{whole} " if whole else ""
-    if f"{top}/{bottom}" in _PAIRS and not _is_sum(match):
+    if f"{top}/{bottom}" in _PAIRS and not _is_sum(match) or regex.match(r" time\b", after(match)):
         return f"{lead}{top} {bottom}"
     measured = _MEASURED.match(after(match))
     is_rating = _RATING.search(sentence(match)) or (not whole and (bottom in ("10", "100") or "." in top))
@@ -105,7 +105,7 @@ def _dashed(match: Match) -> str | None:
 
 
 def _times(match: Match) -> str:
-    is_sum = regex.search(r"=|\b(?:equals|is \d|[Ww]hat)|^\W*\d+ ?x ?\d+ is", sentence(match))
+    is_sum = regex.search(r"=|\b(?:equals|[Ww]hat)|\d ?x ?\d+ is \d|^\W*\d+ ?x ?\d+ is", sentence(match))
     return " times " if is_sum else " by "
 
 
@@ -117,6 +117,7 @@ _SUFFIX = rf"(?:%|°[CF]?|st|nd|rd|th|[kKMB]|{any_of(sorted(units.NAMES))})"
 
 RULES = [
     Rule(f"[{FRACTIONS}]", _in_ascii),
+    Rule(r"(?<=\d/\d+) ?in\b(?<! in)", " inch"),
     Rule(rf"(?<=\d/\d){DASH}(?=\d(?:/\d)? [a-z])", " to "),
     Rule(
         rf"{START}(?:(?P<whole>\d{{1,3}})[- ](?=\d\d?/))?(?P<top>{NUMBER})/(?P<bottom>{NUMBER})"
@@ -140,6 +141,8 @@ RULES = [
 ]
 
 LAST_RULES = [
+    Rule(r"(?<=\d [a-z ]+)/(?=100\b)", " per "),
+    Rule(r" ?‰", " per mille"),
     Rule(r"(?<=\d) / (?=\d)", " divided by "),
     Rule(r"(?<![\d)a-z] ?(?<!\w\w ))≈ ?(?=[-−.]?\w)|(?<=[a-z]{2},? )≈ ?", "about "),
     Rule(r"(?<![\w%.])[-−](?=\.?\d)", "minus "),

@@ -2,6 +2,7 @@
 
 import regex
 
+from tutti_talker.text.english import units
 from tutti_talker.text.english.numbers import (
     END,
     MEASURE_NEXT,
@@ -9,20 +10,22 @@ from tutti_talker.text.english.numbers import (
     OPERATOR_NEXT,
     PLURAL_NEXT,
     START,
+    after,
     before,
     digits,
     in_pairs,
+    sentence,
     two_digits,
 )
 from tutti_talker.text.normalizer import Match, Rule, any_of
 
 _CALL = (
     r"(?:call|dial|text|phone|ring|reach(?= [a-z])|contact)(?:s|ed|led|ing|ling)?"
-    r"(?: (?:us|me|him|her|them))?(?: at| on)?"
+    r"(?: (?:us|me|him|her|them))?(?: at| on| (?-i:[A-Z]+) to)?"
 )
 _CODE = any_of(
     "zip postcode pin code passcode password otp cvv cvc extension id isbn phone telephone fax mobile "
-    "hotline helpline lifeline combination"
+    "hotline helpline lifeline combination cell"
 )
 _NUMBERED = any_of(
     "account order tracking confirmation reference serial ticket invoice card routing policy case booking "
@@ -40,8 +43,15 @@ _VERSIONED = any_of(
     "version release python ios ipados macos android ubuntu debian node node.js java ruby php perl go rust "
     "linux kernel cuda pytorch torch tensorflow django react kubernetes postgresql section chapter figure"
 )
+_STREET = any_of("Street Avenue Road Drive Lane Boulevard Court Place Way Parkway Highway Terrace Broadway")
 _GROUPS = rf"(?>\d{{3,16}}(?:[- ]\d{{2,8}}){{0,4}}){END}"
 _NO_QUANTITY = rf"(?!{PLURAL_NEXT}|{OPERATOR_NEXT})"
+_CODE_CUE = regex.compile(r"(?i)\b(?:(?:pass|zip ?)?code|pin|otp|password|verif\w+|enter|type in)\b")
+_RANGE_CUE = regex.compile(
+    r"(?i)\b(?:\w+[^\Wsuia]s|page|from|between|of|range|about|around|AD|what is|calculate|solve|"
+    r"w[io]n|lost|beat|voted?|passed|scored?)\b:? $"
+)
+_AFTER_QUANTITY = {*units.NAMES, "AD", "BC", "BCE", "CE"} - {"in"}
 
 
 def _groups(text: str) -> str:
@@ -55,6 +65,23 @@ def _groups(text: str) -> str:
 
 def _read_groups(match: Match) -> str:
     return _groups(match[0])
+
+
+def _code(match: Match) -> str | None:
+    """Such as 482913 or 482-913, with no word like "code" just before it."""
+    low, _, high = match[0].partition("-")
+    earlier, later = before(match), after(match)
+    if match[0].endswith("000") or next(iter(regex.findall(r"^ ?([\w°]+)", later)), "") in _AFTER_QUANTITY:
+        return None
+    if _CODE_CUE.search(sentence(match)) or regex.match(r" [ia]s your\b", later):
+        return _groups(match[0])
+    # A range rises, and has round ends or ends that are close.
+    is_range = not high or low[-1] in "05" or high[-1] == "0" or 0 <= int(high) - int(low) < 100
+    return None if is_range or _RANGE_CUE.search(earlier) else _groups(match[0])
+
+
+def _mixed(match: Match) -> str:
+    return " ".join(digits(run) or run for run in regex.findall(r"\d+|\D+", match[0]))
 
 
 def _version(text: str) -> str:
@@ -75,6 +102,7 @@ RULES = [
     Rule(rf"{START}(?<![\d+] )\+\d{{1,3}}(?:[-. ]\d{{1,8}}){{2,5}}{END}(?<=(?:\d[-. ]?){{8}})", _read_groups),
     Rule(rf"{START}(?<![\d+] )\+\d{{10,14}}{END}", _read_groups),
     Rule(rf"{START}(?:1[-. ])?\d{{3}}[-. ]\d{{3}}[-.]\d{{4}}{END}", _read_groups),
+    Rule(rf"{START}(?!\d+0 \d+0 )[2-9]\d\d [2-9]\d\d \d{{4}}{END}(?! \d){_NO_QUANTITY}", _read_groups),
     Rule(rf"{START}1-8\d\d(?=-[A-Z\d]{{3}})", lambda m: f"one, {in_pairs(m[0][2:])}"),
     # Social security, card and national phone numbers, and ISBNs.
     Rule(
@@ -92,7 +120,22 @@ RULES = [
     Rule(rf"(?=\d)(?<=\b(?i:{_NUMBERED}) )\d{{5,16}}{END}{_NO_QUANTITY}", _read_groups),
     Rule(rf"#\d{{5,16}}{END}", lambda m: "number " * ("number" not in before(m)[-8:]) + digits(m[0])),
     Rule(r"\b40([13]) ?([kb])\b", lambda m: f"four oh {digits(m[1])} {m[2].upper()}"),
-    Rule(rf"(?=\d)(?<=\p{{Ll}},? [A-Z]{{2}} )\d{{5}}{END}{_NO_QUANTITY}", _read_groups),  # "Reno, NV 89501"
+    # ZIP codes, as in "Reno, NV 89501" and "in Reno 89501".
+    Rule(
+        rf"(?=\d)(?:(?<=\p{{Ll}},? [A-Z]{{2}} )|(?<=[\w,] \p{{Lu}}\p{{Ll}}+ )(?!\d\d000))"
+        rf"\d{{5}}(?:-\d{{4}})?{END}{_NO_QUANTITY}",
+        _read_groups,
+    ),
+    Rule(
+        rf"{START}(?<!{OPERATOR_BEFORE}|\p{{Sc}}|-)(?:\d{{5,8}}|\d{{3}}-(?:\d{{3}}|(?![12])\d{{4}})){END}"
+        rf"(?![-–]\d){_NO_QUANTITY}",
+        _code,
+    ),
+    Rule(
+        rf"{START}[1-9]\d{{2,3}}(?=(?: \p{{Lu}}[\w.]*| \d+[a-z]{{2}}){{0,3}} {_STREET}\b)",
+        lambda m: None if regex.match(r"19|20", m[0][:-2]) else in_pairs(m[0]),
+    ),
+    Rule(r"\b0x\p{AHex}{4,}\b|\b(?=\w{6})[A-Z]*(?:\d+[A-Z]{2,})+\d{2,}[A-Z\d]*\b", _mixed),
     Rule(rf"{START}(?<!{OPERATOR_BEFORE}|\p{{Sc}})911{END}(?!{MEASURE_NEXT}|{OPERATOR_NEXT})", _read_groups),
     # A quantity of this size would have commas, or be round.
     Rule(rf"{START}(?<!{OPERATOR_BEFORE}|\p{{Sc}})\d{{10,20}}(?<!000){END}{_NO_QUANTITY}", _read_groups),

@@ -16,6 +16,7 @@ from tutti_talker.text.english.numbers import (
     after,
     before,
     cardinal,
+    digits,
     in_pairs,
     ordinal,
     range_link,
@@ -47,6 +48,10 @@ _AND_YEAR = rf"(?:,? (?P<year>{_YEAR}){END}(?!{MEASURE_NEXT}))?"
 _HALF_DAY = r"(?:[ap]\.m\b|[AP]\.M\b|[ap]m\b|[AP]M\b)"
 _CLOCK = r"(?:2[0-4]|[01]?\d)"
 _ERA = r" ?(?:BCE?|AD|CE|B\.C|A\.D)\b"
+_SCRIPTURE = any_of(
+    "Genesis Exodus Psalm Psalms Proverbs Isaiah Matthew Luke Acts Romans Corinthians Ephesians Philippians "
+    "Hebrews Revelation Quran Surah"
+)
 _YEAR_CUE = regex.compile(
     rf"\b(?:(?i:in|since|until|till|before|after|during|year|circa|from|by|between|early|late|mid|born|died|"
     rf"established|founded|spring|summer|fall|autumn|winter)[- ]|AD |back to |dates to |"
@@ -97,6 +102,13 @@ def _numeric(match: Match) -> str | None:
     if not (1 <= month <= 12 and 1 <= day <= calendar.monthrange(2000, month)[1]):
         return None
     return f"{_MONTH_NAMES[month - 1]} {ordinal(day)}{_and_year(match['year'])}"
+
+
+def _expiry(match: Match) -> str | None:
+    """ "Twelve twenty-six" is right both for a card's month and year, and for a month and day."""
+    if match[1][0] != "0" and not regex.search(r"(?i)\b(?:exp\w*y|expir\w+|valid|card|thru)\b", sentence(match)):
+        return None
+    return f"{two_digits(match[1]) if match[1][0] == '0' else cardinal(int(match[1]))} {two_digits(match[2])}"
 
 
 def _time(match: Match) -> str | None:
@@ -178,6 +190,18 @@ RULES = [
         rf"(?P<month>\d\d?)/(?P<day>\d\d?)(?P<year>){END}(?! of|{PLURAL_NEXT})",
         _numeric,
     ),
+    Rule(rf"{START}(?P<day>{_DAY})(?P<last>)-{_MONTH}-(?P<year>{_YEAR}|\d\d){END}", _day_first),
+    Rule(
+        rf"{START}(0[1-9]|1[0-2])/((?:19|20)\d\d){END}(?!{OPERATOR_NEXT})",
+        lambda m: f"{_MONTH_NAMES[int(m[1]) - 1]} {_year(m[2])}",
+    ),
+    Rule(rf"{START}(0?[1-9]|1[0-2])/([0-4]\d){END}(?!{PLURAL_NEXT}|{OPERATOR_NEXT})", _expiry),
+    Rule(
+        rf"(?=\d)(?<=\b{_SCRIPTURE} )(\d+):(\d+)(?:[-–](\d+))?{END}(?! ?{_HALF_DAY})",
+        lambda m: f"{m[1]}, {m[2]}" + (f" to {m[3]}" if m[3] else ""),
+    ),
+    # The time of a race.
+    Rule(rf"{START}(\d\d?):([0-5]\d)\.(\d\d?){END}", lambda m: f"{m[1]} {two_digits(m[2])} point {digits(m[3])}"),
     # The dash between two times or two dates.
     Rule(
         rf"(?=[-–− ])(?<=\d ?{_HALF_DAY}\.?|\d:\d\d){DASH}(?=\d\d?(?::\d\d| ?{_HALF_DAY})|noon|midnight)",

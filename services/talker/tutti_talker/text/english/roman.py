@@ -25,7 +25,7 @@ _RANK = r"\b(?:King|Queen|Pope|Emperor|Empress|Tsar|Czar|Kaiser|Pharaoh|Sultan|P
 _LABEL = rf"\b(?i:{any_of(_LABELS)}s?)"
 
 LEADS = frozenset(f"{_RULERS} {_LABELS} World".split())
-BEGINS = regex.compile(r"(?:WW\w+|[IVXLCDM]{2,}|[VX]|[ivx]{2,})\b|I[.,:;!?]$|I['’]s")
+BEGINS = regex.compile(r"(?:WW\w+|[IVXLCDM]{2,}|[VX]|[ivx]{2,})\b|I[.,:;!?]$|I['’]s|I[-–][IVX]")
 
 
 def _value(numeral: str) -> int:
@@ -75,6 +75,10 @@ def _labelled(match: Match) -> str | None:
 
 RULES = [
     Rule(r"\bWW(II?I?|[123])\b", lambda m: f"World War {cardinal(int(m[1]) if m[1] < 'I' else len(m[1]))}"),
+    Rule(
+        rf"(?=[IVX])(?<={_LABEL} )({_SMALL})[-–]({_SMALL})",
+        lambda m: f"{cardinal(_value(m[1]))} to {cardinal(_value(m[2]))}",
+    ),
     Rule(rf"\b(?P<name>{any_of(_RULERS)}|(?<={_RANK} )\p{{Lu}}\w+) (?P<numeral>{_SMALL})(?!-)", _ruler),
     Rule(
         rf"(?P<lead>(?:World )?(?P<name>{_LABEL}) )(?P<numeral>{_NUMERAL})"

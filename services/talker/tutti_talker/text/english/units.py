@@ -97,6 +97,7 @@ def _measure(match: Match) -> str | None:
     kind = {"sq": "square ", "fl": "fluid ", "cu": "cubic "}.get((match["kind"] or "")[:2], "")
     name = kind + _POWERS[match["power"]] + name
     is_one = number == "1" or number.endswith(("a", "an")) or describes_noun(match)
+    is_one |= name == "inch" and not match["space"] and bool(_NOUN.match(after(match)))  # 24" screens
     divisor = match["per"] and _UNITS.get(match["per"], match["per"])
     if divisor and match["per_power"]:
         divisor = "second squared" if divisor == "second" else _POWERS[match["per_power"]] + divisor
@@ -112,7 +113,8 @@ def _scaled(match: Match) -> str | None:
     if letter == "m":
         is_scale = regex.match(r" (?:people|users|views|copies|customers|subscribers|viewers)", after(match))
     elif letter in "kK":
-        is_label = describes_noun(match) or (letter == "K" and number in "24568")
+        is_race = number in ("5", "10") and before(match).endswith(" a ")
+        is_label = is_race or describes_noun(match) or (letter == "K" and number in "24568")
         is_scale = counts if is_label else match
     else:
         is_scale = match if letter in ("M", "bn") or "." in number else counts
@@ -129,6 +131,7 @@ RULES = [
     Rule(rf"{START}(\d+) ?m ?(\d+) ?s\b", r"\1 min \2 s"),
     Rule(rf"{START}({NUMBER})({any_of(_SCALES)})\b(?!/)", _scaled),
     Rule(r"(?=[CF]\b)(?<=(?i:oven|bake|roast|heat|temperature|fever|high of|low of).*\b\d\d\d? ?)", "°"),
+    Rule(rf"(?=[CF](?:[.,;!?]?$|[.,;!?] | {FUNCTION_WORD}\b))(?<=\b\d\d\d?(?: |\.\d ?))", "°"),
     Rule(r"(?<=\d degrees? )[CF]\b", lambda m: _UNITS[f"°{m[0]}"].split()[1]),
     Rule(
         rf"{START}(?P<number>{NUMBER}|{_IN_WORDS})(?:(?P<space> )|-(?=\w\w))?"
