@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import regex
 
 from tutti_talker.text.chinese import CHINESE
-from tutti_talker.text.english import ENGLISH
+from tutti_talker.text.english import BRITISH_ENGLISH, ENGLISH
 from tutti_talker.text.english.abbreviations import SENTENCE_OPENERS
 from tutti_talker.text.markup import CheckMarkReader, InchMarkReader, MarkupFilter
 from tutti_talker.text.normalizer import JOIN, Normalizer
@@ -19,7 +19,7 @@ from tutti_talker.text.unicode_filter import UnicodeFilter
 from tutti_talker.text.word_normalizer import BREAK, DASH, WordNormalizer
 
 # Any other language is left to espeak-ng.
-_LANGUAGES = {"en": ENGLISH, "cmn": CHINESE, "zh": CHINESE}
+_LANGUAGES = {"en": ENGLISH, "en-GB": BRITISH_ENGLISH, "cmn": CHINESE, "zh": CHINESE}
 
 MAX_CHARACTERS = 240
 # Phrases stay short until this many words are emitted: "Sure," is over before a long sentence is ready.
@@ -46,8 +46,8 @@ _PAUSE_BEFORE = _words(
 # A speaker does not pause after these.
 _NO_PAUSE_AFTER = _PAUSE_BEFORE | _words(
     "a an the of is are was were be been am has have had do does did will would can could should may might "
-    "must not no my your his her its our their this these those some any each every very most more such i per "
-    "near"
+    "must not no my your his her its our their this these those some any each every very most more such i "
+    "per near"
 )
 # Abbreviations that never end a sentence.
 _TITLES = _words("Dr Mr Mrs Ms Mx Prof Rev Hon Gen Gov Sen Capt Col Lt Sgt Mt vs")
@@ -81,7 +81,7 @@ class Phraser:
 
     def __init__(self, language: str = "en") -> None:
         self._markup = MarkupFilter()
-        self._unicode = UnicodeFilter(language)
+        self._unicode = UnicodeFilter(language.partition("-")[0])
         rules = _LANGUAGES.get(language)
         self._check_marks = CheckMarkReader(*rules.yes_and_no) if rules else None
         self._inch_marks = InchMarkReader() if rules and rules.reads_inch_marks else None

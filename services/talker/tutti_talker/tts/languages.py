@@ -34,11 +34,12 @@ _Run = tuple[str, str]
 class Voices:
     """The served voices by language. Where several know one, the first speaks it."""
 
-    def __init__(self, languages: Mapping[str, str]) -> None:
-        """`languages` has each voice's language, as espeak-ng's code without the region."""
-        self.languages = languages
+    def __init__(self, locales: Mapping[str, str]) -> None:
+        """`locales` has each voice's language as espeak-ng's code, with a region only in en-GB."""
+        self.locales = locales
+        self.languages = {voice: locale.partition("-")[0] for voice, locale in locales.items()}
         self._first: dict[str, str] = {}
-        for voice, language in languages.items():
+        for voice, language in self.languages.items():
             self._first.setdefault(language, voice)
         self._latin = [language for language in self._first if scripts_of(language) == {_LATIN}]
         self._classifier = _classifier(frozenset(self._latin)) if len(self._latin) > 1 else None

@@ -45,7 +45,7 @@ class _Reader:
     """Each voice has its own `Phraser`, since a language has its own way to say numbers."""
 
     def __init__(self, voices: Voices, start: TalkStart) -> None:
-        self._languages, self._voice = voices.languages, start.voice
+        self._locales, self._voice = voices.locales, start.voice
         chooses = start.voice_follows_language and voices.is_multilingual
         self._chooser = VoiceChooser(voices, start.voice) if chooses else None
         self._phrasers: dict[str, Phraser] = {}
@@ -79,7 +79,7 @@ class _Reader:
 
     def _phraser(self) -> Phraser:
         if self._voice not in self._phrasers:
-            self._phrasers[self._voice] = Phraser(self._languages[self._voice])
+            self._phrasers[self._voice] = Phraser(self._locales[self._voice])
         return self._phrasers[self._voice]
 
 

@@ -30,6 +30,16 @@ async def read(text, voice="en", follows=True):
     return [item async for item in read_phrases(messages(), VOICES, start)]
 
 
+async def test_a_british_voice_reads_the_day_first_and_is_still_an_english_voice():
+    async def messages():
+        yield Rows({}, "3/4/2025", 0, True)
+
+    voices = Voices({"us": "en", "gb": "en-GB"})
+    assert not voices.is_multilingual
+    ((_, phrase),) = [item async for item in read_phrases(messages(), voices, TalkStart(voice="gb"))]
+    assert phrase.text == "the third of April, twenty twenty-five."
+
+
 @pytest.mark.parametrize(
     "expected",
     [

@@ -52,7 +52,8 @@ class KokoroTalker(PhraseTalker):
         with graph.reading(model) as whole:
             self._session = open_session(whole, _INPUTS, _OUTPUTS, backend.threads)
         languages = {name: voice.espeak_voice.partition("-")[0] for name, voice in self._listed.items()}
-        super().__init__(backend, languages)
+        british = {name: "en-GB" for name, voice in self._listed.items() if voice.espeak_voice == "en"}
+        super().__init__(backend, languages | british)
         self._load(default)
         self.warm_up(default)
         self.info = StageInfo(

@@ -58,7 +58,8 @@ class PiperTalker(PhraseTalker):
 
 
 def _language(voice: Voice) -> str:
-    return voice.espeak_voice.partition("-")[0].lower()
+    # Some American voices use espeak-ng's British phonemes, so the name tells the region.
+    return "en-GB" if voice.name.startswith("en_GB") else voice.espeak_voice.partition("-")[0].lower()
 
 
 def _latent(encoder: PiperEncoder, encoded: Encoded, durations: Array, noise: Noise) -> dict[str, Array]:

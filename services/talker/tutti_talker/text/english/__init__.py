@@ -3,6 +3,7 @@
 A plain quantity stays in digits, which espeak-ng reads well.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import regex
@@ -74,3 +75,4 @@ ENGLISH = Language(
     yes_and_no=("yes", "no"),
     reads_inch_marks=True,
 )
+BRITISH_ENGLISH = dataclasses.replace(ENGLISH, rules=[*dates.DAY_FIRST_RULES, *ENGLISH.rules])

@@ -42,7 +42,16 @@ _BEFORE_NUMBERS = table(
 # espeak-ng would spell these.
 _ACRONYMS = table("ZIP=zip; VIN=vin")
 _QUARTERS = table("NW=Northwest; NE=Northeast; SW=Southwest; SE=Southeast")
-_ALL = {*_INSIDE, *_TITLES, *_STREETS, *_ANYWHERE, *_WITH_DOT, *_BEFORE_NUMBERS, *"no v Exp exp Ext ext".split()}
+_BY_RULE = ("no", "v", "Exp", "exp", "Ext", "ext")
+_ALL = {
+    *_INSIDE,
+    *_TITLES,
+    *_STREETS,
+    *_ANYWHERE,
+    *_WITH_DOT,
+    *_BEFORE_NUMBERS,
+    *_BY_RULE,
+}
 STEMS = frozenset(written.replace("/", ".").partition(".")[0] for written in (*_ALL, *_QUARTERS, *_ACRONYMS))
 DOTTED = frozenset({f"{written}." for written in _ALL - {*_INSIDE}} | {"a.m.", "p.m."})
 

@@ -61,7 +61,8 @@ def _is_sum(match: Match) -> bool:
 def _fraction(match: Match) -> str:
     whole, top, bottom = match["whole"], match["top"], match["bottom"]
     lead = f"{whole} " if whole else ""
-    if f"{top}/{bottom}" in _PAIRS and not _is_sum(match) or regex.match(r" time\b", after(match)):
+    is_meter = regex.match(r" time\b", after(match))
+    if is_meter or (f"{top}/{bottom}" in _PAIRS and not _is_sum(match)):
         return f"{lead}{top} {bottom}"
     measured = _MEASURED.match(after(match))
     is_rating = _RATING.search(sentence(match)) or (not whole and (bottom in ("10", "100") or "." in top))

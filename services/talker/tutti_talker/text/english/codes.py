@@ -47,6 +47,7 @@ _STREET = any_of("Street Avenue Road Drive Lane Boulevard Court Place Way Parkwa
 _GROUPS = rf"(?>\d{{3,16}}(?:[- ]\d{{2,8}}){{0,4}}){END}"
 _NO_QUANTITY = rf"(?!{PLURAL_NEXT}|{OPERATOR_NEXT})"
 _CODE_CUE = regex.compile(r"(?i)\b(?:(?:pass|zip ?)?code|pin|otp|password|verif\w+|enter|type in)\b")
+_CODE_FOLLOWS = regex.compile(r"(?i)(?:\b(?:is|was|enter|in|use)|:) $")
 _RANGE_CUE = regex.compile(
     r"(?i)\b(?:\w+[^\Wsuia]s|page|from|between|of|range|about|around|AD|what is|calculate|solve|"
     r"w[io]n|lost|beat|voted?|passed|scored?)\b:? $"
@@ -73,7 +74,8 @@ def _code(match: Match) -> str | None:
     earlier, later = before(match), after(match)
     if match[0].endswith("000") or next(iter(regex.findall(r"^ ?([\w°]+)", later)), "") in _AFTER_QUANTITY:
         return None
-    if _CODE_CUE.search(sentence(match)) or regex.match(r" [ia]s your\b", later):
+    is_named = _CODE_CUE.search(sentence(match)) and (high or _CODE_FOLLOWS.search(earlier))
+    if is_named or regex.match(r" [ia]s your\b", later):
         return _groups(match[0])
     # A range rises, and has round ends or ends that are close.
     is_range = not high or low[-1] in "05" or high[-1] == "0" or 0 <= int(high) - int(low) < 100

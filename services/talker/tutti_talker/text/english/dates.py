@@ -94,19 +94,25 @@ def _day_first(match: Match) -> str:
     return f"{article}{_days(match)} of {MONTHS[match['month']]}{_and_year(match['year'])}"
 
 
+def _is_date(month: int, day: int) -> bool:
+    return 1 <= month <= 12 and 1 <= day <= calendar.monthrange(2000, month)[1]
+
+
 def _numeric(match: Match) -> str | None:
     """The month is first, as in the US, unless it cannot be or the date has dots."""
     month, day = int(match["month"]), int(match["day"])
     if month > 12 or regex.match(r"\d\d?\.", match[0]):
         month, day = day, month
-    if not (1 <= month <= 12 and 1 <= day <= calendar.monthrange(2000, month)[1]):
+    if not _is_date(month, day):
         return None
     return f"{_MONTH_NAMES[month - 1]} {ordinal(day)}{_and_year(match['year'])}"
 
 
 def _expiry(match: Match) -> str | None:
     """ "Twelve twenty-six" is right both for a card's month and year, and for a month and day."""
-    if match[1][0] != "0" and not regex.search(r"(?i)\b(?:exp\w*y|expir\w+|valid|card|thru)\b", sentence(match)):
+    if match[1][0] != "0" and not regex.search(
+        r"(?i)\b(?:exp\w*y|expir\w+|valid|card|thru)\b", sentence(match)
+    ):
         return None
     return f"{two_digits(match[1]) if match[1][0] == '0' else cardinal(int(match[1]))} {two_digits(match[2])}"
 
@@ -175,6 +181,29 @@ def _lone_year(match: Match) -> str | None:
     return _year(match[0]) if is_year else None
 
 
+def _with_month_name(match: Match) -> str | None:
+    day, month = int(match["day"]), int(match["month"])
+    if not _is_date(month, day):
+        return None
+    return (
+        f"{day}-{_MONTH_NAMES[month - 1]}-{match['year']}"
+        if match["year"]
+        else f"{day} {_MONTH_NAMES[month - 1]}"
+    )
+
+
+# Without a year, two numbers are a date only after a word such as "on".
+_ON = rf"(?=\d)(?<=\b(?i:on|due|until|dated|{any_of(_WEEKDAYS)},?) )(?!9/11|24/7|1/[234]\b)"
+_NO_YEAR = rf"(?P<year>){END}(?! of|{PLURAL_NEXT})"
+
+# For British voices. These come first, and write a date so that the other rules cannot mistake it.
+DAY_FIRST_RULES = [
+    Rule(
+        rf"{START}(?P<day>\d\d?)([-/])(?P<month>\d\d?)\2(?P<year>{_YEAR}|(?<=/)\d\d){END}", _with_month_name
+    ),
+    Rule(rf"{_ON}(?P<day>\d\d?)/(?P<month>\d\d?){_NO_YEAR}", _with_month_name),
+]
+
 RULES = [
     Rule(
         r"(?<=\d{4}-\d\d-\d\d)T(\d\d:\d\d(?::\d\d)?)(?:\.\d+)?(Z?)",
@@ -185,11 +214,7 @@ RULES = [
         rf"{START}(?P<month>\d\d?)([-/.])(?P<day>\d\d?)\2(?P<year>{_YEAR}|(?<=/)\d\d){END}",
         _numeric,
     ),
-    Rule(
-        rf"(?=\d)(?<=\b(?i:on|due|until|dated|{any_of(_WEEKDAYS)},?) )(?!9/11|24/7|1/[234]\b)"
-        rf"(?P<month>\d\d?)/(?P<day>\d\d?)(?P<year>){END}(?! of|{PLURAL_NEXT})",
-        _numeric,
-    ),
+    Rule(rf"{_ON}(?P<month>\d\d?)/(?P<day>\d\d?){_NO_YEAR}", _numeric),
     Rule(rf"{START}(?P<day>{_DAY})(?P<last>)-{_MONTH}-(?P<year>{_YEAR}|\d\d){END}", _day_first),
     Rule(
         rf"{START}(0[1-9]|1[0-2])/((?:19|20)\d\d){END}(?!{OPERATOR_NEXT})",
@@ -201,7 +226,10 @@ RULES = [
         lambda m: f"{m[1]}, {m[2]}" + (f" to {m[3]}" if m[3] else ""),
     ),
     # The time of a race.
-    Rule(rf"{START}(\d\d?):([0-5]\d)\.(\d\d?){END}", lambda m: f"{m[1]} {two_digits(m[2])} point {digits(m[3])}"),
+    Rule(
+        rf"{START}(\d\d?):([0-5]\d)\.(\d\d?){END}",
+        lambda m: f"{m[1]} {two_digits(m[2])} point {digits(m[3])}",
+    ),
     # The dash between two times or two dates.
     Rule(
         rf"(?=[-–− ])(?<=\d ?{_HALF_DAY}\.?|\d:\d\d){DASH}(?=\d\d?(?::\d\d| ?{_HALF_DAY})|noon|midnight)",
