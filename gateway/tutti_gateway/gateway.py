@@ -32,6 +32,7 @@ from tutti.v1.stage_pb2 import (
     MODALITY_CODES,
     MODALITY_TEXT,
     Modality,
+    Notice,
     Sampling,
 )
 from tutti.v1.talker_pb2 import TalkResume
@@ -56,6 +57,11 @@ T = TypeVar("T")
 Operation = contextlib.AbstractAsyncContextManager[AsyncGenerator[T, None]]
 
 SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
+
+_NOTHING_TO_SAY = Notice(
+    code="nothing_to_say",
+    message="The text has only emoji or punctuation, so any sound is not a reading of it. Use words.",
+)
 
 
 class Gateway:
@@ -163,6 +169,8 @@ class Gateway:
             _open_streams(relay, chain, think, request.speech, self.settings.voice_map)
             if talker.takes:
                 relay.think(think)
+                if not any(map(str.isalnum, request.text)):  # A TTS talker reports this itself.
+                    yield SpeakResponse(notice=_NOTHING_TO_SAY)
             else:
                 await relay.say(request.text)
             async for event in relay.events():

@@ -41,6 +41,14 @@ async def test_a_given_text_goes_through_the_thinker_as_a_chat_does():
     assert last["usage"] == {"input_tokens": 2, "output_tokens": 2, "total_tokens": 4}
 
 
+@pytest.mark.parametrize(("text", "codes"), [("😀 …", ["nothing_to_say"]), ("好😀", [])])
+async def test_a_text_without_words_gets_a_warning(text, codes):
+    async with gateway(*omni()) as apis:
+        speech = await apis.http.post(SPEECH, json={"input": text, "response_format": "wav"})
+    assert speech.status_code == 200
+    assert [x["code"] for x in json.loads(speech.headers.get("x-tutti-warnings", "[]"))] == codes
+
+
 async def test_a_reading_that_is_cut_short_never_looks_whole():
     async def talk(requests, write):
         await write(ACCEPTED["talker"])
