@@ -35,8 +35,8 @@ _MAX_SENTENCE_CHARACTERS = 400
 _REQUEST_TOKENS = 256
 
 _SENTENCE_END = re.compile(r"(?<=\D[.!?])\s|[\n。！？，]")
-# "12." or "Day 12:". Items that differ only in this are the same item.
-_ITEM_LABEL = re.compile(r"\W*(?P<name>[^\W\d]+ ?)?\d+[.):、：]\W*(?=[^\W\d])")
+# "12.", "1.12" or "Day 12:". Items that differ only in this are the same item.
+_ITEM_LABEL = re.compile(r"\W*(?P<name>[^\W\d]+ ?)?\d+(?:(?:\.\d+)+|[.):、：])\W*(?=[^\W\d])")
 _THREE_WORDS = re.compile(r"\w+\W+\w+\W+\w|[\u3040-\u9fff]{5}")
 _DATA_MARK = re.compile(r"[|{}\[\]<>=\t]")
 _TIMES = re.compile(
@@ -44,6 +44,13 @@ _TIMES = re.compile(
     r" ?(?:more )?(?:times\b(?! \d)|x\b(?! ?[-+=\d])|(?:copies|lines|rows|repetitions)\b|[遍次])",
     re.IGNORECASE,
 )
+# Without such a word, "it failed 5000 times" would allow a loop that fills the context.
+_ASKS = re.compile(
+    r"\b(?:say|write|repeat|print|type|output|list|give|generate|make|copy|sing)\b|[说写念唱]|重复|输出",
+    re.IGNORECASE,
+)
+_MOST_COPIES_UNASKED = 100
+_NUMBERED_LINE = re.compile(r"\n[^\w\n]*(?:[^\W\d]+ )?(\d{1,3})[.):、：][^\d\n]")
 
 
 class _Kind(enum.IntEnum):
@@ -137,8 +144,13 @@ class LoopDetector:
 
     @functools.cached_property
     def _copies_asked(self) -> float:
-        """As in "say hello 50 times", with room to spare, since models count badly."""
-        request = b"".join(map(self._tokenizer.token_bytes, self._prompt[-_REQUEST_TOKENS:]))
-        found = _TIMES.findall(request.decode(errors="replace"))
+        """As in "say hello 50 times", or one verdict for each item of a numbered list."""
+        tail = b"".join(map(self._tokenizer.token_bytes, self._prompt[-_REQUEST_TOKENS:]))
+        request = tail.decode(errors="replace")
+        found = _TIMES.findall(request)
         counts = (int(digits.replace(",", "")) if digits else 1000 if big else 100 for digits, big in found)
-        return 1.5 * max(counts, default=0)
+        times = max(counts, default=0)
+        if not _ASKS.search(request):
+            times = min(times, _MOST_COPIES_UNASKED)
+        items = max(map(int, _NUMBERED_LINE.findall(request)), default=0)
+        return max(1.5 * times, items)  # Models count badly.

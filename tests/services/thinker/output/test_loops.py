@@ -44,6 +44,7 @@ LOOPS = {
     "sentences in any order": ("".join(DRAW.choices(SENTENCES, k=200)), 180),
     "a numbered item": (lines("{n}. **Rest**: Sleep helps you to recover.", 99), 160),
     "a numbered word": (lines("{n}. Dog", 200), 170),
+    "subsections": (lines("1.{n} Check the power cable.", 200), 200),
     "steps": (lines("Step {n}: Stir the soup again.", 200), 200),
     "emoji": ("😀" * 900, 720),
     "digits": ("0, " * 900, 720),
@@ -87,6 +88,19 @@ def test_repetition_that_was_asked_for_is_allowed_but_not_without_end(cut_at, pr
     assert cut_at(SENTENCES[0] * 100, prompt) is None
     assert cut_at(lines("{n}. " + SENTENCES[0], 100), prompt) is None
     assert cut_at(SENTENCES[0] * 300, prompt)
+
+
+@pytest.mark.parametrize("label", ["{n}. ", "Sentence {n}: "])
+def test_each_item_of_a_numbered_request_may_get_the_same_answer(cut_at, label):
+    prompt = "Check these.\n" + lines(label + "The square is {square}.", 40)
+    assert cut_at(lines(label + "No changes are needed.", 40), prompt) is None
+    assert cut_at(lines(label + "No changes are needed.", 99), prompt)
+
+
+@pytest.mark.parametrize("prompt", ["It failed 5000 times. Why?", "My file has 100000 rows. Is that slow?"])
+def test_a_large_count_that_asks_for_nothing_allows_no_endless_loop(cut_at, prompt):
+    assert cut_at(SENTENCES[0] * 200, prompt)
+    assert cut_at(SENTENCES[0] * 200, "Say it 5000 times.") is None
 
 
 @pytest.mark.parametrize("prompt", ["What is 500 times 3?", "Solve 200x + 1 = 5"])
