@@ -70,6 +70,9 @@ ENGLISH = Language(
         (r"^\((\d{4}(?:[-–]\d{2,4})?)\)", r", \1"),
         (r"^\((\d{3})-(?=\d{3,4}\))", r", \1–"),  # Years, and no phone number.
         (r"\b(?:N/A|n/a)\b", "N-A"),
+        (r"^([\d.]+)['’]$", r"\1′"),  # Feet, or the end of a quotation.
+        (r"^M[-–]F\b", "Mon-Fri"),
+        (r"^y/o\b", "years old"),
         (r"\band/or\b", "and or"),
     ],
     yes_and_no=("yes", "no"),

@@ -37,6 +37,7 @@ _SIGNS = {
 _DENOMINATORS = {*range(2, 13), 16, 32, 64}
 # Pairs that are said as two numbers.
 _PAIRS = ("24/7", "9/11", "50/50", "20/20", "60/40", "70/30", "80/20")
+_WORKDAYS = {f"{start}-{end}" for start in (8, 9, 10) for end in (4, 5, 6)}
 _MEASURED = regex.compile(
     rf" (?:{any_of(sorted(units.NAMES - {'in', 'A'}))}|cup|teaspoon|tablespoon|pound|ounce|inch|mile|hour|"
     r"gallon|liter|litre|stick|pint|quart|acre|second|in(?=\.))\b"
@@ -98,7 +99,7 @@ def _dashed(match: Match) -> str | None:
         link = "minus"
     elif not suffix and not counts and (low == high or (_CONTEST.search(sentence(match)) and len(high) < 4)):
         link = "" if low == high else "to"
-    elif rises or counts or suffix or match["dash"] == "–":
+    elif rises or counts or suffix or match["dash"] == "–" or match[0] in _WORKDAYS:
         link = range_link(match)
     else:
         link = "minus" if "−" in match["dash"] else "," if len(match["dash"]) > 1 else ""

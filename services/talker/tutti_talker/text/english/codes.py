@@ -44,7 +44,7 @@ _VERSIONED = any_of(
     "linux kernel cuda pytorch torch tensorflow django react kubernetes postgresql section chapter figure"
 )
 _STREET = any_of("Street Avenue Road Drive Lane Boulevard Court Place Way Parkway Highway Terrace Broadway")
-_GROUPS = rf"(?>\d{{3,16}}(?:[- ]\d{{2,8}}){{0,4}}){END}"
+_GROUPS = rf"(?>(?:\d{{3,16}}|\d\d(?=-\d\d-))(?:[- ]\d{{2,8}}){{0,4}}){END}"
 _NO_QUANTITY = rf"(?!{PLURAL_NEXT}|{OPERATOR_NEXT})"
 _CODE_CUE = regex.compile(r"(?i)\b(?:(?:pass|zip ?)?code|pin|otp|password|verif\w+|enter|type in)\b")
 _CODE_FOLLOWS = regex.compile(r"(?i)(?:\b(?:is|was|enter|in|use)|:) $")
@@ -119,6 +119,9 @@ RULES = [
     ),
     Rule(rf"(?=\d)(?<={_CODE_BEFORE}){_GROUPS}(?!{MEASURE_NEXT})", _read_groups),
     Rule(rf"(?=\d)(?<=\b(?i:{_CALL}):? ){_GROUPS}{_NO_QUANTITY}", _read_groups),
+    Rule(
+        rf"(?=\d)(?<=\b(?i:{_CALL}):? [^.]+ or )(?:9[89][89]|11[12]|[2-8]11){END}{_NO_QUANTITY}", _read_groups
+    ),
     Rule(rf"(?=\d)(?<=\b(?i:{_NUMBERED}) )\d{{5,16}}{END}{_NO_QUANTITY}", _read_groups),
     Rule(rf"#\d{{5,16}}{END}", lambda m: "number " * ("number" not in before(m)[-8:]) + digits(m[0])),
     Rule(r"\b40([13]) ?([kb])\b", lambda m: f"four oh {digits(m[1])} {m[2].upper()}"),

@@ -119,7 +119,7 @@ def _expiry(match: Match) -> str | None:
 
 def _time(match: Match) -> str | None:
     hour, minute, second, half = int(match["hour"]), match["minute"] or "00", match["second"], match["half"]
-    if regex.search(r"(?i)ratio|scale|odds|dilut", sentence(match)) and not half:
+    if regex.search(r"(?i)\b(?:ratios?|scale|odds|dilut\w+)\b", sentence(match)) and not half:
         return None
     if second and not half and not regex.search(r"(?i)\b(?:at|is|until|by) $|, $", before(match)):
         parts = zip((hour, int(minute), int(second)), ("hour", "minute", "second"), strict=True)

@@ -127,6 +127,9 @@ _IN_WORDS = r"(?:[mb]illion|thousand|half an?|of an?|(?<=\d and \w+ )(?:half|thi
 _POWER = r"(?: (?P<{0}>[²³])|(?<=m|ft)(?P<{0}>[23]))?"
 
 RULES = [
+    Rule(r"′(?= (?:long|wide|tall|high|deep|x|by)\b)|(?<=ft (?:x|by) [\d.]+)′", " ft"),
+    Rule("′", ""),
+    Rule(rf"{START}(\d\d?)h([0-5]\d)\b(?! ?m)", r"\1 h \2 min"),
     Rule(rf"{START}(\d+) ?h(?:rs?)? ?(\d+) ?m(?:ins?)?\b", r"\1 h \2 min"),
     Rule(rf"{START}(\d+) ?m ?(\d+) ?s\b", r"\1 min \2 s"),
     Rule(rf"{START}({NUMBER})({any_of(_SCALES)})\b(?!/)", _scaled),
