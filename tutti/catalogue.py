@@ -110,8 +110,9 @@ def resolve(name: str) -> Model:
     if found := _match_weight_file(name):
         return Model.of_family(name, found[0])
     if "/" not in name and not Path(name).is_dir():
+        names = ", ".join(sorted(preset for preset in presets() if "/" not in preset))
         message = (
-            f"The model {quoted(name)} is not a preset ({', '.join(presets())}) or a folder. "
+            f"The model {quoted(name)} is not a preset ({names}) or a folder. "
             "A name on the hub has the form OWNER/MODEL."
         )
         raise SetupError(installed().with_errors(message))
