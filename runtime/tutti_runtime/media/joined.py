@@ -24,6 +24,8 @@ _SIGNATURES = {
     "ogg": rb"OggS\0\x02\0{8}",
     "matroska": rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86\x81",
     "mp4": rb"ftyp(?<=\0\0\0.ftyp)[\w ]{4}",
+    # The first frame of an MP3 file, which most encoders fill with its length.
+    "mpeg": rb"\xff[\xe2-\xfb]..\0{9,32}(?:Xing|Info)\0\0\0",
     # Not the tag that a WAV or AIFF file has in a chunk.
     "id3": rb"ID3(?<!(?:id3|ID3) ....ID3)[\x02-\x04]\0.[\0-\x7f]{4}[A-Z][A-Z0-9]{2}",
 }
@@ -68,9 +70,10 @@ def _next_start(data: bytes, start: int, signatures: list[tuple[int, str]]) -> i
     own = _format_at(data, start)
     end = _earliest_end(data, start, own)
     for at, name in signatures[bisect.bisect_left(signatures, (end, "")) :]:
-        is_inside = own in _FLAC_WRAPPERS and name == "flac" and at > end
+        is_wrapped_flac = own in _FLAC_WRAPPERS and name == "flac" and at > end
+        is_wrapped_mp3 = own == "wav" and name == "mpeg" and at == end
         is_only_a_tag = name == "id3" and _format_at(data, after_id3_tag(data, at)) is None
-        if not (is_inside or is_only_a_tag):
+        if not (is_wrapped_flac or is_wrapped_mp3 or is_only_a_tag):
             return at
     return None
 
@@ -79,10 +82,12 @@ def _earliest_end(data: bytes, start: int, name: str | None) -> int:
     """A signature before this belongs to the file's own metadata or attachments."""
     if sound := sound_chunk(data, start):
         return sound.start
-    if name == "ogg":  # Each of a file's tracks has a first page, and they all come first.
+    if name == "id3":  # Some programs put a new tag before the old one.
+        start = after_id3_tag(data, start)
+    elif name == "ogg":  # Each of a file's tracks has a first page, and they all come first.
         while _PATTERNS["ogg"].match(data, start) and (following := data.find(b"OggS", start + 1)) > 0:
             start = following
-    elif name in ("matroska", "mp4") and start < (end := stated_size(data, start)) <= len(data):
+    elif name in ("matroska", "mp4", "caf") and start < (end := stated_size(data, start)) <= len(data):
         return end
     return start + 1
 

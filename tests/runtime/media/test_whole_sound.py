@@ -13,6 +13,7 @@ from tests.support.clips import CONTAINERS, encode
 from tutti_runtime.media.audio import probe_audio
 from tutti_runtime.media.cancel import never
 from tutti_runtime.media.joined import MAX_FILES
+from tutti_runtime.media.truncation import after_id3_tag
 
 OTHERS = {
     "aiff": ("aiff", "pcm_s16be"),
@@ -98,7 +99,15 @@ def test_an_aiff_that_states_too_little():
 
 
 @pytest.mark.parametrize(
-    "kinds", [*((x, x) for x in KINDS), ("wav", "mp3"), ("mp3", "wav"), ("flac", "ogg"), ("m4a", "flac")]
+    "kinds",
+    [
+        *((x, x) for x in KINDS),
+        ("wav", "mp3"),
+        ("mp3", "wav"),
+        ("flac", "ogg"),
+        ("m4a", "flac"),
+        ("caf", "flac"),
+    ],
 )
 @pytest.mark.parametrize("rate", [16000, 48000])
 def test_joined_files(kinds, rate):
@@ -107,6 +116,25 @@ def test_joined_files(kinds, rate):
     assert_tone(samples[:32000], seconds=2)
     assert_tone(samples[-32000:], seconds=2, pitch=880)
     assert not notices
+
+
+def untagged_mp3(**options):
+    """As `lame` writes it."""
+    data = file_of("mp3", 2, **options)
+    return data[after_id3_tag(data) :]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_mp3_without_a_tag_after_another_file(kind):
+    samples, notices = read(file_of(kind, 2) + untagged_mp3(pitch=880))
+    assert (len(samples) / 16000, notices) == (pytest.approx(4, abs=0.25), [])
+    assert_tone(samples[-32000:], seconds=2, pitch=880)
+
+
+def test_an_mp3_inside_a_wav_or_with_two_tags_is_one_file():
+    for data in (wav(untagged_mp3(), tag=0x55) + LIST, 2 * ID3 + untagged_mp3()):
+        samples, notices = read(data)
+        assert (len(samples) / 16000, notices) == (pytest.approx(2, abs=0.25), [])
 
 
 # ADTS states no length.
