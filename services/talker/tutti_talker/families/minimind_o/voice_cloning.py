@@ -17,7 +17,8 @@ from tutti.settings import ModelSettings
 from tutti_runtime.checkpoints.reader import read_pickle
 from tutti_runtime.families.minimind_o.mimi import CODE_COUNT, CODEBOOKS, open_mimi
 from tutti_runtime.families.minimind_o.spec import SPEAKER_MODEL
-from tutti_runtime.media.audio import TooLongError, decode_audio
+from tutti_runtime.media.audio import ProbedAudio, TooLongError, probe_audio
+from tutti_runtime.media.cancel import never
 from tutti_talker.families.minimind_o.speaker_encoder import RATE, CamPlusPlus, log_mel
 
 logger = logging.getLogger(__name__)
@@ -111,11 +112,13 @@ class _VoiceEncoder:
 
     @torch.no_grad()
     def voice(self, path: Path) -> RecordedVoice:
-        samples = _read(path, RATE)
+        sound, samples = _read(path)
+        for notice in sound.notices:
+            logger.warning("in the recording %s: %s", path, notice.message)
         _check(path, samples)
         speaker = None if self._speaker_model.lower() == "none" else self._speaker(samples)
         config = self._mimi.config
-        samples = _sped_up(_read(path, config.sampling_rate), config.sampling_rate)
+        samples = _sped_up(torch.from_numpy(sound.decode(config.sampling_rate, never)), config.sampling_rate)
         codes = self._mimi.encode(samples[None, None, : _MAX_FRAMES * config.frame_size]).audio_codes
         return RecordedVoice(codes[0].T.contiguous(), speaker)
 
@@ -154,9 +157,10 @@ class _VoiceEncoder:
         return model
 
 
-def _read(path: Path, rate: int) -> Tensor:
+def _read(path: Path) -> tuple[ProbedAudio, Tensor]:
     try:
-        return torch.from_numpy(decode_audio(path.read_bytes(), rate, max_seconds=_MAX_SECONDS))
+        sound = probe_audio(path.read_bytes(), None, _MAX_SECONDS, never)
+        return sound, torch.from_numpy(sound.decode(RATE, never))
     except TooLongError as error:
         raise SetupError(
             f"The recording {path} is over {_MAX_SECONDS} seconds long. Cut it to about 10."

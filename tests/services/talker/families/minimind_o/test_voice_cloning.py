@@ -92,9 +92,10 @@ def test_a_long_noisy_recording_is_cut_with_warnings_and_mimi_is_freed(load, tmp
         return sum(type(thing) is MimiModel for thing in gc.get_objects())
 
     path, before = recording(tmp_path / "a.wav", 38, level=1, floor=1), models()
+    path.write_bytes(path.read_bytes()[:-1000])
     voice = load(f"ada={path}", codec_model=str(tiny_mimi()), speaker_model="none")["ada"]
     assert (voice.codes.shape, voice.speaker, models()) == ((300, 8), None, before)
-    assert "is noisy" in caplog.text and "may be clipped" in caplog.text
+    assert "is noisy" in caplog.text and "may be clipped" in caplog.text and "is truncated" in caplog.text
 
 
 def test_voices_from_the_flag_come_first_override_the_checkpoints_and_need_no_model(load, tmp_path):
