@@ -14,7 +14,7 @@ from tutti import logs, rpc
 from tutti.errors import SetupError
 from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings
 from tutti.shutdown import DRAINING
-from tutti_gateway.allocator import use_one_heap
+from tutti_gateway.allocator import tune_allocator
 from tutti_gateway.api.grpc import SERVICE_NAME, GatewayService
 from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES, RealtimeMiddleware
 from tutti_gateway.api.rest.app import build_app
@@ -45,11 +45,11 @@ _UNSENT_IN_KERNEL_BYTES = 128 << 10
 def run_gateway(settings: GatewaySettings) -> None:
     """Serves until Ctrl-C or SIGTERM."""
     logs.start("gateway", settings.log_format, not settings.disable_log_requests)
-    use_one_heap()
     rpc.run(_run(settings))
 
 
 async def _run(settings: GatewaySettings) -> None:
+    tune_allocator()
     gateway = Gateway(settings)
     gateway.shutdown.follow_signals()
     await serve(gateway)
