@@ -10,7 +10,7 @@ from tutti.rest import Json
 
 MEDIA_KINDS = ("image", "video", "audio")
 _EXTENSIONS = {
-    "image": "png|jpe?g|gif|webp|bmp|tiff?|hei[cf]|avif",
+    "image": "png|jpe?g|gif|webp|bmp|tiff?|hei[cf]|hif|avif",
     "video": "mp4|m4v|mov|mkv|avi|webm|mpe?g|flv|wmv",
     "audio": "wav|mp3|flac|ogg|oga|opus|m4a|aac|aiff?|wma|amr|sph",
 }

@@ -7,6 +7,7 @@ import functools
 import io
 import ipaddress
 import os
+import re
 import socket
 import urllib.parse
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ from tutti.v1.prompt_pb2 import Media
 _MAX_REDIRECTS = 5
 _TIMEOUT = httpx.Timeout(None, connect=10)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_BASE64_HEADER = re.compile(r"data:.{0,256}?;base64(?=,)", re.IGNORECASE)
 _URL_SAFE_TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _ssl_context = functools.cache(httpx.create_ssl_context)
 
@@ -29,7 +31,7 @@ _ssl_context = functools.cache(httpx.create_ssl_context)
 def decode_base64(text: str, param: str) -> bytes:
     """Accepts line breaks, missing padding, the URL-safe alphabet and a `data:` prefix."""
     if text[:5].lower() == "data:":
-        text = text.partition(",")[2]
+        text = _split_data_url(text)[1]
     try:
         digits = text.encode("ascii").translate(_URL_SAFE_TO_STANDARD, b" \t\r\n").rstrip(b"=")
         return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
@@ -164,8 +166,15 @@ class Fetcher:
             )
 
 
+def _split_data_url(url: str) -> tuple[str, str]:
+    """Its header and its data. The header may have a comma, as in a browser's video/webm;codecs=vp8,opus."""
+    header = _BASE64_HEADER.match(url)
+    comma = header.end() if header else url.find(",")
+    return url[:comma], url[comma + 1 :]
+
+
 def _read_data_url(url: str) -> bytes:
-    header, _, payload = url.partition(",")
+    header, payload = _split_data_url(url)
     if not header.lower().endswith(";base64"):
         raise _refusal(url, "it does not have the form data:TYPE;base64,DATA")
     return decode_base64(urllib.parse.unquote(payload), "messages")

@@ -86,7 +86,7 @@ def _words(segment: Segment) -> list[_Word]:
 
 def _fitted(word: _Word) -> Iterator[_Word]:
     """Splits what is longer than a line, at its spaces if it has any, and shares out its time."""
-    if columns(word.text.strip()) <= LINE_COLUMNS:
+    if columns(word.text.removeprefix(" ")) <= LINE_COLUMNS:
         yield word
         return
     pieces = list(re.finditer(r" ?[^ ]+" if " " in word.text.strip() else r" ?[^ ]", word.text))

@@ -41,8 +41,9 @@ class Uploads:
         if len(data) <= SMALL_BYTES:
             return bytes(data)
         key = KEY_PREFIX + zlib.crc32(data[:: len(data) // SMALL_BYTES]).to_bytes(4) + len(data).to_bytes(8)
-        while self._files.setdefault(key, data) is not data:
-            key += b"+"
+        if key in self._files:
+            key += len(self._files).to_bytes(4)
+        self._files[key] = data
         return key
 
     def find(self, key: bytes) -> bytes | bytearray:

@@ -71,3 +71,8 @@ def test_the_two_formats():
     assert subtitles(segments, "srt") == "1\n00:01:00,000 --> 01:01:01,500\na < b --> &\n\n"
     assert subtitles(segments, "vtt") == "WEBVTT\n\n00:01:00.000 --> 01:01:01.500\na &lt; b --&gt; &amp;\n\n"
     assert (subtitles([], "srt"), subtitles([], "vtt")) == ("", "WEBVTT\n\n")
+
+
+def test_a_full_line_with_a_space_after_it():
+    (cue,) = cues([Segment(text=f" {'a' * 42} ", end_seconds=2)])
+    assert cue.lines == ["a" * 42]

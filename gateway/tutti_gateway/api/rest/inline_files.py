@@ -18,7 +18,7 @@ from tutti_gateway.media.uploads import KEY_PREFIX, SMALL_BYTES, Uploads
 # A field that may hold a file, up to where its base64 begins.
 _FIELD = re.compile(
     rb'"(?:data|(?P<url>(?:audio_|image_|video_)?url))"\s{0,64}:\s{0,64}"'
-    rb'(?(url)(?=[dD][aA][tT][aA]:))(?i:data:[^",]{0,256};base64,)?(?=[^",]{%d})' % (2 * SMALL_BYTES)
+    rb'(?i:data:(?:[^"\\]|\\.){0,256}?;base64,)?(?(url)(?<=,))(?=[^",]{%d})' % (2 * SMALL_BYTES)
 )
 _ENCODED_PREFIX = base64.b64encode(KEY_PREFIX)
 _STEP_BYTES = 256 << 10

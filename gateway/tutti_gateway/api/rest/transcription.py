@@ -28,6 +28,9 @@ _TIMED_FORMATS = (*_SUBTITLE_TYPES, "verbose_json")
 _LIST_FIELDS = ("timestamp_granularities", "keywords", "languages")
 _MAX_FIELDS = 64
 _PIECE_BYTES = 1 << 20
+# A larger form goes through a temporary file. Requests are parsed before they wait, so a file for every form
+# could use up the open files. The limit on all bodies together leaves room for only 64 of these.
+_MAX_IN_MEMORY_BYTES = 32 << 20
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _FORM_TYPES: dict[str, Any] = {"temperature": float, "seed": int, "stream": lambda x: _BOOLEANS[x.lower()]}
 
@@ -65,12 +68,16 @@ async def _read_form(exchange: Exchange) -> TranscriptionRequest:
         whole = exchange.take_body()
         for start in range(0, len(whole), _PIECE_BYTES):
             yield whole[start : start + _PIECE_BYTES]
+            await asyncio.sleep(0)
 
     remedy = "Send multipart/form-data with the recording as `file`."
     if not exchange.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise invalid("file", f"is missing. {remedy}")
+    parser = MultiPartParser(exchange.headers, body(), max_files=1, max_fields=_MAX_FIELDS)
+    if len(exchange.body) <= _MAX_IN_MEMORY_BYTES:
+        parser.spool_max_size = _MAX_IN_MEMORY_BYTES
     try:
-        form = await MultiPartParser(exchange.headers, body(), max_files=1, max_fields=_MAX_FIELDS).parse()
+        form = await parser.parse()
     except (MultiPartException, FormParserError, UnicodeError) as error:
         raise InvalidRequestError(f"The form cannot be read: {quoted(str(error), 120)}. {remedy}") from None
     try:

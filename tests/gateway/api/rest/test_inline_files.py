@@ -10,6 +10,8 @@ import pytest
 from tests.gateway.scripted import QUESTION, Stage, gateway, think
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT
 from tutti_gateway.api.rest import inline_files
+from tutti_gateway.api.schemas import parsing
+from tutti_gateway.media.uploads import Uploads
 
 FILE = random.Random(0).randbytes(20_000)
 TEXT = base64.b64encode(FILE).decode()
@@ -23,8 +25,8 @@ def sound(data):
     return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
 
 
-def picture(data):
-    return {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
+def picture(data, kind="image/png"):
+    return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{data}"}}
 
 
 @pytest.fixture
@@ -58,6 +60,26 @@ async def test_every_spelling_of_base64(post):
     similar = FILE[:1] + b"!" + FILE[2:]
     await post(asking(sound(TEXT), sound(base64.b64encode(similar).decode())))
     assert post.files == [FILE, similar]
+
+
+@pytest.mark.parametrize("kind", ["video/webm;codecs=vp8,opus", 'video/mp4; codecs="avc1, mp4a.40.2"'])
+async def test_a_type_with_a_comma_as_a_browser_writes_it(post, monkeypatch, kind):
+    monkeypatch.setattr(parsing, "MAX_JSON_BYTES", 1000)
+    for file in (FILE, FILE[:30]):
+        text = base64.b64encode(file).decode()
+        response = await post(asking(sound(f"data:{kind};base64,{text}"), picture(text, kind)))
+        assert (response.status_code, post.files) == (200, [file, file])
+
+
+async def test_a_data_url_without_its_header_is_quoted_as_it_was_sent(post):
+    response = await post(asking({"type": "image_url", "image_url": {"url": f"data:{TEXT}"}}))
+    assert "data:TYPE;base64,DATA" in response.json()["error"]["message"]
+
+
+def test_many_copies_of_a_file_keep_short_keys():
+    uploads = Uploads()
+    keys = {uploads.add(bytearray(FILE)) for _ in range(100)}
+    assert max(map(len, keys)) < 40 and all(uploads.find(key) == FILE for key in keys)
 
 
 async def test_bad_base64_is_named_and_text_stays_text(post):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import tempfile
 
 import openai
 import pytest
@@ -65,6 +66,13 @@ async def test_verbose_json_has_every_field_of_the_sdks_types():
                 await audio.transcriptions.create(
                     **FORM, response_format=shape, timestamp_granularities=[unit]
                 )
+
+
+async def test_a_usual_recording_needs_no_temporary_file(monkeypatch, tmp_path):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    async with served() as (audio, starts, _):
+        await audio.transcriptions.create(model="whisper-1", file=bytes(3 << 20))
+        assert starts[-1].media.size == 3 << 20
 
 
 async def test_every_format_and_the_python_client_carry_the_warnings():

@@ -230,6 +230,11 @@ def test_a_heic_in_tiles_and_turned_as_an_iphone_saves_it(orientation):
     assert "HEIF" not in Image.OPEN
 
 
+def test_a_heif_of_the_general_brand_which_pillow_tries_as_avif():
+    data = heic(quadrants())
+    assert_shows(data[:8] + b"mif1" + data[12:], quadrants())
+
+
 def test_a_heic_in_10_bits():
     samples = np.asarray(quadrants()).astype("<u2") * 257
     pillow_heif.from_bytes("RGB;16", (200, 140), samples.tobytes()).save(file := io.BytesIO(), quality=90)
