@@ -66,8 +66,8 @@ def scored(tmp_path_factory):
     flags = "--text-only", "--dtype", "float32", "--max-model-len", 1024, "--image-model", "none"
     with ServerProcess("serve", MODEL, *flags) as server:
         result = run_tutti("eval", folder / "set.json", "-o", folder, "--url", server.ready().url)
+        assert result.returncode == 0, result.stdout + server.log
     print(result.stdout)
-    assert result.returncode == 0, result.stderr
     scores = [json.loads(line) for line in (folder / "scores.jsonl").read_text().splitlines()]
     return list(zip(rows, media, scores, strict=True)), json.loads((folder / "summary.json").read_text())
 

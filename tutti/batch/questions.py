@@ -9,7 +9,7 @@ from typing import Any
 from tutti.batch.choices import ANSWER_FIELDS, LETTERS, choices_in, letter_of_answer, read_choices
 from tutti.batch.fields import find
 from tutti.batch.media import media_parts, parts_of
-from tutti.batch.rows import Row, read_rows
+from tutti.batch.rows import Row, place_of, read_rows
 from tutti.errors import InvalidRequestError, SetupError, quoted
 from tutti.rest import Json
 
@@ -35,7 +35,9 @@ def read_questions(path: Path, videos: Path | None = None, first_index: int | No
         try:
             questions.append(_question(row, (videos or path.parent / "Videos").resolve(), first_index))
         except SetupError as error:
-            raise SetupError(f"{quoted(str(path), 200)}, line {row.line}: {error.message}") from None
+            raise SetupError(
+                f"{quoted(str(path), 200)}, {place_of(row.number, row.line)}: {error.message}"
+            ) from None
     return questions
 
 

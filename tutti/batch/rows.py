@@ -41,6 +41,11 @@ class Row:
     unhashed: Json = field(default_factory=dict)
 
 
+def place_of(number: int, line: int) -> str:
+    """Where a row is, for a message. A JSON array may have all its rows on one line."""
+    return f"line {line}, row {number}" if number > line else f"line {line}"
+
+
 def read_rows(path: Path) -> Iterator[Row]:
     return (row_of(number, line, value) for number, (line, value) in enumerate(read_records(path), 1))
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from tutti.batch.job import Job, Options, silent_server
 from tutti.batch.results import RESULTS, Results
-from tutti.batch.rows import Row, read_rows
+from tutti.batch.rows import Row, place_of, read_rows
 from tutti.cli.server import add_server_arguments, add_stage_arguments, gateway, serves, stage_overrides
 from tutti.cli.terminal import harmless, table
 from tutti.errors import SetupError, TuttiError, quoted
@@ -164,14 +164,15 @@ class _Progress:
 
     def add(self, row: Row, outcome: Json | TuttiError) -> None:
         self._bar.update()
+        place = place_of(row.number, row.line)
         if isinstance(outcome, TuttiError):
             self.failed += 1
             self._bar.set_postfix(failed=self.failed, refresh=False)
-            self._bar.write(harmless(f"line {row.line}: {outcome.message}"), sys.stderr)
+            self._bar.write(harmless(f"{place}: {outcome.message}"), sys.stderr)
             return
         self._answered += 1
         for warning in row.warnings:
-            self._bar.write(harmless(f"line {row.line}: warning: {warning}"), sys.stderr)
+            self._bar.write(harmless(f"{place}: warning: {warning}"), sys.stderr)
         for stage in outcome["stages"]:
             self._stages[stage["role"]].update(
                 requests=1, tokens=stage["tokens"], time=stage["total_seconds"]

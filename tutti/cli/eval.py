@@ -11,7 +11,7 @@ from tutti.batch.fields import find, plain_name
 from tutti.batch.media import media_parts
 from tutti.batch.questions import Question, read_questions
 from tutti.batch.results import RESULTS
-from tutti.batch.rows import Row
+from tutti.batch.rows import Row, place_of
 from tutti.cli.batch import Source, add_job_arguments, answer, name_unsent
 from tutti.cli.terminal import harmless, table
 from tutti.errors import SetupError, TuttiError, file_errors, quoted
@@ -155,9 +155,9 @@ def _failures(lines: list[Json]) -> str:
         return ""
     by_message = collections.defaultdict(list)
     for line in failed:
-        by_message[line["error"]["message"]].append(line["line"])
+        by_message[line["error"]["message"]].append(place_of(line["row"], line["line"]))
     text = [f"{len(failed):,} of {len(lines):,} rows failed, and are not scored. {SCORES} has each one."]
-    for message, numbers in sorted(by_message.items(), key=lambda item: -len(item[1]))[:_ERRORS_SHOWN]:
-        more = f" and {len(numbers) - 1:,} more" if numbers[1:] else ""
-        text.append(f"  line {numbers[0]}{more}: {message}")
+    for message, places in sorted(by_message.items(), key=lambda item: -len(item[1]))[:_ERRORS_SHOWN]:
+        more = f" and {len(places) - 1:,} more" if places[1:] else ""
+        text.append(f"  {places[0]}{more}: {message}")
     return harmless("\n".join(text))
