@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from tests.support import clips, pictures
-from tests.support.engines import reference_reply
 from tests.support.processes import ServerProcess, run_tutti
 from tests.support.smolvlm import Picture, Reference, Video
 from tutti.batch.questions import INSTRUCTION
@@ -77,32 +77,27 @@ def test_the_set_scores_well_above_chance(scored):
     assert summary["overall"]["interval"][0] > summary["overall"]["chance"] + 0.15
 
 
+@torch.inference_mode()
 def test_each_choice_and_its_probability_are_transformers(scored):
     reference = Reference(MODEL)
 
     @functools.cache
     def features(tile):
+        """Many of the pictures and frames are the same, and each takes transformers seconds."""
         pixels = torch.frombuffer(bytearray(tile), dtype=torch.float32).view(1, 1, 3, 512, 512)
-        with torch.inference_mode():
-            return reference.model.get_image_features(pixels).pooler_output
+        return reference.model.get_image_features(pixels, return_dict=True).pooler_output[0]
 
     for row, item, line in scored[0]:
         letters = "ABCD"[: len(row["choices"])]
         listed = [f"{letter}. {choice}" for letter, choice in zip(letters, row["choices"], strict=True)]
-        heard = (
-            f'In the video, someone says: "The word is {row["answer"]}."\n\n'
-            if row["use_audio_in_video"]
-            else ""
-        )
-        ids, tiles = reference.inputs(
-            [("user", [item, heard + "\n".join([row["question"], *listed, INSTRUCTION])])]
-        )
-        states = torch.cat([features(tile.numpy().tobytes()) for tile in tiles])
-        tokens, logits = reference_reply(reference.model, ids, 3, image_hidden_states=states)
-        # It writes a letter at once, or after "Answer:".
-        place = 2 if reference.tokenizer.decode(tokens[:2]).strip() == "Answer:" else 0
-        probabilities = logits[place].flatten().softmax(-1)
+        text = "\n".join([row["question"], *listed, INSTRUCTION])
+        if row["use_audio_in_video"]:
+            text = f'In the video, someone says: "The word is {row["answer"]}."\n\n{text}'
+        ids, tiles = reference.inputs([("user", [item, text])])
+        seen = BaseModelOutputWithPooling(pooler_output=[features(tile.numpy().tobytes()) for tile in tiles])
+        # This model starts each of these replies with its letter.
+        logits = reference.model(torch.tensor([ids]), mm_encoder_outputs={"image": seen}).logits[0, -1]
         spellings = {x: reference.tokenizer.convert_tokens_to_ids([x, f"Ġ{x}"]) for x in letters}
-        expected = {letter: probabilities[both].sum().item() for letter, both in spellings.items()}
+        expected = {letter: logits.softmax(-1)[both].sum().item() for letter, both in spellings.items()}
         assert line["probabilities"] == pytest.approx(expected, abs=2e-3), row
         assert line["choice"] == max(expected, key=expected.get)
