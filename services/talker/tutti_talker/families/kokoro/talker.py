@@ -1,6 +1,8 @@
 """Kokoro's first half, in ONNX Runtime: text in; each frame's phoneme features, pitch and energy out."""
 
 import asyncio
+import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -32,6 +34,8 @@ _FIRST_PHONEMES, _FRAMES_FOR_ANOTHER_PHONEME = 60, 4
 # The predicted log energy is about -9 in silence, and above 0 in speech.
 _SILENT_ENERGY = -6
 _ONSET_FRAMES, _CLAUSE_PAUSE_FRAMES, _SENTENCE_PAUSE_FRAMES = 2, 2, 12
+# With the marks after them. A lone letter, as in "T恤", is part of a Chinese word.
+_ENGLISH_WORDS = re.compile(r"([A-Za-zÀ-ÿ][ -~À-ÿ]*[A-Za-zÀ-ÿ][ -~]*)")
 
 
 class KokoroTalker(PhraseTalker):
@@ -54,6 +58,7 @@ class KokoroTalker(PhraseTalker):
         languages = {name: voice.espeak_voice.partition("-")[0] for name, voice in self._listed.items()}
         british = {name: "en-GB" for name, voice in self._listed.items() if voice.espeak_voice == "en"}
         super().__init__(backend, languages | british)
+        self._english = next((name for name, language in languages.items() if language == "en"), None)
         self._load(default)
         self.warm_up(default)
         self.info = StageInfo(
@@ -81,19 +86,35 @@ class KokoroTalker(PhraseTalker):
             self._styles[voice] = self._listed[voice].read(self._files)
         if self._listed[voice].espeak_voice == phonemes.MANDARIN:
             phonemes.load_mandarin()
+            if self._english:
+                self._load(self._english)
         self._loaded.add(voice)
 
     def synthesize(self, job: Job) -> Iterator[Segment]:
-        said = phonemes.phonemize(self._listed[job.voice].espeak_voice, job.phrase.text)
         budget = _FIRST_PHONEMES + job.position // _FRAMES_FOR_ANOTHER_PHONEME
-        parts = list(phonemes.split("".join(filter(self._vocabulary.__contains__, said)), budget))
-        for number, part in enumerate(parts, 1):
-            if any(map(str.isalpha, part)):
-                ids = [self._vocabulary[phoneme] for phoneme in part]
-                frames = self.encode(ids, job.voice, job.start.speed or 1)
-                ends_sentence = job.phrase.ends_sentence and number == len(parts)
-                frames[graph.PLAYED] = _played(frames[graph.ENERGY], ends_sentence)
-                yield Segment(len(frames[graph.PITCH]), frames.copy)
+        parts = [
+            (voice, part)
+            for voice, text in self._by_voice(job)
+            for part in phonemes.split(self._phonemes(voice, text), budget)
+            if any(map(str.isalpha, part))
+        ]
+        for number, (voice, part) in enumerate(parts, 1):
+            frames = self.encode([self._vocabulary[phoneme] for phoneme in part], voice, job.start.speed or 1)
+            ends_sentence = job.phrase.ends_sentence and number == len(parts)
+            frames[graph.PLAYED] = _played(frames[graph.ENERGY], ends_sentence)
+            yield Segment(len(frames[graph.PITCH]), frames.copy)
+
+    def _by_voice(self, job: Job) -> list[tuple[str, str]]:
+        """The Mandarin voices garble English words, so an English voice says even a single one."""
+        is_mandarin = self._listed[job.voice].espeak_voice == phonemes.MANDARIN
+        if not (is_mandarin and self._english and job.start.voice_follows_language):
+            return [(job.voice, job.phrase.text)]
+        voices = itertools.cycle((job.voice, self._voices.for_language("en", job.start.voice)))
+        return list(zip(voices, _ENGLISH_WORDS.split(job.phrase.text), strict=False))
+
+    def _phonemes(self, voice: str, text: str) -> str:
+        said = phonemes.phonemize(self._listed[voice].espeak_voice, text)
+        return "".join(filter(self._vocabulary.__contains__, said))
 
     def encode(self, ids: Sequence[int], voice: str, speed: float) -> dict[str, Array]:
         styles = self._styles[voice]
