@@ -41,6 +41,10 @@ _SHORT_WINDOW_MARGIN = 2 * SAMPLE_RATE
 _MIN_AVG_LOGPROB = -0.3
 _MIN_LANGUAGE_PROB = 0.5
 _MAX_NO_SPEECH_PROB = 0.4
+# A word spoken alone often starts with the clip, and Whisper mishears it unless some silence comes first.
+_WORD_LENGTH, _WORD_LEAD = SAMPLE_RATE * 3 // 2, SAMPLE_RATE * 24 // 100
+# It gets no beam search: in so few tokens, a likely full stop would decide between the candidates.
+_WORD_TOKENS = 3
 # In average log probability.
 _MIN_RIVAL_LEAD = 0.1
 # Added to the temperature for each further attempt at a window whose text is a repetition loop.
@@ -110,11 +114,11 @@ class Whisper:
             _FULL_WINDOW,
         ]
 
-    def window(self, audio: Samples, size: int, options: DecodingOptions) -> Window:
-        features = self._extractor(audio, sampling_rate=SAMPLE_RATE, max_length=size)["input_features"][0]
-        return Window(
-            self._model, self.tokenizer, torch.from_numpy(features), len(audio) / SAMPLE_RATE, options
-        )
+    def window(self, audio: Samples, size: int, options: DecodingOptions, lead: int = 0) -> Window:
+        """`lead` samples of silence go before the audio."""
+        extracted = self._extractor(np.pad(audio, (lead, 0)), sampling_rate=SAMPLE_RATE, max_length=size)
+        features, seconds = torch.from_numpy(extracted["input_features"][0]), len(audio) / SAMPLE_RATE
+        return Window(self._model, self.tokenizer, features, seconds, options, lead / SAMPLE_RATE)
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,8 @@ class _Job:
         return replace(self, options=replace(self.options, language=language))
 
     def _window(self, span: Span, size: int) -> Window:
-        window = self.whisper.window(self.speech.samples[span.begin : span.end], size, self.options)
+        lead = _WORD_LEAD if size == _FULL_WINDOW and span.length <= _WORD_LENGTH else 0
+        window = self.whisper.window(self.speech.samples[span.begin : span.end], size, self.options, lead)
         spoken = self.speech.length_in(span)
         if len(window.languages) > 1:
             window.language = choose_language(window.languages, spoken, self.previous_language)
@@ -189,7 +194,8 @@ class _Job:
         if not self._is_speech(span, window, result):
             return None
         result = self._in_better_language(span, window, result)
-        if not temperature and result.avg_logprob < _MIN_AVG_LOGPROB and (best := window.beam_search()).ended:
+        is_unsure = result.avg_logprob < _MIN_AVG_LOGPROB and len(result.tokens) > _WORD_TOKENS
+        if is_unsure and not temperature and (best := window.beam_search()).ended:
             return best
         if self._may_split(span):
             return result

@@ -75,16 +75,19 @@ class Window:
         features: Tensor,
         seconds: float,
         options: DecodingOptions,
+        lead_seconds: float = 0.0,
     ) -> None:
+        """The features hold `lead_seconds` of silence, and then `seconds` of audio, where all times start."""
         self._decoder = model.decoder
         self._tokenizer = tokenizer
         self._seconds = seconds
         self._options = options
         stop_if(options.cancelled)
-        self._encoded = model.encoder(features, options.cancelled)
+        encoded = model.encoder(features, options.cancelled)
+        self._encoded = encoded[round(lead_seconds * FRAME_RATE) :]
         self._limit = _SPARE_TOKENS + int(seconds * _TOKENS_PER_SECOND)
         room = min(self._decoder.max_tokens, len(options.prompt_tokens) + _SPARE_TOKENS + self._limit)
-        self._state = model.decoder.start(self._encoded, room, options.cancelled)
+        self._state = model.decoder.start(encoded, room, options.cancelled)
         start_logits = self._feed(self._state, [tokenizer.start])
         self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))
         self.languages = self._language_probs(start_logits)

@@ -114,12 +114,13 @@ def test_a_poor_result_on_a_short_window_is_retried_on_the_full_one(scripted, sh
     assert model.windows == [8, 30]
 
 
-def test_unsure_words_get_a_beam_search_and_are_kept_if_the_vad_hears_speech(scripted):
-    whisper, model = scripted(*[Script(" Five.", logit=8)] * 2)
+@pytest.mark.parametrize(("text", "has_beams"), [("Five.", False), ("Five more to go.", True)])
+def test_unsure_words_are_kept_if_the_vad_hears_speech(scripted, text, has_beams):
+    whisper, model = scripted(*[Script(f" {text}", logit=8)] * 2)
     [segment] = whisper.transcribe(talk(1), Recording())
-    assert segment.text == "Five."
+    assert segment.text == text
     assert segment.avg_logprob < -2
-    assert model.beam_steps
+    assert bool(model.beam_steps) == has_beams
 
 
 def test_a_speaker_may_repeat_a_phrase(scripted):
