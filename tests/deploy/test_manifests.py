@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from tests.deploy.deployment import ROOT, SERVICES, STAGE_SERVICES, STAGES, read_compose
+from tests.deploy.deployment import IMAGES, ROOT, SERVICES, STAGE_SERVICES, STAGES, read_compose
 from tutti import plugins
 
 pytestmark = pytest.mark.deploy
@@ -109,12 +109,21 @@ def test_in_kubernetes_the_gateway_finds_each_stage_on_its_device(overlay):
         assert container["livenessProbe"]["grpc"] == {"port": port, "service": "liveness"}
         assert ("ConfigMap", container["envFrom"][0]["configMapRef"]["name"]) in objects
         assert {x["name"] for x in container["volumeMounts"]} == {x["name"] for x in pod["volumes"]}
-        has_device = name in ON_DEVICE.get(overlay, ())
-        assert container["image"] == f"tutti-{name}:{overlay if has_device else 'cpu'}"
-        assert variables.get("TUTTI_DEVICE") == (overlay if has_device else None)
+        image, no_device = ("thinker", "cpu") if name == "vision" else (name, None)
+        has_device, has_libraries = (x in ON_DEVICE.get(overlay, ()) for x in (name, image))
+        assert container["image"] == f"tutti-{image}:{overlay if has_libraries else 'cpu'}"
+        assert variables.get("TUTTI_DEVICE") == (overlay if has_device else no_device)
         assert container["resources"].get("limits") == ({RESOURCES[overlay]: 1} if has_device else None)
         mounted = {volume["hostPath"]["path"] for volume in pod["volumes"] if "hostPath" in volume}
-        assert mounted == (DRIVER if has_device and overlay != "cuda" else set())
+        assert mounted == (DRIVER if has_libraries and overlay != "cuda" else set())
+
+
+def test_an_overlay_that_names_the_five_images_moves_every_pod_to_its_registry(tmp_path):
+    images = [{"name": f"tutti-{name}", "newName": f"mine/{name}"} for name in IMAGES]
+    own = {"resources": [f"{os.path.relpath(KUBERNETES, tmp_path)}/cuda"], "images": images}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(own))
+    objects = kustomize(tmp_path)
+    assert {pod_of(objects, name)[1]["image"].split("/")[0] for name in SERVICES} == {"mine"}
 
 
 def test_an_overlay_of_ones_own_adds_monitoring_and_a_shared_volume(tmp_path):

@@ -2,4 +2,5 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - {path: driver.yaml, target: {kind: Deployment, labelSelector: "tier=stage,placement!=cpu"}}
+  - {path: driver.yaml, target: {kind: Deployment, labelSelector: "tier in (stage, vision)"}}
+  - {path: vision.yaml}

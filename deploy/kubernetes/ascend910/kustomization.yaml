@@ -11,4 +11,4 @@ images:
   - {name: tutti-diffusion, newTag: ascend910}
 
 patches:
-  - {path: device.yaml, target: {kind: Deployment, labelSelector: "tier=stage,placement!=cpu"}}
+  - {path: device.yaml, target: {kind: Deployment, labelSelector: tier=stage}}

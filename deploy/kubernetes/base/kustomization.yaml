@@ -5,8 +5,8 @@ resources: [namespace.yaml, gateway.yaml, stages.yaml]
 
 patches:
   - {path: every-pod.yaml, target: {kind: Deployment}}
-  - {path: every-stage.yaml, target: {kind: Deployment, labelSelector: tier=stage}}
-  - {path: every-stage-service.yaml, target: {kind: Service, labelSelector: tier=stage}}
+  - {path: every-stage.yaml, target: {kind: Deployment, labelSelector: "tier in (stage, vision)"}}
+  - {path: every-stage-service.yaml, target: {kind: Service, labelSelector: "tier in (stage, vision)"}}
 
 # Any TUTTI_<FLAG> or HF_* variable can go here. A change restarts the pods, one at a time.
 configMapGenerator:

@@ -76,10 +76,10 @@ metadata: {name: diffusion, labels: {tier: stage}}
 spec: {selector: {app: diffusion}}
 ---
 # A second thinker, for conversations with pictures or video. It downloads and loads its model at first use.
-# The device overlays leave it on the CPU, so that an idle pod holds no card.
+# It has its own tier, so that a patch that gives each stage a card gives none to this mostly idle pod.
 apiVersion: apps/v1
 kind: Deployment
-metadata: {name: vision, labels: {tier: stage, placement: cpu}}
+metadata: {name: vision, labels: {tier: vision}}
 spec:
   selector: {matchLabels: {app: vision}}
   template:
@@ -87,14 +87,15 @@ spec:
     spec:
       containers:
         - name: tutti
-          image: tutti-vision:cpu
+          image: tutti-thinker:cpu
           args: [tutti, stage, vision]
           env: # The ConfigMap's values are for the main model.
+            - {name: TUTTI_DEVICE, value: cpu}
             - {name: TUTTI_KV_CACHE_MEMORY_BYTES, value: ""}
             - {name: TUTTI_MAX_MODEL_LEN, value: ""}
           resources: {requests: {cpu: 500m, memory: 2Gi}}
 ---
 apiVersion: v1
 kind: Service
-metadata: {name: vision, labels: {tier: stage}}
+metadata: {name: vision, labels: {tier: vision}}
 spec: {selector: {app: vision}}

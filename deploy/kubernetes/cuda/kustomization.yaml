@@ -10,4 +10,4 @@ images:
   - {name: tutti-diffusion, newTag: cuda}
 
 patches:
-  - {path: device.yaml, target: {kind: Deployment, labelSelector: "tier=stage,placement!=cpu"}}
+  - {path: device.yaml, target: {kind: Deployment, labelSelector: tier=stage}}

@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [claim.yaml]
 patches:
-  - target: {kind: Deployment, labelSelector: tier=stage}
+  - target: {kind: Deployment, labelSelector: "tier in (stage, vision)"}
     patch: |
       apiVersion: apps/v1
       kind: Deployment
