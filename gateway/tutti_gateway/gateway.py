@@ -103,6 +103,10 @@ class Gateway:
         events = functools.partial(images.draw, self.stages, self.metrics, request, call)
         return self._run(lambda: self.models.find(request.model, "images"), events, call, draws=True)
 
+    def voice_map(self, model: Model) -> Sequence[str]:
+        asked = self.settings.voice_map
+        return voices.map_for(model, self.models.all, asked) if asked else ()
+
     async def describe(self) -> GatewayServiceDescribeResponse:
         await self.stages.refresh()
         return self.models.describe()
@@ -142,7 +146,7 @@ class Gateway:
                 chain,
                 think,
                 start.speech,
-                self.settings.voice_map,
+                self.voice_map(model),
                 resume,
                 sends_codes=MODALITY_CODES in outputs,
             )
@@ -166,7 +170,7 @@ class Gateway:
         unspeakable = None
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
             think = ThinkStart(say=request.text, sampling=Sampling(seed=seed))
-            _open_streams(relay, chain, think, request.speech, self.settings.voice_map)
+            _open_streams(relay, chain, think, request.speech, self.voice_map(model))
             if talker.takes:
                 relay.think(think)
                 if not any(map(str.isalnum, request.text)):  # A TTS talker reports this itself.

@@ -8,6 +8,17 @@ from tutti.settings import OPENAI_VOICES, voice_pairs
 from tutti.v1.gateway_pb2 import SpeechOptions
 from tutti.v1.stage_pb2 import Sampling, StageInfo
 from tutti.v1.talker_pb2 import TalkResume, TalkStart
+from tutti_gateway.routing.model import Model
+
+
+def map_for(model: Model, models: Sequence[Model], voice_map: Sequence[str]) -> list[str]:
+    """`voice_map` without the voices of other models, since clients send OpenAI's names to every model."""
+    foreign = set().union(*map(_voices_of, models)) - _voices_of(model)
+    return [f"{name}={x}" for name, x in voice_pairs(voice_map).items() if x.casefold() not in foreign]
+
+
+def _voices_of(model: Model) -> set[str]:
+    return {voice.casefold() for voice in model.known("talker").voices}
 
 
 def named_voice(asked: str, served: Sequence[str], voice_map: Sequence[str]) -> str:

@@ -262,6 +262,25 @@ async def test_beside_a_chat_model_they_are_the_default_for_their_route():
     assert (status, "Ask for the model 'chat'" in message) == (400, True)
 
 
+async def test_a_name_that_is_mapped_to_another_models_voice_means_the_default():
+    chat, voice = cascade("chat"), reader()
+    async with (
+        gateway(*chat, *voice, voice_map=("alloy=bob",)) as apis,
+        connect(apis.http.base_url) as client,
+    ):
+        await apis.chat({**SPOKEN, "audio": {"format": "pcm16", "voice": "alloy"}})
+        await apis.http.post("/v1/audio/speech", json={"input": "Hi", "voice": "alloy"})
+        await client.update(audio={"output": {"voice": "alloy"}})
+    sent = [(x.voice, x.voice_follows_language) for x in (*chat[1].starts, *voice[0].starts)]
+    assert sent == [("ann", True), ("bob", False)]
+
+
+async def test_a_chat_reply_with_pictures_gives_the_name_that_was_asked_for():
+    async with gateway(Stage("thinker", model="chat"), Stage("diffusion", model="ink")) as apis:
+        replies = [await apis.chat({**QUESTION, "modalities": ["image"], "model": x}) for x in ("chat", "")]
+    assert [reply.json()["model"] for reply in replies] == ["chat", "ink"]
+
+
 async def test_grpc_and_the_client_choose_a_model():
     first, second, ears = cascade("first"), cascade("second", "bob"), [whisper(), whisper()]
     painters = [Stage("diffusion", model=name) for name in ("oil", "ink")]

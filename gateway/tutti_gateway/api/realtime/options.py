@@ -95,7 +95,7 @@ def check_update(update: ReplyConfig, path: str, tasks: SessionTasks) -> None:
         problem = 'cannot hold "audio", since this model does not speak.'
         raise invalid(f"{path}.output_modalities", problem, "unsupported_modality")
     if own := model.known("talker").voices:
-        voice_map = tasks.gateway.settings.voice_map
+        voice_map = tasks.gateway.voice_map(model)
         _check_voice(update.audio.output.voice or "", own, voice_map, f"{path}.audio.output.voice")
     tools_for_prompt(update.tools, f"{path}.tools", "name")
 

@@ -45,7 +45,7 @@ async def answer_chat_with_images(gateway: Gateway, exchange: Exchange) -> None:
     answer = {
         "id": f"chatcmpl-{uuid.uuid4().hex}",
         "created": int(time.time()),
-        "model": gateway.models.find(request.model, "images").name,
+        "model": request.model or gateway.models.find("", "images").name,
         "choices": [{**choice, "logprobs": None, "finish_reason": "stop"}],
         **warnings_json(notices),
     }
