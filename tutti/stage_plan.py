@@ -26,6 +26,8 @@ _VISION_PORT = 50065
 _FOR_VISION_TOO = ("device", "dtype", "quantization", "enforce_eager", "threads")
 # A checkpoint that is not split into shards is about this large at most.
 _SHARD_BYTES = 4 << 30
+# The memory that stays free for a vision model, relative to that of all other stages.
+_VISION_WEIGHT = 1 / 3
 
 
 class _Stage(NamedTuple):
@@ -68,11 +70,15 @@ def plan_stages(
         stages[f"{stage.role} of {stage.served.names[0]}" if stage.role in stages else stage.role] = stage
     planned = {key: _settings(stage, compute, overrides) for key, stage in stages.items()}
     weights, share = _memory_weights(stages), compute.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
+    if "vision" in stages and not compute.gpu_memory_utilization:
+        # Otherwise the KV caches would fill the card before the vision model is first needed.
+        weights["vision"] = _VISION_WEIGHT * sum(weights.values())
     with contextlib.ExitStack() as probes:  # Held together, so that no two stages get the same port.
         for key, settings in planned.items():
             probe = probes.enter_context(rpc.listen(settings.host, 0))
             changes: dict[str, Any] = {"port": probe.getsockname()[1]}
-            if key in weights and "gpu_memory_utilization" not in overrides.get(stages[key].role, {}):
+            is_given = "gpu_memory_utilization" in overrides.get(stages[key].role, {})
+            if key in weights and not (is_given or settings.background):
                 sharing = sum(weights[x] for x in weights if _cards(planned[x]) & _cards(settings))
                 changes["gpu_memory_utilization"] = round(share * weights[key] / sharing, 4)
             planned[key] = replace(settings, **changes)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.support.golden import MINIMIND
+from tests.support.processes import run_tutti
 from tutti.errors import SetupError
 from tutti.settings import DEFAULT_VISION_MODEL, ComputeSettings, ModelSettings
 from tutti.stage_plan import each_model, plan_stages, vision_thinker
@@ -33,12 +34,18 @@ def folder(tmp_path):
         (MINIMIND, {"talker": {"device": "cuda:0"}}, [0.675, 0.135, 0.09]),
         (MINIMIND, {"talker": {"device": "cuda:1"}}, [0.7941, 0.9, 0.1059]),
         (MINIMIND, {"talker": {"gpu_memory_utilization": 0.1}}, [0.675, 0.1, 0.09]),
-        ("compact", {}, [0.9, None, None, None]),
+        ("compact", {}, [0.675, None, None, None]),
+        ("compact", {"vision": {"device": "cuda:1"}}, [0.9, None, None, None]),
     ],
 )
 def test_stages_on_one_card_share_its_memory(model, overrides, shares):
     stages = plan(model, image_model="none", overrides=overrides)
     assert [stage.gpu_memory_utilization for stage in stages.values()] == shares
+
+
+def test_the_vision_model_takes_nothing_from_a_share_that_was_given():
+    assert plan("compact", compute={"gpu_memory_utilization": 0.2})["thinker"].gpu_memory_utilization == 0.2
+    assert plan("compact", vision_model="none")["thinker"].gpu_memory_utilization == 0.9
 
 
 def test_only_the_thinker_is_split_over_cards():
@@ -90,3 +97,8 @@ def test_a_vision_model_that_is_served_anyway_is_not_loaded_twice():
 def test_each_model_needs_its_own_names(names, words):
     with pytest.raises(SetupError, match=words):
         plan("compact", "compact", served_model_name=names)
+
+
+def test_a_model_after_the_served_names_is_not_taken_for_a_name():
+    result = run_tutti("serve", "--device", "nothing", "--served-model-name", "main", "org/model")
+    assert "took 'org/model' as a name" in result.stderr

@@ -5,10 +5,12 @@ import contextlib
 import logging
 import signal
 import threading
+from collections.abc import Sequence
+from pathlib import Path
 
-from tutti import logs
+from tutti import catalogue, logs
 from tutti.cli.server import add_stage_arguments, health, stage_overrides
-from tutti.errors import SetupError
+from tutti.errors import SetupError, quoted
 from tutti.flags import add_flags, read_flags
 from tutti.settings import DEFAULT_MODEL, ComputeSettings, DoorSettings, ModelSettings
 from tutti.stage_plan import each_model
@@ -35,6 +37,15 @@ def _announce(url: str) -> None:
     logger.info("or open %s in a browser", url)
 
 
+def _check_no_model_among(names: Sequence[str]) -> None:
+    """The flag takes every argument after it, so the default model would be served under MODEL's name."""
+    for name in names[1:]:
+        if "/" in name or name in catalogue.presets() or Path(name).is_dir():
+            raise SetupError(
+                f"--served-model-name took {quoted(name, 200)} as a name. Put MODEL before that flag."
+            )
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL ...] [options]"
     parser.description = f"{parser.description} Each flag is also a variable: --port is TUTTI_PORT."
@@ -50,11 +61,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.named_model and args.model:
         raise SetupError("The model is named twice. Give MODEL or --model, not both.")
+    served = read_flags(args, ModelSettings)
     models = [args.named_model, *args.more_models] if args.named_model else []
+    if not models and "model" not in served:
+        _check_no_model_among(args.served_model_name or ())
     door = DoorSettings(**read_flags(args, DoorSettings))
     logs.start("serve", door.log_format)
     supervisor = Supervisor(
-        each_model(ModelSettings(**read_flags(args, ModelSettings)), models),
+        each_model(ModelSettings(**served), models),
         door,
         ComputeSettings(**read_flags(args, ComputeSettings)),
         stage_overrides(args),
