@@ -134,7 +134,9 @@ class _Stream:
                 f"A message is not a valid {kind.DESCRIPTOR.full_name}. Make the stubs from Tutti's protos."
             ) from None
 
-    def reporting_loads(self, kind: type[Message], is_asked: bool) -> contextlib.AbstractContextManager[None]:
+    def reporting_loads(
+        self, kind: Callable[..., Message], is_asked: bool
+    ) -> contextlib.AbstractContextManager[None]:
         return self.call.reporting_loads((lambda x: self.write(kind(loading=x))) if is_asked else None)
 
     async def answer(self, operation: Operation[M]) -> None:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from tutti.v1.stage_pb2 import StageLoad
 
@@ -15,7 +16,7 @@ class LoadMeter:
         self._workers = 0
         self._busy_since = 0.0
         self._busy_seconds = 0.0
-        self._counts: dict[str, int] = defaultdict(int)  # By the name of their field in `StageLoad`.
+        self._counts: dict[str, Any] = defaultdict(int)  # By the name of their field in `StageLoad`.
 
     @contextlib.contextmanager
     def working(self, batch_size: int = 0) -> Iterator[None]:

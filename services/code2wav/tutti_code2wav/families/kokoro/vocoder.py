@@ -1,6 +1,6 @@
 """Kokoro's second half: a phrase's frames in, its samples out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import onnx
 import torch
@@ -56,7 +56,7 @@ class KokoroVocoder(VocoderFamily[Tensor]):
             # so any other implementation gives the decoder a different input.
             pitch = {graph.PITCH_VALUE: onnx.TensorProto.FLOAT}
             self._source = open_session(whole, pitch, [graph.EXCITATION_VALUE], threads=1)
-        self._run = backend.capture(self._spectra)
+        self._run: Callable[..., Tensor] = backend.capture(self._spectra)
         self.info = StageInfo(
             family=graph.FAMILY,
             dtype=backend.convolution_precision,
