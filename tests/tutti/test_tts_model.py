@@ -23,6 +23,12 @@ def test_kokoro_is_recognised_by_its_config(tmp_path):
     assert talker_of(str(tmp_path)).model_type == talker_of("kokoro").model_type
 
 
+def test_a_language_model_whose_name_begins_with_a_locale_is_not_a_voice(tmp_path):
+    (folder := tmp_path / "zh_TW-llama-7b").mkdir()
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    assert catalogue.resolve(str(folder)).model_type == "llama"
+
+
 def test_none_leaves_out_only_a_borrowed_voice():
     served = ModelSettings(tts_model="none")
     assert catalogue.roles(catalogue.resolve("compact"), served) == ["thinker"]
