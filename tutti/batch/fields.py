@@ -29,8 +29,12 @@ def plain_name(name: str) -> str:
 
 
 def is_empty(value: Any) -> bool:
+    return value in (None, "", [], {}) or is_nan(value)
+
+
+def is_nan(value: Any) -> bool:
     """pandas writes NaN for a missing value."""
-    return value in (None, "", [], {}) or (isinstance(value, float) and math.isnan(value))
+    return isinstance(value, float) and math.isnan(value)
 
 
 def find(fields: Json, *names: str) -> str | None:

@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from tutti.batch.conversation import read_turns, without_reply
-from tutti.batch.fields import CONVERSATION_FIELDS, PROMPT_FIELDS, REQUEST_FIELDS, find, is_empty, unpacked
+from tutti.batch.fields import (
+    CONVERSATION_FIELDS,
+    PROMPT_FIELDS,
+    REQUEST_FIELDS,
+    find,
+    is_empty,
+    is_nan,
+    unpacked,
+)
 from tutti.batch.media import MEDIA_KINDS as MEDIA_KINDS
 from tutti.batch.media import is_speech_options, media_parts, unsent_media, with_media
 from tutti.batch.records import is_conversation, read_records
@@ -89,7 +97,7 @@ def _openai_row(row: Row, fields: Json) -> Row:
 
 
 def _plain_row(row: Row, fields: Json) -> Row:
-    body = {name: item for name, item in fields.items() if name not in row.extras}
+    body = {name: x for name, x in fields.items() if name not in row.extras and not is_nan(x)}
     if isinstance(tools := unpacked(body.get("tools")), list) and isinstance(body["tools"], str):
         # LLaMA-Factory and ms-swift store them as text, and may leave out OpenAI's wrapper.
         body["tools"] = [{"type": "function", "function": x} if "name" in _set_in(x) else x for x in tools]

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tutti.batch.fields import REQUEST_FIELDS, has_prompt, plain_name, unpacked
+from tutti.batch.media import kind_of_file
 from tutti.errors import InvalidRequestError, quoted
 
 # The last is in no text. It reads a table of one column, whose commas are part of the prompt.
@@ -57,7 +58,8 @@ def _refuse_table_without_prompts(lines: list[str], is_named: bool) -> None:
         names, *rows = _reader(lines, delimiter)
         is_grid = len(names) > 1 and {len(row) for row in rows[:5]} == {len(names)}
         has_names = all(map(_IDENTIFIER.fullmatch, names))
-        if (is_grid or has_names) if is_named else (is_grid and has_names):
+        has_media = is_grid and all(any(map(kind_of_file, row)) for row in rows[:5])
+        if (is_grid or has_names) if is_named else (is_grid and has_names) or has_media:
             raise InvalidRequestError(
                 f"is a table with no column named prompt. Its first row is {quoted(names, 200)}. "
                 'Name the column of prompts "prompt". A list of prompts alone may also be a .txt file.'
@@ -97,7 +99,12 @@ def _rows(lines: Lines, skipped: int, delimiter: str) -> Iterator[tuple[int, Any
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InvalidRequestError(f"has two columns named {quoted(twice[0])}. Number them, as in image_2.")
     # Concatenated files repeat the header.
-    return ((line, _fields(names, cells)) for line, cells in rows if cells != header)
+    return ((line, _fields(names, cells)) for line, cells in rows if cells != header and not _is_rule(cells))
+
+
+def _is_rule(cells: list[str]) -> bool:
+    """The line under a markdown table's header."""
+    return all(re.fullmatch(r"(:?-{3,}:?)?", cell) for cell in cells)
 
 
 def _fields(names: list[str], cells: list[str]) -> dict[str, Any] | InvalidRequestError:

@@ -113,3 +113,12 @@ def test_a_row_with_too_many_cells_fails_alone(tmp_path):
 def test_a_csv_file_without_a_column_of_prompts_is_refused(tmp_path, text):
     with pytest.raises(TuttiError, match="no column named prompt"):
         records(tmp_path, text, "input.csv")
+
+
+def test_a_markdown_tables_rule_is_no_row(tmp_path):
+    assert values(tmp_path, "| id | prompt |\n|---|:---|\n| 1 | Hi |\n") == [{"id": "1", "prompt": "Hi"}]
+
+
+def test_a_table_of_media_with_unknown_columns_is_not_sent_as_prompts(tmp_path):
+    with pytest.raises(TuttiError, match="no column named prompt"):
+        values(tmp_path, "User Prompt,Audio File\nWhat is said?,a.wav\n", "input.txt")

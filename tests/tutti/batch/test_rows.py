@@ -4,7 +4,7 @@ import json
 import pytest
 
 from tutti.batch.attach import Attached
-from tutti.batch.rows import asking, read_rows
+from tutti.batch.rows import asking, read_rows, row_of
 from tutti.errors import TuttiError
 
 
@@ -140,3 +140,8 @@ def test_a_file_that_cannot_be_sent(tmp_path, place, words):
         file.truncate(200 << 20)
     with pytest.raises(TuttiError, match=words):
         Attached(asking([{"type": "video", "video": place}]), tmp_path)
+
+
+def test_a_request_field_that_pandas_left_empty_is_not_set():
+    row = row_of(1, 1, {"prompt": "Hi", "max_tokens": float("nan"), "seed": 0})
+    assert set(row.body) == {"messages", "seed"}
