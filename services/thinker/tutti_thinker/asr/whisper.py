@@ -4,6 +4,7 @@ Every sample belongs to one window, and windows meet in pauses. So no word is lo
 """
 
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -24,7 +25,13 @@ from tutti_thinker.asr.alignment import token_starts
 from tutti_thinker.asr.languages import choose_language, language_runs, rival_language
 from tutti_thinker.asr.segments import Heard, segments_of
 from tutti_thinker.asr.speech import Span, Speech
-from tutti_thinker.asr.whisper_decode import DecodingOptions, DecodingResult, Window, repeating_tail
+from tutti_thinker.asr.whisper_decode import (
+    CONTEXT_TOKENS,
+    DecodingOptions,
+    DecodingResult,
+    Window,
+    repeating_tail,
+)
 from tutti_thinker.asr.whisper_model import WhisperModel
 from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
 from tutti_thinker.media import SAMPLE_RATE
@@ -45,6 +52,7 @@ _MAX_NO_SPEECH_PROB = 0.4
 _WORD_LENGTH, _WORD_LEAD = SAMPLE_RATE * 3 // 2, SAMPLE_RATE * 24 // 100
 # It gets no beam search: in so few tokens, a likely full stop would decide between the candidates.
 _WORD_TOKENS = 3
+_SPLIT_NUMBER = re.compile(r"\d(-|, ?|\.| )\d")
 # In average log probability.
 _MIN_RIVAL_LEAD = 0.1
 # Added to the temperature for each further attempt at a window whose text is a repetition loop.
@@ -105,7 +113,7 @@ class Whisper:
                 for segment in segments_of(heard, speech, self.tokenizer, request, is_first):
                     is_first = False
                     yield segment
-                job = replace(job, previous_language=heard.language)
+                job = replace(job, previous_language=heard.language, previous_tokens=heard.result.tokens)
 
     def window_sizes(self, length: int) -> list[int]:
         """The windows to try for so many samples: the shortest that fits, then the full one."""
@@ -131,6 +139,7 @@ class _Job:
     seed: int
     timed: bool
     previous_language: str = ""
+    previous_tokens: tuple[int, ...] = ()
     splits: int = 0
 
     def hear(self, span: Span) -> list[Heard]:
@@ -194,8 +203,7 @@ class _Job:
         if not self._is_speech(span, window, result):
             return None
         result = self._in_better_language(span, window, result)
-        is_unsure = result.avg_logprob < _MIN_AVG_LOGPROB and len(result.tokens) > _WORD_TOKENS
-        if is_unsure and not temperature and (best := window.beam_search()).ended:
+        if not temperature and (best := self._searched(window, result)) and best.ended:
             return best
         if self._may_split(span):
             return result
@@ -203,6 +211,20 @@ class _Job:
             if _looped(result):
                 result = window.decode(temperature + increment, rng)
         return result.shortened(_looped(result))
+
+    def _searched(self, window: Window, result: DecodingResult) -> DecodingResult | None:
+        """A beam search's result, where that is likely to be better. It takes twice as long."""
+        if len(result.tokens) <= _WORD_TOKENS:
+            return None
+        if result.avg_logprob < _MIN_AVG_LOGPROB:
+            return window.beam_search()
+        # Token by token, a number comes out in pieces, as "5-00". Only here is the text before it given as
+        # context: where Whisper is unsure, it would copy that text.
+        tokenizer = self.whisper.tokenizer
+        if not _SPLIT_NUMBER.search(tokenizer.text(result.tokens)):
+            return None
+        context = self.previous_tokens if window.language == self.previous_language else ()
+        return window.beam_search(tokenizer.prompt_tokens(tokenizer.text(context[-CONTEXT_TOKENS:])))
 
     def _in_better_language(self, span: Span, window: Window, result: DecodingResult) -> DecodingResult:
         """Changes the window's language if its rival gives a clearly likelier text."""

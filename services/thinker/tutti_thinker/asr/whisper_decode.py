@@ -25,6 +25,8 @@ FRAME_RATE = 50
 _TOKENS_PER_SECOND = 30
 _SPARE_TOKENS = 16
 _BEAMS = 5
+# How much of the previous window's text a beam search may read.
+CONTEXT_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,11 @@ class Window:
         encoded = model.encoder(features, options.cancelled)
         self._encoded = encoded[round(lead_seconds * FRAME_RATE) :]
         self._limit = _SPARE_TOKENS + int(seconds * _TOKENS_PER_SECOND)
-        room = min(self._decoder.max_tokens, len(options.prompt_tokens) + _SPARE_TOKENS + self._limit)
+        before = max(len(options.prompt_tokens), 2 * CONTEXT_TOKENS)
+        room = min(self._decoder.max_tokens, before + _SPARE_TOKENS + self._limit)
         self._state = model.decoder.start(encoded, room, options.cancelled)
         start_logits = self._feed(self._state, [tokenizer.start])
+        self._was_prompted = False
         self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))
         self.languages = self._language_probs(start_logits)
         # What the window is decoded as. A caller that knows better may set it.
@@ -119,9 +123,12 @@ class Window:
                 return result
             logits = self._feed(self._state, [token])
 
-    def beam_search(self) -> DecodingResult:
-        """Of the first texts that end, the one with the best average log probability."""
-        logits, limit = self._prefill()[None], self._max_tokens()
+    def beam_search(self, context: Sequence[int] = ()) -> DecodingResult:
+        """Of the first texts that end, the one with the best average log probability.
+
+        `context` is the prompt, unless the request has its own.
+        """
+        logits, limit = self._prefill(context)[None], self._max_tokens()
         state = self._state.branched(_BEAMS)
         beams, ended = [DecodingResult()], list[DecodingResult]()
         for position in range(limit):
@@ -172,10 +179,11 @@ class Window:
         tokenizer = self._tokenizer
         return [*prompt, tokenizer.start, *tokenizer.task_tokens(self.language, self._options.translate)]
 
-    def _prefill(self) -> Logits:
-        prompt = self._options.prompt_tokens
+    def _prefill(self, context: Sequence[int] = ()) -> Logits:
+        prompt = self._options.prompt_tokens or context
         # With no prompt before it, the start token that detection fed is still in the cache.
-        self._state.length = 0 if prompt else 1
+        self._was_prompted |= bool(prompt)
+        self._state.length = 0 if self._was_prompted else 1
         return self._feed(self._state, self._opening(prompt)[self._state.length :])
 
     def _max_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """Recordings of people, on real weights."""
 
+import re
 import statistics
 import zlib
 from itertools import pairwise
@@ -107,3 +108,10 @@ def test_the_fields_of_a_segment(whisper, people):
         assert segment.compression_ratio == pytest.approx(
             len(text) / len(zlib.compress(text.encode())), abs=0.02
         )
+
+
+@pytest.mark.slow
+def test_numbers_are_written_whole(whisper, people):
+    _, samples = people.prompt("demo-instruct")
+    text = "".join(segment.text for segment in hear(whisper, samples))
+    assert {"500", "600", "1234"} <= set(re.findall(r"\d+", text)), text
