@@ -52,7 +52,7 @@ _MAX_NO_SPEECH_PROB = 0.4
 _WORD_LENGTH, _WORD_LEAD = SAMPLE_RATE * 3 // 2, SAMPLE_RATE * 24 // 100
 # It gets no beam search: in so few tokens, a likely full stop would decide between the candidates.
 _WORD_TOKENS = 3
-_SPLIT_NUMBER = re.compile(r"\d(-|, ?|\.| )\d")
+_SPLIT_NUMBER = re.compile(r"\d(-|, ?|\.)\d")
 # In average log probability.
 _MIN_RIVAL_LEAD = 0.1
 # Added to the temperature for each further attempt at a window whose text is a repetition loop.
