@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import signal
 import subprocess
 import sys
@@ -75,15 +74,13 @@ async def test_a_field_that_is_not_sent_is_named(tmp_path, capsys):
 
 
 async def test_a_full_disk_ends_the_run_with_a_message_and_loses_no_answer(tmp_path):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
     prompts = [f"p{number}" for number in range(12)]
     (tmp_path / "input").write_text("\n".join(prompts))
     async with gateway(Echo()) as apis:
         command = [sys.executable, "-B", "-m", "tutti", *map(str, arguments(tmp_path, apis))]
-        options = {"capture_output": True, "text": True, "preexec_fn": limit_files}
-        result = await asyncio.to_thread(subprocess.run, command, **options)
+        # The shell sets the limit, since Python code in a forked child can deadlock on gRPC's locks.
+        limited = ["sh", "-c", 'ulimit -f 2 && exec "$@"', "sh", *command]
+        result = await asyncio.to_thread(subprocess.run, limited, capture_output=True, text=True)
         assert (result.returncode, "Traceback" in result.stderr) == (1, False)
         assert "Cannot write to" in result.stderr.splitlines()[-1]
         assert await batch_here(tmp_path, apis) == 0
