@@ -21,6 +21,7 @@ from tests.support.clips import encode, spoken
 from tests.support.engines import LocalThinker
 from tests.support.piper import HIGH, MEDIUM, Reference
 from tutti.bench.prompts import THINGS, natural_prompts
+from tutti.catalogue import resolve
 from tutti.settings import ComputeSettings, ModelSettings, StageSettings
 from tutti.v1.prompt_pb2 import Recording
 from tutti_code2wav.families.piper.vocoder import PiperVocoder
@@ -103,7 +104,7 @@ def word_error_rate(model, clips):
 def voice_decibels(backend):
     """How far the vocoder's error lies below the sound of the voice's own graph."""
     latent, expected = Reference(MEDIUM).say(next(natural_prompts(0)).partition(". ")[0])
-    vocoder = PiperVocoder(None, backend, StageSettings())
+    vocoder = PiperVocoder(resolve("piper"), backend, StageSettings())
     stream = vocoder.open(argparse.Namespace(voice=MEDIUM))
     chunks = [*stream.push({vocoder.info.takes[0].name: torch.from_numpy(latent)}), *stream.end_segment()]
     found = torch.cat([vocoder.decode([chunk.job])[0] for chunk in chunks]).numpy()

@@ -9,6 +9,7 @@ import sys
 import threading
 from unittest import mock
 
+from tutti.catalogue import Model
 from tutti.settings import ComputeSettings, StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti_diffusion.engine.picture import Finished, Picture
@@ -74,12 +75,14 @@ class Pipeline:
 
 
 async def diffusion(backend):
-    class Stage(Diffusion):
-        def _load(self):
-            self.load(Pipeline, None, backend)
-
     backend.queued.set()
-    loop = await asyncio.wrap_future(Stage(StageSettings())._started())
+    stage = Diffusion(StageSettings())
+    with (
+        mock.patch("tutti_runtime.stage.host.plugins", load=lambda *_: Pipeline),
+        mock.patch("tutti_runtime.backends.select_backend", return_value=backend),
+    ):
+        await asyncio.to_thread(stage.prepare_model, "toy", Model("toy", "Toy", draws=True))
+    loop = stage._loop
     home, ends = asyncio.get_running_loop(), [asyncio.Future() for _ in range(3)]
 
     def picture(seed, end):

@@ -109,7 +109,7 @@ async def test_errors_name_their_cause():
         with pytest.raises(InvalidRequestError, match="not a sound"):
             await client.chat(b"words")
         blocking = Client(address_of(apis), api_key="k")
-        with blocking, pytest.raises(InvalidRequestError, match="no diffusion stage"):
+        with blocking, pytest.raises(InvalidRequestError, match=r"cannot draw.*--image-model"):
             await asyncio.to_thread(blocking.draw, "a cat")
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))

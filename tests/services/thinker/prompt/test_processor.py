@@ -178,9 +178,9 @@ async def test_a_second_question_about_a_reduced_video_decodes_and_encodes_nothi
     class Counting(Workers):
         jobs = 0
 
-        def run(self, work):
+        def run(self, *work, **options):
             self.jobs += 1
-            return super().run(work)
+            return super().run(*work, **options)
 
     thinker = thinker_of(QWEN3)
     processor, workers = prompt_processor(thinker, context=1600), Counting(thinker.backend)

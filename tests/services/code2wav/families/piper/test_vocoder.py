@@ -11,6 +11,7 @@ import torch
 from tests.support.code2wav_calls import frames_named, open_call, vocode
 from tests.support.piper import HIGH, MEDIUM, SPEAKERS, Reference, channel_to, edited_voice, loaded, trio
 from tutti import tensors
+from tutti.catalogue import resolve
 from tutti.errors import SetupError
 from tutti.settings import StageSettings
 from tutti.v1.code2wav_pb2 import VocodeStart
@@ -121,7 +122,7 @@ async def test_eight_requests_at_once_each_get_their_own_sound(stub, stage, orig
 
 def test_one_batch_holds_any_windows_of_any_speakers(original, trio_path):
     settings = StageSettings(voice=(str(trio_path),), device="cpu", threads=1)
-    vocoder = PiperVocoder(None, select_backend(settings), settings)
+    vocoder = PiperVocoder(resolve("piper"), select_backend(settings), settings)
     jobs, expected = [], []
     for voice, text in [("trio/bob", TEXT), ("trio/ann", "Go."), ("trio/cy", "A")]:
         latent, samples = original(voice, text)
