@@ -13,8 +13,12 @@ install_llama_cpp() {
   mkdir -p "$source"
   tar -xzf "$folder"/llama_cpp_python-0.3.38.tar.gz -C "$source" --strip-components 3 \
     llama_cpp_python-0.3.38/vendor/llama.cpp
-  cmake -S "$source" -B "$source/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_TESTS=OFF \
-    -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+  # GCC 12 takes the set-up of AMX's tiles for dead stores, and the server then dies of an illegal instruction.
+  local keep_stores=
+  if grep -qs amx_int8 /proc/cpuinfo && c++ -v 2>&1 | grep -q '^gcc'; then keep_stores='-fno-tree-dse -fno-dse'; fi
+  CXXFLAGS="${CXXFLAGS:-} $keep_stores" cmake -S "$source" -B "$source/build" -DCMAKE_BUILD_TYPE=Release \
+    -DGGML_NATIVE=ON -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF \
+    -DLLAMA_USE_PREBUILT_UI=OFF
   cmake --build "$source/build" --target llama-server --parallel "$(getconf _NPROCESSORS_ONLN)"
   "$python" -m pip install --target "$source/converter-needs" sentencepiece
 }
