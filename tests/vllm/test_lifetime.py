@@ -8,7 +8,8 @@ import pytest
 from tests.support.processes import HOST, StageProcess, describe, run_tutti
 from tests.support.qwen import tiny
 from tests.support.qwen_media import video
-from tests.system.test_tools import ANSWER, CALLS, THOUGHT, save_reciter
+from tests.support.reciter import save_reciter
+from tests.system.test_tools import ANSWER, CALLS, CHAIN, THOUGHT
 from tests.vllm.thinkers import assert_same, on_vllm, text, think, vllm_processes, wait_until_gone
 from tutti.rpc import free_port
 from tutti.v1.thinker_pb2 import ThinkRequest
@@ -20,7 +21,7 @@ def thinker(model, *flags):
 
 
 def test_it_reasons_and_calls_tools_and_a_dead_engine_ends_the_reply_and_the_stage(tmp_path):
-    save_reciter(tmp_path)
+    save_reciter(tmp_path, CHAIN)
     tools = [json.dumps({"type": "function", "function": {"name": name}}) for name, _ in CALLS]
     prompt = {"messages": [{"role": "user", "parts": [{"text": "Is it warm?"}]}], "tools": tools}
     with thinker(tmp_path, *on_vllm()) as stage:
