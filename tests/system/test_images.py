@@ -18,7 +18,7 @@ from PIL import Image
 from tests.support.pipelines import assert_same_picture, expected_pixels, tiny_lcm, tiny_qwen_image
 from tests.support.processes import ServerProcess, StageProcess, run_tutti
 from tutti.cli import main
-from tutti.settings import DEFAULT_IMAGE_MODEL
+from tutti.settings import DEFAULT_IMAGE_MODEL, DEFAULT_VISION_MODEL
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 
@@ -187,7 +187,8 @@ def test_real_weights_from_the_command_alone(tmp_path):
 @pytest.mark.slow
 def test_under_serve_nothing_is_loaded_until_a_picture_is_asked_for(compact):
     compact.wait_until(lambda: compact.stages()["diffusion"].serving)
-    assert [model.id for model in compact.client().models.list()] == ["compact", DEFAULT_IMAGE_MODEL]
+    listed = [model.id for model in compact.client().models.list()]
+    assert listed == ["compact", DEFAULT_IMAGE_MODEL, DEFAULT_VISION_MODEL]
     (stage,) = (x for x in psutil.Process(compact.popen.pid).children() if "diffusion" in x.cmdline())
     assert "--background" in " ".join(stage.cmdline())
     if sys.platform == "linux":
