@@ -90,9 +90,9 @@ def compare(table, name, ours, theirs, work, rounds, label):
     sides["again"] = lambda n: ours.first_token(own_media(n), "Which colours are there?")
     sides["theirs"] = lambda n: theirs.first_token(their_media(n))
     times = take_turns(sides, rounds)
-    # A tile is 64 tokens, so a smaller difference is only the text between the tiles.
-    counts = ours.prompt_tokens(own_media(rounds)), theirs.prompt_tokens(their_media(rounds))
-    assert abs(counts[0] - counts[1]) < 64, f"The two sides saw different numbers of tiles: {counts} tokens"
+    # A tile is 64 tokens. Tutti's prompt may be the longer one, since it gives each frame's time.
+    own, other = ours.prompt_tokens(own_media(rounds)), theirs.prompt_tokens(their_media(rounds))
+    assert other < own + 64, f"llama.cpp saw more tiles: {other} tokens against {own}"
     table.add(name, times["ours"], times["theirs"], target=TARGET, peer=label)
     table.add(f"{name}: a second question", times["again"], times["ours"], target=5, peer="our first")
 
