@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tutti.errors import TooLargeError, quoted
+from tutti_gateway.api.realtime.audio.user_audio import AudioClip
 from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import Item
-from tutti_gateway.api.realtime.user_audio import AudioClip
 from tutti_gateway.api.schemas.errors import invalid
 
 MAX_ITEMS = 4096

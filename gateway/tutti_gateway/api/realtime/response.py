@@ -11,12 +11,12 @@ from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.prompt_pb2 import ToolCall
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice
 from tutti_gateway.api.encoding import Json, error_json, warnings_json
-from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS, Encoder, seconds_of
+from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS, Encoder, seconds_of
+from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.conversation import ROOT, Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse
 from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import NO_SPEECH, Item
-from tutti_gateway.api.realtime.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 
 # A client that falls further behind slows its own stages.

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from tutti.errors import InvalidRequestError, TooLargeError, TuttiError, quoted
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_gateway.api.encoding import error_json, warnings_json
-from tutti_gateway.api.realtime.audio_formats import Decoder, seconds_in
+from tutti_gateway.api.realtime.audio.formats import Decoder, seconds_in
+from tutti_gateway.api.realtime.audio.input_buffer import InputAudioBuffer, SpeechStarted, SpeechStopped
+from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
+from tutti_gateway.api.realtime.audio.user_audio import AudioClip
 from tutti_gateway.api.realtime.conversation import Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse
 from tutti_gateway.api.realtime.event_sender import EventSender, new_id
-from tutti_gateway.api.realtime.input_audio_buffer import InputAudioBuffer, SpeechStarted, SpeechStopped
 from tutti_gateway.api.realtime.items import Item, check_modality, read_item
 from tutti_gateway.api.realtime.options import Options, check_update, default_options
-from tutti_gateway.api.realtime.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.response import Response
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
-from tutti_gateway.api.realtime.user_audio import AudioClip
 from tutti_gateway.api.schemas import realtime
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid

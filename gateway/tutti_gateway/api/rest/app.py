@@ -14,8 +14,8 @@ from tutti import __version__
 from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, quoted
 from tutti.rpc import REQUEST_ID_KEY
 from tutti_gateway.api.encoding import error_json, error_response, json_response, to_json
-from tutti_gateway.api.rest.chat import answer_chat
-from tutti_gateway.api.rest.chat_images import answer_chat_with_images, wants_images
+from tutti_gateway.api.rest.chat.images import answer_chat_with_images, wants_images
+from tutti_gateway.api.rest.chat.route import answer_chat
 from tutti_gateway.api.rest.exchange import Endpoint, Exchange
 from tutti_gateway.api.rest.images import answer_images
 from tutti_gateway.api.rest.openapi import openapi_document

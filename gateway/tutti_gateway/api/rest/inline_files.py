@@ -10,7 +10,7 @@ import urllib.parse
 from collections.abc import Callable, Iterator
 
 from tutti.errors import InvalidRequestError
-from tutti_gateway.api.rest.chat_request import ParsedChat
+from tutti_gateway.api.rest.chat.request import ParsedChat
 from tutti_gateway.api.schemas.parsing import MAX_JSON_BYTES, check_json_size
 from tutti_gateway.media.fetch import decode_base64
 from tutti_gateway.media.uploads import KEY_PREFIX, SMALL_BYTES, Uploads

@@ -26,9 +26,10 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, HearResponse, TextDelta, ThinkResponse
-from tutti_gateway.api.realtime import conversation, input_audio_buffer, websocket
-from tutti_gateway.api.realtime.audio_formats import Decoder, Encoder
-from tutti_gateway.api.realtime.playback_position import PlaybackPosition
+from tutti_gateway.api.realtime import conversation, websocket
+from tutti_gateway.api.realtime.audio import input_buffer
+from tutti_gateway.api.realtime.audio.formats import Decoder, Encoder
+from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
 
 QUESTION = "What is the capital of France?"
 STORY = "one two three four five six seven eight nine ten"
@@ -516,7 +517,7 @@ async def test_a_deleted_turn_is_transcribed_no_further_unless_a_reply_waits_for
 
 
 async def test_limits(monkeypatch):
-    monkeypatch.setattr(input_audio_buffer, "MAX_TURN_MS", 1000)
+    monkeypatch.setattr(input_buffer, "MAX_TURN_MS", 1000)
     monkeypatch.setattr(conversation, "MAX_ITEMS", 1)
     monkeypatch.setattr(websocket, "MAX_SESSIONS", 1)
     async with session() as client:

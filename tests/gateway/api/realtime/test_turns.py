@@ -13,9 +13,9 @@ from tests.support import asterisk, clips
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import Notice
 from tutti.v1.thinker_pb2 import HearResponse
-from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS
-from tutti_gateway.api.realtime.input_audio_buffer import InputAudioBuffer
-from tutti_gateway.api.realtime.voice_activity import WINDOW_MS, VoiceActivity
+from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
+from tutti_gateway.api.realtime.audio.input_buffer import InputAudioBuffer
+from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS, VoiceActivity
 from tutti_gateway.api.schemas.realtime import TurnDetection
 
 # Silero's probabilities for two notes of a jazz recording.

@@ -2,8 +2,8 @@ import numpy as np
 import torch
 
 from tests.gateway.api.realtime.client import speech
-from tutti_gateway.api.realtime.audio_formats import Resampler
-from tutti_gateway.api.realtime.voice_activity import VoiceActivity
+from tutti_gateway.api.realtime.audio.formats import Resampler
+from tutti_gateway.api.realtime.audio.voice_activity import VoiceActivity
 
 
 def test_in_pieces_of_any_size_it_gives_the_probabilities_of_sileros_own_code():

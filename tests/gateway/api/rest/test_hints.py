@@ -7,7 +7,8 @@ from pydantic import create_model
 
 from tests.gateway.scripted import QUESTION, Stage, chain, gateway
 from tutti_gateway.api.encoding import WARNINGS_HEADER
-from tutti_gateway.api.rest import chat_images, images, speech
+from tutti_gateway.api.rest import images, speech
+from tutti_gateway.api.rest.chat import images as chat_images
 from tutti_gateway.api.schemas import chat
 from tutti_gateway.api.schemas.base import Schema
 from tutti_gateway.api.schemas.common import RestRequest

@@ -15,7 +15,7 @@ from tutti.v1.prompt_pb2 import Segment, TranscriptDone
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Notice
 from tutti.v1.thinker_pb2 import HearResponse, TextDelta, ThinkResponse
 from tutti_gateway.api import rest
-from tutti_gateway.api.rest.chat_request import read_chat_request
+from tutti_gateway.api.rest.chat.request import read_chat_request
 from tutti_gateway.api.rest.openapi import openapi_document
 from tutti_gateway.api.rest.transcripts import Transcripts
 from tutti_gateway.media.audio_encoder import FORMATS

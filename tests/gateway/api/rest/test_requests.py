@@ -10,7 +10,7 @@ from tutti.errors import InvalidRequestError
 from tutti.pieces import media_of
 from tutti.v1.prompt_pb2 import MediaOptions, ToolCall
 from tutti.v1.stage_pb2 import Sampling
-from tutti_gateway.api.rest.chat_request import read_chat_request
+from tutti_gateway.api.rest.chat.request import read_chat_request
 from tutti_gateway.api.rest.transcripts import LIFETIME_SECONDS, Transcripts
 from tutti_gateway.pipeline.validation import check_prompt
 

@@ -20,8 +20,8 @@ from tutti_gateway.api.encoding import (
     message_json,
     warnings_json,
 )
-from tutti_gateway.api.rest.chat_request import ParsedChat, read_chat_request
-from tutti_gateway.api.rest.end_token import without_end_token
+from tutti_gateway.api.rest.chat.end_token import without_end_token
+from tutti_gateway.api.rest.chat.request import ParsedChat, read_chat_request
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.rest.inline_files import read_chat
 from tutti_gateway.api.rest.transcripts import Transcripts

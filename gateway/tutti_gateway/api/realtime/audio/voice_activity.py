@@ -4,7 +4,7 @@ import numpy as np
 
 from tutti import vad
 from tutti.sound import SAMPLE_RATE
-from tutti_gateway.api.realtime.audio_formats import Resampler
+from tutti_gateway.api.realtime.audio.formats import Resampler
 
 WINDOW_MS = 1000 * vad.WINDOW // vad.RATE
 

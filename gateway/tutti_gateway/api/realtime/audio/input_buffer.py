@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError
-from tutti_gateway.api.realtime.audio_formats import BYTES_PER_MS
-from tutti_gateway.api.realtime.voice_activity import WINDOW_MS, VoiceActivity
+from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
+from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS, VoiceActivity
 from tutti_gateway.api.schemas.realtime import MAX_PADDING_MS, TurnDetection
 
 MAX_TURN_MS = 600_000

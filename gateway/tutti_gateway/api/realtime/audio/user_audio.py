@@ -6,7 +6,7 @@ from tutti.errors import TuttiError
 from tutti.sound import whole_file
 from tutti.v1.prompt_pb2 import Media, Part, Recording
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, Notice
-from tutti_gateway.api.realtime.audio_formats import seconds_of
+from tutti_gateway.api.realtime.audio.formats import seconds_of
 from tutti_gateway.api.realtime.options import transcriber_name
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas.realtime import Transcription
