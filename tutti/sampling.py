@@ -6,6 +6,8 @@ from tutti.v1.stage_pb2 import Sampling
 MAX_LOGPROBS = 20
 # A text names up to two ids, and vLLM takes 128 in all.
 MAX_LOGPROB_TOKENS = {"logprob_token_ids": 64, "logprob_tokens": 32}
+MAX_BIASED_TOKENS = 1024
+MAX_LOGIT_BIAS = 100
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1000
 SLOWEST, FASTEST = 0.25, 4.0
@@ -13,6 +15,7 @@ SLOWEST, FASTEST = 0.25, 4.0
 RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, 2),
     "top_p": (0, 1),
+    "min_p": (0, 1),
     "repetition_penalty": (0.01, 10),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
@@ -41,6 +44,22 @@ def check(sampling: Sampling) -> None:
             param="stop",
         )
     _check_logprob_tokens(sampling)
+    _check_logit_bias(sampling)
+
+
+def _check_logit_bias(sampling: Sampling) -> None:
+    if (count := len(sampling.logit_bias)) > MAX_BIASED_TOKENS:
+        raise InvalidRequestError(
+            f"logit_bias has {count} tokens, and may have {MAX_BIASED_TOKENS}. Name fewer.",
+            param="logit_bias",
+        )
+    for token, bias in sampling.logit_bias.items():
+        if not abs(bias) <= MAX_LOGIT_BIAS:
+            raise InvalidRequestError(
+                f"logit_bias must be from -{MAX_LOGIT_BIAS} to {MAX_LOGIT_BIAS}, but is {bias} for the token "
+                f"{token}.",
+                param="logit_bias",
+            )
 
 
 def _check_logprob_tokens(sampling: Sampling) -> None:

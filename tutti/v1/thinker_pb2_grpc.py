@@ -45,6 +45,16 @@ class ThinkerServiceStub:
                 request_serializer=tutti_dot_v1_dot_thinker__pb2.HearRequest.SerializeToString,
                 response_deserializer=tutti_dot_v1_dot_thinker__pb2.HearResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/tutti.v1.ThinkerService/Tokenize',
+                request_serializer=tutti_dot_v1_dot_thinker__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=tutti_dot_v1_dot_thinker__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/tutti.v1.ThinkerService/Detokenize',
+                request_serializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class ThinkerServiceServicer:
@@ -67,6 +77,20 @@ class ThinkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Gives the tokens that Think would read for a prompt without media, even one that is too long for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Gives the text of tokens, special ones included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ThinkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +103,16 @@ def add_ThinkerServiceServicer_to_server(servicer, server):
                     servicer.Hear,
                     request_deserializer=tutti_dot_v1_dot_thinker__pb2.HearRequest.FromString,
                     response_serializer=tutti_dot_v1_dot_thinker__pb2.HearResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=tutti_dot_v1_dot_thinker__pb2.TokenizeRequest.FromString,
+                    response_serializer=tutti_dot_v1_dot_thinker__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeRequest.FromString,
+                    response_serializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -136,6 +170,60 @@ class ThinkerService:
             '/tutti.v1.ThinkerService/Hear',
             tutti_dot_v1_dot_thinker__pb2.HearRequest.SerializeToString,
             tutti_dot_v1_dot_thinker__pb2.HearResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tutti.v1.ThinkerService/Tokenize',
+            tutti_dot_v1_dot_thinker__pb2.TokenizeRequest.SerializeToString,
+            tutti_dot_v1_dot_thinker__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tutti.v1.ThinkerService/Detokenize',
+            tutti_dot_v1_dot_thinker__pb2.DetokenizeRequest.SerializeToString,
+            tutti_dot_v1_dot_thinker__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,10 @@ class ThinkerServiceStub:
     """
     Hear: _grpc.StreamStreamMultiCallable[_thinker_pb2.HearRequest, _thinker_pb2.HearResponse]
     """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_thinker_pb2.TokenizeRequest, _thinker_pb2.TokenizeResponse]
+    """Gives the tokens that Think would read for a prompt without media, even one that is too long for it."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_thinker_pb2.DetokenizeRequest, _thinker_pb2.DetokenizeResponse]
+    """Gives the text of tokens, special ones included."""
 
 @_typing.type_check_only
 class ThinkerServiceAsyncStub(ThinkerServiceStub):
@@ -53,6 +57,10 @@ class ThinkerServiceAsyncStub(ThinkerServiceStub):
     """
     Hear: _aio.StreamStreamMultiCallable[_thinker_pb2.HearRequest, _thinker_pb2.HearResponse]  # type: ignore[assignment]
     """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_thinker_pb2.TokenizeRequest, _thinker_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Gives the tokens that Think would read for a prompt without media, even one that is too long for it."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_thinker_pb2.DetokenizeRequest, _thinker_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Gives the text of tokens, special ones included."""
 
 class ThinkerServiceServicer(metaclass=_abc_1.ABCMeta):
     """The language model."""
@@ -75,5 +83,21 @@ class ThinkerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_thinker_pb2.HearResponse], _abc.AsyncIterator[_thinker_pb2.HearResponse]]:
         """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _thinker_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_thinker_pb2.TokenizeResponse, _abc.Awaitable[_thinker_pb2.TokenizeResponse]]:
+        """Gives the tokens that Think would read for a prompt without media, even one that is too long for it."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _thinker_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_thinker_pb2.DetokenizeResponse, _abc.Awaitable[_thinker_pb2.DetokenizeResponse]]:
+        """Gives the text of tokens, special ones included."""
 
 def add_ThinkerServiceServicer_to_server(servicer: ThinkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

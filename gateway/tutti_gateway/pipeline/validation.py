@@ -23,7 +23,8 @@ _MEDIA_NAMES = {
 
 def check_prompt(prompt: Prompt) -> None:
     parts = (part for message in prompt.messages for part in message.parts)
-    if not prompt.token_ids and not any(part.text.strip() or part.HasField("media") for part in parts):
+    is_raw = prompt.token_ids or prompt.text
+    if not is_raw and not any(part.text.strip() or part.HasField("media") for part in parts):
         raise InvalidRequestError("messages is empty. Send a message with some content.", param="messages")
     for media in media_of(prompt):
         if media.modality not in _MEDIA_NAMES:

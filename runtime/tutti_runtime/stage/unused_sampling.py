@@ -13,6 +13,8 @@ _NEUTRAL: dict[str, tuple[float, ...]] = {
     "temperature": (0, 1),
     "top_k": (0,),
     "top_p": (1,),
+    "min_p": (0,),
+    "logit_bias": (),
     "repetition_penalty": (1,),
     "presence_penalty": (0,),
     "frequency_penalty": (0,),

@@ -54,7 +54,7 @@ class EngineTalker(TalkerFamily, Generic[Net]):
 
     async def talk(self, start: TalkStart, rows: AsyncIterator[Rows]) -> AsyncGenerator[TalkResponse, None]:
         name = self._network.profile.name
-        sampling.refuse(start.sampling, ("stop", "logprobs"), f"{name}'s talker")
+        sampling.refuse(start.sampling, ("stop", "logprobs", "logit_bias"), f"{name}'s talker")
         request = self._new_request(start)
         yield TalkResponse(accepted=TalkAccepted())
         async with contextlib.aclosing(self._loop.stream(request, request.updates(rows))) as responses:
