@@ -224,9 +224,14 @@ class ChatStart(_message.Message):
     SPEECH_FIELD_NUMBER: _builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RESUME_CODES_FIELD_NUMBER: _builtins.int
+    INCLUDE_WORDS_FIELD_NUMBER: _builtins.int
     INCLUDE_PROGRESS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the first model that can do it."""
+    include_words: _builtins.bool
+    """Asks for `words` messages, which say where each word of the text lies in the audio. Only a
+    text-to-speech talker gives them.
+    """
     include_progress: _builtins.bool
     """Asks for `loading` messages while the request waits for a model that is loaded at first use."""
     @_builtins.property
@@ -261,11 +266,12 @@ class ChatStart(_message.Message):
         speech: Global___SpeechOptions | None = ...,
         resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         resume_codes: _talker_pb2.TalkResume | None = ...,
+        include_words: _builtins.bool = ...,
         include_progress: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "resume_codes", b"resume_codes", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_progress", b"include_progress", "modalities", b"modalities", "model", b"model", "prompt", b"prompt", "resume_codes", b"resume_codes", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_progress", b"include_progress", "include_words", b"include_words", "modalities", b"modalities", "model", b"model", "prompt", b"prompt", "resume_codes", b"resume_codes", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -323,6 +329,7 @@ class ChatResponse(_message.Message):
     CODES_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
     LOADING_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """The next bytes of one file in the format asked for."""
@@ -337,6 +344,10 @@ class ChatResponse(_message.Message):
     @_builtins.property
     def done(self) -> Global___ReplyDone: ...
     @_builtins.property
+    def words(self) -> _talker_pb2.WordTimes:
+        """Only with `include_words`."""
+
+    @_builtins.property
     def loading(self) -> _stage_pb2.Loading:
         """Only with `include_progress`, and before any other message."""
 
@@ -349,13 +360,14 @@ class ChatResponse(_message.Message):
         codes: _tensor_pb2.Frame | None = ...,
         notice: _stage_pb2.Notice | None = ...,
         done: Global___ReplyDone | None = ...,
+        words: _talker_pb2.WordTimes | None = ...,
         loading: _stage_pb2.Loading | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "delta", "audio", "codes", "notice", "done", "loading"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "delta", "audio", "codes", "notice", "done", "words", "loading"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -26,7 +26,7 @@ from tutti.v1 import stage_pb2 as tutti_dot_v1_dot_stage__pb2
 from tutti.v1 import tensor_pb2 as tutti_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tutti/v1/talker.proto\x12\x08tutti.v1\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"]\n\x0bTalkRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.TalkStartH\x00\x12 \n\x05\x66rame\x18\x02 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x42\x06\n\x04kind\"\xa4\x01\n\tTalkStart\x12\r\n\x05voice\x18\x01 \x01(\t\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12\x12\n\x05speed\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12$\n\x06resume\x18\x04 \x01(\x0b\x32\x14.tutti.v1.TalkResume\x12\x1e\n\x16voice_follows_language\x18\x05 \x01(\x08\x42\x08\n\x06_speed\"?\n\nTalkResume\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x1f\n\x06\x66rames\x18\x02 \x03(\x0b\x32\x0f.tutti.v1.Frame\"\x0e\n\x0cTalkAccepted\"\xd1\x01\n\x0cTalkResponse\x12*\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x16.tutti.v1.TalkAcceptedH\x00\x12 \n\x05\x66rame\x18\x02 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12\"\n\x06\x63redit\x18\x03 \x01(\x0b\x32\x10.tutti.v1.CreditH\x00\x12\"\n\x06notice\x18\x04 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x05 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x42\x06\n\x04kind2J\n\rTalkerService\x12\x39\n\x04Talk\x12\x15.tutti.v1.TalkRequest\x1a\x16.tutti.v1.TalkResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15tutti/v1/talker.proto\x12\x08tutti.v1\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"]\n\x0bTalkRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.TalkStartH\x00\x12 \n\x05\x66rame\x18\x02 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x42\x06\n\x04kind\"\xbb\x01\n\tTalkStart\x12\r\n\x05voice\x18\x01 \x01(\t\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12\x12\n\x05speed\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12$\n\x06resume\x18\x04 \x01(\x0b\x32\x14.tutti.v1.TalkResume\x12\x1e\n\x16voice_follows_language\x18\x05 \x01(\x08\x12\x15\n\rinclude_words\x18\x06 \x01(\x08\x42\x08\n\x06_speed\"?\n\nTalkResume\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x1f\n\x06\x66rames\x18\x02 \x03(\x0b\x32\x0f.tutti.v1.Frame\"\x0e\n\x0cTalkAccepted\"H\n\x08WordTime\x12\x10\n\x08text_end\x18\x01 \x01(\r\x12\x15\n\rstart_seconds\x18\x02 \x01(\x01\x12\x13\n\x0b\x65nd_seconds\x18\x03 \x01(\x01\".\n\tWordTimes\x12!\n\x05words\x18\x01 \x03(\x0b\x32\x12.tutti.v1.WordTime\"\xf7\x01\n\x0cTalkResponse\x12*\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x16.tutti.v1.TalkAcceptedH\x00\x12 \n\x05\x66rame\x18\x02 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12\"\n\x06\x63redit\x18\x03 \x01(\x0b\x32\x10.tutti.v1.CreditH\x00\x12\"\n\x06notice\x18\x04 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12#\n\x04\x64one\x18\x05 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x12$\n\x05words\x18\x06 \x01(\x0b\x32\x13.tutti.v1.WordTimesH\x00\x42\x06\n\x04kind2J\n\rTalkerService\x12\x39\n\x04Talk\x12\x15.tutti.v1.TalkRequest\x1a\x16.tutti.v1.TalkResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,13 +36,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TALKREQUEST']._serialized_start=80
   _globals['_TALKREQUEST']._serialized_end=173
   _globals['_TALKSTART']._serialized_start=176
-  _globals['_TALKSTART']._serialized_end=340
-  _globals['_TALKRESUME']._serialized_start=342
-  _globals['_TALKRESUME']._serialized_end=405
-  _globals['_TALKACCEPTED']._serialized_start=407
-  _globals['_TALKACCEPTED']._serialized_end=421
-  _globals['_TALKRESPONSE']._serialized_start=424
-  _globals['_TALKRESPONSE']._serialized_end=633
-  _globals['_TALKERSERVICE']._serialized_start=635
-  _globals['_TALKERSERVICE']._serialized_end=709
+  _globals['_TALKSTART']._serialized_end=363
+  _globals['_TALKRESUME']._serialized_start=365
+  _globals['_TALKRESUME']._serialized_end=428
+  _globals['_TALKACCEPTED']._serialized_start=430
+  _globals['_TALKACCEPTED']._serialized_end=444
+  _globals['_WORDTIME']._serialized_start=446
+  _globals['_WORDTIME']._serialized_end=518
+  _globals['_WORDTIMES']._serialized_start=520
+  _globals['_WORDTIMES']._serialized_end=566
+  _globals['_TALKRESPONSE']._serialized_start=569
+  _globals['_TALKRESPONSE']._serialized_end=816
+  _globals['_TALKERSERVICE']._serialized_start=818
+  _globals['_TALKERSERVICE']._serialized_end=892
 # @@protoc_insertion_point(module_scope)

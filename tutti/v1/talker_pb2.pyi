@@ -59,12 +59,15 @@ class TalkStart(_message.Message):
     SPEED_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     VOICE_FOLLOWS_LANGUAGE_FIELD_NUMBER: _builtins.int
+    INCLUDE_WORDS_FIELD_NUMBER: _builtins.int
     voice: _builtins.str
     """One of StageInfo.voices, or empty for the default."""
     speed: _builtins.float
     """The speaking rate, from 0.25 to 4. Unset is 1."""
     voice_follows_language: _builtins.bool
     """Text in a language that `voice` does not know is spoken by a voice that does. See Frame.voice."""
+    include_words: _builtins.bool
+    """Asks for `words`. A talker that does not know its phonemes' durations sends none."""
     @_builtins.property
     def sampling(self) -> _stage_pb2.Sampling: ...
     @_builtins.property
@@ -79,10 +82,11 @@ class TalkStart(_message.Message):
         speed: _builtins.float | None = ...,
         resume: Global___TalkResume | None = ...,
         voice_follows_language: _builtins.bool = ...,
+        include_words: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "resume", b"resume", "sampling", b"sampling", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "resume", b"resume", "sampling", b"sampling", "speed", b"speed", "voice", b"voice", "voice_follows_language", b"voice_follows_language"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_speed", b"_speed", "include_words", b"include_words", "resume", b"resume", "sampling", b"sampling", "speed", b"speed", "voice", b"voice", "voice_follows_language", b"voice_follows_language"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__speed: _TypeAlias = _typing.Literal["speed"]  # noqa: Y015
     _WhichOneofArgType__speed: _TypeAlias = _typing.Literal["_speed", b"_speed"]  # noqa: Y015
@@ -138,6 +142,59 @@ class TalkAccepted(_message.Message):
 Global___TalkAccepted: _TypeAlias = TalkAccepted  # noqa: Y015
 
 @_typing.final
+class WordTime(_message.Message):
+    """Where one written word lies in the sound. Words that are read together, as in "$5 million", count as
+    one. In a script without spaces, each character is a word.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_END_FIELD_NUMBER: _builtins.int
+    START_SECONDS_FIELD_NUMBER: _builtins.int
+    END_SECONDS_FIELD_NUMBER: _builtins.int
+    text_end: _builtins.int
+    """How many Unicode code points of the reply's text lie before the word's end, with its punctuation."""
+    start_seconds: _builtins.float
+    """From the start of the reply's sound."""
+    end_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        text_end: _builtins.int = ...,
+        start_seconds: _builtins.float = ...,
+        end_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_seconds", b"end_seconds", "start_seconds", b"start_seconds", "text_end", b"text_end"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WordTime: _TypeAlias = WordTime  # noqa: Y015
+
+@_typing.final
+class WordTimes(_message.Message):
+    """The words of one phrase, in order. They follow its frames. A resumed reply sends all of them again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def words(self) -> _containers.RepeatedCompositeFieldContainer[Global___WordTime]: ...
+    def __init__(
+        self,
+        *,
+        words: _abc.Iterable[Global___WordTime] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["words", b"words"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WordTimes: _TypeAlias = WordTimes  # noqa: Y015
+
+@_typing.final
 class TalkResponse(_message.Message):
     """One message from Talk."""
 
@@ -148,6 +205,7 @@ class TalkResponse(_message.Message):
     CREDIT_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def accepted(self) -> Global___TalkAccepted: ...
     @_builtins.property
@@ -158,6 +216,8 @@ class TalkResponse(_message.Message):
     def notice(self) -> _stage_pb2.Notice: ...
     @_builtins.property
     def done(self) -> _stage_pb2.StageDone: ...
+    @_builtins.property
+    def words(self) -> Global___WordTimes: ...
     def __init__(
         self,
         *,
@@ -166,12 +226,13 @@ class TalkResponse(_message.Message):
         credit: _stage_pb2.Credit | None = ...,
         notice: _stage_pb2.Notice | None = ...,
         done: _stage_pb2.StageDone | None = ...,
+        words: Global___WordTimes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "credit", b"credit", "done", b"done", "frame", b"frame", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "credit", b"credit", "done", b"done", "frame", b"frame", "kind", b"kind", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "credit", b"credit", "done", b"done", "frame", b"frame", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "credit", b"credit", "done", b"done", "frame", b"frame", "kind", b"kind", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "frame", "credit", "notice", "done"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "frame", "credit", "notice", "done", "words"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
