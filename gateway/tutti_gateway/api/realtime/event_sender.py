@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 
 from tutti.errors import TuttiError
 from tutti_gateway.api.encoding import error_json, to_json
+from tutti_gateway.api.realtime.audio.output_buffer import OutputAudioBuffer
 
 
 def new_id(kind: str) -> str:
@@ -17,7 +18,9 @@ def new_id(kind: str) -> str:
 
 
 class EventSender:
-    def __init__(self) -> None:
+    def __init__(self, has_track: bool = False) -> None:
+        # With a media track, the replies' audio goes here, and not into events.
+        self.track = OutputAudioBuffer(self.send) if has_track else None
         self._texts: asyncio.Queue[str] = asyncio.Queue()
         self._unsent_bytes = 0
         self._shrunk = asyncio.Event()

@@ -71,6 +71,8 @@ class Response:
             async with contextlib.aclosing(self._early_response.events()) as events:
                 async for event in events:
                     await self._sender.drain_to(_UNSENT_BYTES)
+                    if self._sender.track:
+                        await self._sender.track.wait_for_room()
                     self._handle(event)
         except Exception as error:
             self._fail(self._tasks.explained(error))
@@ -91,7 +93,7 @@ class Response:
                 for start in range(0, len(event.audio), _DELTA_BYTES):
                     pcm = event.audio[start : start + _DELTA_BYTES]
                     self._playback.add_audio(seconds_of(pcm))
-                    self._send_audio(self._encoder.encode(pcm))
+                    self._play(pcm)
             case "notice":
                 self._notices.append(event.notice)
             case "done":
@@ -116,18 +118,29 @@ class Response:
             if not self._options.speaks:
                 self.output_started.set()
 
+    def _play(self, pcm: bytes) -> None:
+        if track := self._sender.track:
+            self._open_message()
+            track.add(self.id, pcm, self._playback)
+            self.output_started.set()
+        else:
+            self._send_audio(self._encoder.encode(pcm))
+
     def _send_audio(self, data: bytes) -> None:
         if data:
             self._send_part_event("response.output_audio.delta", delta=base64.b64encode(data).decode())
             self.output_started.set()
 
-    def _send_part_event(self, kind: str, **fields: object) -> None:
+    def _open_message(self) -> Item:
         if self.message is None:
             playback = self._playback if self._options.speaks else None
             self.message = Item(new_id("item"), "assistant", playback=playback, status="in_progress")
             self._open(self.message)
             self._send_part_event("response.content_part.added", part=self._part_json(""))
-        self._send(kind, item_id=self.message.id, content_index=0, **fields)
+        return self.message
+
+    def _send_part_event(self, kind: str, **fields: object) -> None:
+        self._send(kind, item_id=self._open_message().id, content_index=0, **fields)
 
     def _send(self, kind: str, **fields: object) -> None:
         """An event about the item that is open."""
@@ -202,6 +215,8 @@ class Response:
             "usage": {"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
         }
         self._sender.send("response.done", response=response | warnings_json(self._notices))
+        if self._sender.track:
+            self._sender.track.finish(self.id)
         self.output_started.set()
         self.ended.set()
         self._on_end()

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError, TuttiError, quoted
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
-from tutti_gateway.api.encoding import error_json, warnings_json
-from tutti_gateway.api.realtime.audio.formats import Decoder, seconds_in
+from tutti_gateway.api.encoding import Json, error_json, warnings_json
+from tutti_gateway.api.realtime.audio.formats import Decoder, seconds_in, seconds_of
 from tutti_gateway.api.realtime.audio.input_buffer import InputAudioBuffer, SpeechStarted, SpeechStopped
 from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.audio.user_audio import AudioClip
@@ -41,7 +41,8 @@ class _Pause:
 
 
 class Session:
-    def __init__(self, tasks: SessionTasks, sender: EventSender) -> None:
+    def __init__(self, tasks: SessionTasks, sender: EventSender, settings: Sequence[Json] = ()) -> None:
+        """`settings` are applied in order, each like the `session` of a `session.update`."""
         self.id = new_id("sess")
         self.response: Response | None = None
         self._tasks, self._sender = tasks, sender
@@ -57,7 +58,10 @@ class Session:
         # By item id, the replies that the client may still be playing. A tool call gives two in sequence.
         self._playing: dict[str, PlaybackPosition] = {}
         self._event_id: str | None = None
-        self._send_session("session.created")
+        for session in settings:
+            update = {"type": "session.update", "session": session}
+            self._apply(validated(realtime.SessionUpdate.model_validate, update).session)
+        sender.send("session.created", session=self.json())
 
     @property
     def _input(self) -> realtime.AudioInput:
@@ -82,7 +86,10 @@ class Session:
             case "input_audio_buffer.clear":
                 self._clear()
             case "session.update":
-                self._update(event.session)
+                self._apply(event.session)
+                self._sender.send("session.updated", session=self.json())
+            case "output_audio_buffer.clear":
+                self._clear_output()
             case "conversation.item.create":
                 self._create_item(event)
             case "conversation.item.retrieve":
@@ -97,18 +104,17 @@ class Session:
             case "response.cancel":
                 self._cancel_response(event.response_id)
 
-    def _send_session(self, kind: str) -> None:
+    def json(self) -> Json:
         about = {"id": self.id, "object": "realtime.session", "model": self._tasks.model.name}
-        self._sender.send(kind, session=self._options.session_json() | about)
+        return self._options.session_json() | about
 
-    def _update(self, session: realtime.SessionConfig) -> None:
+    def _apply(self, session: realtime.SessionConfig) -> None:
         check_update(session, "session", self._tasks)
         self._options = self._options.updated(session)
         if self._decoder.name != self._input.format.type:
             self._decoder = Decoder(self._input.format.type)
         self._input_buffer.set_turn_detection(self._input.turn_detection)
         self._drop_pause()
-        self._send_session("session.updated")
 
     async def _append(self, data: bytes) -> None:
         if len(data) > MAX_APPEND_BYTES:
@@ -117,13 +123,22 @@ class Session:
         check_modality(MODALITY_AUDIO, self._tasks, "audio")
         self._input_buffer.check_room(seconds_in(data, self._decoder.name))
         for start in range(0, len(data), _STEP_BYTES):
-            pcm = self._decoder.decode(data[start : start + _STEP_BYTES])
-            for mark in await asyncio.to_thread(self._input_buffer.add, pcm, self._is_replying()):
-                if isinstance(mark, SpeechStarted):
-                    self._start_turn(mark)
-                else:
-                    self._end_turn(mark)
+            await self._add_audio(self._decoder.decode(data[start : start + _STEP_BYTES]))
         self._start_early_response()
+
+    async def hear(self, pcm: bytes) -> None:
+        """Takes a moment of audio from a media track, which is PCM whatever the session's format."""
+        check_modality(MODALITY_AUDIO, self._tasks, "audio")
+        self._input_buffer.check_room(seconds_of(pcm))
+        await self._add_audio(pcm)
+        self._start_early_response()
+
+    async def _add_audio(self, pcm: bytes) -> None:
+        for mark in await asyncio.to_thread(self._input_buffer.add, pcm, self._is_replying()):
+            if isinstance(mark, SpeechStarted):
+                self._start_turn(mark)
+            else:
+                self._end_turn(mark)
 
     def _is_replying(self) -> bool:
         """Whether a reply is being made, or the client should still be playing one."""
@@ -137,11 +152,22 @@ class Session:
         if self._input.turn_detection and self._input.turn_detection.interrupt_response:
             self._barge_in()
 
+    def _clear_output(self) -> None:
+        if not self._sender.track:
+            problem = "is only for WebRTC calls. Stop your player, and send conversation.item.truncate."
+            raise invalid("type", f"output_audio_buffer.clear {problem}")
+        if self.response:
+            self._response_pending = False
+            self.response.cancel("client_cancelled")
+        self._barge_in()
+
     def _barge_in(self) -> None:
         """Speech is made faster than it is played, so a reply that is done may still be cut short."""
         self._response_pending = False
         if self.response and self.response.conversation:
             self.response.cancel("turn_detected")
+        if self._sender.track:
+            self._sender.track.clear()
         playing, self._playing = self._playing, {}
         for item_id, playback in playing.items():
             played = playback.seconds_played()
@@ -259,6 +285,8 @@ class Session:
             raise invalid("audio_end_ms", f"is {ms}, but the item has only {length} ms of speech.")
         with self._editing(item):
             self._playing.clear()  # The client has stopped its player, and knows best what was heard.
+            if self._sender.track:
+                self._sender.track.clear()
             self._conversation.truncate(item.id, ms)
 
     def _delete_item(self, item: Item) -> None:

@@ -251,7 +251,7 @@ class SessionUpdate(_Event):
 
 
 class AudioCommand(_Event):
-    type: Literal["input_audio_buffer.commit", "input_audio_buffer.clear"]
+    type: Literal["input_audio_buffer.commit", "input_audio_buffer.clear", "output_audio_buffer.clear"]
 
 
 class ItemCreate(_Event):

@@ -17,6 +17,8 @@ class PlaybackPosition:
         self.seconds = 0.0
         # The audio covers all of the text, so the true speaking rate is known.
         self.is_whole = False
+        # Set if the gateway plays the audio itself, on a media track, and so needs no estimate.
+        self.seconds_sent: float | None = None
         self._speed = speed
         self.played_out_at = plays_from
 
@@ -26,6 +28,8 @@ class PlaybackPosition:
 
     def seconds_played(self) -> float:
         """Assumes a client that plays each chunk as soon as it can."""
+        if self.seconds_sent is not None:
+            return self.seconds_sent
         return max(self.seconds - max(self.played_out_at - time.monotonic(), 0), 0)
 
     def words_within(self, seconds: float) -> str:
