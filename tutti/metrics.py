@@ -11,6 +11,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.registry import Collector
 
+from tutti.activities import Activity, seconds_spent
 from tutti.v1.stage_pb2 import StageDone, StageInfo, StageLoad
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
@@ -51,11 +52,19 @@ class StageTimes:
         for histogram, role in itertools.product(histograms, roles):
             histogram.labels(role)
         self._tokens = registry.counter(f"{prefix}_tokens_total", "Tokens or rows made.", stage=roles)
+        self._spent = registry.counter(
+            f"{prefix}_time_seconds_total",
+            "What requests spent their time on.",
+            stage=roles,
+            activity=Activity,
+        )
 
     def add(self, role: str, done: StageDone) -> None:
         self._latency.labels(role).observe(done.total_seconds)
         self._queue.labels(role).observe(done.queue_seconds)
         self._tokens.labels(role).inc(done.tokens)
+        for activity, seconds in seconds_spent(done).items():
+            self._spent.labels(role, activity).inc(max(seconds, 0))
         if done.HasField("first_output_seconds"):
             self._first_output.labels(role).observe(done.first_output_seconds)
 

@@ -93,11 +93,31 @@ def latency(prefix: str, by: str, legend: str) -> list[Panel]:
     parts = {
         "queue": ("Queue", "Waiting before work began."),
         "first_output": ("First output", "From the first input."),
-        "latency": ("Whole call", "From the first input to the end, waiting for the stage before included."),
     }
     return [
         graph(f"{title}, p95", text, "s", {legend: quantile(f"{prefix}_{name}_seconds", by)})
         for name, (title, text) in parts.items()
+    ]
+
+
+def mean_time(prefix: str, by: str, activities: str) -> str:
+    spent = rate(f'{prefix}_time_seconds_total{{activity=~"{activities}"}}', by)
+    return f"{spent} / {rate(f'{prefix}_latency_seconds_count', by)}"
+
+
+def reply_time() -> list[Panel]:
+    """The figures of `tutti ask --timings` and the playground's timeline, as means."""
+    parts = {"{{part}}": rate("bottlenecks_total", "part")}
+    hearing = mean_time("stage", "stage", "hearing")
+    work = {"hearing": f"{hearing} > 0", _STAGE: mean_time("stage", "stage", "work")}
+    waits = {
+        f"{_STAGE} {text}": mean_time("stage", "stage", f"{name}_wait")
+        for name, text in (("queue", "in queue"), ("input", "for input"), ("output", "for reader"))
+    }
+    return [
+        graph("Bottleneck of each reply", "Replies a second, by what held them longest.", "reqps", parts),
+        graph("Work", "The mean for a call, with hearing apart from the thinker.", "s", work),
+        graph("Waiting", "The mean for a call. Only the queue counts against the stage.", "s", waits),
     ]
 
 
@@ -145,6 +165,7 @@ def replicas() -> list[Panel]:
         return f"{each(f'{cache}_cache_hits_total')} / {each(f'{cache}_cache_queries_total')}"
 
     batch = f"{each('batch_size_sum')} / {each('batch_size_count')}"
+    work = mean_time("replica", "stage, instance", "work|hearing")
     return [
         one("Busy", "The share of time spent computing.", "percentunit", each("busy_seconds_total")),
         one("Waiting", "Requests that have input, but no room.", "short", "tutti_replica_requests_waiting"),
@@ -152,6 +173,7 @@ def replicas() -> list[Panel]:
         one("Calls", "All that ended, each second.", "reqps", each("requests_total")),
         one("Tokens a second", "Tokens, rows or steps.", "short", each("tokens_total")),
         one("Errors", "Failed or refused calls.", "reqps", each("errors_total")),
+        one("Work", "The mean for a call, hearing included. Waiting is left out.", "s", work),
         *latency("replica", "stage, instance", _REPLICA),
         one("KV cache in use", "Of its blocks.", "percentunit", "tutti_replica_kv_cache_usage_ratio"),
         one("Preemptions", "Requests put back for want of cache.", "reqps", each("preemptions_total")),
@@ -165,7 +187,7 @@ def dashboard() -> dict[str, Any]:
     rows = [
         ("Which stage is the bottleneck right now?", bottleneck(), 4),
         ("Latency that clients see", experience(), 4),
-        ("Latency of each stage", latency("stage", "stage", _STAGE), 3),
+        ("Latency of each stage", [*reply_time(), *latency("stage", "stage", _STAGE)], 3),
         ("Throughput", throughput(), 4),
         ("Transfers", transfers(), 2),
         ("Errors", errors(), 4),

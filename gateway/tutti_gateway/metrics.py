@@ -10,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from tutti import logs
+from tutti.activities import BOTTLENECKS
 from tutti.errors import CAUSES, OUTCOMES, TuttiError, cause_of, outcome_of
 from tutti.metrics import LoadCollector, Reading, Registry, StageTimes
 from tutti.v1.gateway_pb2 import HopReport
@@ -77,6 +78,9 @@ class Metrics:
         )
         self.real_time_factor = add.histogram(
             "real_time_factor", "A reply's time over the length of its speech.", buckets=_FACTORS
+        )
+        self.bottlenecks = add.counter(
+            "bottlenecks_total", "Replies by their slowest part.", part=BOTTLENECKS
         )
         self.audio_seconds = add.counter("audio_seconds_total", "Speech made.")
         self.spoken_replies = add.counter(

@@ -2,13 +2,23 @@
 
 from typing import Any
 
+from tutti.activities import Activity
 from tutti.cli.terminal import milliseconds, table
+
+_WAITS = {
+    Activity.QUEUE_WAIT: "in queue",
+    Activity.INPUT_WAIT: "for input",
+    Activity.OUTPUT_WAIT: "for reader",
+}
+_GATEWAY_WAITS = {"admission_wait_seconds": "for admission", "client_wait_seconds": "for the client"}
 
 
 def timings_table(timings: dict[str, Any]) -> str:
     stages: list[tuple[str, ...]] = [
-        ("stage", "prepare", "queue", "first output", "total", "tokens", "tokens/s")
+        ("stage", "work", *_WAITS.values(), "first output", "total", "tokens", "tokens/s")
     ]
+    if hearing := sum(stage.get(Activity.HEARING.field, 0) for stage in timings["stages"]):
+        stages.append(("hearing", milliseconds(hearing), *["-"] * (len(stages[0]) - 2)))
     stages += [_stage_cells(stage) for stage in timings["stages"]]
     hops = [("hop", "messages", "bytes", "time")]
     hops += [
@@ -25,17 +35,25 @@ def timings_table(timings: dict[str, Any]) -> str:
         summary.append(f"first audio {milliseconds(timings['first_audio_seconds'])}")
         summary.append(f"{timings['audio_seconds']:.1f} s of speech")
     summary += [f"total {milliseconds(timings['total_seconds'])}", f"seed {timings['seed']}"]
-    return "\n\n".join([table(stages), table(hops), ", ".join(summary)])
+    return "\n\n".join([table(stages), table(hops), _verdict(timings) + ", ".join(summary)])
+
+
+def _verdict(timings: dict[str, Any]) -> str:
+    """A line that names the bottleneck, or nothing if the server is too old to say."""
+    if not timings.get("bottleneck"):
+        return ""
+    waits = [f"waited {milliseconds(timings[x])} {text}" for x, text in _GATEWAY_WAITS.items() if timings[x]]
+    return ", ".join([f"bottleneck: {timings['bottleneck']}", *waits]) + "\n"
 
 
 def _stage_cells(stage: dict[str, Any]) -> tuple[str, ...]:
-    working = stage["total_seconds"] - stage["queue_seconds"] - stage["prepare_seconds"]
+    work = stage.get(Activity.WORK.field)
     return (
         stage["role"],
-        milliseconds(stage["prepare_seconds"]),
-        milliseconds(stage["queue_seconds"]),
+        milliseconds(work),
+        *(milliseconds(stage.get(wait.field)) for wait in _WAITS),
         milliseconds(stage.get("first_output_seconds")),
         milliseconds(stage["total_seconds"]),
         str(stage["tokens"]),
-        f"{stage['tokens'] / working:.1f}" if working > 0 else "-",
+        f"{stage['tokens'] / work:.1f}" if work else "-",
     )

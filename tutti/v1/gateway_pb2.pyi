@@ -389,6 +389,9 @@ class ReplyDone(_message.Message):
     TOTAL_SECONDS_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
     HOPS_FIELD_NUMBER: _builtins.int
+    ADMISSION_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    CLIENT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    BOTTLENECK_FIELD_NUMBER: _builtins.int
     finish_reason: _stage_pb2.FinishReason.ValueType
     """LENGTH if the text or the speech was cut short."""
     prompt_tokens: _builtins.int
@@ -401,6 +404,14 @@ class ReplyDone(_message.Message):
     """From the request's arrival; unset if there was no text, or no speech."""
     first_audio_seconds: _builtins.float
     total_seconds: _builtins.float
+    admission_wait_seconds: _builtins.float
+    """The wait in the gateway's queue."""
+    client_wait_seconds: _builtins.float
+    """The time for which the gateway held the stages back, because the client had not read their output."""
+    bottleneck: _builtins.str
+    """What held the reply longest: a stage's role (its work and its queue), "hearing", "admission" or
+    "client". Empty if a stage did not say how its time was spent.
+    """
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StageReport]: ...
     @_builtins.property
@@ -418,10 +429,13 @@ class ReplyDone(_message.Message):
         total_seconds: _builtins.float = ...,
         stages: _abc.Iterable[Global___StageReport] | None = ...,
         hops: _abc.Iterable[Global___HopReport] | None = ...,
+        admission_wait_seconds: _builtins.float = ...,
+        client_wait_seconds: _builtins.float = ...,
+        bottleneck: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_audio_seconds", b"_first_audio_seconds", "_first_text_seconds", b"_first_text_seconds", "first_audio_seconds", b"first_audio_seconds", "first_text_seconds", b"first_text_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_audio_seconds", b"_first_audio_seconds", "_first_text_seconds", b"_first_text_seconds", "audio_seconds", b"audio_seconds", "completion_tokens", b"completion_tokens", "finish_reason", b"finish_reason", "first_audio_seconds", b"first_audio_seconds", "first_text_seconds", b"first_text_seconds", "hops", b"hops", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "stages", b"stages", "total_seconds", b"total_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_audio_seconds", b"_first_audio_seconds", "_first_text_seconds", b"_first_text_seconds", "admission_wait_seconds", b"admission_wait_seconds", "audio_seconds", b"audio_seconds", "bottleneck", b"bottleneck", "client_wait_seconds", b"client_wait_seconds", "completion_tokens", b"completion_tokens", "finish_reason", b"finish_reason", "first_audio_seconds", b"first_audio_seconds", "first_text_seconds", b"first_text_seconds", "hops", b"hops", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "stages", b"stages", "total_seconds", b"total_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_audio_seconds: _TypeAlias = _typing.Literal["first_audio_seconds"]  # noqa: Y015
     _WhichOneofArgType__first_audio_seconds: _TypeAlias = _typing.Literal["_first_audio_seconds", b"_first_audio_seconds"]  # noqa: Y015

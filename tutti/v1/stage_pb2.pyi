@@ -590,6 +590,11 @@ class StageDone(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     PREPARE_SECONDS_FIELD_NUMBER: _builtins.int
+    HEARING_SECONDS_FIELD_NUMBER: _builtins.int
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    QUEUE_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    INPUT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    OUTPUT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     queue_seconds: _builtins.float
     """Spent waiting for its first step."""
@@ -602,6 +607,16 @@ class StageDone(_message.Message):
     """Prompt tokens that the prefix cache supplied."""
     prepare_seconds: _builtins.float
     """Spent on the prompt before the queue: transcribing, encoding media and tokenizing."""
+    hearing_seconds: _builtins.float
+    """The next five add up to `total_seconds`. This one is spent transcribing or encoding the prompt's audio."""
+    work_seconds: _builtins.float
+    """Spent on all other work for this request. A step counts in full for each request of its batch."""
+    queue_wait_seconds: _builtins.float
+    """It could run, but the stage served other requests: before its first step, and between later ones."""
+    input_wait_seconds: _builtins.float
+    """It waited for the previous stage's frames. A thinker waits for a talker's credit."""
+    output_wait_seconds: _builtins.float
+    """It waited for the next stage or the listener to take its output."""
     def __init__(
         self,
         *,
@@ -612,10 +627,15 @@ class StageDone(_message.Message):
         tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         prepare_seconds: _builtins.float = ...,
+        hearing_seconds: _builtins.float = ...,
+        work_seconds: _builtins.float = ...,
+        queue_wait_seconds: _builtins.float = ...,
+        input_wait_seconds: _builtins.float = ...,
+        output_wait_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds", "first_output_seconds", b"first_output_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "first_output_seconds", b"first_output_seconds", "prepare_seconds", b"prepare_seconds", "queue_seconds", b"queue_seconds", "tokens", b"tokens", "total_seconds", b"total_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "first_output_seconds", b"first_output_seconds", "hearing_seconds", b"hearing_seconds", "input_wait_seconds", b"input_wait_seconds", "output_wait_seconds", b"output_wait_seconds", "prepare_seconds", b"prepare_seconds", "queue_seconds", b"queue_seconds", "queue_wait_seconds", b"queue_wait_seconds", "tokens", b"tokens", "total_seconds", b"total_seconds", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_output_seconds: _TypeAlias = _typing.Literal["first_output_seconds"]  # noqa: Y015
     _WhichOneofArgType__first_output_seconds: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds"]  # noqa: Y015

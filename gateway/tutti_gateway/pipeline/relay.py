@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from tutti import pieces, tensors
+from tutti.activities import bottleneck
 from tutti.errors import UnavailableError
 from tutti.v1.code2wav_pb2 import VocodeRequest, VocodeStart
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
@@ -247,6 +248,11 @@ class Relay:
         ordered = sorted(self._hops, key=lambda ends: [_CHAIN.index(end) for end in ends])
         self.summary.hops.extend(self._hops[ends].report for ends in ordered)
         self.summary.total_seconds = self._call.elapsed()
+        self.summary.admission_wait_seconds = self._call.log_fields.get("queue_seconds", 0.0)
+        self.summary.client_wait_seconds = self._events.full_seconds
+        if part := bottleneck(self.summary):
+            self.summary.bottleneck = part
+            self._metrics.bottlenecks.labels(part).inc()
         return self.summary
 
     async def _send(self, source: str, target: str, message: bytes) -> None:

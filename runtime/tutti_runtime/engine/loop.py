@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tutti.activities import Activity
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.request import MAX_UNREAD, AnyRequest, Out, Request
 from tutti_runtime.engine.scheduler import Span
@@ -55,6 +56,7 @@ class StepLoop:
     ) -> AsyncGenerator[Out, None]:
         """Runs the request and yields what it emits. Closing the generator removes it within a step."""
         reader = _Reader(asyncio.get_running_loop())
+        request.clock.set_scheduled(Activity.QUEUE_WAIT)
         self._commands.put(functools.partial(self._add, request, reader))
         feeding = asyncio.create_task(self._feed(request, updates, reader))
         try:
@@ -93,6 +95,7 @@ class StepLoop:
 
     def _step(self) -> bool:
         spans, start = self._engine.schedule(), time.monotonic()
+        self._record_activities(spans)
         # Send before sleeping, before a prefill (it may be slow), or if one more step would be too late.
         if not spans or len(spans[-1]) > 1 or start + self._step_seconds >= self._send_by:
             self._send()
@@ -103,6 +106,11 @@ class StepLoop:
         for span in spans:
             self._apply(span.sequence)
         return True
+
+    def _record_activities(self, spans: list[Span[AnyRequest]]) -> None:
+        running = {span.sequence for span in spans}
+        for request in self._readers:
+            request.clock.set_scheduled(Activity.WORK if request in running else request.waits_for)
 
     def _fail(self, span: Span[AnyRequest], error: Exception) -> None:
         self._end(span.sequence, error)

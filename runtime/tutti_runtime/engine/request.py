@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from torch import Tensor
 
+from tutti.activities import Activity
 from tutti_runtime.engine.sampler import SampleSpec
 from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
@@ -39,6 +40,13 @@ class Request(Sequence, ABC, Generic[Out]):
     @property
     def runnable(self) -> bool:
         return super().runnable and self.sent - self.read < MAX_UNREAD
+
+    @property
+    def waits_for(self) -> Activity:
+        """Why it is not in the current step."""
+        if self.sent - self.read >= MAX_UNREAD:
+            return Activity.OUTPUT_WAIT
+        return Activity.QUEUE_WAIT if self.runnable else Activity.INPUT_WAIT
 
     @property
     def is_patient(self) -> bool:

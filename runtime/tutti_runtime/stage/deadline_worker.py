@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from tutti.activities import Activity
 from tutti.v1.stage_pb2 import StageLoad
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
@@ -49,6 +50,7 @@ class DeadlineWorker(Generic[Job, Result]):
         try:
             return await asyncio.wrap_future(task.future)
         finally:
+            clock.set_scheduled(None)
             with self._changed:
                 if task in self._waiting:
                     self._waiting.remove(task)
@@ -67,6 +69,7 @@ class DeadlineWorker(Generic[Job, Result]):
 
     def _submit(self, job: Job, clock: Clock, group: Hashable) -> _Task[Job, Result]:
         clock.mark_input()
+        clock.set_scheduled(Activity.QUEUE_WAIT)
         task: _Task[Job, Result] = _Task(job, clock, group)
         with self._changed:
             self._waiting.append(task)
@@ -93,6 +96,7 @@ class DeadlineWorker(Generic[Job, Result]):
             self._running = len(batch)
         for task in batch:
             task.clock.mark_work()
+            task.clock.set_scheduled(Activity.WORK)
         return batch
 
     def _compute(self, batch: list[_Task[Job, Result]]) -> None:

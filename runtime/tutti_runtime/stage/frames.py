@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from tutti import tensors
+from tutti.activities import Activity
 from tutti.errors import InvalidRequestError
 from tutti.pieces import join_frames
 from tutti.v1.tensor_pb2 import DATA_TYPE_BFLOAT16, DATA_TYPE_INT16, Frame, Tensor, TensorSpec
+from tutti_runtime.stage.clock import spending
 
 
 def to_wire(tensor: torch.Tensor) -> Tensor:
@@ -67,8 +69,12 @@ class RowReader:
 
 
 async def read_rows(frames: AsyncIterator[Frame], takes: Sequence[TensorSpec]) -> AsyncIterator[Rows]:
-    reader = RowReader(takes)
-    async for frame in join_frames(frames):
+    reader, joined = RowReader(takes), join_frames(frames)
+    while True:
+        with spending(Activity.INPUT_WAIT):
+            frame = await anext(joined, None)
+        if frame is None:
+            return
         if (rows := reader.read(frame)) is not None:
             yield rows
 

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from tutti import rpc, sampling, tensors
+from tutti.activities import Activity
 from tutti.catalogue import Model
 from tutti.errors import TuttiError
 from tutti.pieces import PIECE_BYTES
@@ -132,7 +133,8 @@ class _Reply:
                 audio = Samples(
                     position=position + first, samples=tensors.encode(piece), sample_rate=other_rate
                 )
-                yield VocodeResponse(audio=audio)
+                with self._clock.spending(Activity.OUTPUT_WAIT):
+                    yield VocodeResponse(audio=audio)
             position += len(samples)
         yield VocodeResponse(done=self._clock.done(self._frames, self._reason))
 

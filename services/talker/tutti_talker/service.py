@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 import grpc
 
 from tutti import rpc, sampling
+from tutti.activities import Activity
 from tutti.catalogue import Model
 from tutti.errors import InvalidRequestError
 from tutti.pieces import split_frame
@@ -14,6 +15,7 @@ from tutti.v1 import talker_pb2_grpc
 from tutti.v1.stage_pb2 import StageInfo, StageLoad
 from tutti.v1.talker_pb2 import TalkRequest, TalkResponse, TalkStart
 from tutti_runtime.backends import Backend
+from tutti_runtime.stage.clock import spending
 from tutti_runtime.stage.frames import read_rows
 from tutti_runtime.stage.host import Stage
 from tutti_runtime.stage.voices import choose_voice
@@ -44,7 +46,8 @@ class Talker(Stage, talker_pb2_grpc.TalkerServiceServicer):
                 async for response in responses:
                     if response.HasField("frame"):
                         for piece in split_frame(response.frame):
-                            await context.write(TalkResponse(frame=piece))
+                            with spending(Activity.OUTPUT_WAIT):
+                                await context.write(TalkResponse(frame=piece))
                     else:
                         await context.write(response)
 

@@ -4,6 +4,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from tutti import logs
+from tutti.activities import Activity
 from tutti.errors import TuttiError, explained
 from tutti.v1.stage_pb2 import StageLoad
 from tutti_diffusion.engine.picture import Picture
@@ -28,6 +29,7 @@ class StepLoop:
         for picture in pictures:
             picture.rows = self.family.rows(picture.order)
             picture.clock.mark_input()
+            picture.clock.set_scheduled(Activity.QUEUE_WAIT)
         with self._changed:
             self._scheduler.add(pictures)
             self._changed.notify()
@@ -55,6 +57,8 @@ class StepLoop:
         before = [picture.step for picture in batch]
         with meter.working(len(batch)):
             run_batch(self._backend, batch, self._advance, lambda one, error: one.end(_for_client(error)))
+        for picture in batch:
+            picture.clock.set_scheduled(None if picture.over else Activity.QUEUE_WAIT)
         taken = [picture.step - step for picture, step in zip(batch, before, strict=True)]
         self._scheduler.count(sum(picture.rows * n for picture, n in zip(batch, taken, strict=True)))
         self._steps += max(taken)
@@ -65,6 +69,7 @@ class StepLoop:
         if unfinished := [picture for picture in batch if not picture.over]:
             for picture in unfinished:
                 picture.clock.mark_work()
+                picture.clock.set_scheduled(Activity.WORK)
             self.family.advance(unfinished)
 
 

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 
+from tutti.activities import Activity
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import Notice
@@ -32,6 +33,7 @@ class Transcriber:
         spoken = defaultdict[str, float](float)
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(cancelled.set)
+            stack.enter_context(clock.spending(Activity.HEARING))
             decoding = self._workers.decoded(recording.media.data, cancelled.is_set, notices=notices)
             samples = await stack.enter_async_context(decoding)
             clock.mark_work()

@@ -14,9 +14,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from tutti.activities import Activity
 from tutti.v1.prompt_pb2 import Media, MediaOptions, Recording
 from tutti.v1.stage_pb2 import MODALITY_VIDEO, Notice
 from tutti_runtime.media.cancel import Cancelled
+from tutti_runtime.stage.clock import spending
 from tutti_thinker.asr.transcriber import Transcriber
 from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
@@ -70,7 +72,8 @@ class MediaEncoder:
             text, notices = await self.transcriber.transcript(recording, self.max_tokens)
             return Transcript(text, notices, len(text))
 
-        return await self.cache.get((file.digest, "transcript"), compute)
+        with spending(Activity.HEARING):
+            return await self.cache.get((file.digest, "transcript"), compute)
 
     async def encode_audio(self, file: MediaFile) -> Features:
         key = file.digest + (b"sound track" if file.info else b"sound")
@@ -84,7 +87,8 @@ class MediaEncoder:
                 embeddings = await self._joined(self.audio(samples))
                 return Features(key, embeddings, seconds=len(samples) / SAMPLE_RATE, notices=tuple(notices))
 
-        return await self.cache.get(key, compute)
+        with spending(Activity.HEARING):
+            return await self.cache.get(key, compute)
 
     async def plan(self, file: MediaFile, max_tokens: int | None) -> tuple[Plan, str]:
         """The size to encode it at, and a notice (or "") if it was reduced to fit `max_tokens`."""
