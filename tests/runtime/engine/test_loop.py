@@ -34,6 +34,23 @@ async def test_a_reader_that_stops_holds_up_only_its_own_request(thinker):
     assert len(await tokens_of(slow_stream)) == 299
 
 
+async def test_time_outside_a_step_counts_as_waiting(thinker):
+    loop = StepLoop(thinker.engine)
+    unread, first, second = (
+        thinker.reply([5], max_tokens=n, ignore_eos=True) for n in (MAX_UNREAD + 9, 9, 9)
+    )
+    for reply in (unread, first, second):
+        reply.clock.mark_input()
+    stream = loop.stream(unread, updates())
+    await anext(stream)
+    await asyncio.gather(*(tokens_of(loop.stream(reply, updates())) for reply in (first, second)))
+    await tokens_of(stream)
+    # The engine runs one at a time, the oldest first.
+    first, second, unread = (reply.clock.result for reply in (first, second, unread))
+    assert second.queue_wait_seconds > first.work_seconds > 0
+    assert unread.output_wait_seconds > first.work_seconds + second.work_seconds
+
+
 async def test_later_tokens_are_sent_together_and_the_first_alone(thinker, monkeypatch):
     monkeypatch.setattr("tutti_runtime.engine.loop._COALESCE_SECONDS", 600)
     loop, options = StepLoop(thinker.engine), {"max_tokens": 20, "ignore_eos": True}

@@ -144,14 +144,7 @@ def test_a_spoken_question_is_answered_written_played_and_timed(compact, tmp_pat
     assert (result.returncode, "Paris" in result.stdout) == (0, True), result
     with wave.open(str(tmp_path / "reply.wav")) as file:
         assert file.readframes(file.getnframes()) == kept.read_bytes() != b""
-    for words in (
-        "tokens/s",
-        "\ncode2wav ",
-        "thinker -> talker",
-        "first audio",
-        "\nhearing ",
-        "bottleneck: ",
-    ):
+    for words in ("\nhearing ", "\ncode2wav ", "thinker -> talker", "bottleneck: ", "first audio"):
         assert words in result.stderr
 
 
