@@ -44,6 +44,7 @@ from tutti_gateway.media.fetch import Fetcher
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline import images, validation
 from tutti_gateway.pipeline.call import Call
+from tutti_gateway.pipeline.live_turn import LiveTurn
 from tutti_gateway.pipeline.relay import Relay
 from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.cache_affinity import cache_keys
@@ -99,6 +100,10 @@ class Gateway:
         events = functools.partial(self._transcribe, recording, call)
         return self._run(lambda: self.models.find(model or recording.model, "transcription"), events, call)
 
+    def listen(self, options: Recording) -> LiveTurn:
+        """A turn that is still being spoken. `options` are those of its transcript."""
+        return LiveTurn(self, options)
+
     def draw(self, request: GatewayServiceDrawRequest, call: Call) -> Operation[GatewayServiceDrawResponse]:
         events = functools.partial(images.draw, self.stages, self.metrics, request, call)
         return self._run(lambda: self.models.find(request.model, "images"), events, call, draws=True)
@@ -130,7 +135,7 @@ class Gateway:
     async def _chat(self, start: ChatStart, call: Call, model: Model) -> AsyncGenerator[ChatResponse, None]:
         outputs = start.modalities or [MODALITY_AUDIO if self.audio_by_default else MODALITY_TEXT]
         start.model = self.models.find(start.model, "chat").name
-        call.cache_keys = cache_keys(start.prompt)
+        call.cache_keys = cache_keys(start.prompt, call.cache_keys.wanted)
         chain = model.choose(self._roles_for(model, outputs), call.cache_keys)
         validation.check_prompt(start.prompt)
         for media in pieces.media_of(start.prompt):
@@ -188,7 +193,7 @@ class Gateway:
     async def _transcribe(
         self, recording: Recording, call: Call, model: Model
     ) -> AsyncGenerator[TranscribeResponse, None]:
-        (thinker,) = model.choose(["thinker"])
+        (thinker,) = model.choose(["thinker"], call.cache_keys)
         recording.media.modality = MODALITY_AUDIO
         if not recording.HasField("seed"):
             recording.seed = new_seed()

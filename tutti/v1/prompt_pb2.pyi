@@ -452,6 +452,8 @@ class Recording(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     TRANSLATE_FIELD_NUMBER: _builtins.int
     WORD_TIMESTAMPS_FIELD_NUMBER: _builtins.int
+    DRAFT_FIELD_NUMBER: _builtins.int
+    PREVIOUS_LANGUAGE_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     language: _builtins.str
     """A code such as "en". Empty means that it is detected."""
@@ -467,6 +469,14 @@ class Recording(_message.Message):
     """Gives the text in English, whatever the spoken language."""
     word_timestamps: _builtins.bool
     """Fills each segment's `words`. It implies `timestamps`."""
+    draft: _builtins.str
+    """A guess at the transcript, such as a partial one. The more of it is right, the sooner the answer comes.
+    Unlike `prompt`, it does not steer the words.
+    """
+    previous_language: _builtins.str
+    """Set if the recording continues another: the language of that one's last words. It is kept unless another
+    is evident, and the text begins with a space if the language has spaces.
+    """
     model: _builtins.str
     """For the gateway: which of its models transcribes. Empty means the default."""
     @_builtins.property
@@ -482,11 +492,13 @@ class Recording(_message.Message):
         seed: _builtins.int | None = ...,
         translate: _builtins.bool = ...,
         word_timestamps: _builtins.bool = ...,
+        draft: _builtins.str = ...,
+        previous_language: _builtins.str = ...,
         model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "media", b"media", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "language", b"language", "media", b"media", "model", b"model", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "draft", b"draft", "language", b"language", "media", b"media", "model", b"model", "previous_language", b"previous_language", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

@@ -27,7 +27,7 @@ from tutti.v1 import stage_pb2 as tutti_dot_v1_dot_stage__pb2
 from tutti.v1 import tensor_pb2 as tutti_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tutti/v1/thinker.proto\x12\x08tutti.v1\x1a\x15tutti/v1/prompt.proto\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"x\n\x0cThinkRequest\x12%\n\x05start\x18\x01 \x01(\x0b\x32\x14.tutti.v1.ThinkStartH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x12\"\n\x06\x63redit\x18\x03 \x01(\x0b\x32\x10.tutti.v1.CreditH\x00\x42\x06\n\x04kind\"\xba\x01\n\nThinkStart\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12&\n\x06\x66rames\x18\x03 \x01(\x0b\x32\x16.tutti.v1.FrameRequest\x12\x18\n\x10resume_token_ids\x18\x04 \x03(\r\x12\x0b\n\x03say\x18\x05 \x01(\t\x12\x15\n\rtakes_further\x18\x06 \x01(\x08\"7\n\x0c\x46rameRequest\x12\x0f\n\x07tensors\x18\x01 \x03(\t\x12\x16\n\x0elead_token_ids\x18\x02 \x03(\r\"\xfa\x01\n\rThinkResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.tutti.v1.AcceptedH\x00\x12$\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x13.tutti.v1.TextDeltaH\x00\x12 \n\x05\x66rame\x18\x03 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x12\"\n\x06notice\x18\x05 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12(\n\x07\x66urther\x18\x06 \x03(\x0b\x32\x17.tutti.v1.ThinkResponseB\x06\n\x04kind\"6\n\x08\x41\x63\x63\x65pted\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x13\n\x0btranscripts\x18\x02 \x03(\t\"\xbd\x01\n\tTextDelta\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x07logprob\x18\x03 \x01(\x0b\x32\x16.tutti.v1.TokenLogprob\x12,\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x16.tutti.v1.TokenLogprob\x12\x11\n\treasoning\x18\x05 \x01(\t\x12&\n\ntool_calls\x18\x06 \x03(\x0b\x32\x12.tutti.v1.ToolCall\"@\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"R\n\x0bHearRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.RecordingH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"f\n\x0cHearResponse\x12$\n\x07segment\x18\x01 \x01(\x0b\x32\x11.tutti.v1.SegmentH\x00\x12(\n\x04\x64one\x18\x02 \x01(\x0b\x32\x18.tutti.v1.TranscriptDoneH\x00\x42\x06\n\x04kind\"\x9b\x01\n\x0fTokenizeRequest\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x19\n\x11return_token_strs\x18\x03 \x01(\x08\x12\r\n\x05model\x18\x0f \x01(\tB\x18\n\x16_add_generation_prompt\"P\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x12\n\ntoken_strs\x18\x02 \x03(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\"5\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\r\n\x05model\x18\x0f \x01(\t\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\x95\x02\n\x0eThinkerService\x12<\n\x05Think\x12\x16.tutti.v1.ThinkRequest\x1a\x17.tutti.v1.ThinkResponse(\x01\x30\x01\x12\x39\n\x04Hear\x12\x15.tutti.v1.HearRequest\x1a\x16.tutti.v1.HearResponse(\x01\x30\x01\x12\x41\n\x08Tokenize\x12\x19.tutti.v1.TokenizeRequest\x1a\x1a.tutti.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.tutti.v1.DetokenizeRequest\x1a\x1c.tutti.v1.DetokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tutti/v1/thinker.proto\x12\x08tutti.v1\x1a\x15tutti/v1/prompt.proto\x1a\x14tutti/v1/stage.proto\x1a\x15tutti/v1/tensor.proto\"x\n\x0cThinkRequest\x12%\n\x05start\x18\x01 \x01(\x0b\x32\x14.tutti.v1.ThinkStartH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x12\"\n\x06\x63redit\x18\x03 \x01(\x0b\x32\x10.tutti.v1.CreditH\x00\x42\x06\n\x04kind\"\xba\x01\n\nThinkStart\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12$\n\x08sampling\x18\x02 \x01(\x0b\x32\x12.tutti.v1.Sampling\x12&\n\x06\x66rames\x18\x03 \x01(\x0b\x32\x16.tutti.v1.FrameRequest\x12\x18\n\x10resume_token_ids\x18\x04 \x03(\r\x12\x0b\n\x03say\x18\x05 \x01(\t\x12\x15\n\rtakes_further\x18\x06 \x01(\x08\"7\n\x0c\x46rameRequest\x12\x0f\n\x07tensors\x18\x01 \x03(\t\x12\x16\n\x0elead_token_ids\x18\x02 \x03(\r\"\xfa\x01\n\rThinkResponse\x12&\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x12.tutti.v1.AcceptedH\x00\x12$\n\x05\x64\x65lta\x18\x02 \x01(\x0b\x32\x13.tutti.v1.TextDeltaH\x00\x12 \n\x05\x66rame\x18\x03 \x01(\x0b\x32\x0f.tutti.v1.FrameH\x00\x12#\n\x04\x64one\x18\x04 \x01(\x0b\x32\x13.tutti.v1.StageDoneH\x00\x12\"\n\x06notice\x18\x05 \x01(\x0b\x32\x10.tutti.v1.NoticeH\x00\x12(\n\x07\x66urther\x18\x06 \x03(\x0b\x32\x17.tutti.v1.ThinkResponseB\x06\n\x04kind\"6\n\x08\x41\x63\x63\x65pted\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x13\n\x0btranscripts\x18\x02 \x03(\t\"\xbd\x01\n\tTextDelta\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x07logprob\x18\x03 \x01(\x0b\x32\x16.tutti.v1.TokenLogprob\x12,\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x16.tutti.v1.TokenLogprob\x12\x11\n\treasoning\x18\x05 \x01(\t\x12&\n\ntool_calls\x18\x06 \x03(\x0b\x32\x12.tutti.v1.ToolCall\"@\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"\x9d\x01\n\x0bHearRequest\x12$\n\x05start\x18\x01 \x01(\x0b\x32\x13.tutti.v1.RecordingH\x00\x12\x15\n\x0bmedia_piece\x18\x02 \x01(\x0cH\x00\x12#\n\x04live\x18\x03 \x01(\x0b\x32\x13.tutti.v1.LiveStartH\x00\x12$\n\x05sound\x18\x04 \x01(\x0b\x32\x13.tutti.v1.LiveSoundH\x00\x42\x06\n\x04kind\"j\n\tLiveStart\x12*\n\rtranscription\x18\x01 \x01(\x0b\x32\x13.tutti.v1.Recording\x12!\n\x07\x63ontext\x18\x02 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12\x0e\n\x06speaks\x18\x03 \x01(\x08\")\n\tLiveSound\x12\x0b\n\x03pcm\x18\x01 \x01(\x0c\x12\x0f\n\x07is_busy\x18\x02 \x01(\x08\"G\n\x11PartialTranscript\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x12\n\nsettled_ms\x18\x02 \x01(\r\x12\x10\n\x08language\x18\x03 \x01(\t\"\x96\x01\n\x0cHearResponse\x12$\n\x07segment\x18\x01 \x01(\x0b\x32\x11.tutti.v1.SegmentH\x00\x12(\n\x04\x64one\x18\x02 \x01(\x0b\x32\x18.tutti.v1.TranscriptDoneH\x00\x12.\n\x07partial\x18\x03 \x01(\x0b\x32\x1b.tutti.v1.PartialTranscriptH\x00\x42\x06\n\x04kind\"\x9b\x01\n\x0fTokenizeRequest\x12 \n\x06prompt\x18\x01 \x01(\x0b\x32\x10.tutti.v1.Prompt\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x19\n\x11return_token_strs\x18\x03 \x01(\x08\x12\r\n\x05model\x18\x0f \x01(\tB\x18\n\x16_add_generation_prompt\"P\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x12\n\ntoken_strs\x18\x02 \x03(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\"5\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\r\n\x05model\x18\x0f \x01(\t\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t2\x95\x02\n\x0eThinkerService\x12<\n\x05Think\x12\x16.tutti.v1.ThinkRequest\x1a\x17.tutti.v1.ThinkResponse(\x01\x30\x01\x12\x39\n\x04Hear\x12\x15.tutti.v1.HearRequest\x1a\x16.tutti.v1.HearResponse(\x01\x30\x01\x12\x41\n\x08Tokenize\x12\x19.tutti.v1.TokenizeRequest\x1a\x1a.tutti.v1.TokenizeResponse\x12G\n\nDetokenize\x12\x1b.tutti.v1.DetokenizeRequest\x1a\x1c.tutti.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,18 +48,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TEXTDELTA']._serialized_end=971
   _globals['_TOKENLOGPROB']._serialized_start=973
   _globals['_TOKENLOGPROB']._serialized_end=1037
-  _globals['_HEARREQUEST']._serialized_start=1039
-  _globals['_HEARREQUEST']._serialized_end=1121
-  _globals['_HEARRESPONSE']._serialized_start=1123
-  _globals['_HEARRESPONSE']._serialized_end=1225
-  _globals['_TOKENIZEREQUEST']._serialized_start=1228
-  _globals['_TOKENIZEREQUEST']._serialized_end=1383
-  _globals['_TOKENIZERESPONSE']._serialized_start=1385
-  _globals['_TOKENIZERESPONSE']._serialized_end=1465
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1467
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1520
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1522
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1556
-  _globals['_THINKERSERVICE']._serialized_start=1559
-  _globals['_THINKERSERVICE']._serialized_end=1836
+  _globals['_HEARREQUEST']._serialized_start=1040
+  _globals['_HEARREQUEST']._serialized_end=1197
+  _globals['_LIVESTART']._serialized_start=1199
+  _globals['_LIVESTART']._serialized_end=1305
+  _globals['_LIVESOUND']._serialized_start=1307
+  _globals['_LIVESOUND']._serialized_end=1348
+  _globals['_PARTIALTRANSCRIPT']._serialized_start=1350
+  _globals['_PARTIALTRANSCRIPT']._serialized_end=1421
+  _globals['_HEARRESPONSE']._serialized_start=1424
+  _globals['_HEARRESPONSE']._serialized_end=1574
+  _globals['_TOKENIZEREQUEST']._serialized_start=1577
+  _globals['_TOKENIZEREQUEST']._serialized_end=1732
+  _globals['_TOKENIZERESPONSE']._serialized_start=1734
+  _globals['_TOKENIZERESPONSE']._serialized_end=1814
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1816
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1869
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1871
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1905
+  _globals['_THINKERSERVICE']._serialized_start=1908
+  _globals['_THINKERSERVICE']._serialized_end=2185
 # @@protoc_insertion_point(module_scope)

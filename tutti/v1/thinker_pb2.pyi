@@ -290,24 +290,124 @@ class HearRequest(_message.Message):
 
     START_FIELD_NUMBER: _builtins.int
     MEDIA_PIECE_FIELD_NUMBER: _builtins.int
+    LIVE_FIELD_NUMBER: _builtins.int
+    SOUND_FIELD_NUMBER: _builtins.int
     media_piece: _builtins.bytes
     @_builtins.property
     def start(self) -> _prompt_pb2.Recording: ...
+    @_builtins.property
+    def live(self) -> Global___LiveStart: ...
+    @_builtins.property
+    def sound(self) -> Global___LiveSound: ...
     def __init__(
         self,
         *,
         start: _prompt_pb2.Recording | None = ...,
         media_piece: _builtins.bytes = ...,
+        live: Global___LiveStart | None = ...,
+        sound: Global___LiveSound | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "media_piece", b"media_piece", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "live", b"live", "media_piece", b"media_piece", "sound", b"sound", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "media_piece", b"media_piece", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "live", b"live", "media_piece", b"media_piece", "sound", b"sound", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "media_piece"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "media_piece", "live", "sound"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___HearRequest: _TypeAlias = HearRequest  # noqa: Y015
+
+@_typing.final
+class LiveStart(_message.Message):
+    """Opens a turn that is still being spoken. The thinker works on it only in its spare time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TRANSCRIPTION_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    SPEAKS_FIELD_NUMBER: _builtins.int
+    speaks: _builtins.bool
+    """The reply will be spoken. Some models then have another system prompt."""
+    @_builtins.property
+    def transcription(self) -> _prompt_pb2.Recording:
+        """Asks an ASR model for partial transcripts, with these options. Its `media` is not read."""
+
+    @_builtins.property
+    def context(self) -> _prompt_pb2.Prompt:
+        """The reply's prompt without this turn. It is prefilled, and with it the sound so far, if the model's audio
+        encoder works in windows.
+        """
+
+    def __init__(
+        self,
+        *,
+        transcription: _prompt_pb2.Recording | None = ...,
+        context: _prompt_pb2.Prompt | None = ...,
+        speaks: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "transcription", b"transcription"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "speaks", b"speaks", "transcription", b"transcription"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LiveStart: _TypeAlias = LiveStart  # noqa: Y015
+
+@_typing.final
+class LiveSound(_message.Message):
+    """The next piece of a live turn. Sound after the first ten minutes is ignored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PCM_FIELD_NUMBER: _builtins.int
+    IS_BUSY_FIELD_NUMBER: _builtins.int
+    pcm: _builtins.bytes
+    """16-bit little-endian mono samples at 24 kHz."""
+    is_busy: _builtins.bool
+    """Other stages need the machine. Until a piece comes without this, the thinker starts no work on the turn."""
+    def __init__(
+        self,
+        *,
+        pcm: _builtins.bytes = ...,
+        is_busy: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_busy", b"is_busy", "pcm", b"pcm"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LiveSound: _TypeAlias = LiveSound  # noqa: Y015
+
+@_typing.final
+class PartialTranscript(_message.Message):
+    """What has been said in a live turn since its start, or since the last settled part."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    SETTLED_MS_FIELD_NUMBER: _builtins.int
+    LANGUAGE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The next one replaces it, unless it is settled."""
+    settled_ms: _builtins.int
+    """If set, `text` is final, and ends this far into the sound. Only the sound after it still needs a transcript."""
+    language: _builtins.str
+    """With `settled_ms`: the Recording.previous_language for the sound after it."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        settled_ms: _builtins.int = ...,
+        language: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "settled_ms", b"settled_ms", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PartialTranscript: _TypeAlias = PartialTranscript  # noqa: Y015
 
 @_typing.final
 class HearResponse(_message.Message):
@@ -317,21 +417,25 @@ class HearResponse(_message.Message):
 
     SEGMENT_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    PARTIAL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def segment(self) -> _prompt_pb2.Segment: ...
     @_builtins.property
     def done(self) -> _prompt_pb2.TranscriptDone: ...
+    @_builtins.property
+    def partial(self) -> Global___PartialTranscript: ...
     def __init__(
         self,
         *,
         segment: _prompt_pb2.Segment | None = ...,
         done: _prompt_pb2.TranscriptDone | None = ...,
+        partial: Global___PartialTranscript | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "segment", b"segment"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "partial", b"partial", "segment", b"segment"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "segment", b"segment"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "kind", b"kind", "partial", b"partial", "segment", b"segment"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["segment", "done"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["segment", "done", "partial"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -72,6 +72,9 @@ class ThinkerServiceServicer:
 
     def Hear(self, request_iterator, context):
         """Transcribes a recording (ASR). Send `start`, then any `media_piece`s.
+        Or, if StageInfo.hears_live, works ahead on a turn that is still being spoken. Send `live`, any
+        `media_piece`s of its context, then `sound`s. The answer is `partial`s, and `done` once the caller has
+        closed its side. For the final transcript and the reply, make the usual calls to the same thinker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,11 @@ class ThinkerServiceStub:
     (MiniMind-O), `done` comes once the caller has closed its side and its credit is used up.
     """
     Hear: _grpc.StreamStreamMultiCallable[_thinker_pb2.HearRequest, _thinker_pb2.HearResponse]
-    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
+    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s.
+    Or, if StageInfo.hears_live, works ahead on a turn that is still being spoken. Send `live`, any
+    `media_piece`s of its context, then `sound`s. The answer is `partial`s, and `done` once the caller has
+    closed its side. For the final transcript and the reply, make the usual calls to the same thinker.
+    """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_thinker_pb2.TokenizeRequest, _thinker_pb2.TokenizeResponse]
     """Gives the tokens that Think would read for a prompt without media, even one that is too long for it."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_thinker_pb2.DetokenizeRequest, _thinker_pb2.DetokenizeResponse]
@@ -56,7 +60,11 @@ class ThinkerServiceAsyncStub(ThinkerServiceStub):
     (MiniMind-O), `done` comes once the caller has closed its side and its credit is used up.
     """
     Hear: _aio.StreamStreamMultiCallable[_thinker_pb2.HearRequest, _thinker_pb2.HearResponse]  # type: ignore[assignment]
-    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
+    """Transcribes a recording (ASR). Send `start`, then any `media_piece`s.
+    Or, if StageInfo.hears_live, works ahead on a turn that is still being spoken. Send `live`, any
+    `media_piece`s of its context, then `sound`s. The answer is `partial`s, and `done` once the caller has
+    closed its side. For the final transcript and the reply, make the usual calls to the same thinker.
+    """
     Tokenize: _aio.UnaryUnaryMultiCallable[_thinker_pb2.TokenizeRequest, _thinker_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Gives the tokens that Think would read for a prompt without media, even one that is too long for it."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_thinker_pb2.DetokenizeRequest, _thinker_pb2.DetokenizeResponse]  # type: ignore[assignment]
@@ -82,7 +90,11 @@ class ThinkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_thinker_pb2.HearRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_thinker_pb2.HearResponse], _abc.AsyncIterator[_thinker_pb2.HearResponse]]:
-        """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
+        """Transcribes a recording (ASR). Send `start`, then any `media_piece`s.
+        Or, if StageInfo.hears_live, works ahead on a turn that is still being spoken. Send `live`, any
+        `media_piece`s of its context, then `sound`s. The answer is `partial`s, and `done` once the caller has
+        closed its side. For the final transcript and the reply, make the usual calls to the same thinker.
+        """
 
     @_abc_1.abstractmethod
     def Tokenize(

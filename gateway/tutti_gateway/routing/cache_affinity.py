@@ -19,8 +19,8 @@ class CacheKeys(NamedTuple):
     created: Sequence[int] = ()
 
 
-def cache_keys(prompt: Prompt) -> CacheKeys:
-    """A prompt gains most from the earlier turns of its conversation, and then from its files.
+def cache_keys(prompt: Prompt, first: Sequence[int] = ()) -> CacheKeys:
+    """After `first`, a prompt gains most from the earlier turns of its conversation, and then from its files.
 
     The whole prompt is not a wanted key: many clients send the same short question, and that load
     should be spread over the replicas.
@@ -32,7 +32,9 @@ def cache_keys(prompt: Prompt) -> CacheKeys:
         files += [key for key, part in zip(parts, message.parts, strict=True) if part.HasField("media")]
         turns.append(hash((*turns[-1:], message.role, *parts)))
     files = files[-_PROMPT_KEYS:]
-    return CacheKeys(wanted=[*reversed(turns[-_PROMPT_KEYS:-1]), *files], created=[*files, *turns[-1:]])
+    return CacheKeys(
+        wanted=[*first, *reversed(turns[-_PROMPT_KEYS:-1]), *files], created=[*files, *turns[-1:]]
+    )
 
 
 def _fingerprint(part: Part) -> int:

@@ -1,0 +1,195 @@
+"""A spoken turn whose sound goes to the thinker as it arrives.
+
+The thinker only works ahead, and fills its caches. The final transcript and the reply are ordinary requests,
+which fail over like any other, and are right whether or not that work was done.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from tutti import pieces
+from tutti.errors import TuttiError, UnavailableError
+from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE, whole_file
+from tutti.v1.gateway_pb2 import ChatStart, TranscribeResponse
+from tutti.v1.prompt_pb2 import Media, Recording, Segment
+from tutti.v1.stage_pb2 import MODALITY_AUDIO
+from tutti.v1.thinker_pb2 import HearRequest, LiveSound, LiveStart, PartialTranscript
+from tutti_gateway.pipeline.call import Call
+from tutti_gateway.pipeline.captions import Captions
+from tutti_gateway.pipeline.stage_call import StageCall
+from tutti_gateway.routing.cache_affinity import CacheKeys, cache_keys
+from tutti_gateway.routing.model import Model
+
+if TYPE_CHECKING:
+    from tutti_gateway.gateway import Gateway
+
+logger = logging.getLogger(__name__)
+
+_BYTES_PER_MS = SAMPLE_RATE * SAMPLE_BYTES // 1000
+# A microphone's pieces are as short as 10 ms, and each message costs both sides CPU time.
+_MIN_PIECE_BYTES = 100 * _BYTES_PER_MS
+# Sound beyond this is left to the final request.
+_MAX_BYTES = 600_000 * _BYTES_PER_MS
+# The turn itself may be what crashes the replicas, so it must not be tried on all of them.
+_ATTEMPTS = 3
+_RETRY_SECONDS = 0.25
+
+
+class _Settled(NamedTuple):
+    """The start of a long turn, up to the byte `end`, whose transcript is final."""
+
+    end: int = 0
+    text: str = ""
+    language: str = ""
+
+
+class LiveTurn:
+    def __init__(self, gateway: "Gateway", options: Recording) -> None:
+        # The requests that gain from its work have this among their wanted cache keys.
+        self.cache_key = secrets.randbits(63)
+        self._gateway, self._options = gateway, options
+        self._pcm = bytearray()
+        self._pushed = asyncio.Event()
+        self._has_ended = False
+        self._settled = [_Settled()]
+        # The latest partial transcript of the sound after the settled part.
+        self._draft = ""
+        self._captions = Captions()
+
+    def push(self, pcm: bytes) -> None:
+        """Adds 16-bit mono PCM at 24 kHz."""
+        if not self._has_ended and len(self._pcm) < _MAX_BYTES:
+            self._pcm += pcm
+            self._pushed.set()
+
+    async def run(
+        self, request_id: str, on_delta: Callable[[str], None] | None = None, context: ChatStart | None = None
+    ) -> None:
+        """Streams the sound until it is cancelled, or no thinker takes it. A stage's failure is not raised.
+
+        `on_delta` gets the transcript's words as they become stable. `context` is the request for the reply,
+        without this turn.
+        """
+        try:
+            async with asyncio.TaskGroup() as group:
+                for model, start in self._starts(context):
+                    group.create_task(self._stream_with_retries(model, start, request_id, on_delta))
+        finally:
+            self._has_ended, self._pcm = True, bytearray()
+
+    @contextlib.asynccontextmanager
+    async def transcribe(
+        self, pcm: bytes, call: Call
+    ) -> AsyncIterator[AsyncGenerator[TranscribeResponse, None]]:
+        """Like `Gateway.transcribe`, for the turn from its start. Only what is not settled is sent."""
+        settled = next(x for x in reversed(self._settled) if x.end < len(pcm) or not x.end)
+        recording = Recording(
+            media=Media(data=whole_file(pcm[settled.end :], "wav")),
+            draft=self._draft,
+            previous_language=settled.language,
+        )
+        recording.MergeFrom(self._options)
+        call.cache_keys = CacheKeys(wanted=[self.cache_key])
+        async with (
+            self._gateway.transcribe(recording, call) as events,
+            contextlib.aclosing(_after(settled, events)) as whole,
+        ):
+            yield whole
+
+    def last_delta(self, transcript: str) -> str:
+        """The words of the final transcript that `on_delta` has not had."""
+        return self._captions.rest_of(transcript.removeprefix(self._settled[-1].text))
+
+    def _starts(self, context: ChatStart | None) -> list[tuple[Model, LiveStart]]:
+        """One for the model that transcribes, and one for the model that replies, if that is another."""
+        models = self._gateway.models
+        try:
+            transcriber = models.find(self._options.model, "transcription")
+            replier = models.find(context.model, "chat").for_prompt(context.prompt) if context else None
+        except TuttiError:  # The final request reports it.
+            return []
+        starts = {transcriber.name: (transcriber, LiveStart(transcription=self._options))}
+        if context and replier:
+            _, start = starts.setdefault(replier.name, (replier, LiveStart()))
+            start.context.CopyFrom(context.prompt)
+            start.speaks = MODALITY_AUDIO in context.modalities
+        return list(starts.values())
+
+    async def _stream_with_retries(
+        self, model: Model, start: LiveStart, request_id: str, on_delta: Callable[[str], None] | None
+    ) -> None:
+        for _ in range(_ATTEMPTS):
+            try:
+                await self._stream(model, HearRequest(live=start), Call(request_id), on_delta)
+                return
+            except TuttiError as error:
+                logger.debug("the live turn of %s lost its thinker: %s", request_id, error.code)
+                if not isinstance(error, UnavailableError):
+                    return
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _stream(
+        self, model: Model, first: HearRequest, call: Call, on_delta: Callable[[str], None] | None
+    ) -> None:
+        keys = cache_keys(first.live.context)
+        call.cache_keys = CacheKeys([*keys.created[-1:], *keys.wanted], [self.cache_key, *keys.created])
+        (thinker,) = model.choose(["thinker"], call.cache_keys)
+        if not thinker.info.hears_live:
+            return
+        origin = 0
+        if first.live.HasField("transcription"):
+            origin, _, first.live.transcription.previous_language = self._settled[-1]
+        media = call.uploads.detach(pieces.media_of(first.live.context), HearRequest)
+        gateway = self._gateway
+        with contextlib.closing(StageCall(gateway.stages, gateway.metrics, call, thinker, "Hear")) as stage:
+            stage.stream.begin([first, *media])
+            sending = asyncio.create_task(self._send(stage, model, origin))
+            try:
+                while not (response := await stage.read()).HasField("done"):
+                    if (delta := self._take(response.partial, origin)) and on_delta:
+                        on_delta(delta)
+            finally:
+                sending.cancel()
+
+    async def _send(self, stage: StageCall, model: Model, position: int) -> None:
+        while True:
+            while len(self._pcm) - position < _MIN_PIECE_BYTES:
+                self._pushed.clear()
+                await self._pushed.wait()
+            sound = LiveSound(pcm=bytes(self._pcm[position : position + pieces.PIECE_BYTES]))
+            position += len(sound.pcm)
+            await stage.stream.send(HearRequest(sound=sound).SerializeToString(), stage.hop)
+
+    def _take(self, partial: PartialTranscript, origin: int) -> str:
+        """Gives the captions' delta. `origin` is the byte at which the thinker's stream began."""
+        if not partial.settled_ms:
+            self._draft = partial.text
+            return self._captions.add(partial.text)
+        end, before = origin + partial.settled_ms * _BYTES_PER_MS, self._settled[-1]
+        # The one before is kept for a pause that began just before this end.
+        self._settled[1:] = [before, _Settled(end, before.text + partial.text, partial.language)]
+        self._draft = ""
+        return self._captions.settle(partial.text)
+
+
+async def _after(
+    settled: _Settled, events: AsyncIterator[TranscribeResponse]
+) -> AsyncGenerator[TranscribeResponse, None]:
+    """The transcript of the whole turn, from that of the sound after `settled`."""
+    seconds = settled.end / _BYTES_PER_MS / 1000
+    if settled.text:
+        yield TranscribeResponse(
+            segment=Segment(end_seconds=seconds, text=settled.text, language=settled.language)
+        )
+    async for event in events:
+        if event.HasField("done"):
+            event.done.duration_seconds += seconds
+            event.done.language = event.done.language or settled.language
+        else:
+            event.segment.start_seconds += seconds
+            event.segment.end_seconds += seconds
+        yield event
