@@ -161,7 +161,7 @@ class Stage:
             finally:
                 self.open_calls -= 1
 
-    Think = Hear = Talk = Vocode = Draw = _call
+    Think = Hear = Tokenize = Detokenize = Talk = Vocode = Draw = _call
 
 
 def chain(thinker=None, talker=None, code2wav=None):

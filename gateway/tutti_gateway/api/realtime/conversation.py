@@ -33,10 +33,16 @@ class Conversation:
     def find(self, item_id: str, param: str = "item_id") -> Item:
         return self.items[self._index(item_id, param)]
 
+    def retrieve(self, item_id: str) -> None:
+        # Pipecat stops reading after an error with any other code.
+        index = self._index(item_id, code="item_retrieve_invalid_item_id")
+        self._sender.send("conversation.item.retrieved", item=self.items[index].json())
+
     def check(self, item: Item) -> None:
         """Raises if a client's item may not be added."""
         if item.id == ROOT or self.holds(item.id):
-            raise invalid("item.id", f"{quoted(item.id)} is taken. Give another, or none.")
+            problem = f"{quoted(item.id)} is taken. Give another, or none."
+            raise invalid("item.id", problem, "item_create_duplicate_item_id")
         calls = (other.call.id for other in self.items if other.call)
         if item.role == "tool" and item.call and item.call.id not in calls:
             raise invalid("item.call_id", f"{quoted(item.call.id)} names no call in this conversation.")
@@ -74,11 +80,11 @@ class Conversation:
         self.items[index] = replace(item, content=(item.playback.words_within(played),))
         self._sender.send("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=ms)
 
-    def _index(self, item_id: str, param: str = "item_id") -> int:
+    def _index(self, item_id: str, param: str = "item_id", code: str = "item_not_found") -> int:
         for index, item in enumerate(self.items):
             if item.id == item_id:
                 return index
-        raise invalid(param, f"{quoted(item_id)} names no item in this conversation.", "item_not_found")
+        raise invalid(param, f"{quoted(item_id)} names no item in this conversation.", code)
 
     def _send_item(self, kind: str, index: int) -> None:
         previous = self.items[index - 1].id if index else None

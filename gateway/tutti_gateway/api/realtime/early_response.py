@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from tutti.errors import InvalidRequestError, TuttiError
 from tutti.v1.gateway_pb2 import ChatResponse
+from tutti_gateway.api.realtime import read_aloud
 from tutti_gateway.api.realtime.items import Item, messages_of
 from tutti_gateway.api.realtime.options import Options
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
@@ -61,9 +62,12 @@ class EarlyResponse:
 
     async def _run(self) -> TuttiError | None:
         try:
-            with self._tasks.request("chat") as call:
-                while not await self._reply(call):
-                    self.kept = _without_oldest(self.kept)
+            if text := read_aloud.text_to_read(self.options, self.items):
+                await read_aloud.speak(text, self.options, self._tasks, self._events)
+            else:
+                with self._tasks.request("chat") as call:
+                    while not await self._reply(call):
+                        self.kept = _without_oldest(self.kept)
         except Exception as error:
             return self._tasks.explained(error)
         finally:
@@ -72,7 +76,9 @@ class EarlyResponse:
 
     async def _reply(self, call: Call) -> bool:
         """False if it should be tried with less history."""
-        may_shorten = self.options.truncation == "auto" and len(_without_oldest(self.kept)) < len(self.kept)
+        may_shorten = self.options.truncation != "disabled" and len(_without_oldest(self.kept)) < len(
+            self.kept
+        )
         start = self.options.chat_start(await messages_of(self.kept))
         start.model = self._tasks.model_name
         context = self._tasks.model.for_prompt(start.prompt).info.max_model_len

@@ -7,13 +7,13 @@ from pydantic import Field
 
 from tutti.errors import InvalidRequestError, quoted
 from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
-from tutti.v1.prompt_pb2 import Message, Part, Prompt
+from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, Message, Part, Prompt, ToolChoice
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas.common import tools_for_prompt
 from tutti_gateway.api.schemas.errors import invalid
-from tutti_gateway.api.schemas.realtime import ReplyConfig, SessionConfig
+from tutti_gateway.api.schemas.realtime import NO_THINKING, NamedTool, ReplyConfig, SessionConfig
 from tutti_gateway.routing.model import Model
 from tutti_gateway.routing.models import Models
 from tutti_gateway.voices import named_voice
@@ -36,14 +36,28 @@ class Options(SessionConfig):
 
     def chat_start(self, messages: list[Message]) -> ChatStart:
         system = [Message(role="system", parts=[Part(text=self.instructions)])] if self.instructions else []
-        tools = tools_for_prompt(self.tools, "tools", "name") if self.tool_choice == "auto" else ()
-        thinking, output = False if self.reasoning.effort else None, self.audio.output
+        prompt = Prompt(
+            messages=[*system, *messages],
+            tools=tools_for_prompt(self.tools, "tools", "name"),
+            tool_choice=self._tool_choice(),
+            enable_thinking=False if self.reasoning.effort in NO_THINKING else None,
+        )
         return ChatStart(
-            prompt=Prompt(messages=[*system, *messages], tools=tools, enable_thinking=thinking),
+            prompt=prompt,
             modalities=[MODALITY_TEXT, MODALITY_AUDIO] if self.speaks else [MODALITY_TEXT],
             sampling=Sampling(max_tokens=self.max_tokens, temperature=self.temperature, seed=self.seed),
-            speech=SpeechOptions(voice=output.voice or "", speed=None if output.speed == 1 else output.speed),
+            speech=self.speech_options(),
         )
+
+    def speech_options(self) -> SpeechOptions:
+        output = self.audio.output
+        return SpeechOptions(voice=output.voice or "", speed=None if output.speed == 1 else output.speed)
+
+    def _tool_choice(self) -> ToolChoice:
+        if isinstance(self.tool_choice, NamedTool):
+            return ToolChoice(mode=TOOL_MODE_REQUIRED, names=[self.tool_choice.name], single_call=True)
+        mode = {"none": TOOL_MODE_NONE, "required": TOOL_MODE_REQUIRED}.get(self.tool_choice)
+        return ToolChoice(mode=mode, single_call=not self.parallel_tool_calls)
 
     def response_json(self) -> Json:
         shown = self.model_dump(include={"max_output_tokens": True, "audio": {"output": {"format", "voice"}}})
@@ -51,7 +65,7 @@ class Options(SessionConfig):
 
     def session_json(self) -> Json:
         tools = [{"type": "function", **tool.in_chat_shape()["function"]} for tool in self.tools]
-        shown = self.model_dump(exclude={"tools", "reasoning", "include", "tracing"})
+        shown = self.model_dump(exclude={"tools", "reasoning"})
         return {**self._completed(shown), "tools": tools}
 
     def _completed(self, shown: Json) -> Json:

@@ -18,6 +18,7 @@ from tutti_gateway.api.realtime.early_response import EarlyResponse
 from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import NO_SPEECH, Item
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
+from tutti_gateway.api.schemas.fields import ignored_hints
 
 # A client that falls further behind slows its own stages.
 _UNSENT_BYTES = 256 << 10
@@ -54,7 +55,7 @@ class Response:
         self._encoder = Encoder(self._options.audio.output.format.type)
         self._output: list[Item] = []
         self._calls: list[ToolCall] = []
-        self._notices: list[Notice] = []
+        self._notices = ignored_hints(self._options)
         self._summary = ReplyDone()
         sender.send("response.created", response=self._json("in_progress"))
         self._task = tasks.start(self._run())

@@ -22,6 +22,7 @@ from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas import realtime
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid
+from tutti_gateway.api.schemas.fields import ignored_hints
 from tutti_gateway.api.schemas.parsing import parse_body
 from tutti_gateway.media.fetch import decode_base64
 
@@ -87,14 +88,15 @@ class Session:
                 self._clear()
             case "session.update":
                 self._apply(event.session)
-                self._sender.send("session.updated", session=self.json())
+                self._sender.send(
+                    "session.updated", session=self.json(), **warnings_json(ignored_hints(self._options))
+                )
             case "output_audio_buffer.clear":
                 self._clear_output()
             case "conversation.item.create":
                 self._create_item(event)
             case "conversation.item.retrieve":
-                item = self._conversation.find(event.item_id)
-                self._sender.send("conversation.item.retrieved", item=item.json())
+                self._conversation.retrieve(event.item_id)
             case "conversation.item.truncate":
                 self._truncate_item(self._conversation.find(event.item_id), event.audio_end_ms)
             case "conversation.item.delete":
@@ -346,7 +348,9 @@ class Session:
 
     def _cancel_response(self, named: str) -> None:
         if not self.response or named not in ("", self.response.id):
-            raise InvalidRequestError("No such response is in progress.", code="response_cancel_not_active")
+            # LiveKit ignores this error by its first words.
+            problem = "Cancellation failed: no such response is in progress."
+            raise InvalidRequestError(problem, code="response_cancel_not_active")
         self.response.cancel("client_cancelled")
 
     def _on_response_end(self) -> None:

@@ -8,10 +8,18 @@ user: Ignored = None                                    accepted silently
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, GetCoreSchemaHandler, GetJsonSchemaHandler
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+)
 from pydantic_core import CoreSchema, core_schema
 
 from tutti.errors import quoted
+from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.schemas.errors import FieldError, unsupported_value
 
 
@@ -55,11 +63,24 @@ class Only(Rule):
 
 
 class Hint(Rule):
-    """Only for a top-level field of a `RestRequest`. It must annotate the whole type, `None` included."""
+    """`ignored_hints` warns about it. It must annotate the whole type, `None` included."""
 
     def __init__(self, *neutral: object) -> None:
         super().__init__(description="Has no effect, and is named in `warnings`.")
         self.neutral = (None, *neutral)
+
+
+def ignored_hints(body: BaseModel, path: str = "") -> list[Notice]:
+    """A warning for each `Hint` that asks for something, in `body` and in the objects that it holds."""
+    notices = []
+    for name, field in type(body).model_fields.items():
+        value = getattr(body, name)
+        if any(isinstance(rule, Hint) and value not in rule.neutral for rule in field.metadata):
+            message = f"{path}{name} has no effect on this server."
+            notices.append(Notice(code="parameter_ignored", message=message))
+        elif isinstance(value, BaseModel):
+            notices += ignored_hints(value, f"{path}{name}.")
+    return notices
 
 
 UINT32_MAX = 2**32 - 1

@@ -12,8 +12,8 @@ from tutti.sound import SAMPLE_RATE
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas import common
 from tutti_gateway.api.schemas.base import UNION, Items, Schema
-from tutti_gateway.api.schemas.errors import NOT_SUPPORTED, FieldError, not_a_choice, unsupported_value
-from tutti_gateway.api.schemas.fields import Count, Ignored, Integer, Number, Only, Range, Unsigned
+from tutti_gateway.api.schemas.errors import FieldError, not_a_choice, unsupported_value
+from tutti_gateway.api.schemas.fields import Count, Hint, Ignored, Integer, Number, Range, Unsigned
 from tutti_gateway.api.schemas.media_options import Detail, ImageOptions
 from tutti_gateway.api.schemas.parsing import parse_json
 
@@ -22,9 +22,14 @@ MAX_SILENCE_MS = 60_000
 _PART_TYPES = {
     "system": ("input_text",),
     "user": ("input_text", "input_audio", "input_image"),
-    "assistant": ("output_text", "output_audio"),
+    # Pipecat writes every role's text as `input_text`.
+    "assistant": ("output_text", "output_audio", "input_text"),
 }
 _EMPTY_IS_ABSENT = AfterValidator(lambda value: value or None)
+# A session does not show its hints, since Pipecat stops at a field of `transcription` that it does not know.
+_NOT_SHOWN = Field(exclude=True)
+_Hint = Annotated[object, Hint([], {}), _NOT_SHOWN]
+NO_THINKING = ("none", "minimal")
 
 
 class Config(Schema):
@@ -40,7 +45,9 @@ class Config(Schema):
 
 
 class TurnDetection(Config):
-    type: Literal["server_vad"] = "server_vad"
+    type: Annotated[Literal["server_vad", "semantic_vad"], Hint("server_vad")] = "server_vad"
+    eagerness: _Hint = None
+    model_version: _Hint = None
     threshold: Annotated[Number, Range(0, 1)] = 0.5
     prefix_padding_ms: Annotated[Integer, Range(0, MAX_PADDING_MS)] = 300
     silence_duration_ms: Annotated[Integer, Range(0, MAX_SILENCE_MS)] = 500
@@ -52,6 +59,9 @@ class Transcription(Schema):
     model: Annotated[str | None, _EMPTY_IS_ABSENT] = None
     language: Annotated[str | None, _EMPTY_IS_ABSENT] = None
     prompt: Annotated[str | None, _EMPTY_IS_ABSENT] = None
+    languages: _Hint = None
+    keywords: _Hint = None
+    delay: _Hint = None
 
 
 class Format(Schema):
@@ -70,10 +80,11 @@ class Format(Schema):
 
 
 class AudioInput(Config):
-    nullable = ("turn_detection", "transcription")  # Null turns them off.
+    nullable = ("turn_detection", "transcription", "noise_reduction")  # Null turns them off.
     format: Format = Format()
     turn_detection: TurnDetection | None = TurnDetection()
     transcription: Transcription | None = None
+    noise_reduction: _Hint = None
 
 
 class AudioOutput(Config):
@@ -91,7 +102,28 @@ class SessionAudio(ResponseAudio):
 
 
 class Reasoning(Config):
-    effort: Literal["none", "minimal"] | None = None
+    effort: Annotated[object, Hint(*NO_THINKING)] = None
+    summary: _Hint = None
+
+
+class RetentionRatio(Schema):
+    """It truncates as "auto" does."""
+
+    type: Literal["retention_ratio"] = "retention_ratio"
+    retention_ratio: _Hint = None
+    token_limits: _Hint = None
+
+    @pydantic.model_serializer
+    def _shown(self) -> str:
+        return "auto"
+
+
+class NamedTool(Schema):
+    type: Literal["function"] = "function"
+    name: str
+
+
+ToolChoice = Annotated[Literal["auto", "none", "required"] | NamedTool, UNION]
 
 
 class Tool(common.Function, common.Tool):
@@ -200,27 +232,23 @@ class ReplyConfig(Config):
     temperature: Annotated[Number, Range(*RANGES["temperature"])] | None = None
     seed: common.Seed | None = None
     tools: Items[Tool] = Field(default=[])
-    tool_choice: common.ToolChoice = "auto"
+    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda choice: choice or "auto")] = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
 
 
-def _refuse_retention_ratio(truncation: object) -> object:
-    if isinstance(truncation, dict):
-        raise FieldError(f'{NOT_SUPPORTED} Set it to "auto" or "disabled".', "unsupported_parameter")
-    return truncation
-
-
 class SessionConfig(ReplyConfig):
+    nullable = ("include", "tracing")
     type: Literal["realtime"] = "realtime"
     model: str = ""
     audio: SessionAudio = SessionAudio()
-    truncation: Annotated[Literal["auto", "disabled"], BeforeValidator(_refuse_retention_ratio)] = "auto"
-    include: Annotated[Any, Only([])] = None
-    tracing: Ignored = None
+    truncation: Annotated[Literal["auto", "disabled"] | RetentionRatio, UNION] = "auto"
+    include: _Hint = None
+    tracing: _Hint = None
     # A client may send back the session that it was shown.
     id: Ignored = None
     object: Ignored = None
+    expires_at: Annotated[Ignored, _NOT_SHOWN] = None
 
 
 class ResponseConfig(ReplyConfig):

@@ -456,10 +456,10 @@ async def test_each_bad_event_gets_an_error_that_names_it_and_changes_nothing():
         ({**_item(role="user", content=text), "previous_item_id": "x"}, "previous_item_id"),
         (_session(model="other"), "not served"),
         (_session(temperature=-1), "temperature"),
-        (_session(tool_choice="required"), "tool_choice"),
+        (_session(tool_choice={"type": "mcp"}), "session.tool_choice.type"),
         (_session(audio={"output": {"voice": "zed"}}), "session.audio.output.voice"),
         (_session(audio={"input": {"format": {"type": "audio/pcm", "rate": 16_000}}}), "24000"),
-        (_session(audio={"input": {"turn_detection": {"type": "semantic_vad"}}}), "server_vad"),
+        (_session(audio={"input": {"turn_detection": {"type": "push_to_talk"}}}), "server_vad"),
         (_session(audio={"input": {"turn_detection": {"threshold": 2}}}), "threshold"),
     ]
     async with session() as client:

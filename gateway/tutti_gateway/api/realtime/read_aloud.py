@@ -1,0 +1,63 @@
+"""Responses that use Realtime as TTS, as the default voice of OpenAI's Agents SDK does.
+
+The API has no field for this, so such clients ask in their instructions. A model may answer the text
+instead, or change it. So the text goes to the talker as it is, and a warning says so.
+"""
+
+import re
+from collections.abc import Sequence
+
+from tutti.v1.gateway_pb2 import ChatResponse, SpeakRequest
+from tutti.v1.stage_pb2 import Notice
+from tutti.v1.thinker_pb2 import TextDelta
+from tutti_gateway.api.realtime.items import Item
+from tutti_gateway.api.realtime.options import Options
+from tutti_gateway.api.realtime.session_tasks import SessionTasks
+from tutti_gateway.pipeline.byte_queue import ByteQueue
+
+# Only the first sentence counts, and it may ask for nothing else. "When asked, read the number back
+# verbatim" and "Repeat the user's text verbatim. Then answer it" are for the model.
+_VERB = r"\s*(?:please )?(?:read|say|speak|repeat|recite)"
+_MANNER = r"(?:,? (?:aloud|out loud|out|back))*+"
+_EXACTLY = rf"{_MANNER},? (?:verbatim|word[ -]for[ -]word|exactly(?: as (?:written|given|it is))?){_MANNER}"
+_USERS_TEXT = r"the (?:user(?:'s|\u2019s)? )?(?:text|message|input|words)"
+_READ_MESSAGE = re.compile(
+    rf"{_VERB}{_MANNER} {_USERS_TEXT}{_EXACTLY}(?:[.!\n](?!\s*+(?:then|after|next)\b)|\s*+\Z)", re.IGNORECASE
+)
+_THIS = r" (?:this|the following)(?: text| words| sentence)?"
+_READ_REST = re.compile(rf"{_VERB}(?:{_EXACTLY}(?:{_THIS})?|{_MANNER}{_THIS}{_EXACTLY}):", re.IGNORECASE)
+
+_NOTICE = Notice(
+    code="read_aloud",
+    message="The instructions ask for a verbatim reading, so the text was spoken as it is. "
+    "Any other instruction has no effect.",
+)
+
+
+def text_to_read(options: Options, items: Sequence[Item]) -> str:
+    """The text that a response must speak verbatim, or "" if the model should write the reply."""
+    if not options.speaks or options.tool_choice not in ("auto", "none"):
+        return ""
+    # With a conversation, what follows the colon may be only the first of several instructions.
+    if not items:
+        command = _READ_REST.match(options.instructions)
+        return options.instructions[command.end() :].strip() if command else ""
+    last = items[-1]
+    texts = [part for part in last.content if isinstance(part, str)]
+    is_users_text = last.role == "user" and len(texts) == len(last.content)
+    return "\n".join(texts) if is_users_text and _READ_MESSAGE.match(options.instructions) else ""
+
+
+async def speak(text: str, options: Options, tasks: SessionTasks, output: ByteQueue[ChatResponse]) -> None:
+    """Gives `output` the events of a reply that says `text`."""
+    request = SpeakRequest(model=tasks.model.name, text=text, speech=options.speech_options())
+    if options.seed is not None:
+        request.speech.talker_sampling.seed = options.seed
+    opening = [ChatResponse(notice=_NOTICE), ChatResponse(delta=TextDelta(text=text))]
+    with tasks.request("speech") as call:
+        async with tasks.gateway.speak(request, call) as events:
+            async for event in events:
+                fields = {field.name: value for field, value in event.ListFields()}
+                for each in (*opening, ChatResponse(**fields)):
+                    await output.put(each, each.ByteSize())
+                opening = []
