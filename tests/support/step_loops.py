@@ -14,6 +14,7 @@ from tutti.settings import ComputeSettings, StageSettings
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti_diffusion.engine.picture import Finished, Picture
 from tutti_diffusion.engine.scheduler import Scheduler as PictureScheduler
+from tutti_diffusion.request import Capabilities
 from tutti_diffusion.service import Diffusion
 from tutti_runtime.backends import Backend
 from tutti_runtime.engine.loop import StepLoop
@@ -61,7 +62,7 @@ async def deadline_worker(backend):
 
 
 class Pipeline:
-    batch_size, precision = 3, ""
+    batch_size, precision, abilities = 3, "", Capabilities(8, 8, 1, range(1, 2))
 
     def __init__(self, model, backend, settings): ...
 

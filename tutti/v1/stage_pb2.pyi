@@ -156,6 +156,7 @@ class StageInfo(_message.Message):
     TTS_MODEL_FIELD_NUMBER: _builtins.int
     SPEEDS_FIELD_NUMBER: _builtins.int
     UNLOADED_FIELD_NUMBER: _builtins.int
+    DRAW_LIMITS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"thinker", "talker", "code2wav" or "diffusion"."""
     model: _builtins.str
@@ -216,6 +217,10 @@ class StageInfo(_message.Message):
     def speeds(self) -> Global___SpeedRange:
         """The speeds that a talker can speak at; unset, all. Beyond them the gateway stretches the audio."""
 
+    @_builtins.property
+    def draw_limits(self) -> Global___DrawLimits:
+        """What a diffusion stage's model can draw."""
+
     def __init__(
         self,
         *,
@@ -241,14 +246,56 @@ class StageInfo(_message.Message):
         tts_model: _builtins.str = ...,
         speeds: Global___SpeedRange | None = ...,
         unloaded: _builtins.bool = ...,
+        draw_limits: Global___DrawLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["speeds", b"speeds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draw_limits", b"draw_limits", "speeds", b"speeds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "dtype", b"dtype", "family", b"family", "gives", b"gives", "hears_live", b"hears_live", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "speeds", b"speeds", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "unloaded", b"unloaded", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "draw_limits", b"draw_limits", "dtype", b"dtype", "family", b"family", "gives", b"gives", "hears_live", b"hears_live", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "speeds", b"speeds", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "unloaded", b"unloaded", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StageInfo: _TypeAlias = StageInfo  # noqa: Y015
+
+@_typing.final
+class DrawLimits(_message.Message):
+    """The sizes and the numbers of steps that DrawStart may ask for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEFAULT_SIDE_FIELD_NUMBER: _builtins.int
+    SIDE_MULTIPLE_FIELD_NUMBER: _builtins.int
+    MAX_SIDE_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    DEFAULT_STEPS_FIELD_NUMBER: _builtins.int
+    MIN_STEPS_FIELD_NUMBER: _builtins.int
+    MAX_STEPS_FIELD_NUMBER: _builtins.int
+    default_side: _builtins.int
+    """Both sides of the default picture."""
+    side_multiple: _builtins.int
+    """Sides are multiples of this. 0 for a model that draws only its default size."""
+    max_side: _builtins.int
+    max_pixels: _builtins.int
+    default_steps: _builtins.int
+    min_steps: _builtins.int
+    max_steps: _builtins.int
+    def __init__(
+        self,
+        *,
+        default_side: _builtins.int = ...,
+        side_multiple: _builtins.int = ...,
+        max_side: _builtins.int = ...,
+        max_pixels: _builtins.int = ...,
+        default_steps: _builtins.int = ...,
+        min_steps: _builtins.int = ...,
+        max_steps: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default_side", b"default_side", "default_steps", b"default_steps", "max_pixels", b"max_pixels", "max_side", b"max_side", "max_steps", b"max_steps", "min_steps", b"min_steps", "side_multiple", b"side_multiple"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DrawLimits: _TypeAlias = DrawLimits  # noqa: Y015
 
 @_typing.final
 class Loading(_message.Message):

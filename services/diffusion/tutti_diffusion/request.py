@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tutti.errors import InvalidRequestError
 from tutti.seeds import new_seed
 from tutti.v1.diffusion_pb2 import DrawStart
+from tutti.v1.stage_pb2 import DrawLimits
 
 MAX_PICTURES = 10
 MAX_SCALE = 20
@@ -21,6 +22,19 @@ class Capabilities:
     default_steps: int
     steps: range
     takes_prompt: bool = True
+
+
+def draw_limits(model: Capabilities, max_pixels: int) -> DrawLimits:
+    """What `with_defaults` accepts, for a client that offers a choice."""
+    return DrawLimits(
+        default_side=model.side,
+        side_multiple=model.multiple,
+        max_side=_MAX_SIDE,
+        max_pixels=min(max_pixels, _MAX_SIDE**2),
+        default_steps=model.default_steps,
+        min_steps=model.steps[0],
+        max_steps=model.steps[-1],
+    )
 
 
 def check(start: DrawStart) -> None:

@@ -23,7 +23,7 @@ from tutti_diffusion.engine.loop import StepLoop
 from tutti_diffusion.engine.picture import Event, Finished, Picture, Stepped
 from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
-from tutti_diffusion.request import check, with_defaults
+from tutti_diffusion.request import check, draw_limits, with_defaults
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
 from tutti_runtime.stage.watchdog import HangLimits
@@ -75,7 +75,8 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
         scheduler = Scheduler(pipeline.batch_size, _STEP_SCALE * backend.step_tokens)
         self._loop = StepLoop(pipeline, scheduler, backend)
         threading.Thread(target=self._loop.run_forever, name="draw", daemon=True).start()
-        return StageInfo(max_num_seqs=pipeline.batch_size, dtype=pipeline.precision)
+        limits = draw_limits(pipeline.abilities, self.settings.max_image_pixels)
+        return StageInfo(max_num_seqs=pipeline.batch_size, dtype=pipeline.precision, draw_limits=limits)
 
     def current_load(self) -> StageLoad:
         return self._loop.current_load()

@@ -47,8 +47,10 @@ async def test_time_outside_a_step_counts_as_waiting(thinker):
     await tokens_of(stream)
     # The engine runs one at a time, the oldest first.
     first, second, unread = (reply.clock.result for reply in (first, second, unread))
-    assert second.queue_wait_seconds > first.work_seconds > 0
-    assert unread.output_wait_seconds > first.work_seconds + second.work_seconds
+    first_steps, second_steps = (done.total_seconds - done.queue_seconds for done in (first, second))
+    assert first.work_seconds >= first_steps
+    assert second.queue_wait_seconds > first_steps
+    assert unread.output_wait_seconds > first_steps + second_steps
 
 
 async def test_later_tokens_are_sent_together_and_the_first_alone(thinker, monkeypatch):

@@ -11,6 +11,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from tutti.v1.gateway_pb2 import ReplyDone
 from tutti.v1.stage_pb2 import Notice, StageDone, StageInfo, StageLoad
+from tutti.v1.thinker_pb2 import Accepted
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.media import image_encoder
 
@@ -159,6 +160,9 @@ RESPONSE_SHAPES = {
         "choices": [_CHUNK_CHOICE],
         "usage?": ("#Usage", None),
         "loading?": _about("#Loading", "With `include_progress`, before the reply begins."),
+        "accepted?": _about(
+            _of_message(Accepted.DESCRIPTOR), "With `include_progress`, once the prompt is read."
+        ),
         **_CHAT,
     },
     "SpeechDelta": {"type": "speech.audio.delta", "audio": _about(_BASE64, "The next piece of one file.")},

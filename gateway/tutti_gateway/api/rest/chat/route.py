@@ -155,10 +155,15 @@ class _ChunkStream(_Answer):
     """The SDK joins every string and adds every number that it is sent, so each value is sent once."""
 
     async def loading(self, loading: Loading) -> None:
-        await self.begin()
+        await self._open()
         await self._send({"content": ""}, loading=loading_json(loading))
 
     async def begin(self) -> None:
+        await self._open()
+        if self._request.start.include_progress:
+            await self._send({"content": ""}, accepted=message_json(self.accepted))
+
+    async def _open(self) -> None:
         if self._exchange.streaming:
             return
         self._base64 = Base64Stream()
