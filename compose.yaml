@@ -100,9 +100,14 @@ services:
       TUTTI_SSL_CERTFILE:
       TUTTI_SSL_KEYFILE:
       TUTTI_VOICE_MAP:
+      # A call's answer names this address and port, so they are those on the host.
+      TUTTI_WEBRTC_ADDRESS: ${TUTTI_WEBRTC_ADDRESS:-${TUTTI_HOST:-127.0.0.1}}
+      TUTTI_WEBRTC_PORTS: ${TUTTI_WEBRTC_PORTS:-${TUTTI_PORT:-8000}}
+      TUTTI_WEBRTC_STUN_SERVER:
     ports:
       - ${TUTTI_HOST:-127.0.0.1}:${TUTTI_PORT:-8000}:8000
       - ${TUTTI_HOST:-127.0.0.1}:${TUTTI_GRPC_PORT:-50051}:50051
+      - ${TUTTI_HOST:-127.0.0.1}:${TUTTI_WEBRTC_PORTS:-${TUTTI_PORT:-8000}}:${TUTTI_WEBRTC_PORTS:-${TUTTI_PORT:-8000}}/udp
     healthcheck:
       <<: *health
       test: [CMD, python, -m, tutti_gateway.probe, "127.0.0.1:8000"]

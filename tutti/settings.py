@@ -135,6 +135,30 @@ def addresses(text: str) -> tuple[str, ...]:
     return listed(text)
 
 
+def port_range(text: str) -> str:
+    if not (re.fullmatch(r"[0-9]+(-[0-9]+)?", text) and port_numbers(text)):
+        raise ValueError("must be a port, or a range such as 50000-50009")
+    return text
+
+
+def port_numbers(text: str) -> range:
+    return range(port(text.partition("-")[0]), port(text.rpartition("-")[2]) + 1)
+
+
+def ip_addresses(text: str) -> tuple[str, ...]:
+    try:
+        return tuple(str(ipaddress.ip_address(item.strip("[]"))) for item in listed(text))
+    except ValueError:
+        raise ValueError("must be an IP address, or several with commas between") from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def origins(text: str) -> tuple[str, ...]:
     """Origins in the form that a browser sends. `text` has commas between them, or is JSON as for vLLM."""
     items = listed(re.sub(r"^\s*\[(.*)\]\s*$", r"\1", text.lower()).replace('"', ""))
@@ -377,6 +401,24 @@ class DoorSettings(ProcessSettings):
         kw_only=True,
     )
 
+    webrtc_ports: str | None = _setting(
+        None,
+        port_range,
+        "PORT[-PORT]",
+        "all WebRTC calls share one UDP port: the first of these that is free (default: the same as --port)",
+        kw_only=True,
+    )
+    webrtc_address: tuple[str, ...] = _setting(
+        (),
+        ip_addresses,
+        "IP[,IP]",
+        "where clients reach that port, such as a public address in front of a NAT (default: --host)",
+        kw_only=True,
+    )
+    webrtc_stun_server: tuple[str, ...] = _setting(
+        (), addresses, "HOST:PORT", "also ask this STUN server for that address", kw_only=True
+    )
+
     @property
     def url(self) -> str:
         """Where a client on this machine finds the gateway."""
@@ -390,10 +432,7 @@ class DoorSettings(ProcessSettings):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host.lower() == "localhost"
+        return is_loopback(self.host)
 
 
 @dataclass(frozen=True)

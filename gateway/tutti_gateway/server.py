@@ -9,20 +9,25 @@ import ssl
 from collections.abc import Generator
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from tutti import logs, rpc
 from tutti.errors import SetupError
-from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings
+from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings, is_loopback
 from tutti.shutdown import DRAINING
 from tutti_gateway.allocator import tune_allocator
 from tutti_gateway.api.grpc import SERVICE_NAME, GatewayService
-from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES, RealtimeMiddleware
+from tutti_gateway.api.realtime.transport.routes import RealtimeRoutes
+from tutti_gateway.api.realtime.transport.websocket import serve_realtime
 from tutti_gateway.api.rest.app import build_app
+from tutti_gateway.api.websockets import MAX_EVENT_BYTES, WebSocketRouter
 from tutti_gateway.gateway import SHUTTING_DOWN, Gateway
 from tutti_gateway.routing.models import Models
+from tutti_gateway.security.auth import REALTIME_PATH
 from tutti_gateway.security.connections import (
     IS_EXCESS,
     HttpConnection,
+    SessionLimit,
     WebSocketConnection,
     close_idle,
     drop_stalled,
@@ -58,6 +63,7 @@ async def _run(settings: GatewaySettings) -> None:
 async def serve(gateway: Gateway) -> None:
     """Runs until `gateway.shutdown` has begun, and its drain is over."""
     settings, stages = gateway.settings, gateway.stages
+    _check_webrtc_flags(settings)
     http_tls, grpc_tls = load_tls(settings)
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(rpc.listen(settings.host, settings.port))
@@ -67,8 +73,8 @@ async def serve(gateway: Gateway) -> None:
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_IN_KERNEL_BYTES)
         grpc_server = rpc.Server(settings.host, _grpc_port(settings), [SERVICE_NAME], "--grpc-port", grpc_tls)
         GatewayService(gateway).attach(grpc_server.grpc)
-        http_server = _HttpServer(gateway, listener, http_tls)
         await stack.enter_async_context(stages.watching())
+        http_server = _HttpServer(gateway, _build_apis(gateway, stack), listener, http_tls)
         await grpc_server.start()
         async with asyncio.TaskGroup() as group:
             reporter = group.create_task(_report_health(gateway.models, grpc_server))
@@ -86,11 +92,28 @@ async def serve(gateway: Gateway) -> None:
                 replica.fail_requests(SHUTTING_DOWN, DRAINING)
 
 
+def _build_apis(gateway: Gateway, stack: contextlib.AsyncExitStack) -> ASGIApp:
+    limit = SessionLimit()
+    realtime = RealtimeRoutes(gateway, limit)
+    stack.push_async_callback(realtime.aclose)
+    handlers = {REALTIME_PATH: serve_realtime}
+    return WebSocketRouter(build_app(gateway, realtime.routes()), gateway, limit, handlers)
+
+
 def _announce(settings: GatewaySettings, grpc_address: str) -> None:
     http_address = rpc.address(settings.host, settings.port)
     logger.info("listening on %s://%s, and for gRPC on %s", settings.scheme, http_address, grpc_address)
     if not settings.is_loopback and not settings.api_key:
         logger.warning("anyone who can reach %s may use this server. Set --api-key", http_address)
+
+
+def _check_webrtc_flags(settings: GatewaySettings) -> None:
+    servers = (server.rpartition(":")[0].strip("[]") for server in settings.webrtc_stun_server)
+    if settings.is_loopback and not all(map(is_loopback, (*settings.webrtc_address, *servers))):
+        raise SetupError(
+            f"On {settings.host}, calls can come only from this machine. To use --webrtc-address or "
+            "--webrtc-stun-server, set --host to an address that others can reach, and set --api-key."
+        )
 
 
 def _file_limit(settings: GatewaySettings) -> int:
@@ -117,11 +140,13 @@ async def _report_health(models: Models, server: rpc.Server) -> None:
 
 
 class _HttpServer(uvicorn.Server):
-    def __init__(self, gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self, gateway: Gateway, app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None
+    ) -> None:
         self._listener, self._tls, self._file_limit = listener, tls, _file_limit(gateway.settings)
         self._client_timeout = gateway.settings.client_timeout_seconds
         config = uvicorn.Config(
-            RealtimeMiddleware(build_app(gateway), gateway),
+            app,
             http=HttpConnection,
             ws=WebSocketConnection,
             ws_ping_timeout=self._client_timeout,

@@ -33,7 +33,7 @@ def test_its_commands_and_variables_give_a_spoken_answer():
 def test_only_the_gateway_and_grafana_are_published_and_on_loopback():
     ports = {name: service["ports"] for name, service in read_compose({}).items() if "ports" in service}
     assert ports == {
-        "gateway": ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"],
+        "gateway": ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051", "127.0.0.1:8000:8000/udp"],
         "grafana": ["127.0.0.1:3000:3000"],
     }
     assert read_compose({"TUTTI_HOST": "0.0.0.0"})["grafana"]["ports"] == ports["grafana"]

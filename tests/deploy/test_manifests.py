@@ -143,3 +143,16 @@ def test_an_overlay_of_ones_own_adds_monitoring_and_a_shared_volume(tmp_path):
         assert all(
             ("ConfigMap", v["configMap"]["name"]) in objects for v in pod["volumes"] if "configMap" in v
         )
+
+
+def test_with_the_webrtc_component_a_gateway_names_the_port_that_its_node_forwards(tmp_path):
+    home = os.path.relpath(KUBERNETES, tmp_path)
+    own = {"resources": [f"{home}/base"], "components": [f"{home}/webrtc"]}
+    (tmp_path / "kustomization.yaml").write_text(json.dumps(own))
+    _, container, variables = pod_of(kustomize(tmp_path), "gateway")
+    ports = {port["name"]: port for port in container["ports"]}
+    assert ports.keys() == {"http", "grpc", "media"}
+    assert (
+        ports["media"]["hostPort"] == ports["media"]["containerPort"] == int(variables["TUTTI_WEBRTC_PORTS"])
+    )
+    assert {"TUTTI_WEBRTC_ADDRESS", "TUTTI_THINKER"} < variables.keys()

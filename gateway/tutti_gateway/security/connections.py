@@ -6,17 +6,22 @@ One task checks all connections a few times in each timeout, so writing a token 
 import asyncio
 import contextlib
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from starlette.types import Receive, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from tutti.errors import OverloadedError
+from tutti.errors import OverloadedError, UnavailableError
 from tutti_gateway.api.encoding import error_response
 
 # The key in a request's state that marks a connection past the limit on open files.
 IS_EXCESS = "is_excess"
+# The key in a WebSocket's state for its `Authorization`, which is not among its headers.
+AUTHORIZATION = "authorization"
+# A browser cannot set a header on a WebSocket, so OpenAI's clients put the key among the subprotocols.
+_KEY_PROTOCOL = b"openai-insecure-api-key."
+MAX_SESSIONS = 1000
 # While files are short, a connection may be silent for this long.
 _CROWDED_SECONDS = 2
 MAX_HEAD_BYTES = 64 << 10
@@ -91,9 +96,41 @@ class HttpConnection(_Watched, HttpToolsProtocol):
         self._head_bytes = 0
         super().on_body(body)
 
+    def handle_websocket_upgrade(self) -> None:
+        """Takes the key out of the handshake, whose parser refuses a line as long as a client secret's."""
+        authorization, kept = dict(self.headers).get(b"authorization", b""), []
+        for name, value in self.headers:
+            for item in map(bytes.strip, value.split(b",")) if name == b"sec-websocket-protocol" else [value]:
+                if name == b"sec-websocket-protocol" and item.startswith(_KEY_PROTOCOL):
+                    authorization = b"Bearer " + item.removeprefix(_KEY_PROTOCOL)
+                elif item and name != b"authorization":
+                    kept.append((name, item))
+        self.scope["headers"], self.app_state = kept, {**self.app_state, AUTHORIZATION: authorization}
+        super().handle_websocket_upgrade()
+
 
 class WebSocketConnection(_Watched, WebSocketsSansIOProtocol):
     pass
+
+
+class SessionLimit:
+    """Counts the WebSockets and the WebRTC calls."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        if self._count >= MAX_SESSIONS:
+            raise UnavailableError(
+                f"This gateway has its limit of {MAX_SESSIONS} sessions. Try later, or add a gateway.",
+                code="too_many_sessions",
+            )
+        self._count += 1
+        try:
+            yield
+        finally:
+            self._count -= 1
 
 
 def close_idle(connections: Collection[object]) -> None:

@@ -11,10 +11,10 @@ from tests.gateway.api.realtime.test_session import socket
 from tests.gateway.scripted import QUESTION, Stage, gateway
 from tests.gateway.security.test_connections import post, sending
 from tutti.errors import TooLargeError
-from tutti_gateway.api.realtime.websocket import MAX_EVENT_BYTES
 from tutti_gateway.api.rest import exchange
 from tutti_gateway.api.schemas.base import MAX_LIST_ITEMS
 from tutti_gateway.api.schemas.parsing import MAX_DEPTH, parse_json
+from tutti_gateway.api.websockets import MAX_EVENT_BYTES
 
 
 def nested(depth):

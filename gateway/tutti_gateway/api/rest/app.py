@@ -1,7 +1,7 @@
 """The REST routes, and the middleware that every request passes through."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 
 from fastapi import FastAPI, Request, Response
@@ -26,7 +26,7 @@ from tutti_gateway.api.rest.transcripts import Transcripts
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.playground.routes import PAGE_PATHS, fixed_route, page_routes
-from tutti_gateway.security.auth import check_key
+from tutti_gateway.security.auth import CLIENT_SECRET, REALTIME_PATH, check_key
 from tutti_gateway.security.connections import IS_EXCESS, refuse_if_excess
 from tutti_gateway.security.origins import check_origin, with_cors
 
@@ -48,7 +48,7 @@ _HANDLERS: dict[str, Callable[[Gateway, Exchange], Awaitable[None]]] = {
 }
 
 
-def build_app(gateway: Gateway) -> ASGIApp:
+def build_app(gateway: Gateway, realtime: Sequence[Route] = ()) -> ASGIApp:
     app = FastAPI(title="Tutti", version=__version__, openapi_url=None)
     answer = functools.partial(_answer, gateway, Transcripts())
     for path, route in _ROUTES.items():
@@ -57,6 +57,7 @@ def build_app(gateway: Gateway) -> ASGIApp:
             app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     document = to_json(openapi_document(needs_key=bool(gateway.settings.api_key))).encode()
     app.router.routes += [fixed_route("/openapi.json", document, "application/json"), *page_routes()]
+    app.router.routes += realtime
     add_status_routes(app, gateway)
     add_listing_routes(app, gateway)
     app.add_exception_handler(TuttiError, _on_error)
@@ -101,7 +102,8 @@ class _Middleware:
                 check_origin(gateway.settings, headers)
                 if not is_open:
                     await refuse_if_excess(scope, receive)
-                    check_key(gateway.settings.api_key, headers.get("authorization", "").encode("latin-1"))
+                    key = headers.get("authorization", "").encode("latin-1")
+                    scope["state"][CLIENT_SECRET] = check_key(gateway.settings.api_key, key, scope["path"])
                 await self._app(scope, receive, send_with_id)
         except TuttiError as error:
             await error_response(error)(scope, receive, send_with_id)
@@ -109,6 +111,8 @@ class _Middleware:
 
 def _route_of(path: str) -> str:
     """The route's label in metrics and logs. The path cannot be used, since the client chooses it."""
+    if path.startswith(REALTIME_PATH):
+        return "realtime"
     route = "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
     return "transcription" if route == "translation" else route
 

@@ -21,7 +21,7 @@ _DESCRIPTION = (
     "OpenAI's REST API, with vLLM-Omni's extensions. A field that is null counts as absent, and one that "
     "cannot be honoured is refused by name. With `--api-key`, send `Authorization: Bearer KEY`. "
     "Input is checked before the 200. After it, a failure ends a stream of events with an `Error`, and "
-    "breaks the connection of a stream of raw audio. The WebSocket at `/v1/realtime` is not described here."
+    "breaks the connection of a stream of raw audio. WebSockets and `/v1/realtime` are not described here."
 )
 _ERRORS = {
     400: "Bad input, or something that the served model cannot do.",

@@ -26,10 +26,11 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, HearResponse, TextDelta, ThinkResponse
-from tutti_gateway.api.realtime import conversation, websocket
+from tutti_gateway.api.realtime import conversation
 from tutti_gateway.api.realtime.audio import input_buffer
 from tutti_gateway.api.realtime.audio.formats import Decoder, Encoder
 from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
+from tutti_gateway.security import connections
 
 QUESTION = "What is the capital of France?"
 STORY = "one two three four five six seven eight nine ten"
@@ -519,7 +520,7 @@ async def test_a_deleted_turn_is_transcribed_no_further_unless_a_reply_waits_for
 async def test_limits(monkeypatch):
     monkeypatch.setattr(input_buffer, "MAX_TURN_MS", 1000)
     monkeypatch.setattr(conversation, "MAX_ITEMS", 1)
-    monkeypatch.setattr(websocket, "MAX_SESSIONS", 1)
+    monkeypatch.setattr(connections, "MAX_SESSIONS", 1)
     async with session() as client:
         assert await refusal(client.apis) == (503, "too_many_sessions")
         await client.update(audio={"input": {"turn_detection": {"create_response": False}}})

@@ -1,0 +1,1 @@
+"""How a Realtime session reaches its client: a WebSocket, or a WebRTC call."""
