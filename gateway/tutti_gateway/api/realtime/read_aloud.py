@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from tutti.v1.gateway_pb2 import ChatResponse, SpeakRequest
 from tutti.v1.stage_pb2 import Notice
 from tutti.v1.thinker_pb2 import TextDelta
+from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
 from tutti_gateway.api.realtime.items import Item
 from tutti_gateway.api.realtime.options import Options
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
@@ -32,6 +33,8 @@ _NOTICE = Notice(
     message="The instructions ask for a verbatim reading, so the text was spoken as it is. "
     "Any other instruction has no effect.",
 )
+# The last piece of a client's text may be only a line break or an emoji. The SDK fails if it gets no audio.
+_SILENCE = bytes(50 * BYTES_PER_MS)
 
 
 def text_to_read(options: Options, items: Sequence[Item]) -> str:
@@ -50,14 +53,21 @@ def text_to_read(options: Options, items: Sequence[Item]) -> str:
 
 async def speak(text: str, options: Options, tasks: SessionTasks, output: ByteQueue[ChatResponse]) -> None:
     """Gives `output` the events of a reply that says `text`."""
-    request = SpeakRequest(model=tasks.model.name, text=text, speech=options.speech_options())
-    if options.seed is not None:
-        request.speech.talker_sampling.seed = options.seed
-    opening = [ChatResponse(notice=_NOTICE), ChatResponse(delta=TextDelta(text=text))]
-    with tasks.request("speech") as call:
-        async with tasks.gateway.speak(request, call) as events:
-            async for event in events:
-                fields = {field.name: value for field, value in event.ListFields()}
-                for each in (*opening, ChatResponse(**fields)):
-                    await output.put(each, each.ByteSize())
-                opening = []
+
+    async def put(event: ChatResponse) -> None:
+        await output.put(event, event.ByteSize())
+
+    await put(ChatResponse(notice=_NOTICE))
+    await put(ChatResponse(delta=TextDelta(text=text)))
+    has_audio = False
+    if text.strip():
+        request = SpeakRequest(model=tasks.model.name, text=text, speech=options.speech_options())
+        if options.seed is not None:
+            request.speech.talker_sampling.seed = options.seed
+        with tasks.request("speech") as call:
+            async with tasks.gateway.speak(request, call) as events:
+                async for event in events:
+                    has_audio |= bool(event.audio)
+                    await put(ChatResponse(**{field.name: value for field, value in event.ListFields()}))
+    if not has_audio:
+        await put(ChatResponse(audio=_SILENCE))

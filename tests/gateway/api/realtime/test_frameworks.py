@@ -98,6 +98,9 @@ async def test_a_verbatim_reading_goes_to_the_talker():
         response = await client.respond(instructions=VERBATIM, input=[item])
         body = {"input": text, "voice": "bob", "response_format": "pcm"}
         assert sound_of(client.seen) == (await client.apis.http.post("/v1/audio/speech", json=body)).content
+        blank = {"role": "user", "content": [{"type": "input_text", "text": "\n"}]}
+        await client.send("response.create", response={"instructions": VERBATIM, "input": [blank]})
+        assert set(sound_of(await client.until("response.done"))) == {0}
     assert (response.status, response.output[0].content[0].transcript) == ("completed", text)
     assert [warning["code"] for warning in response.warnings] == ["read_aloud"]
     assert (client.thinker.starts, client.talker.starts[0].voice) == ([], "bob")
