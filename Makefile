@@ -16,7 +16,7 @@ DEV_INSTALLED := $(VENV)/installed-dev
 PROTOS := $(wildcard protos/tutti/v1/*.proto)
 STUBS ?= .
 
-.PHONY: run install install-dev test test-unit test-slow test-vllm test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
+.PHONY: run install install-dev test test-unit test-slow test-vllm test-clients test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
 
 run: $(INSTALLED)
 	$(BIN)/tutti serve $(ARGS)
@@ -60,6 +60,17 @@ test-vllm: .venv-vllm/installed
 	$(VLLM_PIP) '$(TORCH)+cpu' 2>/dev/null || $(VLLM_PIP) '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu
 	$(VLLM_PIP) --no-deps -r tests/vllm/requirements.txt
 	$(VLLM_PIP) --no-warn-conflicts '$(TORCH)' -e .
+	@touch $@
+
+# The frameworks' dependencies conflict with Tutti's and with each other's.
+CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))
+test-clients: $(DEV_INSTALLED) $(CLIENTS:%=.venv-clients/%/installed)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.clients --environments .venv-clients --only $(CLIENTS) $(ARGS)
+
+.venv-clients/%/installed: tests/clients/requirements/%.txt | $(DEV_INSTALLED)
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(if $(USE_UV),$(PIP) -q uv && $(BIN)/uv pip install --python $(@D)/bin/python,\
+		$(BIN)/python -m pip --python $(@D)/bin/python install --disable-pip-version-check --no-compile) -r $<
 	@touch $@
 
 check-gpu:
