@@ -6,7 +6,7 @@ The word lists are English; other languages are cut by punctuation and length al
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import regex
 
@@ -15,6 +15,7 @@ from tutti_talker.text.english import BRITISH_ENGLISH, ENGLISH
 from tutti_talker.text.english.abbreviations import SENTENCE_OPENERS
 from tutti_talker.text.markup import CheckMarkReader, InchMarkReader, MarkupFilter
 from tutti_talker.text.normalizer import JOIN, Normalizer
+from tutti_talker.text.sources import Sources
 from tutti_talker.text.unicode_filter import UnicodeFilter
 from tutti_talker.text.word_normalizer import BREAK, DASH, WordNormalizer
 
@@ -68,6 +69,8 @@ _SPOKEN_SYMBOL = re.compile(r"[&%+=/@°±×÷−≈≠≤≥√∞§$€£¥₹�
 class Phrase:
     text: str
     ends_sentence: bool
+    # For each spoken word, where the written word ends in the reply's text.
+    sources: tuple[int, ...] = field(default=(), compare=False)
 
 
 def warm_up(language: str) -> None:
@@ -88,6 +91,9 @@ class Phraser:
         self._words = WordNormalizer(rules.spellings if rules else ())
         self._normalizer = Normalizer(rules) if rules else None
         self._segmenter = _Segmenter()
+        self._sources = Sources()
+        # Set it before each `push` to where that text ends in the reply, to get `Phrase.sources`.
+        self.text_end = 0
 
     @property
     def left_out(self) -> list[str]:
@@ -106,9 +112,16 @@ class Phraser:
         return self._words.push(self._unicode.push(text))
 
     def _cut(self, words: list[str]) -> list[Phrase]:
-        if self._normalizer:
-            words = [said for word in words for said in self._normalizer.read(word)]
-        return self._segmenter.push(words)
+        phrases = self._segmenter.push([said for word in words for said in self._read(word)])
+        if not self.text_end:
+            return phrases
+        return [replace(x, sources=self._sources.take(x.text, self.text_end)) for x in phrases]
+
+    def _read(self, word: str) -> list[str]:
+        said = self._normalizer.read(word) if self._normalizer else [word]
+        if self.text_end:
+            self._sources.add(word, self.text_end, said)
+        return said
 
 
 class _Segmenter:

@@ -91,6 +91,8 @@ class VoiceChooser:
         # The script that this sentence was last given a voice for, and the text that awaits a decision.
         self._script: str | None = None
         self._held = self._last_two = ""
+        # How many characters the runs will have in all, for the text so far.
+        self.length = 0
 
     def push(self, text: str) -> list[_Run]:
         return self._read_all(self._markup.push(text))
@@ -99,6 +101,7 @@ class VoiceChooser:
         return self._read_all(f"{self._markup.finish()}\n")
 
     def _read_all(self, text: str) -> list[_Run]:
+        self.length += len(text)
         runs = itertools.groupby((run for char in text for run in self._read(char)), itemgetter(0))
         return [(voice, "".join(map(itemgetter(1), parts))) for voice, parts in runs]
 

@@ -1,5 +1,7 @@
 """A talker that reads text and is not autoregressive: it computes all frames of a phrase at once."""
 
+import asyncio
+import functools
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from tutti_talker.family import TalkerFamily
 from tutti_talker.text.phrases import Phrase, warm_up
 from tutti_talker.tts.languages import Voices
 from tutti_talker.tts.reader import read_phrases
+from tutti_talker.tts.word_times import Timing, WordTimer
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class Segment:
     frames: int
     # Gives its tensors, of shape [frames, width]. A resumed reply does not call it for frames already sent.
     compute: Callable[[], Mapping[str, Array]]
+    timing: Timing | None = None
+
+
+@dataclass(frozen=True)
+class _Result:
+    # Where the phrase ends, in frames of the reply.
+    end: int
+    # Its rows from the resume position to `max_tokens`, with their counts.
+    frames: list[tuple[int, Frame]]
+    timings: list[Timing]
 
 
 class PhraseTalker(TalkerFamily):
@@ -59,6 +72,10 @@ class PhraseTalker(TalkerFamily):
     @abstractmethod
     def frame_rate(self, voice: str) -> float: ...
 
+    def phonemize(self, voice: str, text: str) -> str:
+        """To find words among the phonemes. A family whose segments have a `timing` implements it."""
+        raise NotImplementedError
+
     async def load_voice(self, voice: str) -> None:
         """Called before each phrase, for a family that loads a voice on first use."""
 
@@ -74,7 +91,7 @@ class PhraseTalker(TalkerFamily):
         yield TalkResponse(accepted=TalkAccepted())
         for notice in notices:
             yield TalkResponse(notice=notice)
-        clock, limit = Clock(), _limit(start)
+        clock, limit, timer = Clock(), _limit(start), WordTimer()
         index = position = 0
         async for item in read_phrases(rows, self._voices, start):
             if isinstance(item, Notice):
@@ -82,22 +99,24 @@ class PhraseTalker(TalkerFamily):
                 continue
             voice, phrase = item
             await self.load_voice(voice)
-            position, frames = await self._worker.run(Job(start, voice, phrase, index, position), clock)
-            for count, frame in frames:
+            result = await self._worker.run(Job(start, voice, phrase, index, position), clock)
+            for count, frame in result.frames:
                 clock.mark_output(count / self.frame_rate(voice))
                 yield TalkResponse(frame=frame)
-            index += 1
+            if start.include_words and result.timings:
+                phonemize = functools.partial(self.phonemize, voice)
+                yield TalkResponse(words=await asyncio.to_thread(timer.add, phrase, result.timings, phonemize))
+            index, position = index + 1, result.end
             if position > limit:
                 break
         reason = FINISH_REASON_LENGTH if position > limit else FINISH_REASON_STOP
         yield TalkResponse(done=clock.done(min(position, limit), reason))
 
-    def _run_each(self, jobs: list[Job]) -> list[tuple[int, list[tuple[int, Frame]]]]:
+    def _run_each(self, jobs: list[Job]) -> list[_Result]:
         return [self._run(job) for job in jobs]
 
-    def _run(self, job: Job) -> tuple[int, list[tuple[int, Frame]]]:
-        """Where the phrase ends, and its rows from the resume position to `max_tokens`, with their counts."""
-        position, frames = job.position, []
+    def _run(self, job: Job) -> _Result:
+        position, frames, timings = job.position, [], []
         voice = "" if job.voice == job.start.voice else job.voice
         for segment in self.synthesize(job):
             first = max(position, job.start.resume.position)
@@ -109,7 +128,8 @@ class PhraseTalker(TalkerFamily):
                     (end - first, Frame(position=first, tensors=rows, ends_segment=True, voice=voice))
                 )
             position += segment.frames
-        return position, frames
+            timings += [segment.timing] if segment.timing else []
+        return _Result(position, frames, timings)
 
 
 def _limit(start: TalkStart) -> int:

@@ -1,7 +1,9 @@
 """A TTS talker's input as phrases with their voices, and a notice for any text that will not be heard."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 
 from tutti.v1.stage_pb2 import Notice
 from tutti.v1.talker_pb2 import TalkStart
@@ -12,10 +14,6 @@ from tutti_talker.tts.languages import VoiceChooser, Voices
 # Text is segmented on the event loop, so a long message is read in slices, to let other requests run.
 _SLICE_CHARACTERS = 1024
 _BREAK = "\n\n"
-_NOTHING_TO_SAY = Notice(
-    code="nothing_to_say",
-    message="There is no speech, because the text has only emoji, punctuation or markup. Use words.",
-)
 
 # A voice, and what it says.
 Spoken = tuple[str, Phrase]
@@ -25,10 +23,8 @@ async def read_phrases(
     messages: AsyncIterator[Rows], voices: Voices, start: TalkStart
 ) -> AsyncIterator[Spoken | Notice]:
     reader = _Reader(voices, start)
-    reported, has_text, has_speech = set[str](), False, False
-    async for text, phrases in _segment(messages, reader):
-        has_text |= bool(text.strip())
-        has_speech |= bool(phrases)
+    reported = set[str]()
+    async for phrases in _segment(messages, reader):
         # A message's notices come before its speech, since HTTP headers are sent with the first audio.
         for script in reader.left_out():
             if script not in reported:
@@ -36,9 +32,6 @@ async def read_phrases(
                 yield _unspeakable(script, start.voice, voices.for_script(script, start.voice))
         for phrase in phrases:
             yield phrase
-    # A reply without text, such as a tool call, is meant to be silent.
-    if has_text and not has_speech and not reported:
-        yield _NOTHING_TO_SAY
 
 
 class _Reader:
@@ -50,16 +43,44 @@ class _Reader:
         self._chooser = VoiceChooser(voices, start.voice) if chooses else None
         self._phrasers: dict[str, Phraser] = {}
         self._is_mid_sentence = False
+        self._traces_words = start.include_words
+        # The characters read so far, and those up to the last visible one.
+        self._length = self._text_end = 0
+        # `_text_end` at each character that the chooser still holds.
+        self._held_ends: deque[int] = deque()
 
     def left_out(self) -> list[str]:
         return [script for phraser in self._phrasers.values() for script in phraser.left_out]
 
     def push(self, text: str) -> list[Spoken]:
-        return list(self._read(self._chooser.push(text) if self._chooser else [(self._voice, text)]))
+        if not self._traces_words:
+            return self._push(text)
+        spoken: list[Spoken] = []
+        for char in text:
+            self._length += 1
+            if not char.isspace():
+                self._text_end = self._length
+            spoken += self._push(char)
+        return spoken
+
+    def end_segment(self) -> list[Spoken]:
+        return self._push(_BREAK)
 
     def finish(self) -> list[Spoken]:
-        last = list(self._read(self._chooser.finish() if self._chooser else []))
+        last = self._push(None) if self._chooser else []
         return last + [(self._voice, phrase) for phrase in self._phraser().finish()]
+
+    def _push(self, text: str | None) -> list[Spoken]:
+        """None is the end of the text."""
+        if self._chooser:
+            before = self._chooser.length
+            runs = self._chooser.finish() if text is None else self._chooser.push(text)
+            added = self._chooser.length - before
+        else:
+            runs, added = [(self._voice, text or "")], len(text or "")
+        if self._traces_words:
+            self._held_ends.extend([self._text_end] * added)
+        return list(self._read(runs))
 
     def _read(self, runs: list[tuple[str, str]]) -> Iterator[Spoken]:
         for voice, text in runs:
@@ -68,13 +89,22 @@ class _Reader:
                 self._voice = voice
             if visible := text.rstrip(" \t"):
                 self._is_mid_sentence = visible[-1] not in "\n.!?。！？"
-            yield from ((voice, phrase) for phrase in self._phraser().push(text))
+            yield from ((voice, phrase) for phrase in self._phrases(text))
+
+    def _phrases(self, text: str) -> Iterator[Phrase]:
+        phraser = self._phraser()
+        if not self._traces_words:
+            yield from phraser.push(text)
+            return
+        for char in text:
+            phraser.text_end = self._held_ends.popleft()
+            yield from phraser.push(char)
 
     def _end_run(self) -> list[Phrase]:
         phrases = self._phraser().push(_BREAK)
         if phrases and self._is_mid_sentence:
             # The next voice continues the sentence, so this one must not fall as at a full stop.
-            phrases[-1] = Phrase(f"{phrases[-1].text.rstrip('.:')},", ends_sentence=False)
+            phrases[-1] = replace(phrases[-1], text=f"{phrases[-1].text.rstrip('.:')},", ends_sentence=False)
         return phrases
 
     def _phraser(self) -> Phraser:
@@ -83,16 +113,15 @@ class _Reader:
         return self._phrasers[self._voice]
 
 
-async def _segment(messages: AsyncIterator[Rows], reader: _Reader) -> AsyncIterator[tuple[str, list[Spoken]]]:
+async def _segment(messages: AsyncIterator[Rows], reader: _Reader) -> AsyncIterator[list[Spoken]]:
     async for message in messages:
-        text = message.text + _BREAK if message.ends_segment else message.text
         phrases: list[Spoken] = []
-        for first in range(0, len(text), _SLICE_CHARACTERS):
+        for first in range(0, len(message.text), _SLICE_CHARACTERS):
             if first:
                 await asyncio.sleep(0)
-            phrases += reader.push(text[first : first + _SLICE_CHARACTERS])
-        yield text, phrases
-    yield "", reader.finish()
+            phrases += reader.push(message.text[first : first + _SLICE_CHARACTERS])
+        yield phrases + reader.end_segment() if message.ends_segment else phrases
+    yield reader.finish()
 
 
 def _unspeakable(script: str, voice: str, other: str | None) -> Notice:

@@ -19,6 +19,7 @@ from tutti_runtime.families.kokoro import graph
 from tutti_talker.families.kokoro import phonemes
 from tutti_talker.families.kokoro.voices import find_voices
 from tutti_talker.tts.phrase_talker import Job, PhraseTalker, Segment
+from tutti_talker.tts.word_times import Timing
 
 _INPUTS = {
     "input_ids": onnx.TensorProto.INT64,
@@ -27,6 +28,8 @@ _INPUTS = {
 }
 _OUTPUTS = [graph.PHONEMES_VALUE, graph.PITCH_VALUE, graph.ENERGY_VALUE]
 _BOUNDARY_ID = 0
+# Enough of a frame's features to tell one phoneme from the next.
+_TELLING_FEATURES = 16
 # Durations are rounded to whole frames of 25 ms, so far from 1 the speech is not at the speed asked for.
 _SPEEDS = SpeedRange(slowest=0.8, fastest=1.25)
 # The vocoder decodes a segment at once, so a long one must follow enough speech to hide that wait.
@@ -95,14 +98,14 @@ class KokoroTalker(PhraseTalker):
         parts = [
             (voice, part)
             for voice, text in self._by_voice(job)
-            for part in phonemes.split(self._phonemes(voice, text), budget)
+            for part in phonemes.split(self.phonemize(voice, text), budget)
             if any(map(str.isalpha, part))
         ]
         for number, (voice, part) in enumerate(parts, 1):
             frames = self.encode([self._vocabulary[phoneme] for phoneme in part], voice, job.start.speed or 1)
             ends_sentence = job.phrase.ends_sentence and number == len(parts)
             frames[graph.PLAYED] = _played(frames[graph.ENERGY], ends_sentence)
-            yield Segment(len(frames[graph.PITCH]), frames.copy)
+            yield Segment(len(frames[graph.PITCH]), frames.copy, _timing(part, frames, self.frame_rate(voice)))
 
     def _by_voice(self, job: Job) -> list[tuple[str, str]]:
         """The Mandarin voices garble English words, so an English voice says even a single one."""
@@ -112,7 +115,7 @@ class KokoroTalker(PhraseTalker):
         voices = itertools.cycle((job.voice, self._voices.for_language("en", job.start.voice)))
         return list(zip(voices, _ENGLISH_WORDS.split(job.phrase.text), strict=False))
 
-    def _phonemes(self, voice: str, text: str) -> str:
+    def phonemize(self, voice: str, text: str) -> str:
         said = phonemes.phonemize(self._listed[voice].espeak_voice, text)
         return "".join(filter(self._vocabulary.__contains__, said))
 
@@ -131,6 +134,14 @@ class KokoroTalker(PhraseTalker):
             graph.ENERGY: energy.reshape(-1, 2),
             graph.STYLE: style[:, : graph.STYLE_WIDTH].repeat(features.shape[2], axis=0),
         }
+
+
+def _timing(part: str, frames: dict[str, Array], frame_rate: float) -> Timing:
+    """A phoneme's features are repeated for each of its frames, so they change where the next begins."""
+    features = frames[graph.PHONEMES][:, :_TELLING_FEATURES]
+    starts = np.flatnonzero((features[1:] != features[:-1]).any(axis=1))
+    played = frames[graph.PLAYED].cumsum() / frame_rate
+    return Timing(part, played[starts], float(played[-1]))
 
 
 def _played(energy: Array, ends_sentence: bool) -> Array:

@@ -1,5 +1,6 @@
 """A phrase as a Piper voice's phoneme ids."""
 
+import itertools
 from collections.abc import Iterator
 
 from tutti_runtime.families.piper.voice import Voice
@@ -26,13 +27,23 @@ def phonemize(voice: Voice, phrase: str) -> list[str]:
 
 def phoneme_ids(voice: Voice, phrase: str) -> list[list[int]]:
     """The encoder's inputs: usually one list; none for a silent phrase, and several for a very long one."""
+    return [ids_of(voice, piece) for piece in phoneme_pieces(voice, phrase)]
+
+
+def phoneme_pieces(voice: Voice, phrase: str) -> list[list[str]]:
+    known = [phoneme for phoneme in phonemize(voice, phrase) if phoneme in voice.phoneme_ids]
+    return [piece for piece in _pieces(known) if any(map(str.isalpha, piece))]
+
+
+def ids_of(voice: Voice, piece: list[str]) -> list[int]:
     table = voice.phoneme_ids
-    known = [phoneme for phoneme in phonemize(voice, phrase) if phoneme in table]
-    return [
-        [number for mark in (_START, *piece) for number in (*table[mark], *table[_BLANK])] + [*table[_END]]
-        for piece in _pieces(known)
-        if any(map(str.isalpha, piece))
-    ]
+    return [number for mark in (_START, *piece) for number in (*table[mark], *table[_BLANK])] + [*table[_END]]
+
+
+def id_edges(voice: Voice, piece: list[str]) -> list[int]:
+    """How many of the piece's ids come before each phoneme, and before the end mark."""
+    table = voice.phoneme_ids
+    return list(itertools.accumulate(len(table[mark]) + len(table[_BLANK]) for mark in (_START, *piece)))
 
 
 def _pieces(phonemes: list[str]) -> Iterator[list[str]]:

@@ -11,9 +11,10 @@ from tutti.v1.stage_pb2 import StageInfo
 from tutti_runtime.backends import Backend
 from tutti_runtime.families.piper.voice import LATENT, Voice, latent_spec, served_voices
 from tutti_talker.families.piper.encoder import Encoded, Noise, PiperEncoder
-from tutti_talker.families.piper.phonemes import check, phoneme_ids
+from tutti_talker.families.piper.phonemes import check, id_edges, ids_of, phoneme_pieces, phonemize
 from tutti_talker.families.piper.prosody import at_speed, draw_noise, with_pause
 from tutti_talker.tts.phrase_talker import Job, PhraseTalker, Segment
+from tutti_talker.tts.word_times import Timing
 
 _SENTENCE_PAUSE_SECONDS = 0.3
 
@@ -42,19 +43,23 @@ class PiperTalker(PhraseTalker):
         own = self._encoders[voice].voice
         return own.sample_rate / own.samples_per_row
 
+    def phonemize(self, voice: str, text: str) -> str:
+        return "".join(phonemize(self._encoders[voice].voice, text))
+
     def synthesize(self, job: Job) -> Iterator[Segment]:
         encoder = self._encoders[job.voice]
-        pieces = phoneme_ids(encoder.voice, job.phrase.text)
-        for number, ids in enumerate(pieces):
+        pieces = phoneme_pieces(encoder.voice, job.phrase.text)
+        for number, piece in enumerate(pieces):
             noise = _noise(job, number)
-            encoded = encoder.encode(ids, encoder.voice.speakers[job.voice], noise)
+            encoded = encoder.encode(ids_of(encoder.voice, piece), encoder.voice.speakers[job.voice], noise)
             durations = encoded.durations
             if job.phrase.ends_sentence and number == len(pieces) - 1:
                 durations = with_pause(durations, round(_SENTENCE_PAUSE_SECONDS * self.frame_rate(job.voice)))
             durations = at_speed(durations, job.start.speed or 1)
-            yield Segment(
-                int(durations.sum()), functools.partial(_latent, encoder, encoded, durations, noise)
-            )
+            ends = durations.cumsum() / self.frame_rate(job.voice)
+            timing = Timing(piece, ends[[edge - 1 for edge in id_edges(encoder.voice, piece)]], ends[-1])
+            latent = functools.partial(_latent, encoder, encoded, durations, noise)
+            yield Segment(int(durations.sum()), latent, timing)
 
 
 def _language(voice: Voice) -> str:
