@@ -32,7 +32,6 @@ from tutti.v1.stage_pb2 import (
     MODALITY_CODES,
     MODALITY_TEXT,
     Modality,
-    Notice,
     Sampling,
 )
 from tutti.v1.talker_pb2 import TalkResume
@@ -58,11 +57,6 @@ T = TypeVar("T")
 Operation = contextlib.AbstractAsyncContextManager[AsyncGenerator[T, None]]
 
 SHUTTING_DOWN = "The gateway is shutting down. Send the request again."
-
-_NOTHING_TO_SAY = Notice(
-    code="nothing_to_say",
-    message="The text has only emoji or punctuation, so any sound is not a reading of it. Use words.",
-)
 
 
 class Gateway:
@@ -154,6 +148,7 @@ class Gateway:
                 self.voice_map(model),
                 resume,
                 sends_codes=MODALITY_CODES in outputs,
+                include_words=start.include_words,
             )
             # The streams are open by now, so a stage that drains waits for this fetch too.
             await self._fetcher.fill(pieces.media_of(start.prompt), call.uploads.add)
@@ -178,8 +173,6 @@ class Gateway:
             _open_streams(relay, chain, think, request.speech, self.voice_map(model))
             if talker.takes:
                 relay.think(think)
-                if not any(map(str.isalnum, request.text)):  # A TTS talker reports this itself.
-                    yield SpeakResponse(notice=_NOTHING_TO_SAY)
             else:
                 await relay.say(request.text)
             async for event in relay.events():
@@ -229,6 +222,7 @@ def _open_streams(
     voice_map: Sequence[str],
     resume: TalkResume | None = None,
     sends_codes: bool = False,
+    include_words: bool = False,
 ) -> None:
     """Opens a stream to each stage of the chain, and tells `think` which frames are needed."""
     stages, seed = {replica.role: replica for replica in chain}, relay.summary.seed
@@ -237,6 +231,7 @@ def _open_streams(
         think.frames.CopyFrom(FrameRequest(tensors=tensors, lead_token_ids=talker.info.lead_token_ids))
         seeded = _seeded(speech.talker_sampling, seed, "talker")
         talk = voices.talk_start(speech, talker.info, voice_map, seeded, resume)
+        talk.include_words = include_words
         stretch = voices.take_speed(talk, talker.info) if "code2wav" in stages else 1
         relay.open_talker(talker, talk, sends_codes)
         if code2wav := stages.get("code2wav"):

@@ -86,6 +86,24 @@ async def test_the_two_stages_give_the_whole_graphs_samples(talker, code2wav):
     assert chained > 20 and same_pitch > 70
 
 
+async def test_words_are_timed_where_the_voice_is_loud(talker):
+    text = "Stop, now. Then pay $25."
+    requests = [TalkRequest(start=TalkStart(include_words=True)), TalkRequest(frame=Frame(text=text))]
+    async with channel_to(talker) as channel:
+        responses = [x async for x in TalkerServiceStub(channel).Talk(iter(requests))]
+    frames = [x.frame.tensors for x in responses if x.HasField("frame")]
+    energy, played = (
+        np.concatenate([tensors.decode(x[name]) for x in frames]) for name in (graph.ENERGY, graph.PLAYED)
+    )
+    loud = energy[played[:, 0] > 0].max(axis=1) > 0
+    words = [word for x in responses for word in x.words.words]
+    assert [word.text_end for word in words] == [5, 10, 15, 19, 24]
+    within = np.zeros_like(loud)
+    for word in words:
+        within[round(word.start_seconds * 40) : round(word.end_seconds * 40)] = True
+    assert (loud == within).mean() > 0.8
+
+
 async def test_either_stage_resumes_with_the_same_bytes(talker, code2wav):
     frames = await talk(talker, "Hi. 好。", voice_follows_language=True)
     assert [frame.voice for frame in frames] == ["", "zf_xiaoxiao"]

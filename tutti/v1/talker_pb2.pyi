@@ -143,7 +143,7 @@ Global___TalkAccepted: _TypeAlias = TalkAccepted  # noqa: Y015
 
 @_typing.final
 class WordTime(_message.Message):
-    """Where one written word lies in the sound. Words that are read together, as in "$5 million", count as
+    """Where one written word lies in the sound. Words that are read together, as some dates are, count as
     one. In a script without spaces, each character is a word.
     """
 

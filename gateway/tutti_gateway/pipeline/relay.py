@@ -13,13 +13,14 @@ from tutti.errors import UnavailableError
 from tutti.v1.code2wav_pb2 import VocodeRequest, VocodeStart
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, StageDone
-from tutti.v1.talker_pb2 import TalkRequest, TalkStart
+from tutti.v1.talker_pb2 import TalkRequest, TalkStart, WordTimes
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, ThinkRequest, ThinkStart
 from tutti_gateway.media.audio_encoder import StreamEncoder
 from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
+from tutti_gateway.pipeline.empty_speech import EmptySpeech
 from tutti_gateway.pipeline.playback import Playback
 from tutti_gateway.pipeline.resume import ResumeState
 from tutti_gateway.pipeline.stage_call import StageCall
@@ -48,7 +49,8 @@ class Relay:
         self._playback = Playback()
         self._state = ResumeState()
         self._sends_codes = False
-        self._codes_sent = 0
+        self._codes_sent = self._text_timed = 0
+        self._empty_speech = EmptySpeech(talker_reads_text=True)
         self._audio_format, self._stretch = "pcm", 1.0
         # Set once every stage has accepted the request.
         self._relay_tasks: asyncio.TaskGroup | None = None
@@ -61,11 +63,12 @@ class Relay:
         self._calls[replica.role], self._hops["gateway", replica.role] = stage, stage.hop
 
     def think(self, start: ThinkStart) -> None:
+        self._empty_speech.add_text(start.say)
         self._state.set_prompt(start, self._call.uploads)
         self._begin("thinker")
 
     def open_talker(self, replica: Replica, start: TalkStart, sends_codes: bool = False) -> None:
-        self._sends_codes = sends_codes
+        self._sends_codes, self._empty_speech = sends_codes, EmptySpeech(not replica.info.takes)
         self._state.set_talker(start, replica.info)
         self.open(replica)
         self._calls["talker"].stream.begin(self._state.first_messages("talker"))  # `think` or `say` follows.
@@ -78,6 +81,7 @@ class Relay:
 
     async def say(self, text: str) -> None:
         """Gives the talker all of its input, in place of a thinker."""
+        self._empty_speech.add_text(text)
         self._state.text_frames.append(frame := Frame(text=text, ends_segment=True))
         await self._send("gateway", "talker", TalkRequest(frame=frame).SerializeToString())
         self._end_input("talker")
@@ -116,6 +120,8 @@ class Relay:
         accepted = answers["thinker"].result() if "thinker" in answers else Accepted()
         self.summary.prompt_tokens = accepted.prompt_tokens
         await self._emit(ChatResponse(accepted=accepted))
+        if self._state.think.say:  # Now, since HTTP headers are sent with the first audio.
+            await self._warn_if_empty()
         async with asyncio.TaskGroup() as self._relay_tasks:
             if "thinker" in answers:
                 self._relay_tasks.create_task(self._relay_thinker())
@@ -169,6 +175,7 @@ class Relay:
                     self.summary.first_text_seconds = self._call.elapsed()
                     self._metrics.first_token.observe(self.summary.first_text_seconds)
                 last_token_at = now
+                self._empty_speech.add_text(response.delta.text)
                 self._state.think.resume_token_ids.append(response.delta.token_id)
                 await self._deliver("thinker", ChatResponse(delta=response.delta))
             elif response.HasField("frame"):
@@ -192,8 +199,24 @@ class Relay:
                 self._state.credit = response.credit
                 request = ThinkRequest(credit=response.credit).SerializeToString()
                 await self._send("talker", "thinker", request)
+            elif response.HasField("words"):
+                await self._emit_words(response.words)
+        await self._warn_if_empty()
         self._end_input("thinker")
         self._end_input("code2wav")
+
+    async def _emit_words(self, times: WordTimes) -> None:
+        """A talker that took over sends them all again."""
+        if fresh := [word for word in times.words if word.text_end > self._text_timed]:
+            self._text_timed = fresh[-1].text_end
+            for word in fresh:
+                word.start_seconds /= self._stretch
+                word.end_seconds /= self._stretch
+            await self._emit(ChatResponse(words=WordTimes(words=fresh)))
+
+    async def _warn_if_empty(self) -> None:
+        if notice := self._empty_speech.warning(has_frames=bool(self._codes_sent)):
+            await self._emit(ChatResponse(notice=notice))
 
     async def _relay_code2wav(self, sample_rate: int) -> None:
         encoder = await asyncio.to_thread(StreamEncoder, self._audio_format, sample_rate, self._stretch)
@@ -230,6 +253,7 @@ class Relay:
     async def _read(self, role: str) -> Any:
         """A stage's next output, or None once it is done. Its notices go straight to the client."""
         while (response := await self._calls[role].read()).HasField("notice"):
+            self._empty_speech.add_notice(response.notice)
             await self._emit(ChatResponse(notice=response.notice))
         if not response.HasField("done"):
             return response

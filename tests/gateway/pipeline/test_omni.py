@@ -49,6 +49,19 @@ async def test_a_text_without_words_gets_a_warning(text, codes):
     assert [x["code"] for x in json.loads(speech.headers.get("x-tutti-warnings", "[]"))] == codes
 
 
+@pytest.mark.parametrize(("text", "codes"), [("😀 …", ["nothing_to_say"]), ("好😀", []), (" ", [])])
+async def test_a_reply_without_words_gets_the_same_warning(text, codes):
+    async def think(requests, write):
+        await write(ACCEPTED["thinker"])
+        await write(ThinkResponse(delta={"text": text}))
+        await write(ThinkResponse(frame=Frame()))
+        await write(ThinkResponse(done=DONE))
+
+    async with gateway(*omni(think)) as apis:
+        reply = (await apis.chat(SPOKEN)).json()
+    assert [x["code"] for x in reply.get("warnings", [])] == codes
+
+
 async def test_a_reading_that_is_cut_short_never_looks_whole():
     async def talk(requests, write):
         await write(ACCEPTED["talker"])

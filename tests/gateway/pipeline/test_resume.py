@@ -273,3 +273,30 @@ async def test_it_does_not_matter_how_each_replica_groups_its_responses(first):
         given = [event async for event in apis.grpc.Chat(iter([asked]), timeout=60)]
     assert [event.WhichOneof("kind") for event in given] == ["accepted", "notice", *["delta"] * 4, "done"]
     assert "".join(event.delta.text for event in given) == "0123"
+
+
+async def test_word_times_follow_the_stretch_and_are_not_repeated():
+    streams = []
+
+    async def talk(requests, write):
+        streams.append(requests)
+        await write(ACCEPTED["talker"])
+        for end in (1, 2):
+            await write(TalkResponse(words={"words": [{"text_end": end, "end_seconds": 3 * end}]}))
+            if len(streams) == 1:
+                raise LOST
+        await write(TalkResponse(done=DONE))
+
+    talkers = [Stage("talker", talk, speeds={"slowest": 1, "fastest": 2}) for _ in range(2)]
+    start = {
+        "prompt": {"messages": [{"role": "user", "parts": [{"text": "Hi"}]}]},
+        "modalities": [MODALITY_AUDIO],
+        "speech": {"speed": 3},
+        "include_words": True,
+    }
+    async with gateway(Stage("thinker"), *talkers, Stage("code2wav")) as apis:
+        words = [
+            word async for x in apis.grpc.Chat(iter([ChatRequest(start=start)])) for word in x.words.words
+        ]
+    assert [(word.text_end, word.end_seconds) for word in words] == [(1, 2), (2, 4)]
+    assert [x.include_words for talker in talkers for x in talker.starts] == [True, True]

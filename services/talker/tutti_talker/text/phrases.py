@@ -115,7 +115,7 @@ class Phraser:
         phrases = self._segmenter.push([said for word in words for said in self._read(word)])
         if not self.text_end:
             return phrases
-        return [replace(x, sources=self._sources.take(x.text, self.text_end)) for x in phrases]
+        return [replace(x, sources=self._sources.take(x.text)) for x in phrases]
 
     def _read(self, word: str) -> list[str]:
         said = self._normalizer.read(word) if self._normalizer else [word]

@@ -22,15 +22,14 @@ class Sources:
             self._written.append(word)
             self._ends.append(end)
         if said:
-            self._spoken.extend(self._matched(words_of(said)))
+            self._spoken.extend(self._matched(words_of(said), self._ends or [end]))
             self._written, self._ends = [], []
 
-    def take(self, phrase: str, end: int) -> tuple[int, ...]:
+    def take(self, phrase: str) -> tuple[int, ...]:
         """The sources of the next phrase's words. The segmenter changes only their punctuation."""
-        return tuple((self._spoken.popleft() if self._spoken else 0) or end for _ in words_of([phrase]))
+        return tuple(self._spoken.popleft() for _ in words_of([phrase]))
 
-    def _matched(self, said: list[str]) -> Iterator[int]:
-        ends = self._ends or [0]
+    def _matched(self, said: list[str], ends: list[int]) -> Iterator[int]:
         if len(ends) == 1:
             yield from itertools.repeat(ends[0], len(said))
             return
@@ -39,7 +38,7 @@ class Sources:
             if change == "equal":
                 yield from ends[start:stop]
             else:  # A reading may reorder its words, so all of them have the source of the last.
-                yield from itertools.repeat(ends[min(max(stop - 1, start), len(ends) - 1)], last - first)
+                yield from itertools.repeat(ends[max(stop - 1, 0)], last - first)
 
 
 def words_of(texts: Iterable[str]) -> list[str]:

@@ -105,7 +105,9 @@ class PhraseTalker(TalkerFamily):
                 yield TalkResponse(frame=frame)
             if start.include_words and result.timings:
                 phonemize = functools.partial(self.phonemize, voice)
-                yield TalkResponse(words=await asyncio.to_thread(timer.add, phrase, result.timings, phonemize))
+                yield TalkResponse(
+                    words=await asyncio.to_thread(timer.add, phrase, result.timings, phonemize)
+                )
             index, position = index + 1, result.end
             if position > limit:
                 break

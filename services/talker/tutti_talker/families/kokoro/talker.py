@@ -30,6 +30,8 @@ _OUTPUTS = [graph.PHONEMES_VALUE, graph.PITCH_VALUE, graph.ENERGY_VALUE]
 _BOUNDARY_ID = 0
 # Enough of a frame's features to tell one phoneme from the next.
 _TELLING_FEATURES = 16
+# The voice sounds each phoneme about this much before the frames that the durations give it.
+_LEAD_FRAMES = 3
 # Durations are rounded to whole frames of 25 ms, so far from 1 the speech is not at the speed asked for.
 _SPEEDS = SpeedRange(slowest=0.8, fastest=1.25)
 # The vocoder decodes a segment at once, so a long one must follow enough speech to hide that wait.
@@ -105,7 +107,9 @@ class KokoroTalker(PhraseTalker):
             frames = self.encode([self._vocabulary[phoneme] for phoneme in part], voice, job.start.speed or 1)
             ends_sentence = job.phrase.ends_sentence and number == len(parts)
             frames[graph.PLAYED] = _played(frames[graph.ENERGY], ends_sentence)
-            yield Segment(len(frames[graph.PITCH]), frames.copy, _timing(part, frames, self.frame_rate(voice)))
+            yield Segment(
+                len(frames[graph.PITCH]), frames.copy, _timing(part, frames, self.frame_rate(voice))
+            )
 
     def _by_voice(self, job: Job) -> list[tuple[str, str]]:
         """The Mandarin voices garble English words, so an English voice says even a single one."""
@@ -141,7 +145,7 @@ def _timing(part: str, frames: dict[str, Array], frame_rate: float) -> Timing:
     features = frames[graph.PHONEMES][:, :_TELLING_FEATURES]
     starts = np.flatnonzero((features[1:] != features[:-1]).any(axis=1))
     played = frames[graph.PLAYED].cumsum() / frame_rate
-    return Timing(part, played[starts], float(played[-1]))
+    return Timing(part, played[np.maximum(starts - _LEAD_FRAMES, 0)], float(played[-1]))
 
 
 def _played(energy: Array, ends_sentence: bool) -> Array:

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 
 import grpc
 import numpy as np
@@ -35,15 +36,17 @@ class Reply:
         self.kinds = [response.WhichOneof("kind") for response in responses]
         self.notices = [response.notice for response in responses if response.HasField("notice")]
         self.done = responses[-1].done
+        self.words = [word for response in responses for word in response.words.words]
         self.frames = frames
         self.latents = [tensors.decode(frame.tensors["piper.latent"]) for frame in frames]
         self.latent = np.concatenate([np.empty((0, 192), "f4"), *self.latents])
 
 
-async def talk(stub, parts=(TEXT,), voice="", speed=None, resume=0, seed=1, **sampling):
+async def talk(stub, parts=(TEXT,), voice="", speed=None, resume=0, seed=1, words=False, **sampling):
     start = TalkStart(
         voice=voice, speed=speed, resume=TalkResume(position=resume), sampling=Sampling(seed=seed, **sampling)
     )
+    start.include_words = words
     frames = [Frame(position=len("".join(parts[:at])), text=part) for at, part in enumerate(parts)]
     call = stub.Talk(iter([TalkRequest(start=start), *(TalkRequest(frame=frame) for frame in frames)]))
     responses = [response async for response in call]
@@ -99,15 +102,14 @@ async def test_resuming_gives_the_rest(stub):
         assert all(frame.position == position for frame in reply.frames[:1])
 
 
-@pytest.mark.parametrize("parts", [[], [""], [" \n"]])
-async def test_no_text_ends_normally(stub, parts):
+@pytest.mark.parametrize("parts", [[], [""], [" \n"], ["."], ["😀\0", ""], ["<b>", "</b> ---"]])
+async def test_text_without_words_ends_normally(stub, parts):
     reply = await talk(stub, parts)
     assert (reply.kinds, reply.done.finish_reason) == (["accepted", "done"], FINISH_REASON_STOP)
 
 
-@pytest.mark.parametrize("parts", [["."], ["😀\0", ""], ["<b>", "</b> ---"], ["你好"]])
-async def test_text_with_nothing_to_say_gets_one_notice(stub, parts):
-    reply = await talk(stub, parts)
+async def test_text_in_another_script_gets_one_notice(stub):
+    reply = await talk(stub, ["你好"])
     assert (reply.kinds, reply.done.finish_reason) == (["accepted", "notice", "done"], FINISH_REASON_STOP)
 
 
@@ -169,3 +171,20 @@ def test_a_phrase_of_very_many_phonemes_is_encoded_in_pieces():
 def test_an_unknown_language_is_refused(tmp_path):
     with pytest.raises(SetupError, match="no language 'zz'"):
         loaded(Talker, edited_voice(tmp_path, "v", espeak={"voice": "zz"}))
+
+
+async def test_words_of_the_written_text_are_timed_at_any_speed_and_after_a_resume(stub):
+    text = "It costs **$1,234** in the shop. Go"
+    reply = await talk(stub, [text[:12], text[12:]], words=True)
+    assert np.array_equal(reply.latent, (await talk(stub, [text])).latent)
+    ends = [0, *(word.text_end for word in reply.words)]
+    assert [text[start:end].strip() for start, end in itertools.pairwise(ends)] == text.split()
+    lengths = [word.end_seconds - word.start_seconds for word in reply.words]
+    assert min(lengths) > 0
+    assert lengths[2] > sum(lengths[3:6])  # Eight spoken words, against three.
+    seconds = np.cumsum([len(latent) * 256 / 16000 for latent in reply.latents])
+    shop, go = reply.words[-2:]
+    assert shop.end_seconds + 0.1 < seconds[-2] < go.start_seconds < go.end_seconds < seconds[-1]
+    assert (await talk(stub, [text], words=True, resume=len(reply.latent) - 3)).words == reply.words
+    fast = await talk(stub, [text], words=True, speed=2)
+    assert fast.words[-1].end_seconds == pytest.approx(go.end_seconds / 2, abs=0.05)
