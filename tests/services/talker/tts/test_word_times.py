@@ -15,6 +15,7 @@ from tutti_talker.tts.reader import read_phrases
 from tutti_talker.tts.word_times import Timing, WordTimer
 
 VOICES = Voices({"en": "en", "zh": "cmn"})
+BITS = "the cat 1. 2nd $3.50 % + - | ✅ : 你好， 世界。 <b> & &amp; 3/4/2025 Mr. ° 5 kg * x² … Привет \n"
 
 
 async def phrases_of(parts, include_words=True, follows=True):
@@ -50,10 +51,7 @@ async def test_each_spoken_word_is_traced_to_its_written_word(follows):
 
 
 async def test_tracing_changes_no_phrase_and_does_not_depend_on_the_messages():
-    bits = [
-        *["the", "cat", "1.", "2nd", "$3.50", "%", "+", "-", "|", "✅", ":", "你好，", "世界。", "<b>", "&", "&amp;", "3/4/2025", "Mr.", "°", "5", "kg", "*", "x²", "…", "Привет"],
-        "\n",
-    ]
+    bits = BITS.split(" ")
     draw = random.Random(0)
     for _ in range(60):
         text = "".join(bit + draw.choice(["", " ", " "]) for bit in draw.choices(bits, k=14))
