@@ -1,122 +1,184 @@
-"""From a speaker's last word to the first sound of `compact`'s reply: over /v1/realtime, and over REST.
+"""From a speaker's last word to the first sound of the reply at a Realtime client, with `compact`'s models.
 
-Both go through the `openai` SDK to one server, in alternation. The microphone plays in real time. With turn
-detection, the REST client waits for the same silence that the server waits for, and then sends its request.
+Each recording is played in real time to each side in turn, in a new session. Its last word ends at its last
+sample above 1% of full scale. A turn is cut if the server says that speech has stopped before then.
 """
 
 import argparse
 import asyncio
 import base64
-import itertools
+import contextlib
+import json
+import math
+import statistics
 import time
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import openai
+import websockets
 
-from benchmarks.report import Table, machine
-from tests.gateway.api.realtime.client import speech
+from benchmarks.report import Targets, machine, shown, take_turns
+from tests.support.clips import question
 from tests.support.processes import ServerProcess
 from tutti.bench.prompts import THINGS
-from tutti.sound import whole_file
+from tutti.sound import SAMPLE_RATE
+from tutti_runtime.media.audio import decode_audio
 
 TOKENS = 32
-PIECE_SECONDS = 0.02
-PIECE_BYTES = 960
-BYTES_PER_SECOND = 48_000
-SILENCE_MS = 500
-# With a commit both APIs do the same work, so this much is left for the noise between two runs.
-SAME = 0.95
-# The thinker keeps each file's transcript. A little silence of a new length makes each a new file.
-_paddings = (bytes(2 * samples) for samples in itertools.count(1))
+INSTRUCTIONS = "You are a helpful and friendly assistant. Answer in less than 20 words."
+OURS = {
+    "server_vad": {"type": "server_vad"},
+    "semantic_vad": {"type": "semantic_vad"},
+    "semantic_vad, high": {"type": "semantic_vad", "eagerness": "high"},
+}
+RELEASE, PEER = "the release", "speech-to-speech"
+# How many times longer than Tutti's fastest median theirs should be.
+TARGETS = {RELEASE: 2, PEER: 4}
+PIECE_SECONDS, LEAD_SECONDS, MAX_WAIT_SECONDS = 0.02, 0.3, 8
+PIECE_BYTES = round(2 * SAMPLE_RATE * PIECE_SECONDS)
 
 
-def until_last_word(pcm):
-    """Without the silence that the synthesizer adds after a sentence."""
-    loudness = np.abs(np.frombuffer(pcm, "<i2").astype(int))
-    return pcm[: 2 * (np.flatnonzero(loudness > loudness.max() / 100)[-1] + 1)]
+class Turn(NamedTuple):
+    # Infinite if no reply came.
+    seconds: float
+    is_cut: bool
 
 
-async def over_rest(client, pcm, wait_seconds=0):
-    data = base64.b64encode(whole_file(pcm + next(_paddings), "wav")).decode()
-    part = {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
-    start, times = time.perf_counter(), []
-    await asyncio.sleep(wait_seconds)
-    async for chunk in await client.chat.completions.create(
-        model="compact",
-        messages=[{"role": "user", "content": [part]}],
-        modalities=["text", "audio"],
-        audio={"voice": "alloy", "format": "pcm16"},
-        temperature=0,
-        max_tokens=TOKENS,
-        stream=True,
-    ):
-        if (chunk.choices[0].delta.model_dump().get("audio") or {}).get("data"):
-            times.append(time.perf_counter())
-    return times[0] - start
+def until_last_word(data):
+    samples = decode_audio(data, SAMPLE_RATE)
+    samples = samples[: np.flatnonzero(np.abs(samples) > 0.01)[-1] + 1]
+    return (
+        (np.pad(samples, (round(LEAD_SECONDS * SAMPLE_RATE), 0)).clip(-1, 1) * 32767).astype("<i2").tobytes()
+    )
 
 
-async def play(connection, pcm):
-    start = time.perf_counter()
+def recordings(options):
+    """By name. The manifest is that of `benchmarks.quality`."""
+    if not options.manifest:
+        return {x: until_last_word(question(f"Can you tell me something about {x}?")) for x in THINGS[:10]}
+    entries = json.loads((options.manifest / "manifest.json").read_text(encoding="utf-8-sig"))
+    names = [entry["file"] for entry in entries if entry["file"].startswith(tuple(options.sets))]
+    sounds = {name: until_last_word((options.manifest / name).read_bytes()) for name in names}
+    return {name: pcm for name, pcm in sounds.items() if len(pcm) <= options.max_seconds * 2 * SAMPLE_RATE}
+
+
+async def play(socket, pcm, start):
+    """Each piece is sent when a microphone would have finished recording it."""
     for number, at in enumerate(range(0, len(pcm), PIECE_BYTES), 1):
         await asyncio.sleep(start + number * PIECE_SECONDS - time.perf_counter())
-        await connection.input_audio_buffer.append(
-            audio=base64.b64encode(pcm[at : at + PIECE_BYTES]).decode()
+        audio = base64.b64encode(pcm[at : at + PIECE_BYTES]).decode()
+        await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
+
+
+async def measure(url, session, pcm):
+    async with websockets.connect(
+        f"ws{url.removeprefix('http')}/v1/realtime", proxy=None, compression=None, max_queue=None
+    ) as socket:
+        await socket.recv()
+        await socket.send(json.dumps({"type": "session.update", "session": session}))
+        start, length = time.perf_counter(), len(pcm) / 2 / SAMPLE_RATE
+        microphone = asyncio.create_task(play(socket, pcm + bytes(2 * SAMPLE_RATE * MAX_WAIT_SECONDS), start))
+        is_cut = has_stopped = False
+        try:
+            async with asyncio.timeout(length + MAX_WAIT_SECONDS):
+                while True:
+                    event, seconds = json.loads(await socket.recv()), time.perf_counter() - start - length
+                    assert event["type"] != "error", event
+                    if event["type"] == "input_audio_buffer.speech_started":
+                        is_cut, has_stopped = is_cut or has_stopped, False
+                    elif event["type"] == "input_audio_buffer.speech_stopped":
+                        is_cut, has_stopped = is_cut or seconds < 0, True
+                    elif event["type"] == "response.output_audio.delta" and has_stopped and seconds > 0:
+                        return Turn(seconds, is_cut)
+        except TimeoutError:
+            return Turn(math.inf, is_cut)
+        finally:
+            microphone.cancel()
+
+
+def session_of(detection=None, **fields):
+    pcm = {"format": {"type": "audio/pcm", "rate": SAMPLE_RATE}}
+    audio = {"input": pcm | ({"turn_detection": detection} if detection else {}), "output": pcm}
+    return {"type": "realtime", "instructions": INSTRUCTIONS, "audio": audio, **fields}
+
+
+def start_sides(options, stack):
+    """Each side's address and session."""
+    greedy, sides = {"temperature": 0, "max_output_tokens": TOKENS}, {}
+    flags = ("serve", "--device", "cpu", "--image-model", "none")
+    model = ("--turn-model", options.turn_model) if options.turn_model else ()
+    url = options.url or stack.enter_context(ServerProcess(*flags, *model)).ready().url
+    for number, name in enumerate(options.only):
+        # They share a server, and must not find each other's prompts in its prefix cache.
+        sides[name] = url, session_of(OURS[name], **greedy, instructions=INSTRUCTIONS + " " * number)
+    if url := options.release:
+        if not url.startswith("http"):
+            url = stack.enter_context(ServerProcess(*flags, program=[url])).ready().url
+        sides[RELEASE] = url, session_of(**greedy)
+    if url := options.peer:
+        from benchmarks.peers.speech_to_speech import speech_to_speech  # It imports torch.
+
+        sides[PEER] = url if url.startswith("http") else speech_to_speech(stack, TOKENS), session_of()
+    return sides
+
+
+def report(results):
+    medians = {name: statistics.median(x.seconds for x in turns) for name, turns in results.items()}
+    cuts = {name: sum(x.is_cut for x in turns) for name, turns in results.items()}
+    print(f"\n| side | median | range | within twice the median | cut short |\n{'|---' * 5}|")
+    targets, best = Targets(), min(OURS.keys() & results, key=medians.get)
+    for name, turns in results.items():
+        seconds = sorted(x.seconds for x in turns)
+        within = sum(x <= 2 * medians[name] for x in seconds)
+        mark = targets.require(
+            "19 turns in 20 within twice the median", name != best or within >= 0.95 * len(turns)
         )
-
-
-async def first_times(connection):
-    """When each kind of event first came."""
-    times = {}
-    async for event in connection:
-        assert event.type != "error", event
-        times.setdefault(event.type, time.perf_counter())
-        if event.type == "response.done":
-            break
-    return times
-
-
-async def over_realtime(client, pcm, commits):
-    async with client.realtime.connect(model="compact") as connection:
-        vad = {"type": "server_vad", "silence_duration_ms": SILENCE_MS}
-        detection = {"input": {"turn_detection": None if commits else vad}}
-        session = {"type": "realtime", "audio": detection, "temperature": 0, "max_output_tokens": TOKENS}
-        await connection.session.update(session=session)
-        listening = asyncio.create_task(first_times(connection))
-        if commits:
-            await play(connection, pcm)
-            start = time.perf_counter()
-            await connection.input_audio_buffer.commit()
-            await connection.response.create()
-            return (await listening)["response.output_audio.delta"] - start
-        last_word = time.perf_counter() + len(pcm) / BYTES_PER_SECOND
-        microphone = asyncio.create_task(play(connection, pcm + bytes(60 * BYTES_PER_SECOND)))
-        times = await listening
-        microphone.cancel()
-        return times["response.output_audio.delta"] - last_word
+        cells = (
+            shown(medians[name]),
+            f"{shown(seconds[0])} to {shown(seconds[-1])}",
+            f"{within} of {len(turns)}{mark}",
+        )
+        print(f"| {name} | {' | '.join(cells)} | {cuts[name]} |")
+    for name in TARGETS.keys() & results:
+        ratio = medians[name] / medians[best]
+        mark = targets.require(f"the median against {name}", ratio >= TARGETS[name])
+        print(f"{best} against {name}: {ratio:.2f}×, and the target is {TARGETS[name]}×{mark}")
+    targets.require("no more turns cut than the release cuts", cuts[best] <= cuts.get(RELEASE, math.inf))
+    targets.finish()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, choices=range(1, 10), metavar="1..9")
-    rounds = parser.parse_args().rounds
-    questions = (f"Can you tell me something about {thing}?" for thing in THINGS[: rounds + 1])
-    sounds = [until_last_word(speech(question)) for question in questions]
+    parser.add_argument(
+        "--manifest", type=Path, metavar="FOLDER", help="recordings; without it, synthetic ones"
+    )
+    parser.add_argument("--sets", nargs="+", default=[""], help="only the files whose names begin like this")
+    parser.add_argument("--max-seconds", type=float, default=12, help="longer recordings are left out")
+    parser.add_argument("--only", nargs="+", choices=OURS, default=list(OURS), help="Tutti's sides")
+    parser.add_argument("--url", help="a Tutti that is running, in place of a new one")
+    parser.add_argument("--turn-model", help="for the new one's semantic_vad")
+    parser.add_argument("--release", help="an earlier Tutti: its address, or the path of its `tutti` command")
+    parser.add_argument(
+        "--peer", nargs="?", const="new", help="speech-to-speech's address; alone, starts one"
+    )
+    options = parser.parse_args()
+    sounds = recordings(options)
+    if not sounds:
+        parser.error("No recording is left. Check --sets and --max-seconds.")
+    # The first round only warms up.
+    rounds = [until_last_word(question("Are you there?")), *sounds.values()]
     print(machine())
-    with ServerProcess("serve", "--device", "cpu") as server, asyncio.Runner() as runner:
-        client = openai.AsyncOpenAI(base_url=f"{server.ready().url}/v1", api_key="none")
-        for sound in sounds:  # So that the prefix cache does not favour whichever API asks second.
-            runner.run(over_rest(client, sound))
-        table = Table("Tutti over REST")
-        for name, commits, target in (("server_vad", False, 1), ("manual commit", True, SAME)):
-            wait = 0 if commits else SILENCE_MS / 1000
-            table.compare(
-                f"last word to first audio, {name}",
-                lambda n, commits=commits: runner.run(over_realtime(client, sounds[n], commits)),
-                lambda n, wait=wait: runner.run(over_rest(client, sounds[n], wait)),
-                rounds,
-                target=target,
-            )
-    table.finish()
+    with contextlib.ExitStack() as stack:
+        sides = start_sides(options, stack)
+        plays = {
+            name: lambda n, side=side: asyncio.run(measure(*side, rounds[n])) for name, side in sides.items()
+        }
+        results = take_turns(plays, len(sounds))
+    print(f"\n| recording | {' | '.join(results)} |\n{'|---' * (len(results) + 1)}|")
+    for name, *turns in zip(sounds, *results.values(), strict=True):
+        print(f"| {name} | {' | '.join(shown(x.seconds) + ', cut' * x.is_cut for x in turns)} |")
+    report(results)
 
 
 if __name__ == "__main__":

@@ -176,7 +176,12 @@ async def write_all(context: Context, responses: AsyncGenerator[Any, None]) -> N
 
 async def read_start(requests: AsyncIterator[Any], kind: type[M]) -> M:
     """The `start` that opens a stream."""
-    if (first := await anext(requests, None)) is None:
+    return await start_of(await anext(requests, None), kind)
+
+
+async def start_of(first: Any, kind: type[M]) -> M:
+    """The same from a stream's first message, which is None if it has none."""
+    if first is None:
         await _await_any_cancel()
     if first is None or first.WhichOneof("kind") != "start":
         raise InvalidRequestError(f"The first message must set `start`, a {kind.DESCRIPTOR.name}.")

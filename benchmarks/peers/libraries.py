@@ -28,8 +28,7 @@ class Stock:
         self.whisper = _faster(kind, asr_model, lambda model: self._hear(model, wav))
         kind, name = transformers.AutoModelForCausalLM, PRESETS["compact"].checkpoint
         self.writer = _faster(kind, name, lambda model: self._write(model, [prompt]))
-        hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json")
-        self._voice = PiperVoice.load(hf_hub_download("rhasspy/piper-voices", _VOICE))
+        self._voice = load_voice()
 
     def first_audio(self, question, by_sentence=False):
         """Returns once Piper has said the first sentence, as a player could start then.
@@ -67,6 +66,11 @@ class Stock:
             **inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS, **options
         )
         return tokenizer().batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def load_voice():
+    hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json")
+    return PiperVoice.load(hf_hub_download("rhasspy/piper-voices", _VOICE))
 
 
 def _faster(kind, name, work):

@@ -38,12 +38,12 @@ class Server(Process):
         self.url = f"http://{HOST}:{port}"
         super().__init__("--host", HOST, "--port", port, *flags, program=program, env=env)
 
-    def ready(self):
+    def ready(self, path="/health"):
         with httpx.Client(base_url=self.url) as client:
 
             def is_healthy():
                 with contextlib.suppress(httpx.TransportError):
-                    return client.get("/health").is_success
+                    return client.get(path).is_success
 
             self.wait_until(is_healthy, seconds=900)  # vLLM compiles for minutes.
         return self

@@ -96,7 +96,9 @@ def processor(kind):
 
 def _samples(data):
     with av.open(io.BytesIO(data)) as file:
-        return np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)]) / np.float32(32768)
+        resampler = av.AudioResampler("flt", "mono", 16_000)
+        frames = [each for frame in (*file.decode(audio=0), None) for each in resampler.resample(frame)]
+        return np.concatenate([frame.to_ndarray()[0] for frame in frames])
 
 
 def _frames(data):

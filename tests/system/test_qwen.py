@@ -14,12 +14,14 @@ import pytest
 import torch
 
 from tests.support import qwen_reference as reference
+from tests.support.live import hear_live
 from tests.support.processes import ServerProcess, StageProcess
 from tests.support.qwen import KINDS, OMNI_KINDS, tiny
 from tests.support.qwen_media import film, picture, sound, video
 from tests.support.qwen_reference import File
 from tests.support.reference_vocoders import STREAMED_ERROR, reference_waveform, relative_error
 from tutti import tensors
+from tutti.sound import whole_file
 from tutti.v1.gateway_pb2 import SpeakRequest
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Modality
@@ -431,3 +433,15 @@ def test_a_qwen3_omni_without_a_talker_borrows_pipers_voice():
         assert families(server) == [QWEN3, "piper", "piper"]
     assert reply["choices"][0]["message"]["content"] == expected_text(QWEN3, SOUND)
     assert samples_of(base64.b64decode(reply["choices"][0]["message"]["audio"]["data"])).std() > 0.01
+
+
+@each(*OMNI_KINDS)
+def test_a_live_turn_is_prefilled_window_by_window_and_gives_the_logits_of_the_whole_clip(serve, kind):
+    # Two of Qwen3-Omni's windows, or eight of Qwen2.5-Omni's, and a short end.
+    pcm = np.random.default_rng(3).integers(-3000, 3000, 393_600).astype("<i2").tobytes()
+    history = [("user", ["Listen."]), ("assistant", ["I will."])]
+    hear_live(serve(kind), pcm[:-9600], context=request(history)["prompt"], speaks=True)
+    conversation = [*history, ("user", [File("audio", whole_file(pcm, "wav"))])]
+    events = serve(kind).chat(**request(conversation, "codes"))
+    assert_written_as_in_transformers(events, kind, conversation, speech=True)
+    assert events["accepted"][0].prompt_tokens - events["done"][0].stages[0].done.cached_tokens < 48

@@ -25,7 +25,15 @@ from tutti.v1.stage_pb2 import (
     StageInfo,
     StageLoad,
 )
-from tutti.v1.thinker_pb2 import Accepted, HearRequest, HearResponse, ThinkRequest, ThinkResponse, ThinkStart
+from tutti.v1.thinker_pb2 import (
+    Accepted,
+    HearRequest,
+    HearResponse,
+    LiveStart,
+    ThinkRequest,
+    ThinkResponse,
+    ThinkStart,
+)
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
 from tutti_thinker.prompt import task_prompts
@@ -35,7 +43,7 @@ if TYPE_CHECKING:
     from tutti_runtime.engine.loop import Update
     from tutti_thinker.family import ThinkerFamily
     from tutti_thinker.output.reply import Reply
-    from tutti_thinker.prompt.layout import PromptRows
+    from tutti_thinker.prompt.layout import Features, PromptRows
 
 
 class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
@@ -58,20 +66,22 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         return info
 
     def load(self, family: type["ThinkerFamily"], model: Model, backend: "Backend") -> StageInfo:
+        from tutti_thinker.media.workers import Workers
+
+        self._workers = Workers(backend)
         if model.is_asr:
             return self._load_asr(family, model, backend)
         from tutti_runtime.engine.sampler import NEUTRAL
         from tutti_thinker.asr.transcriber import Transcriber
         from tutti_thinker.engines import choose_engine
         from tutti_thinker.media.cache import MediaCache
-        from tutti_thinker.media.workers import Workers
         from tutti_thinker.output.talker_feed import offered_tensors
         from tutti_thinker.prompt.layout import lay_out
         from tutti_thinker.prompt.media_encoder import MediaEncoder
         from tutti_thinker.prompt.processor import PromptProcessor
         from tutti_thinker.prompt.tokenizer import load_tokenizer
 
-        settings, files, workers = self.settings, model.files(), Workers(backend)
+        settings, files, workers = self.settings, model.files(), self._workers
         asr_model = settings.asr_model if family.borrows_ears and settings.asr_model != "none" else ""
         engine_type = choose_engine(settings, family)
         self._tokenizer = load_tokenizer(files)
@@ -94,15 +104,14 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             max_model_len=context,
             max_num_seqs=engine.max_num_seqs,
             asr_model=asr_model,
+            hears_live=True,
             vision_model="" if own.vision else catalogue.vision_model(model, settings),
         )
 
     def _load_asr(self, family: Any, model: Model, backend: "Backend") -> StageInfo:
-        from tutti_thinker.media.workers import Workers
-
         self._only_transcribes = True
-        self._asr = family(model.checkpoint, backend, Workers(backend), self.settings.asr_full_window)
-        return StageInfo(inputs=[MODALITY_AUDIO])
+        self._asr = family(model.checkpoint, backend, self._workers, self.settings.asr_full_window)
+        return StageInfo(inputs=[MODALITY_AUDIO], hears_live=True)
 
     def current_load(self) -> StageLoad:
         return StageLoad() if self._only_transcribes else self._engine.load()
@@ -123,7 +132,11 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
 
     async def Hear(self, requests: AsyncIterator[HearRequest], context: rpc.Context) -> None:  # type: ignore[override]
         async with self.call(context):
-            recording = await rpc.read_start(requests, Recording)
+            first = await anext(requests, None)
+            if first and first.HasField("live"):
+                await rpc.write_all(context, self._hear_live(first.live, requests))
+                return
+            recording = await rpc.start_of(first, Recording)
             await self.wait_until_loaded()
             recording.media.modality = MODALITY_AUDIO
             if not self._only_transcribes:
@@ -157,8 +170,40 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         for notice in processed.notices:
             yield ThinkResponse(notice=notice)
         async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, requests))) as responses:
-            async for response in self._prompts.encoder.workers.priority.live_at_first(responses):
+            async for response in self._workers.priority.live_at_first(responses):
                 yield response
+
+    async def _hear_live(
+        self, start: LiveStart, requests: AsyncIterator[HearRequest]
+    ) -> AsyncGenerator[HearResponse, None]:
+        from tutti_thinker.prompt.live_turn import LiveTurn
+
+        await attach_media(media_of(start.context), rpc.read_each(requests, "media_piece"))
+        await self.wait_until_loaded()
+        encoder = None if self._only_transcribes else self._prompts.encoder
+        prefill = functools.partial(self._prefill, start) if encoder and start.HasField("context") else None
+        turn = LiveTurn(start, self._workers, self._asr, encoder, prefill)
+        sounds = rpc.read_each(requests, "sound")
+        async with contextlib.aclosing(turn.responses(sounds, self.shutdown.begun)) as responses:
+            async for response in responses:
+                yield response
+
+    async def _prefill(self, live: LiveStart, heard: "str | Features") -> bool:
+        """Fills the prefix cache for a turn that begins with `heard`. False if it gave way to a request."""
+        if not self._workers.priority.is_idle:
+            return False
+        start = self._checked(ThinkStart(prompt=live.context, sampling=Sampling(max_tokens=1)))
+        text, audio = (heard, None) if isinstance(heard, str) else ("", heard)
+        start.prompt.messages.add(role="user").parts.add(text=text)
+        if live.speaks:
+            task_prompts.prepare_for_speech(start.prompt, self._family.speech_system_prompt)
+        reply = self._reply((await self._prompts.process(start.prompt, audio)).rows, start, Clock())
+
+        async def run() -> None:
+            async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, None))) as responses:
+                await anext(responses)
+
+        return await self._workers.priority.run_if_idle(run())
 
     async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """A model with its own audio encoder needs no ASR model: it is prompted for a transcript."""

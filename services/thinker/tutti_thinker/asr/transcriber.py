@@ -1,6 +1,7 @@
 """Transcribes recordings with Whisper on the media threads, so that the step loop never waits for it."""
 
 import contextlib
+import functools
 import threading
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -9,7 +10,7 @@ from tutti.activities import Activity
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import Notice
-from tutti.v1.thinker_pb2 import HearResponse
+from tutti.v1.thinker_pb2 import HearResponse, PartialTranscript
 from tutti_runtime.backends import Backend
 from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import Cancelled
@@ -59,6 +60,12 @@ class Transcriber:
                         code="context_length_exceeded",
                     )
         return text, list(response.done.notices)
+
+    async def partial(self, samples: Samples, options: Recording, cancelled: Cancelled) -> PartialTranscript:
+        """In spare time: the first window of a recording that goes on."""
+        return await self._workers.spare(
+            functools.partial(self._whisper.partial, samples, options), cancelled
+        )
 
     def _segments(
         self, samples: Samples, recording: Recording, cancelled: Cancelled

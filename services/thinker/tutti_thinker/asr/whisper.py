@@ -17,6 +17,7 @@ from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
 from tutti.seeds import generator
 from tutti.v1.prompt_pb2 import Recording, Segment
+from tutti.v1.thinker_pb2 import PartialTranscript
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
@@ -42,10 +43,14 @@ _FULL_WINDOW = 30 * SAMPLE_RATE
 _SHORT_WINDOWS = (8 * SAMPLE_RATE, 10 * SAMPLE_RATE, 15 * SAMPLE_RATE, 20 * SAMPLE_RATE)
 # Whisper knows that the speech is over from the silence after it.
 _SHORT_WINDOW_MARGIN = 2 * SAMPLE_RATE
+# With this much sound after a window, its end is where it will be in the whole recording.
+_SETTLING_MARGIN = 2 * SAMPLE_RATE
 
-# A short window's result must pass all three thresholds. Otherwise the full window is used.
-# There, a result below the first is replaced by that of a beam search.
+# A result below this is replaced by that of a beam search.
 _MIN_AVG_LOGPROB = -0.3
+# A short window's result must pass these three, or the last only where the VAD is in doubt. Otherwise the
+# full window is used, which takes four times as long.
+_MIN_SHORT_AVG_LOGPROB = -0.4
 _MIN_LANGUAGE_PROB = 0.5
 _MAX_NO_SPEECH_PROB = 0.4
 # A word spoken alone often starts with the clip, and Whisper mishears it unless some silence comes first.
@@ -101,19 +106,40 @@ class Whisper:
         self, samples: Samples, request: Recording, cancelled: Cancelled = never
     ) -> Iterator[Segment]:
         """Transcribes mono 16 kHz samples, a window at a time. `request` gives only the options."""
-        language = self.tokenizer.language_code(request.language)
-        prompt_tokens = self.tokenizer.prompt_tokens(request.prompt)
-        options = DecodingOptions(language, prompt_tokens, request.translate, request.temperature, cancelled)
-        timed = request.timestamps or request.word_timestamps
-        speech = Speech(samples, cancelled)
-        job, is_first, span = _Job(self, speech, options, request.seed, timed), True, Span(0, 0)
+        job = self._job(samples, request, cancelled)
+        is_first, span = not job.previous_language, Span(0, 0)
         while span.end < len(samples):
-            span = speech.next_window(span.end)
+            span = job.speech.next_window(span.end)
             for heard in job.hear(span):
-                for segment in segments_of(heard, speech, self.tokenizer, request, is_first):
+                for segment in segments_of(heard, job.speech, self.tokenizer, request, is_first):
                     is_first = False
                     yield segment
                 job = replace(job, previous_language=heard.language, previous_tokens=heard.result.tokens)
+
+    def partial(
+        self, samples: Samples, request: Recording, cancelled: Cancelled = never
+    ) -> PartialTranscript:
+        """For a recording that goes on: its first window, settled if later sound cannot change it."""
+        job = self._job(samples, request, cancelled)
+        span = job.speech.next_window(0)
+        is_settled = len(samples) - span.end >= _SETTLING_MARGIN
+        partial = PartialTranscript(language=job.previous_language)
+        if is_settled:
+            partial.settled_ms = span.end * 1000 // SAMPLE_RATE
+        for heard in job.hear(span) if is_settled else job.guess(Span(0, len(samples))):
+            for segment in segments_of(heard, job.speech, self.tokenizer, request, not partial.language):
+                partial.text, partial.language = partial.text + segment.text, segment.language
+        return partial
+
+    def _job(self, samples: Samples, request: Recording, cancelled: Cancelled) -> "_Job":
+        tokenizer = self.tokenizer
+        language, prompt = tokenizer.language_code(request.language), tokenizer.prompt_tokens(request.prompt)
+        draft = tokenizer.draft_tokens(request.draft)
+        options = DecodingOptions(language, prompt, request.translate, request.temperature, cancelled, draft)
+        timed, previous = request.timestamps or request.word_timestamps, request.previous_language
+        return _Job(
+            self, Speech(samples, cancelled), options, request.seed, timed, tokenizer.language_code(previous)
+        )
 
     def window_sizes(self, length: int) -> list[int]:
         """The windows to try for so many samples: the shortest that fits, then the full one."""
@@ -146,7 +172,8 @@ class _Job:
         """What is said in one of the VAD's windows."""
         if not (self.speech.utterances(span) or self.speech.sound_in(span)):
             return []
-        may_shorten = len(self.speech.samples) <= _FULL_WINDOW and self.options.language in ("", "en")
+        is_english = (self.options.language or self.previous_language) in ("", "en")
+        may_shorten = len(self.speech.samples) <= _FULL_WINDOW and is_english
         size, *larger = self.whisper.window_sizes(span.length) if may_shorten else [_FULL_WINDOW]
         window = self._window(span, size)
         if len(window.languages) > 1 and (parts := self._by_language(span, window)):
@@ -154,9 +181,18 @@ class _Job:
         if larger:
             if result := self._decode_short(span, window):
                 return self._checked(span, window, result)
-            window = self._window(span, _FULL_WINDOW)
+            draft, window = window.draft, self._window(span, _FULL_WINDOW)
+            window.draft = draft
         result = self._decode_full(span, window)
         return self._checked(span, window, result) if result else []
+
+    def guess(self, span: Span) -> list[Heard]:
+        """A quick result for clear speech: one greedy pass over the shortest window, with no checks."""
+        if not self.speech.utterances(span, clear=True):
+            return []
+        window = self._window(span, self.whisper.window_sizes(span.length)[0])
+        result = window.decode(0.0, generator(self.seed, "whisper", span.begin), _repeats)
+        return [Heard(span, window.language, window.no_speech_prob, result.shortened(_looped(result)), [])]
 
     def _in(self, language: str) -> "_Job":
         return replace(self, options=replace(self.options, language=language))
@@ -186,12 +222,18 @@ class _Job:
     def _decode_short(self, span: Span, window: Window) -> DecodingResult | None:
         """The result, if it is English and Whisper is sure of it."""
         is_english = window.language == "en" and window.languages["en"] >= _MIN_LANGUAGE_PROB
-        if not is_english or window.no_speech_prob > _MAX_NO_SPEECH_PROB:
+        if not is_english or (window.no_speech_prob > _MAX_NO_SPEECH_PROB and not self._is_clear(span)):
             return None
         rng = generator(self.seed, "whisper", span.begin)
         result = window.decode(self.options.temperature, rng, _repeats)
-        is_sure = result.ended and result.avg_logprob >= _MIN_AVG_LOGPROB
-        return result if is_sure and self._is_speech(span, window, result) else None
+        window.draft = result.tokens
+        is_likely = result.ended and result.avg_logprob >= _MIN_SHORT_AVG_LOGPROB
+        if not is_likely or not self._is_speech(span, window, result):
+            return None
+        if result.avg_logprob >= _MIN_AVG_LOGPROB:
+            return result
+        best = None if self.options.temperature else self._searched(window, result)
+        return best if best and best.ended and not _repeats(best) else None
 
     def _decode_full(self, span: Span, window: Window) -> DecodingResult | None:
         """The best result, or None if nobody speaks."""

@@ -25,6 +25,8 @@ FRAME_RATE = 50
 _TOKENS_PER_SECOND = 30
 _SPARE_TOKENS = 16
 _BEAMS = 5
+# How many tokens of a draft one pass checks. It reads the weights once, as a pass over one token does.
+_DRAFT_TOKENS = 15
 # How much of the previous window's text a beam search may read.
 CONTEXT_TOKENS = 64
 
@@ -37,6 +39,8 @@ class DecodingOptions:
     translate: bool = False
     temperature: float = 0.0
     cancelled: Cancelled = never
+    # A guess at the tokens, for speculative decoding. It saves time, and does not change the result.
+    draft: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class Window:
         self._state = model.decoder.start(encoded, room, options.cancelled)
         start_logits = self._feed(self._state, [tokenizer.start])
         self._was_prompted = False
+        self.draft = options.draft
         self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))
         self.languages = self._language_probs(start_logits)
         # What the window is decoded as. A caller that knows better may set it.
@@ -110,25 +115,32 @@ class Window:
         self, temperature: float, rng: Generator, give_up: Callable[[DecodingResult], bool] = lambda _: False
     ) -> DecodingResult:
         """Takes the likeliest token at each step, or samples one. `give_up` may leave it unfinished."""
-        logits, limit = self._prefill(), self._max_tokens()
-        result = DecodingResult(temperature=temperature)
+        opening, limit = self._rewind()
+        guess = list(self.draft[: min(_DRAFT_TOKENS, limit)])
+        rows, result = self._feed_guess(opening, guess), DecodingResult(temperature=temperature)
         while True:
-            logprobs = self._allowed(logits, is_first=not result.tokens)
-            noisy = logprobs + temperature * rng.gumbel(size=len(logits)) if temperature else logprobs
+            logprobs = self._allowed(rows[0], is_first=not result.tokens)
+            noisy = logprobs + temperature * rng.gumbel(size=len(logprobs)) if temperature else logprobs
             token = int(noisy.argmax())
             if token == self._tokenizer.end:
                 return result.extended(float(logprobs[token]))
             result = result.extended(float(logprobs[token]), token)
             if len(result.tokens) >= limit or give_up(result):
                 return result
-            logits = self._feed(self._state, [token])
+            if guess[:1] == [token]:
+                rows, guess = rows[1:], guess[1:]
+            else:
+                self._state.length -= len(guess)
+                guess = _continuation(self.draft, result.tokens)[: limit - len(result.tokens)]
+                rows = self._feed_guess([token], guess)
 
     def beam_search(self, context: Sequence[int] = ()) -> DecodingResult:
         """Of the first texts that end, the one with the best average log probability.
 
         `context` is the prompt, unless the request has its own.
         """
-        logits, limit = self._prefill(context)[None], self._max_tokens()
+        opening, limit = self._rewind(context)
+        logits = self._feed(self._state, opening)[None]
         state = self._state.branched(_BEAMS)
         beams, ended = [DecodingResult()], list[DecodingResult]()
         for position in range(limit):
@@ -179,15 +191,19 @@ class Window:
         tokenizer = self._tokenizer
         return [*prompt, tokenizer.start, *tokenizer.task_tokens(self.language, self._options.translate)]
 
-    def _prefill(self, context: Sequence[int] = ()) -> Logits:
+    def _rewind(self, context: Sequence[int] = ()) -> tuple[list[int], int]:
+        """Forgets the text. Gives the tokens to feed before a new one, and the most that it may have."""
         prompt = self._options.prompt_tokens or context
         # With no prompt before it, the start token that detection fed is still in the cache.
         self._was_prompted |= bool(prompt)
         self._state.length = 0 if self._was_prompted else 1
-        return self._feed(self._state, self._opening(prompt)[self._state.length :])
+        opening = self._opening(prompt)
+        return opening[self._state.length :], min(self._limit, self._decoder.max_tokens - len(opening))
 
-    def _max_tokens(self) -> int:
-        return min(self._limit, self._decoder.max_tokens - self._state.length)
+    def _feed_guess(self, known: list[int], guess: list[int]) -> Logits:
+        """The logits after the known tokens, and after each that is guessed."""
+        stop_if(self._options.cancelled)
+        return self._decoder.feed_each(self._state, known + guess, 1 + len(guess)).numpy()
 
     def _feed(self, state: DecoderState, tokens: list[int]) -> Logits:
         stop_if(self._options.cancelled)
@@ -215,6 +231,13 @@ def repeating_tail(tokens: Sequence[int]) -> int:
         if run >= (period if period > 2 else 3 * period):
             return run
     return 0
+
+
+def _continuation(draft: Sequence[int], tokens: Sequence[int]) -> list[int]:
+    """What follows the last of `tokens` in the draft, where that is nearest to its own place."""
+    places = [at for at, token in enumerate(draft, 1) if token == tokens[-1]]
+    start = min(places, key=lambda at: abs(at - len(tokens)), default=len(draft))
+    return list(draft[start : start + _DRAFT_TOKENS])
 
 
 def _logprobs(logits: Logits) -> Logits:

@@ -185,7 +185,11 @@ class _Decoder:
 
     def feed(self, state: DecoderState, tokens: list[int]) -> Tensor:
         """Adds the tokens to the one text. Gives the logits for the next one, as float32 on the host."""
-        return self._logits(self._run(state, [tokens])[0][-1:])[0]
+        return self.feed_each(state, tokens, 1)[0]
+
+    def feed_each(self, state: DecoderState, tokens: list[int], count: int) -> Tensor:
+        """Like `feed`, but gives the logits after each of the last `count` tokens."""
+        return self._logits(self._run(state, [tokens])[0][-count:])
 
     def step(self, state: DecoderState, tokens: list[int]) -> Tensor:
         """Adds one token to each beam. Gives the logits for each."""

@@ -74,6 +74,10 @@ class WhisperTokenizer:
         text = prompt.strip()[-_PROMPT_CHARACTERS:]
         return [self._previous, *self._encode(f" {text}")[-self._max_prompt :]] if text else []
 
+    def draft_tokens(self, draft: str) -> list[int]:
+        text = draft.strip()[:_PROMPT_CHARACTERS]
+        return self._encode(f" {text}") if text else []
+
     def task_tokens(self, language: str, translate: bool = False) -> list[int]:
         """What goes after `start`."""
         task = self._translate if translate and language != "en" else self._transcribe

@@ -46,9 +46,8 @@ class MediaCache:
         threads to stop.
         """
         meter.count_media(hit=key in self._entries or key in self._pending)
-        if key in self._entries:
-            self._entries.move_to_end(key)
-            return cast(V, self._entries[key][0])
+        if (value := self.find(key)) is not None:
+            return cast(V, value)
         pending = self._pending.get(key)
         if pending is None or pending.task.done():
             abandoned = threading.Event()
@@ -60,10 +59,17 @@ class MediaCache:
         finally:
             self._remove_waiter(key, pending)
 
+    def find(self, key: Hashable) -> Any:
+        """The stored value, or None. It does not wait for one that is being computed."""
+        if key not in self._entries:
+            return None
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
     async def _run(self, key: Hashable, compute: _Compute[V], cancelled: Cancelled) -> V:
         value = await compute(cancelled)
         if not cancelled():  # Work that was told to stop may have returned only a part.
-            self._store(key, value)
+            self.store(key, value)
         return value
 
     def _remove_waiter(self, key: Hashable, pending: _Pending) -> None:
@@ -78,9 +84,9 @@ class MediaCache:
             # No caller is left to retrieve its exception, and asyncio would log that.
             pending.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
-    def _store(self, key: Hashable, value: _HasSize) -> None:
+    def store(self, key: Hashable, value: _HasSize) -> None:
         size = value.nbytes + ENTRY_BYTES
-        if size > self.max_bytes:
+        if size > self.max_bytes or key in self._entries:
             return
         self._entries[key] = value, size
         self.nbytes += size

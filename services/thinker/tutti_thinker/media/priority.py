@@ -1,10 +1,11 @@
 """Live questions go first: background work, such as a long transcription, pauses while one is answered."""
 
+import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from typing import TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from typing import Any, TypeVar
 
 from tutti_runtime.media.cancel import Cancelled
 
@@ -16,6 +17,7 @@ _AFTER_JOB_SECONDS = 0.2
 _FIRST_RESPONSES, _AFTER_RESPONSE_SECONDS = 24, 0.5
 # Under constant live traffic, background work pauses for the first time and then runs for the second.
 _MAX_PAUSE_SECONDS, _TURN_SECONDS = 4.0, 1.0
+_POLL_SECONDS = 0.02
 
 
 class Priority:
@@ -56,6 +58,30 @@ class Priority:
             return cancelled()
 
         return check
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._live and self._clock() >= self._pause_until
+
+    def while_idle(self, cancelled: Cancelled) -> Cancelled:
+        """Like `pausing`, for work that nobody waits for. It gets no turn under constant live traffic."""
+
+        def check() -> bool:
+            while not (self.is_idle or cancelled()):
+                time.sleep(_POLL_SECONDS)
+            return cancelled()
+
+        return check
+
+    async def run_if_idle(self, work: Coroutine[Any, Any, None]) -> bool:
+        """For such work that cannot pause: live work cancels it. True if it finished."""
+        task = asyncio.create_task(work)
+        try:
+            while self.is_idle and not task.done():
+                await asyncio.wait([task], timeout=_POLL_SECONDS)
+        finally:
+            was_cancelled = task.cancel()
+        return not was_cancelled and await task is None
 
     def _wait(self) -> None:
         with self._changed:

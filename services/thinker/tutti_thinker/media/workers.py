@@ -12,7 +12,7 @@ from typing import TypeVar
 from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.backends import Backend
 from tutti_runtime.media.audio import Samples, probe_audio
-from tutti_runtime.media.cancel import Cancelled, CancelledError
+from tutti_runtime.media.cancel import Cancelled, CancelledError, stop_if
 from tutti_runtime.media.container import MAX_HOURS
 from tutti_runtime.stage.load_meter import meter
 from tutti_thinker.media import SAMPLE_RATE
@@ -34,6 +34,7 @@ class Workers:
     def __init__(self, backend: Backend, max_audio_seconds: int = _MAX_AUDIO_SECONDS) -> None:
         self._pool = ThreadPoolExecutor(_THREADS, "media", initializer=backend.enter_thread)
         self._background = ThreadPoolExecutor(_THREADS, "background", initializer=backend.enter_thread)
+        self._spare = ThreadPoolExecutor(1, "spare", initializer=backend.enter_thread)
         self.priority = Priority()
         self._free_seconds = max_audio_seconds
         self._freed = asyncio.Event()
@@ -42,6 +43,19 @@ class Workers:
         """Background work should check for cancellation through `priority.pausing`, and often."""
         pool, job = (self._background, work) if background else (self._pool, self.priority.live()(work))
         return asyncio.get_running_loop().run_in_executor(pool, meter.working()(job))
+
+    def spare(self, work: Callable[[Cancelled], T], cancelled: Cancelled) -> asyncio.Future[T]:
+        """Work that nobody waits for. It pauses for live work wherever it checks for cancellation.
+
+        It does not count as load, since it takes no capacity from requests.
+        """
+        check = self.priority.while_idle(cancelled)
+
+        def job() -> T:
+            stop_if(check)
+            return work(check)
+
+        return asyncio.get_running_loop().run_in_executor(self._spare, job)
 
     async def each(self, steps: Iterator[T], background: bool = False) -> AsyncIterator[T]:
         """Runs each step of the iterator as a separate job, so that a long file cannot hold a thread."""

@@ -38,6 +38,8 @@ class Features:
     seconds: float = 0.0
     # Why some of a recording is missing.
     notices: tuple[Notice, ...] = ()
+    # The key and the rows of each part that was encoded alone. Clips that begin alike then share a prefix.
+    parts: tuple[tuple[bytes, int], ...] = ()
 
     @property
     def nbytes(self) -> int:
@@ -185,9 +187,8 @@ class _Builder:
         indices = (order.argsort() + len(self.ids)).split(counts)
         self.media += [(rows, track[0].embeddings) for rows, track in zip(indices, tracks, strict=True)]
         ids = torch.tensor([ids.placeholder for _, ids, _ in tracks]).repeat_interleave(torch.tensor(counts))
-        # One key is enough for all rows, since a block's hash also depends on the blocks before it.
-        key = content_key(b"".join(features.key for features, _, _ in tracks))
-        self._add(ids[order].tolist(), [key] * len(order), torch.cat([track[2] for track in tracks])[order])
+        keys = _row_keys([features for features, _, _ in tracks])
+        self._add(ids[order].tolist(), keys, torch.cat([track[2] for track in tracks])[order])
 
     def _chunks(self, times: Tensor) -> Tensor:
         if not self._timeline.turn_steps:
@@ -208,6 +209,14 @@ class _Builder:
             self.positions.append(positions + (self.positions[-1][-1].max() + 1 if self.positions else 0))
             self.ids += ids
             self.keys += keys
+
+
+def _row_keys(tracks: list[Features]) -> list[int]:
+    """One key is enough for all rows of a part, since a block's hash also depends on the blocks before it."""
+    whole = b"".join(track.key for track in tracks), sum(len(track.embeddings) for track in tracks)
+    parts = (len(tracks) == 1 and tracks[0].parts) or [whole]
+    # With its number, a part differs from an equal neighbour. vLLM's items are the runs of equal keys.
+    return [x for n, (key, rows) in enumerate(parts) for x in [content_key(key + n.to_bytes(4))] * rows]
 
 
 def _linear_positions(count: int) -> Tensor:

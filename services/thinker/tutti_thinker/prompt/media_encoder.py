@@ -1,14 +1,16 @@
 """Turns one media file into embeddings or a transcript, through the media cache.
 
-A cache entry is one result for one file: its metadata, transcript, audio, or frames at one size.
+A cache entry is one result for one file: its metadata, transcript, audio, or frames at one size. Or it is
+one window of audio that was encoded while it was spoken.
 Entries are independent, so any of them can be evicted.
 """
 
 import asyncio
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -17,11 +19,12 @@ from torch import Tensor
 from tutti.activities import Activity
 from tutti.v1.prompt_pb2 import Media, MediaOptions, Recording
 from tutti.v1.stage_pb2 import MODALITY_VIDEO, Notice
+from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import Cancelled
 from tutti_runtime.stage.clock import spending
 from tutti_thinker.asr.transcriber import Transcriber
 from tutti_thinker.media import SAMPLE_RATE
-from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
+from tutti_thinker.media.audio_encoder import AudioEncoder, AudioEncoderProtocol
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.media.video.probe import VideoInfo, probe_video
@@ -84,11 +87,38 @@ class MediaEncoder:
             start = file.info.start if file.info else None
             notices: list[Notice] = []
             async with self.workers.decoded(file.data, cancelled, start, limit, notices) as samples:
-                embeddings = await self._joined(self.audio(samples))
-                return Features(key, embeddings, seconds=len(samples) / SAMPLE_RATE, notices=tuple(notices))
+                if isinstance(self.audio, AudioEncoder):
+                    features = await self._encode_by_window(self.audio, samples)
+                else:
+                    features = Features(key, await self._joined(self.audio(samples)))
+                return replace(features, key=key, seconds=len(samples) / SAMPLE_RATE, notices=tuple(notices))
 
         with spending(Activity.HEARING):
             return await self.cache.get(key, compute)
+
+    async def encode_windows(
+        self, audio: AudioEncoder, samples: Samples, count: int, cancelled: Cancelled
+    ) -> Features:
+        """The first windows of a clip that is still growing. Each is encoded in spare time, and cached."""
+        parts: list[Features] = []
+        for window in (await self.workers.spare(lambda _: audio.windows(samples), cancelled))[:count]:
+            if not (part := self.cache.find(window.key)):
+                pieces = audio.encode([window])
+                embeddings = await self.workers.spare(lambda _, x=pieces: next(x), cancelled)  # type: ignore[misc]
+                self.cache.store(window.key, part := Features(window.key, embeddings))
+            parts.append(part)
+        return await self.workers.spare(lambda _: _concatenated(parts), cancelled)
+
+    async def _encode_by_window(self, audio: AudioEncoder, samples: Samples) -> Features:
+        """Takes the windows that `encode_windows` has cached, and encodes the runs between them."""
+        windows = await self.workers.run(lambda: audio.windows(samples))
+        found = [(window, self.cache.find(window.key)) for window in windows]
+        parts: list[Features] = []
+        for is_cached, group in itertools.groupby(found, lambda pair: bool(pair[1])):
+            run, cached = zip(*group, strict=True)
+            key = b"".join(window.key for window in run)
+            parts += cached if is_cached else [Features(key, await self._joined(audio.encode(run)))]
+        return await self.workers.run(lambda: _concatenated(parts))
 
     async def plan(self, file: MediaFile, max_tokens: int | None) -> tuple[Plan, str]:
         """The size to encode it at, and a notice (or "") if it was reduced to fit `max_tokens`."""
@@ -120,3 +150,8 @@ class MediaEncoder:
     async def _joined(self, pieces: Iterator[Tensor]) -> Tensor:
         parts = [piece async for piece in self.workers.each(pieces)]
         return await self.workers.run(lambda: torch.cat(parts))
+
+
+def _concatenated(parts: list[Features]) -> Features:
+    keys = tuple((part.key, len(part.embeddings)) for part in parts)
+    return Features(b"", torch.cat([part.embeddings for part in parts]), parts=keys)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tutti.errors import InvalidRequestError, quoted
 from tutti.settings import DEFAULT_VISION_MODEL
-from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt
+from tutti.v1.prompt_pb2 import Media, MediaOptions, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Modality, Notice
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.prompt.headers import errors_at, path_of
@@ -58,12 +58,16 @@ class PromptProcessor:
         takes = {*own, "audio"} if self.encoder.transcriber else own
         return [MODALITY_TEXT, *(modality for modality, kind in _KINDS.items() if kind in takes)]
 
-    async def process(self, prompt: Prompt) -> ProcessedPrompt:
+    async def process(self, prompt: Prompt, last_audio: Features | None = None) -> ProcessedPrompt:
+        """`last_audio` is encoded already, and takes the place of the last message's parts."""
         if bool(prompt.messages) == bool(prompt.token_ids):
             raise InvalidRequestError("Send at least one message, or else token ids.", param="messages")
         self.check_ids(prompt.token_ids, "token_ids")
         result = ProcessedPrompt()
         turns = await self._turns(prompt, result)
+        if last_audio:
+            turns[-1] = Turn(turns[-1].role, [len(result.attachments)])
+            result.attachments.append(_Attachment("", MediaFile(b"", b"", MediaOptions()), False, last_audio))
         slots = list(prompt.token_ids) or await self._slots(prompt, turns, {})
         self.check_length(len(slots))
         plans = await self._plans(len(slots), result)

@@ -156,7 +156,7 @@ def test_an_english_only_checkpoint(backend, special, tmp_path):
     window = whisper.window(samples, FULL, DecodingOptions())
     features = torch.from_numpy(np.array(whisper._extractor(samples, sampling_rate=16000).input_features))
     expected = model(features, decoder_input_ids=torch.tensor([[50257, 50362]])).logits[0, -1]
-    np.testing.assert_allclose(window._prefill(), expected.detach(), atol=2e-3)
+    np.testing.assert_allclose(window._feed_guess(window._rewind()[0], [])[0], expected.detach(), atol=2e-3)
     assert window.language == "en"
     with pytest.raises(InvalidRequestError, match="cannot hear the language 'de'"):
         whisper.tokenizer.language_code("de")

@@ -61,6 +61,13 @@ class Scripted:
         logits[state.rest.pop(0) if state.rest else tokenizer.end] = state.logit
         return logits
 
+    def feed_each(self, state, tokens, count):
+        known, guess = tokens[: len(tokens) - count + 1], tokens[len(tokens) - count + 1 :]
+        rows = [self.feed(state, known)]
+        while guess and rows[-1].argmax() == guess[0]:
+            rows.append(self.feed(state, [guess.pop(0)]))
+        return torch.stack(rows)
+
     def step(self, state, tokens):
         self.beam_steps += 1
         return self.feed(state, tokens[:1]).repeat(len(tokens), 1)
@@ -112,6 +119,29 @@ def test_a_poor_result_on_a_short_window_is_retried_on_the_full_one(scripted, sh
     whisper, model = scripted(short, Script(" Hello."))
     assert texts(whisper.transcribe(talk(2), Recording())) == ["Hello."]
     assert model.windows == [8, 30]
+
+
+def test_a_slightly_unsure_result_gets_a_beam_search_on_its_short_window(scripted):
+    whisper, model = scripted(Script(" Five more to go.", logit=11.7))
+    [segment] = whisper.transcribe(talk(2), Recording())
+    assert -0.4 < segment.avg_logprob < -0.3
+    assert (segment.text, model.windows, bool(model.beam_steps)) == ("Five more to go.", [8], True)
+
+
+def test_a_recording_that_continues_another_keeps_its_language_and_starts_with_a_space(scripted):
+    whisper, model = scripted(Script(" Hola.", language_logit=2))
+    [segment] = whisper.transcribe(talk(2), Recording(previous_language="es"))
+    assert (segment.text, segment.language, model.windows) == (" Hola.", "es", [30])
+
+
+def test_a_growing_recording_is_settled_where_the_whole_one_is_cut(scripted):
+    whisper, model = scripted(Script(" One two."), Script(counting(0, 40)))
+    samples = talk(31, pause_at=25)
+    early, late = whisper.partial(samples[:48_000], Recording()), whisper.partial(samples, Recording())
+    assert (early.text, early.settled_ms) == ("One two.", 0)
+    assert (late.text, late.language, model.windows) == (counting(0, 40).strip(), "en", [8, 30])
+    assert late.settled_ms == pytest.approx(25_000, abs=450)
+    assert not whisper.partial(np.zeros(48_000, np.float32), Recording()).text
 
 
 @pytest.mark.parametrize(("text", "has_beams"), [("Five.", False), ("Five more to go.", True)])
