@@ -2,6 +2,7 @@
 
 import functools
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,13 +39,18 @@ class Silero:
         return np.ravel(found)
 
 
-@functools.cache
-def _model() -> Any:
-    """Only the file of `silero-vad` is read. Importing that package would import torch."""
+def onnx_session(path: Path) -> Any:
+    """Runs on the caller's thread alone."""
     import onnxruntime  # A gateway that serves no Realtime session does not load it.
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
+    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+
+@functools.cache
+def _model() -> Any:
+    """Only the file of `silero-vad` is read. Importing that package would import torch."""
     # This export takes any number of windows in one call.
     path = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return onnx_session(Path(str(path)))

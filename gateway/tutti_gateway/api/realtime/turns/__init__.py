@@ -1,0 +1,1 @@
+"""The user's turns: when each starts and ends, and what becomes of its sound."""
