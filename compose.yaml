@@ -78,8 +78,11 @@ services:
     image: tutti-gateway:cpu
     build: {<<: *build, dockerfile: gateway/Dockerfile}
     command: [tutti, gateway]
+    volumes: ["${TUTTI_MODELS:-models}:/models"] # For the model of semantic_vad.
     environment:
       <<: *process-settings
+      HF_ENDPOINT:
+      HF_HUB_OFFLINE:
       TUTTI_GRPC_PORT: "50051"
       # A service's name has one DNS record for each replica. An empty variable leaves the stage out.
       TUTTI_THINKER: ${TUTTI_THINKER-thinker:50061}
@@ -99,6 +102,7 @@ services:
       TUTTI_REQUIRED_MODELS:
       TUTTI_SSL_CERTFILE:
       TUTTI_SSL_KEYFILE:
+      TUTTI_TURN_MODEL:
       TUTTI_VOICE_MAP:
       # A call's answer names this address and port, so they are those on the host.
       TUTTI_WEBRTC_ADDRESS: ${TUTTI_WEBRTC_ADDRESS:-${TUTTI_HOST:-127.0.0.1}}

@@ -2,7 +2,7 @@
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
-ENV PATH=/opt/tutti/.venv/bin:$PATH PIP_NO_CACHE_DIR=1 TUTTI_HOST=0.0.0.0
+ENV PATH=/opt/tutti/.venv/bin:$PATH PIP_NO_CACHE_DIR=1 HF_HOME=/models TUTTI_HOST=0.0.0.0
 WORKDIR /opt/tutti
 COPY deploy/image/prepare.sh ./
 RUN ./prepare.sh

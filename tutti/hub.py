@@ -62,6 +62,15 @@ class ModelFiles:
             return path if path.is_file() else None
         return self._fetch(filename, is_optional=True)
 
+    def at_hand(self, filename: str) -> Path | None:
+        """The file's path, if it needs no download."""
+        from huggingface_hub import try_to_load_from_cache
+
+        if self.is_local:
+            return self.get(filename)
+        cached = try_to_load_from_cache(self.name, filename)
+        return Path(cached) if isinstance(cached, str) else None
+
     def get(self, filename: str) -> Path:
         path = self.find(filename) if self.is_local else self._fetch(filename)
         if path is None:

@@ -13,6 +13,7 @@ DEFAULT_MODEL = "compact"
 DEFAULT_IMAGE_MODEL = "SimianLuo/LCM_Dreamshaper_v7"
 DEFAULT_TTS_MODEL = "piper"
 DEFAULT_VISION_MODEL = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
+DEFAULT_TURN_MODEL = "pipecat-ai/smart-turn-v3"
 NO_MODEL = "none"
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_HTTP_PORT = 8000
@@ -398,6 +399,14 @@ class DoorSettings(ProcessSettings):
         voice_map,
         "NAME=VOICE[,…]",
         "the served voice for each of OpenAI's voice names, as alloy=af_heart (default: the default voice)",
+        kw_only=True,
+    )
+    turn_model: str = _setting(
+        DEFAULT_TURN_MODEL,
+        str,
+        "MODEL",
+        "the Smart Turn v3 for Realtime's semantic_vad, fetched at first use: a hub name, a folder, an .onnx "
+        "file, or 'none'",
         kw_only=True,
     )
 

@@ -72,13 +72,21 @@ class Conversation:
         del self.items[self._index(item_id)]
         self._sender.send("conversation.item.deleted", item_id=item_id)
 
-    def truncate(self, item_id: str, ms: int) -> None:
+    def keep_before(self, item_id: str, count: int) -> None:
+        """Deletes the items that are more than `count` before this one."""
+        for item in self.items[: max(self._index(item_id) - count, 0)]:
+            self.delete(item.id)
+
+    def truncate(self, item_id: str, ms: int) -> bool:
+        """Whether the listener has missed any of the reply's words."""
         index = self._index(item_id)
         item = self.items[index]
         assert item.playback
         played = item.playback.seconds if ms >= round(item.playback.seconds * 1000) else ms / 1000
-        self.items[index] = replace(item, content=(item.playback.words_within(played),))
+        heard = item.playback.words_within(played)
+        self.items[index] = replace(item, content=(heard,))
         self._sender.send("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=ms)
+        return heard != item.playback.text or not item.playback.is_whole
 
     def _index(self, item_id: str, param: str = "item_id", code: str = "item_not_found") -> int:
         for index, item in enumerate(self.items):

@@ -7,12 +7,12 @@ from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import Media, Message, Part, ToolCall
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, Modality
 from tutti_gateway.api.encoding import Json
-from tutti_gateway.api.realtime.audio.formats import Decoder, is_audio_file, seconds_in
-from tutti_gateway.api.realtime.audio.input_buffer import MAX_TURN_MS
+from tutti_gateway.api.realtime.audio.formats import Decoder, is_audio_file
 from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.audio.user_audio import AudioClip
 from tutti_gateway.api.realtime.event_sender import new_id
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
+from tutti_gateway.api.realtime.turns.input_buffer import MAX_TURN_MS
 from tutti_gateway.api.schemas import realtime
 from tutti_gateway.api.schemas.errors import invalid, missing
 from tutti_gateway.api.schemas.media_options import collect_options, merge_options
@@ -36,6 +36,8 @@ class Item:
     call: ToolCall | None = None
     playback: PlaybackPosition | None = None
     status: str = "completed"
+    # What the thinker reads if this is a spoken turn that has no words, and no question before it is open.
+    if_wordless: str = ""
 
     @property
     def clips(self) -> list[tuple[int, AudioClip]]:
@@ -70,9 +72,18 @@ def _size(part: Content) -> int:
 
 
 async def messages_of(items: Sequence[Item]) -> list[Message]:
+    """The prompt for a reply to the last item."""
+    messages = await history_of(items, answered=items[-1] if items else None)
+    if items and items[-1].clips and not _awaits_reply(messages):
+        raise InvalidRequestError("No words were heard in the turn. Check the microphone.", code=NO_SPEECH)
+    return messages
+
+
+async def history_of(items: Sequence[Item], answered: Item | None = None) -> list[Message]:
+    """Only a failure to transcribe the item that is `answered` is raised."""
     messages: list[Message] = []
     for item in items:
-        parts = [await _part(part, is_last=item is items[-1]) for part in item.content]
+        parts = [await _part(part, is_needed=item is answered) for part in item.content]
         parts = [part for part in parts if part.text or part.HasField("media")]
         if item.call and item.role == "tool":
             messages.append(Message(role="tool", parts=parts, tool_call_id=item.call.id))
@@ -82,14 +93,18 @@ async def messages_of(items: Sequence[Item]) -> list[Message]:
             messages[-1].tool_calls.append(item.call)
         elif parts:
             messages.append(Message(role=item.role, parts=parts))
-    if items and items[-1].clips and not (messages and messages[-1].role in ("user", "tool")):
-        raise InvalidRequestError("No words were heard in the turn. Check the microphone.", code=NO_SPEECH)
+        elif item.if_wordless and not _awaits_reply(messages):
+            messages.append(Message(role=item.role, parts=[Part(text=item.if_wordless)]))
     return messages
 
 
-async def _part(part: Content, is_last: bool) -> Part:
+def _awaits_reply(messages: Sequence[Message]) -> bool:
+    return bool(messages) and messages[-1].role in ("user", "tool")
+
+
+async def _part(part: Content, is_needed: bool) -> Part:
     if isinstance(part, AudioClip):
-        return await part.part(is_needed=is_last)
+        return await part.part(is_needed)
     return Part(text=part) if isinstance(part, str) else Part(media=part)
 
 
@@ -125,9 +140,10 @@ def _clip(audio: str, param: str, settings: realtime.AudioInput, tasks: SessionT
     data = decode_base64(audio, param)
     if is_audio_file(data):
         return AudioClip(data, tasks, settings.transcription, is_file=True)
-    if not 1 <= seconds_in(data, settings.format.type) * 1000 <= MAX_TURN_MS:
+    if not 1 <= len(data) / settings.format.bytes_per_second * 1000 <= MAX_TURN_MS:
         raise invalid(param, f"must hold from 1 ms to {MAX_TURN_MS // 60_000} minutes of sound.")
-    return AudioClip(Decoder(settings.format.type).decode(data), tasks, settings.transcription)
+    decoder = Decoder(settings.format.type, settings.format.sample_rate)
+    return AudioClip(decoder.decode(data) + decoder.flush(), tasks, settings.transcription)
 
 
 def _image(part: realtime.ImagePart, prefix: str, tasks: SessionTasks) -> Media:

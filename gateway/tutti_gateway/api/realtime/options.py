@@ -13,18 +13,52 @@ from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas.common import tools_for_prompt
 from tutti_gateway.api.schemas.errors import invalid
-from tutti_gateway.api.schemas.realtime import NO_THINKING, NamedTool, ReplyConfig, SessionConfig
-from tutti_gateway.routing.model import Model
+from tutti_gateway.api.schemas.realtime import (
+    NO_THINKING,
+    NamedTool,
+    ReplyConfig,
+    SessionConfig,
+    Transcription,
+)
+from tutti_gateway.routing.model import Model, Task
 from tutti_gateway.routing.models import Models
 from tutti_gateway.voices import named_voice
 
 # Clients written for OpenAI have these names built in.
 _OPENAI_MODELS = re.compile(r"(gpt-(4o-(mini-)?)?(realtime|transcribe|live-transcribe)|whisper-1)[\w.-]*")
+# These have no turn detection at OpenAI, so clients that name one commit each turn themselves.
+_COMMITTED_BY_CLIENT = ("gpt-live-transcribe", "gpt-realtime-whisper")
 
 
 class Options(SessionConfig):
     # Shown until the client names a voice. It is not sent, so that each language gets a voice that knows it.
     default_voice: str | None = Field(None, exclude=True)
+
+    def after(self, update: SessionConfig) -> "Options":
+        options, given = self.updated(update), update.audio.input
+        if options.type == "realtime":
+            return options
+        settings = options.audio.input
+        changes: Json = {"transcription": settings.transcription or Transcription()}
+        named = (given.transcription and given.transcription.model) or ""
+        if named.startswith(_COMMITTED_BY_CLIENT) and "turn_detection" not in given.model_fields_set:
+            changes["turn_detection"] = None
+        audio = options.audio.model_copy(update={"input": settings.model_copy(update=changes)})
+        return options.model_copy(update={"audio": audio})
+
+    @property
+    def task(self) -> Task:
+        return "chat" if self.type == "realtime" else "transcription"
+
+    @property
+    def transcription(self) -> Transcription | None:
+        return self.audio.input.transcription
+
+    @property
+    def answers_turns(self) -> bool:
+        """Whether the end of a turn starts a reply."""
+        rule = self.audio.input.turn_detection
+        return self.type == "realtime" and rule is not None and rule.create_response
 
     @property
     def speaks(self) -> bool:
@@ -47,6 +81,7 @@ class Options(SessionConfig):
             modalities=[MODALITY_TEXT, MODALITY_AUDIO] if self.speaks else [MODALITY_TEXT],
             sampling=Sampling(max_tokens=self.max_tokens, temperature=self.temperature, seed=self.seed),
             speech=self.speech_options(),
+            include_words=self.speaks,
         )
 
     def speech_options(self) -> SpeechOptions:
@@ -63,23 +98,32 @@ class Options(SessionConfig):
         shown = self.model_dump(include={"max_output_tokens": True, "audio": {"output": {"format", "voice"}}})
         return self._completed(shown)
 
-    def session_json(self) -> Json:
+    def session_json(self, model: str) -> Json:
+        if self.type == "transcription":
+            shown = self.model_dump(include={"type": True, "audio": {"input"}})
+            hints = shown["audio"]["input"]["transcription"]
+            hints["model"] = hints["model"] or model
+            return {**shown, "object": "realtime.transcription_session"}
         tools = [{"type": "function", **tool.in_chat_shape()["function"]} for tool in self.tools]
         shown = self.model_dump(exclude={"tools", "reasoning"})
-        return {**self._completed(shown), "tools": tools}
+        return {**self._completed(shown), "tools": tools, "object": "realtime.session", "model": model}
 
     def _completed(self, shown: Json) -> Json:
         shown["audio"]["output"]["voice"] = self.audio.output.voice or self.default_voice
         return {**shown, "output_modalities": ["audio" if self.speaks else "text"]}
 
 
-def default_options(model: Model) -> Options:
+def default_options(tasks: SessionTasks) -> Options:
     """A thinker that uses an ASR model makes a transcript anyway, so the client gets it by default."""
-    asr_model = model.known("thinker").asr_model
+    model = tasks.model
+    asr_model = model.known("thinker").asr_model if tasks.task == "chat" else model.name
     audio = {"input": {"transcription": {"model": asr_model} if asr_model else None}}
     voice = next(iter(model.known("talker").voices), None)
     modalities = ["audio" if "code2wav" in model.roles else "text"]
-    return Options.model_validate({"output_modalities": modalities, "audio": audio, "default_voice": voice})
+    kind = "realtime" if tasks.task == "chat" else "transcription"
+    return Options.model_validate(
+        {"type": kind, "output_modalities": modalities, "audio": audio, "default_voice": voice}
+    )
 
 
 def served_name(asked: str, models: Models) -> str:
@@ -100,7 +144,7 @@ def _is_generic(asked: str, model: Model, models: Models) -> bool:
 def check_update(update: ReplyConfig, path: str, tasks: SessionTasks) -> None:
     model, models = tasks.model, tasks.gateway.models
     if isinstance(update, SessionConfig):
-        if (name := served_name(update.model, models)) and models.find(name, "chat").name != model.name:
+        if (name := served_name(update.model, models)) and models.find(name, tasks.task).name != model.name:
             raise invalid(f"{path}.model", f"cannot change in a session. Connect with ?model={name} instead.")
         hints = update.audio.input.transcription
         if hints and (name := transcriber_name(hints.model or "", tasks)) != model.name:

@@ -51,8 +51,9 @@ class Response:
         self._tasks, self._sender, self._on_end = tasks, sender, on_end
         self._metadata, self._event_id = metadata, event_id
         self._previous_id = (conversation and conversation.last_id) or ROOT
-        self._playback = PlaybackPosition(self._options.audio.output.speed, plays_from)
-        self._encoder = Encoder(self._options.audio.output.format.type)
+        output = self._options.audio.output
+        self._playback = PlaybackPosition(output.speed, plays_from)
+        self._encoder = Encoder(output.format.type, output.format.sample_rate)
         self._output: list[Item] = []
         self._calls: list[ToolCall] = []
         self._notices = ignored_hints(self._options)
@@ -95,6 +96,8 @@ class Response:
                     pcm = event.audio[start : start + _DELTA_BYTES]
                     self._playback.add_audio(seconds_of(pcm))
                     self._play(pcm)
+            case "words":
+                self._playback.words += event.words.words
             case "notice":
                 self._notices.append(event.notice)
             case "done":

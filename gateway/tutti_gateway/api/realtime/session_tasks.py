@@ -10,7 +10,7 @@ from tutti import logs
 from tutti.errors import TuttiError, explained
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.routing.model import Model
+from tutti_gateway.routing.model import Model, Task
 
 T = TypeVar("T")
 
@@ -23,14 +23,17 @@ class SessionTasks:
         self.gateway = gateway
         # Empty for the default model, which a rolling update may replace during the session.
         self.model_name = model_name
+        # What the session uses its model for. With a Whisper that is served alone, it can only transcribe.
+        able = {model.task for model in gateway.models.all if not model_name or model_name in model.names}
+        self.task: Task = "transcription" if "transcription" in able and "chat" not in able else "chat"
         self.transcription_slots = asyncio.Semaphore(_MAX_CONCURRENT_TRANSCRIPTIONS)
-        self._request_id = request_id
+        self.request_id = request_id
         self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
     def model(self) -> Model:
-        return self.gateway.models.find(self.model_name, "chat")
+        return self.gateway.models.find(self.model_name, self.task)
 
     def start(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Starts a task that is cancelled when the session ends."""
@@ -41,13 +44,13 @@ class SessionTasks:
 
     @contextlib.contextmanager
     def request(self, route: str) -> Iterator[Call]:
-        call = Call(f"{self._request_id}-{next(self._numbers)}")
+        call = Call(f"{self.request_id}-{next(self._numbers)}")
         with self.gateway.open_request(call, API_NAME, route):
             yield call
 
     def explained(self, error: Exception) -> TuttiError:
         if not isinstance(error, TuttiError):
-            logs.bug(self._request_id, error)
+            logs.bug(self.request_id, error)
         return explained(error)
 
     async def cancel_all(self) -> None:

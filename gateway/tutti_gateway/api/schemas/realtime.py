@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 
 from tutti.errors import InvalidRequestError
 from tutti.sampling import RANGES
-from tutti.sound import SAMPLE_RATE
+from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas import common
 from tutti_gateway.api.schemas.base import UNION, Items, Schema
@@ -19,6 +19,8 @@ from tutti_gateway.api.schemas.parsing import parse_json
 
 MAX_PADDING_MS = 10_000
 MAX_SILENCE_MS = 60_000
+MAX_IDLE_MS = 600_000
+_G711_RATE = 8000
 _PART_TYPES = {
     "system": ("input_text",),
     "user": ("input_text", "input_audio", "input_image"),
@@ -45,14 +47,24 @@ class Config(Schema):
 
 
 class TurnDetection(Config):
-    type: Annotated[Literal["server_vad", "semantic_vad"], Hint("server_vad")] = "server_vad"
-    eagerness: _Hint = None
+    nullable = ("idle_timeout_ms",)
+    type: Literal["server_vad", "semantic_vad"] = "server_vad"
+    eagerness: Literal["auto", "low", "medium", "high"] = "auto"
     model_version: _Hint = None
     threshold: Annotated[Number, Range(0, 1)] = 0.5
     prefix_padding_ms: Annotated[Integer, Range(0, MAX_PADDING_MS)] = 300
     silence_duration_ms: Annotated[Integer, Range(0, MAX_SILENCE_MS)] = 500
     create_response: bool = True
     interrupt_response: bool = True
+    idle_timeout_ms: Annotated[Integer, Range(100, MAX_IDLE_MS)] | None = None
+
+    @property
+    def is_semantic(self) -> bool:
+        return self.type == "semantic_vad"
+
+    @pydantic.model_serializer(mode="wrap")
+    def _shown(self, dump: pydantic.SerializerFunctionWrapHandler) -> Json:
+        return {key: value for key, value in dump(self).items() if self.is_semantic or key != "eagerness"}
 
 
 class Transcription(Schema):
@@ -63,20 +75,39 @@ class Transcription(Schema):
     keywords: _Hint = None
     delay: _Hint = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_only_language(cls, given: Any) -> Any:
+        """LiveKit and the Agents SDK send their language as a list of one."""
+        match given:
+            case {"languages": [str(language)], **others} if not others.get("language"):
+                return {**others, "language": language}
+        return given
+
 
 class Format(Schema):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: object = None
+    rate: Annotated[Integer, Range(_G711_RATE, 96_000)] | None = None
+
+    @property
+    def sample_rate(self) -> int:
+        return (self.rate or SAMPLE_RATE) if self.type == "audio/pcm" else _G711_RATE
+
+    @property
+    def bytes_per_second(self) -> int:
+        return self.sample_rate * (SAMPLE_BYTES if self.type == "audio/pcm" else 1)
 
     @pydantic.model_validator(mode="after")
     def _check_rate(self) -> Self:
-        if self.rate not in (None, rate := SAMPLE_RATE if self.type == "audio/pcm" else 8000):
-            raise unsupported_value(rate, "rate")
+        if self.rate not in (None, self.sample_rate):
+            raise unsupported_value(self.sample_rate, "rate")
         return self
 
     @pydantic.model_serializer
     def _shown(self) -> Json:
-        return {"type": self.type, "rate": SAMPLE_RATE} if self.type == "audio/pcm" else {"type": self.type}
+        return (
+            {"type": self.type, "rate": self.sample_rate} if self.type == "audio/pcm" else {"type": self.type}
+        )
 
 
 class AudioInput(Config):
@@ -239,7 +270,7 @@ class ReplyConfig(Config):
 
 class SessionConfig(ReplyConfig):
     nullable = ("include", "tracing")
-    type: Literal["realtime"] = "realtime"
+    type: Literal["realtime", "transcription"] = "realtime"
     model: str = ""
     audio: SessionAudio = SessionAudio()
     truncation: Annotated[Literal["auto", "disabled"] | RetentionRatio, UNION] = "auto"

@@ -27,9 +27,9 @@ from tutti.v1.stage_pb2 import (
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, HearResponse, TextDelta, ThinkResponse
 from tutti_gateway.api.realtime import conversation
-from tutti_gateway.api.realtime.audio import input_buffer
 from tutti_gateway.api.realtime.audio.formats import Decoder, Encoder
 from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
+from tutti_gateway.api.realtime.turns import input_buffer
 from tutti_gateway.security import connections
 
 QUESTION = "What is the capital of France?"
@@ -382,6 +382,31 @@ async def test_g711_both_ways(name, zero, loudest):
     assert np.abs(np.fft.rfft(np.frombuffer(Decoder(name).decode(sound), "<i2"), 24_000)).argmax() == 400
 
 
+@pytest.mark.parametrize("rate", [8000, 16_000, 44_100])
+async def test_pcm_at_another_rate_both_ways(rate):
+    tone = (np.sin(np.arange(rate // 10) * 2 * np.pi * 1000 / rate) * 9000).astype("<i2").tobytes()
+    async with session(Thinker(says("Yes")), lasts(1)) as client:
+        given = {"format": {"type": "audio/pcm", "rate": rate}}
+        # The SDK's types allow only 24,000, so the session that is shown is read without them.
+        await client.send(
+            "session.update", session={"audio": {"input": given | MANUAL["audio"]["input"], "output": given}}
+        )
+        assert (
+            json.loads(await client.connection.recv_bytes())["session"]["audio"]["output"]["format"]["rate"]
+            == rate
+        )
+        await client.append(tone, size=333)
+        await client.connection.input_audio_buffer.commit()
+        await client.connection.response.create()
+        events = [await client.connection.recv()]
+        while events[-1].type not in ("response.done", "error"):
+            events.append(await client.connection.recv())
+    heard = np.frombuffer(pcm_of(client.thinker.recordings[0]), "<i2")
+    assert (len(heard), np.abs(np.fft.rfft(heard, 24_000)).argmax()) == (2400, 1000)
+    said = np.frombuffer(sound_of(events), "<i2")
+    assert (len(said), np.abs(np.fft.rfft(said)).argmax()) == (rate, 400)
+
+
 async def test_a_tool_is_called_and_its_output_goes_back():
     call = ToolCall(id="call_1", name="weather", arguments='{"city": "Oslo"}')
 
@@ -459,8 +484,11 @@ async def test_each_bad_event_gets_an_error_that_names_it_and_changes_nothing():
         (_session(temperature=-1), "temperature"),
         (_session(tool_choice={"type": "mcp"}), "session.tool_choice.type"),
         (_session(audio={"output": {"voice": "zed"}}), "session.audio.output.voice"),
-        (_session(audio={"input": {"format": {"type": "audio/pcm", "rate": 16_000}}}), "24000"),
+        (_session(audio={"input": {"format": {"type": "audio/pcm", "rate": 16}}}), "8000 to 96000"),
         (_session(audio={"input": {"turn_detection": {"type": "push_to_talk"}}}), "server_vad"),
+        (_session(audio={"input": {"turn_detection": {"eagerness": "now"}}}), "eagerness"),
+        (_session(audio={"input": {"turn_detection": {"idle_timeout_ms": 0}}}), "idle_timeout_ms"),
+        (_session(audio={"output": {"format": {"type": "audio/pcmu", "rate": 16_000}}}), "8000"),
         (_session(audio={"input": {"turn_detection": {"threshold": 2}}}), "threshold"),
     ]
     async with session() as client:

@@ -5,17 +5,19 @@ import base64
 import numpy as np
 import pytest
 
-from tests.gateway.api.realtime.client import TRANSCRIBED, connect, kinds, silence, speech
-from tests.gateway.api.realtime.test_session import QUESTION, Thinker, lasts, open_calls, says, session
-from tests.gateway.scripted import DONE, until
+from tests.gateway.api.realtime.client import MANUAL, TRANSCRIBED, connect, kinds, silence, sound_of, speech
+from tests.gateway.api.realtime.test_session import QUESTION, STORY, Thinker, lasts, open_calls, says, session
+from tests.gateway.scripted import ACCEPTED, DONE, until
 from tests.gateway.scripted import QUESTION as CHAT
 from tests.support import asterisk, clips
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import Notice
+from tutti.v1.talker_pb2 import TalkResponse, WordTime, WordTimes
 from tutti.v1.thinker_pb2 import HearResponse
 from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
-from tutti_gateway.api.realtime.audio.input_buffer import InputAudioBuffer
 from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS, VoiceActivity
+from tutti_gateway.api.realtime.turns.input_buffer import InputAudioBuffer
+from tutti_gateway.api.realtime.turns.listener import AFTER_FALSE_INTERRUPTION, AFTER_IDLE_TIMEOUT
 from tutti_gateway.api.schemas.realtime import TurnDetection
 
 # Silero's probabilities for two notes of a jazz recording.
@@ -99,6 +101,71 @@ async def test_music_lets_a_reply_go_on_and_one_word_stops_it():
         assert open_calls(client) == [1, 1, 1]
         await client.append(pcm_at_24k(word))
         assert (await client.next("response.done")).response.status_details.reason == "turn_detected"
+
+
+@pytest.mark.parametrize("commits", [False, True])
+async def test_a_reply_goes_on_after_an_interruption_without_words(commits):
+    async with session(Thinker(says(STORY), words=["", ""]), lasts(30)) as client:
+        await client.update(**MANUAL if commits else {})
+        await client.write("Count")
+        item_id = (await client.respond()).output[0].id
+        await client.append(speech(QUESTION), size=1 << 20)
+        await client.send("conversation.item.truncate", item_id=item_id, audio_end_ms=6000)
+        await client.append(silence(800))
+        if commits:
+            await client.connection.input_audio_buffer.commit()
+            await client.connection.response.create()
+        assert sound_of(await client.until("response.done"))
+    assert client.thinker.prompt()[1:] == [("assistant", "one two"), ("user", AFTER_FALSE_INTERRUPTION)]
+
+
+async def test_a_sound_without_words_does_not_restart_a_reply_that_the_client_stopped():
+    async with session(Thinker(says(STORY), words=[""]), lasts(30)) as client:
+        await client.write("Count")
+        item_id = (await client.respond()).output[0].id
+        await client.send("conversation.item.truncate", item_id=item_id, audio_end_ms=6000)
+        await client.append(speech(QUESTION) + silence(800), size=1 << 20)
+        assert (await client.next("response.done")).response.status_details.error.code == "no_speech"
+
+
+async def test_the_history_is_cut_at_the_talkers_word_times():
+    async def talk(requests, write):
+        await write(ACCEPTED["talker"])
+        async for request in requests:
+            times = [(3, 0, 0.2), (7, 0.2, 3), (13, 3, 3.2)]
+            words = [WordTime(text_end=end, start_seconds=a, end_seconds=b) for end, a, b in times]
+            await write(TalkResponse(words=WordTimes(words=words)))
+            await write(TalkResponse(frame=request.frame))
+        await write(TalkResponse(done=DONE))
+
+    async with session(Thinker(says("one two three")), lasts(4)) as client:
+        client.talker.script = talk
+        await client.write("Count")
+        item_id = (await client.respond()).output[0].id
+        for ms, heard in ((3150, "one two three"), (1700, "one two"), (1500, "one"), (150, "one"), (50, "")):
+            await client.send("conversation.item.truncate", item_id=item_id, audio_end_ms=ms)
+            await client.send("conversation.item.retrieve", item_id=item_id)
+            assert (await client.next("conversation.item.retrieved")).item.content[0].transcript == heard
+
+
+async def test_the_idle_timeout_starts_a_reply_and_does_not_run_while_one_plays():
+    triggered = "input_audio_buffer.timeout_triggered"
+    async with session(Thinker(says(STORY), words=[""]), lasts(30)) as client:
+        await client.update(audio={"input": {"turn_detection": {"idle_timeout_ms": 1024}}})
+        await client.append(silence(1000))
+        assert not await client.settled()
+        await client.append(silence(100))
+        timeout, committed, *events = await client.until("response.done")
+        assert (timeout.type, timeout.audio_start_ms, timeout.audio_end_ms) == (triggered, 0, 1024)
+        assert (committed.item_id, bool(sound_of(events))) == (timeout.item_id, True)
+        assert client.thinker.prompt() == [("user", AFTER_IDLE_TIMEOUT)]
+        await client.append(silence(3000))
+        assert triggered not in kinds(await client.settled())
+        await client.send(
+            "conversation.item.truncate", item_id=events[-1].response.output[0].id, audio_end_ms=0
+        )
+        await client.append(silence(1100))
+        assert 4050 < (await client.next(triggered)).audio_start_ms <= 4100
 
 
 async def test_a_file_as_an_items_audio_is_read_as_a_file_with_its_warnings():

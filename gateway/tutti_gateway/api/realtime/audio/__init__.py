@@ -1,1 +1,1 @@
-"""A session's sound: its formats, the user's turns, and how much of a reply has been played."""
+"""A session's sound: its formats, voice activity, the user's clips, and the playback of replies."""

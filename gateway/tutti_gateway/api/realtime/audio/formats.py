@@ -25,56 +25,60 @@ def seconds_of(pcm: bytes | bytearray) -> float:
     return len(pcm) / BYTES_PER_MS / 1000
 
 
-def seconds_in(data: bytes, name: str) -> float:
-    return seconds_of(data) if name == PCM else len(data) / _G711_RATE
-
-
 class Resampler:
     """Resamples one PCM stream. It holds back about a millisecond until `finish`."""
 
     def __init__(self, source_rate: int, target_rate: int) -> None:
-        self._source_rate = source_rate
+        self._source_rate, self._is_needed = source_rate, source_rate != target_rate
         self._resampler = av.AudioResampler("s16", "mono", target_rate, threads=1)
 
     def convert(self, pcm: bytes) -> bytes:
-        return _joined(self._resampler.resample(_frame(pcm, self._source_rate))) if pcm else b""
+        if not (pcm and self._is_needed):
+            return pcm
+        return _joined(self._resampler.resample(_frame(pcm, self._source_rate)))
 
     def finish(self) -> bytes:
         return _joined(self._resampler.resample(None))
 
 
 class Decoder:
-    """Decodes a client's stream to whole samples, wherever its chunks were split."""
+    """Decodes a client's stream to whole samples, wherever its chunks were split. `rate` is for PCM."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, rate: int = SAMPLE_RATE) -> None:
         self._codec = None if name == PCM else _codec(av.Codec(_G711_CODECS[name], "r"))
-        self._resampler = Resampler(_G711_RATE, SAMPLE_RATE)
+        self._rate = _G711_RATE if self._codec else rate
+        self._resampler = Resampler(self._rate, SAMPLE_RATE)
         self._half_sample = b""
 
     def decode(self, data: bytes) -> bytes:
         if self._codec and data:
-            return self._resampler.convert(_joined(self._codec.decode(av.Packet(data))))
+            data = _joined(self._codec.decode(av.Packet(data)))
         data = self._half_sample + data
         whole = len(data) - len(data) % SAMPLE_BYTES
         self._half_sample = data[whole:]
-        return data[:whole]
+        return self._resampler.convert(data[:whole])
+
+    def flush(self) -> bytes:
+        """The samples that are held back. The stream may go on."""
+        finished, self._resampler = self._resampler, Resampler(self._rate, SAMPLE_RATE)
+        return finished.finish()
 
 
 class Encoder:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, rate: int = SAMPLE_RATE) -> None:
         self._codec = None if name == PCM else _codec(av.Codec(_G711_CODECS[name], "w"))
-        self._resampler = Resampler(SAMPLE_RATE, _G711_RATE)
+        self._resampler = Resampler(SAMPLE_RATE, _G711_RATE if self._codec else rate)
 
     def encode(self, pcm: bytes) -> bytes:
-        return self._companded(self._resampler.convert(pcm)) if self._codec else pcm
+        return self._companded(self._resampler.convert(pcm))
 
     def finish(self) -> bytes:
         return self._companded(self._resampler.finish())
 
     def _companded(self, pcm: bytes) -> bytes:
-        packets = self._codec.encode(_frame(pcm, _G711_RATE)) if self._codec and pcm else []
-        return b"".join(map(bytes, packets))
+        if not (self._codec and pcm):
+            return pcm
+        return b"".join(map(bytes, self._codec.encode(_frame(pcm, _G711_RATE))))
 
 
 def _codec(codec: av.Codec) -> av.AudioCodecContext:

@@ -1,8 +1,10 @@
-"""Estimates how many words of a spoken reply the client has played. No talker gives word timestamps."""
+"""How much of a spoken reply the client has played, and which words that is."""
 
 import re
 import time
 import unicodedata
+
+from tutti.v1.talker_pb2 import WordTime
 
 # Usual for read English. A Chinese, Japanese or Korean character lasts about as long as three letters.
 _LETTERS_PER_SECOND = 15
@@ -15,6 +17,8 @@ class PlaybackPosition:
         """`plays_from` is when the audio before it will have been played, on `time.monotonic`'s clock."""
         self.text = ""
         self.seconds = 0.0
+        # Empty for a talker that does not know its durations.
+        self.words: list[WordTime] = []
         # The audio covers all of the text, so the true speaking rate is known.
         self.is_whole = False
         # Set if the gateway plays the audio itself, on a media track, and so needs no estimate.
@@ -33,6 +37,17 @@ class PlaybackPosition:
         return max(self.seconds - max(self.played_out_at - time.monotonic(), 0), 0)
 
     def words_within(self, seconds: float) -> str:
+        """The text up to the last word of which at least half has been played."""
+        if self.is_whole and seconds >= self.seconds:
+            return self.text
+        if not self.words:
+            return self._estimate(seconds)
+        heard = [x.text_end for x in self.words if (x.start_seconds + x.end_seconds) / 2 <= seconds]
+        if self.is_whole and len(heard) == len(self.words):
+            return self.text  # With any emoji after the last word.
+        return self.text[: max(heard, default=0)]
+
+    def _estimate(self, seconds: float) -> str:
         if self.is_whole and self.seconds:
             letters = _length(self.text) * (seconds / self.seconds)
         else:

@@ -1,17 +1,16 @@
 """The input audio buffer, with turn detection by VAD. Times count from the session's first audio."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError
 from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
 from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS, VoiceActivity
+from tutti_gateway.api.realtime.turns import endpointing
 from tutti_gateway.api.schemas.realtime import MAX_PADDING_MS, TurnDetection
 
 MAX_TURN_MS = 600_000
-# A silence of this length may be the end of the turn. The turn's audio ends here even if the silence goes
-# on, so that a reply that was started at the pause is still valid.
-PAUSE_MS = 6 * WINDOW_MS
 # A click or a knock is shorter, and must not interrupt a reply.
 _ONSET_MS = 3 * WINDOW_MS
 # A note of music or a clatter can pass for speech for a few windows, but seldom with confidence. So a sound
@@ -29,24 +28,51 @@ class SpeechStarted:
     at_ms: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class SpeechStopped:
     at_ms: int
     pcm: bytes
+    # `semantic_vad` was asked for, but silence alone decided.
+    lacks_model: bool = False
+
+
+@dataclass(frozen=True)
+class IdleTimeout:
+    start_ms: int
+    end_ms: int
+    pcm: bytes
+
+
+Mark = SpeechStarted | SpeechStopped | IdleTimeout
 
 
 class InputAudioBuffer:
-    def __init__(self, rule: TurnDetection | None) -> None:
-        self._rule = rule
+    def __init__(
+        self, rule: TurnDetection | None, judge: Callable[[bytearray], float | None] = lambda _: None
+    ) -> None:
+        """`judge` gives the probability that a turn is complete, or None if it cannot."""
+        self._rule, self._judge = rule, judge
         self._vad: VoiceActivity | None = None
         self._buffer = bytearray()
         self._dropped_bytes = 0
-        self._scored_ms = self._voiced_ms = self._quiet_ms = 0
+        self._scored_ms = self._voiced_ms = self._quiet_ms = self._idle_ms = 0
         # The log-odds of speech, added up since the sum was last at 0, and that time.
         self._evidence, self._evidence_ms = 0.0, 0
         self._start_ms: int | None = None  # None between turns.
-        # Set during a pause: the turn's end, unless the speaker continues.
+        # What `judge` said in this pause.
+        self._completeness: float | None = None
+        # Set during a pause: the turn's end, unless the speaker continues. The turn's audio ends there even
+        # if the silence goes on, so that a reply that was started at the pause is still valid.
         self.pause: SpeechStopped | None = None
+
+    @property
+    def has_turn(self) -> bool:
+        """Whether it holds the start of a turn. Without turn detection, any audio is one."""
+        return self._start_ms is not None if self._rule else bool(self._buffer)
+
+    def turn_audio(self, offset: int) -> bytes:
+        """The open turn's audio from this byte on."""
+        return bytes(self._buffer[offset:])
 
     def set_turn_detection(self, rule: TurnDetection | None) -> None:
         self._rule = rule
@@ -62,7 +88,7 @@ class InputAudioBuffer:
                 code="input_audio_buffer_full",
             )
 
-    def add(self, pcm: bytes, during_reply: bool = False) -> list[SpeechStarted | SpeechStopped]:
+    def add(self, pcm: bytes, during_reply: bool = False) -> list[Mark]:
         if self._rule and not self._vad:
             self._vad = VoiceActivity()
             self._scored_ms = (self._dropped_bytes + len(self._buffer)) // BYTES_PER_MS
@@ -81,12 +107,14 @@ class InputAudioBuffer:
             self._drop_until(self._scored_ms - _KEPT_SILENCE_MS)
         return [event for event in events if event]
 
-    def commit(self) -> bytes:
-        if (held := len(self._buffer) // BYTES_PER_MS) < _MIN_COMMIT_MS:
+    def commit(self, last: bytes = b"") -> bytes:
+        """`last` is audio that the decoder had held back."""
+        if (held := (len(self._buffer) + len(last)) // BYTES_PER_MS) < _MIN_COMMIT_MS:
             raise InvalidRequestError(
                 f"The input audio buffer holds {held} ms. Append at least {_MIN_COMMIT_MS} ms first.",
                 code="input_audio_buffer_commit_empty",
             )
+        self._buffer += last
         pcm = bytes(self._buffer)
         self.clear()
         return pcm
@@ -97,26 +125,45 @@ class InputAudioBuffer:
         self._vad = None
         self._reset_turn()
 
-    def _add_window(
-        self, probability: float, rule: TurnDetection, during_reply: bool
-    ) -> SpeechStarted | SpeechStopped | None:
+    def _add_window(self, probability: float, rule: TurnDetection, during_reply: bool) -> Mark | None:
         self._scored_ms += WINDOW_MS
         if self._start_ms is None:
-            return self._detect_start(probability, rule, during_reply)
+            return self._detect_start(probability, rule, during_reply) or self._detect_idle(
+                rule, during_reply
+            )
         if probability >= rule.threshold:
-            self._quiet_ms, self.pause = 0, None
+            self._quiet_ms, self.pause, self._completeness = 0, None, None
         elif self._quiet_ms or probability < max(rule.threshold - _HYSTERESIS, rule.threshold / 2):
             self._quiet_ms += WINDOW_MS
-        is_silent = self._quiet_ms >= max(rule.silence_duration_ms, WINDOW_MS)
-        is_over = is_silent or self._scored_ms - self._start_ms >= MAX_TURN_MS
-        if self.pause is None and (is_over or self._quiet_ms >= PAUSE_MS):
-            self.pause = SpeechStopped(self._scored_ms, bytes(self._buffer[: self._offset(self._scored_ms)]))
+        return self._detect_end(rule, is_too_long=self._scored_ms - self._start_ms >= MAX_TURN_MS)
+
+    def _detect_end(self, rule: TurnDetection, is_too_long: bool) -> SpeechStopped | None:
+        end = self._offset(self._scored_ms)
+        is_judged = rule.is_semantic and self._quiet_ms == endpointing.JUDGE_MS
+        if is_judged:
+            self._completeness = self._judge(self._buffer[:end])
+        is_over = is_too_long or self._quiet_ms >= endpointing.closing_silence_ms(rule, self._completeness)
+        if self.pause is None and (is_over or self._quiet_ms >= endpointing.pause_ms(rule)):
+            self.pause = SpeechStopped(self._scored_ms, bytes(self._buffer[:end]))
+        if self.pause and is_judged:
+            self.pause.lacks_model = self._completeness is None
         if not is_over:
             return None
         stopped = self.pause
         self._drop_until(self._scored_ms)
         self._reset_turn()
         return stopped
+
+    def _detect_idle(self, rule: TurnDetection, during_reply: bool) -> IdleTimeout | None:
+        self._idle_ms = 0 if during_reply or not rule.idle_timeout_ms else self._idle_ms + WINDOW_MS
+        # A sound that may yet start a turn puts the timeout off.
+        if not rule.idle_timeout_ms or self._idle_ms < rule.idle_timeout_ms or self._voiced_ms:
+            return None
+        start, end = self._scored_ms - self._idle_ms, self._scored_ms
+        idle = IdleTimeout(start, end, bytes(self._buffer[self._offset(start) : self._offset(end)]))
+        self._drop_until(end)
+        self._reset_turn()
+        return idle
 
     def _detect_start(
         self, probability: float, rule: TurnDetection, during_reply: bool
@@ -133,8 +180,8 @@ class InputAudioBuffer:
         return SpeechStarted(self._start_ms)
 
     def _reset_turn(self) -> None:
-        self.pause = self._start_ms = None
-        self._voiced_ms = self._quiet_ms = self._evidence_ms = 0
+        self.pause = self._start_ms = self._completeness = None
+        self._voiced_ms = self._quiet_ms = self._idle_ms = self._evidence_ms = 0
         self._evidence = 0
 
     def _offset(self, ms: int) -> int:
