@@ -9,7 +9,6 @@ from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import read_item
 from tutti_gateway.api.realtime.options import check_update, default_options
 from tutti_gateway.api.realtime.responder import Responder
-from tutti_gateway.api.realtime.response import Response
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.realtime.turns.listener import Listener
 from tutti_gateway.api.schemas import realtime
@@ -34,10 +33,6 @@ class Session:
             self._apply(validated(realtime.SessionUpdate.model_validate, update).session)
         sender.send("session.created", session=self.json())
 
-    @property
-    def response(self) -> Response | None:
-        return self._responder.response
-
     def json(self) -> Json:
         return self._options.session_json(self._tasks.model.name) | {"id": self.id}
 
@@ -57,8 +52,8 @@ class Session:
 
     async def finish(self) -> None:
         """Waits for the reply and the transcripts that are in progress."""
-        if self.response:
-            await self.response.ended.wait()
+        if response := self._responder.response:
+            await response.ended.wait()
         await self._listener.transcripts.wait_until_sent()
 
     async def _dispatch(self, event: realtime.ClientEvent, event_id: str | None) -> None:

@@ -138,6 +138,7 @@ async def test_a_transcription_session_never_fills_its_history(monkeypatch):
     monkeypatch.setattr(transcripts, "_KEPT_ITEMS", 1)
     monkeypatch.setattr("tutti_gateway.api.realtime.conversation.MAX_ITEMS", 3)
     async with transcription(Thinker(asr_model=""), **INTENT) as client:
+        assert client.seen[0].session.type == "transcription"
         await client.update(type="transcription", **MANUAL)
         for _ in range(5):
             await client.append(silence(100))

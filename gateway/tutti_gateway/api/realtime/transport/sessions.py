@@ -32,10 +32,9 @@ class OpenSession:
         await self.sender.drain_to(_UNSENT_BYTES)
 
     async def until_drained(self) -> None:
-        """Returns once the gateway is shutting down, and the reply in progress is over."""
+        """Returns once the gateway is shutting down, and the work in progress is over."""
         await self.tasks.gateway.shutdown.begun.wait()
-        if self.session.response:
-            await self.session.response.ended.wait()
+        await self.session.finish()
         if self.sender.track:
             await self.sender.track.wait_until_played()
 
@@ -54,9 +53,13 @@ async def open_session(
     if "call_id" in query:
         problem = "is not supported. Send a call's events on its data channel."
         raise invalid("call_id", problem, "unsupported_parameter")
-    settings = [x for x in (secret and secret.session, asked) if x]
-    name = _model_name([*(x.get("model") for x in settings), query.get("model")], gateway)
-    tasks, sender = SessionTasks(gateway, request_id, name), EventSender(has_track)
+    intent = {"type": "transcription"} if query.get("intent") == "transcription" else None
+    settings = [x for x in (intent, secret and secret.session, asked) if x]
+    names = [x for x in (*(x.get("model") for x in settings), query.get("model")) if x and isinstance(x, str)]
+    # The first name decides, so that a client cannot leave the model that its secret is for.
+    first, *others = [served_name(name, gateway.models) for name in names] or [""]
+    tasks, sender = SessionTasks(gateway, request_id, first), EventSender(has_track)
+    _check_same_model(others, tasks)
     tasks.model.choose(["thinker"])
     try:
         yield OpenSession(Session(tasks, sender, settings), sender, tasks)
@@ -64,11 +67,7 @@ async def open_session(
         await tasks.cancel_all()
 
 
-def _model_name(asked: Sequence[object], gateway: Gateway) -> str:
-    """The first name decides, so that a client cannot leave the model that its secret is for."""
-    names = [served_name(x, gateway.models) for x in asked if x and isinstance(x, str)] or [""]
-    model = gateway.models.find(names[0], "chat")
-    for name in filter(None, names[1:]):
-        if gateway.models.find(name, "chat").name != model.name:
-            raise invalid("model", f"is {quoted(name)}, but the session is for {model.name}. Leave it out.")
-    return names[0]
+def _check_same_model(names: Sequence[str], tasks: SessionTasks) -> None:
+    for name in filter(None, names):
+        if tasks.gateway.models.find(name, tasks.task).name != (own := tasks.model.name):
+            raise invalid("model", f"is {quoted(name)}, but the session is for {own}. Leave it out.")
