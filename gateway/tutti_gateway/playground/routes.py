@@ -26,9 +26,10 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
+_STATIC = Path(__file__).parent / "static"
 _FILES = {
-    _PAGES.get(file.name, f"/playground/{file.name}"): file
-    for file in (Path(__file__).parent / "static").iterdir()
+    _PAGES.get(file.name, f"/playground/{file.relative_to(_STATIC).as_posix()}"): file
+    for file in _STATIC.rglob("*")
     if file.suffix in _MEDIA_TYPES
 }
 

@@ -5,6 +5,8 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
+from tests.gateway.scripted import gateway
+
 FLAGS = (
     "--disable-gpu",
     "--disable-quic",
@@ -54,3 +56,16 @@ async def visit(launch):
 
     yield visiting
     await shared.close()
+
+
+@pytest.fixture
+def playground(visit):
+    @contextlib.asynccontextmanager
+    async def serving(*stages, browser=None, **settings):
+        async with (
+            gateway(*stages, **settings) as apis,
+            visit(apis.gateway.settings.url, **browser or {}) as page,
+        ):
+            yield page
+
+    return serving

@@ -1,83 +1,37 @@
 """The playground as a person uses it."""
 
 import asyncio
-import contextlib
 import itertools
 import re
 
 import httpx
-import numpy as np
 import pytest
 from playwright.async_api import expect
 
-from tests.gateway.scripted import ACCEPTED, DONE, Stage, chain, for_ever, gateway, think, until
+from tests.gateway.playground.page import (
+    LISTEN,
+    MARKUP,
+    SENSES,
+    ask,
+    attach,
+    button,
+    downloaded,
+    drone,
+    file,
+    first_sound,
+    said,
+    type_in,
+)
+from tests.gateway.scripted import ACCEPTED, DONE, Stage, chain, for_ever, gateway, talk, think, until, vocode
 from tests.gateway.security.test_tls import certified, serving
-from tutti import tensors
 from tutti.errors import InvalidRequestError
-from tutti.v1.code2wav_pb2 import VocodeResponse
-from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Notice
+from tutti.v1.diffusion_pb2 import DrawStart
+from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_VIDEO, Notice
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse
+from tutti_diffusion.request import Capabilities, draw_limits, with_defaults
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-SENSES = [MODALITY_TEXT, MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_VIDEO]
-MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-# Records each piece of audio that the page gives to the sound card, and whether it was cut off.
-LISTEN = """() => {
-  window.played = [];
-  const { start, stop } = AudioBufferSourceNode.prototype;
-  AudioBufferSourceNode.prototype.start = function (at) {
-    const peak = this.buffer.getChannelData(0).reduce((a, b) => Math.max(a, b));
-    played.push((this.noted = { at, seconds: this.buffer.duration, peak, state: this.context.state }));
-    start.call(this, at);
-  };
-  AudioBufferSourceNode.prototype.stop = function () {
-    this.noted.cut = true;
-    stop.call(this);
-  };
-}"""
-
-
-@pytest.fixture
-def playground(visit):
-    @contextlib.asynccontextmanager
-    async def serving(*stages, browser=None, **settings):
-        async with (
-            gateway(*stages, **settings) as apis,
-            visit(apis.gateway.settings.url, **browser or {}) as page,
-        ):
-            yield page
-
-    return serving
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name)
-
-
-async def type_in(page, text):
-    await expect(page.get_by_label("Message")).to_be_focused()
-    await page.keyboard.insert_text(text)
-    await page.keyboard.press("Enter")
-
-
-async def ask(page, text):
-    turns = await page.locator("article").count()
-    await type_in(page, text)
-    await expect(page.locator(".reply[aria-busy=false]")).to_have_count(turns + 1)
-
-
-async def first_sound(page):
-    await page.evaluate("async () => { while (!played.length) await new Promise(requestAnimationFrame); }")
-
-
-def said(start):
-    return [(turn.role, "".join(part.text for part in turn.parts)) for turn in start.prompt.messages]
-
-
-def file(name, kind):
-    return {"name": name, "mimeType": kind, "buffer": name.encode()}
 
 
 async def test_a_conversation_by_keyboard_alone(playground):
@@ -118,6 +72,8 @@ async def test_speech_plays_before_the_text_ends_and_can_be_played_again(playgro
         await expect(button(page, "Stop")).to_be_hidden()
         played = await page.evaluate("played")
         await expect(page.get_by_label("The spoken reply")).to_have_js_property("duration", 0.5)
+        name, sound = await downloaded(page, "Save")
+    assert (name, sound[:4], len(sound)) == ("hello.wav", b"RIFF", 44 + 24_000)
     assert sum(piece["seconds"] for piece in played) == pytest.approx(0.5)
     assert max(piece["peak"] for piece in played) == pytest.approx(0.25, abs=0.05)
     assert all(a["at"] + a["seconds"] <= b["at"] + 1e-9 for a, b in itertools.pairwise(played))
@@ -128,11 +84,6 @@ async def test_stop_ends_every_stage_and_the_sound_and_keeps_what_was_said(playg
         await write(ACCEPTED["thinker"])
         await write(ThinkResponse(delta=TextDelta(text="Well,")))
         await write(ThinkResponse(frame=Frame(text="Well,")))
-        await for_ever()
-
-    async def drone(requests, write):
-        await write(ACCEPTED["code2wav"])
-        await write(VocodeResponse(audio={"samples": tensors.encode(np.zeros(16_000 * 20, np.float32))}))
         await for_ever()
 
     thinker, *_ = stages = chain(ramble, code2wav=drone)
@@ -173,7 +124,7 @@ async def test_files_reach_the_model_and_others_are_refused(playground):
         await page.get_by_label("sound of videos").check()
         await button(page, "Remove e.png").click()
         await ask(page, "What are these?")
-        await expect(page.locator(".question > :is(img, audio, video)")).to_have_count(3)
+        await expect(page.locator(".question :is(img, audio, video)")).to_have_count(3)
     *media, words = thinker.starts[0].prompt.messages[0].parts
     assert [part.media.modality for part in media] == [MODALITY_IMAGE, MODALITY_AUDIO, MODALITY_VIDEO]
     assert pieces == [b"a.png", b"b.wav", b"c.mp4"]
@@ -186,7 +137,11 @@ async def test_files_reach_the_model_and_others_are_refused(playground):
     [
         (["thinker"], [], set()),
         (["thinker"], [MODALITY_IMAGE], {"attach"}),
-        (["thinker", "talker", "code2wav", "diffusion"], SENSES, {"attach", "record", "voice", "modes"}),
+        (
+            ["thinker", "talker", "code2wav", "diffusion"],
+            SENSES,
+            {"attach", "record", "go-live", "voice", "modes"},
+        ),
         (["diffusion"], [], set()),
     ],
 )
@@ -194,7 +149,7 @@ async def test_it_offers_only_what_is_served(playground, roles, inputs, offered)
     async with playground(*(Stage(role, inputs=inputs) for role in roles)) as page:
         placeholder = "Ask anything" if "thinker" in roles else "Describe a picture"
         await expect(page.get_by_placeholder(placeholder)).to_be_visible()
-        controls = ("attach", "record", "voice", "modes")
+        controls = ("attach", "record", "go-live", "voice", "modes")
         assert {name for name in controls if await page.locator(f"#{name}").is_visible()} == offered
 
 
@@ -222,17 +177,26 @@ async def test_the_controls_and_the_request_follow_the_choice_among_models(playg
     assert (len(plain.starts), len(able.starts)) == (0, 1)
 
 
-async def test_it_draws(playground):
-    painter = Stage("diffusion")
+async def test_it_draws_in_the_models_own_sizes_and_steps(playground):
+    model = Capabilities(side=256, multiple=32, default_steps=4, steps=range(2, 9))
+    painter = Stage("diffusion", draw_limits=draw_limits(model, max_pixels=300 * 300))
     async with playground(Stage("thinker"), painter) as page:
         await page.get_by_label("Draw", exact=True).check()
         await button(page, "Options").click()
-        await page.get_by_label("Picture size").select_option("512x512")
+        sizes = await page.locator("#size option").evaluate_all("all => all.map(x => x.value)")
+        await page.get_by_label("Picture size").select_option("288x192")
+        await page.get_by_placeholder("4 (2 to 8)").fill("6")
         await page.get_by_label("Message").focus()
         await ask(page, "A grey wall")
         await expect(page.get_by_alt_text("A grey wall")).to_have_js_property("naturalWidth", 64)
         await expect(page.locator(".timeline")).to_contain_text("diffusion")
-    assert (painter.starts[0].prompt, painter.starts[0].width) == ("A grey wall", 512)
+        name, picture = await downloaded(page, "Save")
+    assert (name, picture[:4]) == ("a-grey-wall.png", b"\x89PNG")
+    (start,) = painter.starts
+    assert (start.prompt, start.width, start.height, start.steps) == ("A grey wall", 288, 192, 6)
+    assert sizes[0] == "256x256"
+    for width, height in (map(int, size.split("x")) for size in sizes):  # The stage accepts each.
+        with_defaults(DrawStart(prompt="a", width=width, height=height), model, max_pixels=300 * 300)
 
 
 async def test_it_asks_for_the_key_once(playground):
@@ -278,7 +242,7 @@ async def test_text_stays_text_and_fits_a_phone(playground):
     stages = thinker, Stage("talker", voices=[long]), Stage("code2wav"), Stage("diffusion")
     async with playground(*stages, browser={"viewport": {"width": 320, "height": 640}}) as page:
         await expect(page.get_by_label("Message")).to_be_visible()
-        await page.locator("#files").set_input_files(file(f"{long}.png".replace("/", ""), "image/png"))
+        await attach(page, file(f"{long}.png".replace("/", ""), "image/png"))
         await ask(page, long)
         for place in ("#model", ".question p", ".words", ".reply .warning", ".reply details p"):
             await expect(page.locator(place)).to_have_text(long)
@@ -296,18 +260,32 @@ async def test_text_stays_text_and_fits_a_phone(playground):
         assert colours[0] > 200 > 50 > colours[1]
 
 
-async def test_the_timeline_places_each_stage_on_the_gateways_clock(playground):
-    times = {"thinker": (0.25, 1.5), "talker": (0.5, 1.5), "code2wav": (0.125, 1)}
-    stages = [{"role": k, "first_output_seconds": a, "total_seconds": b} for k, (a, b) in times.items()]
-    timings = {"first_text_seconds": 0.25, "first_audio_seconds": 1, "total_seconds": 2, "stages": stages}
-    async with playground(Stage("thinker")) as page:
-        await page.evaluate(
-            "async (x) => turns.append((await import('./playground/timeline.js')).replyTimeline(x))",
-            timings,
+async def test_the_timeline_shows_work_apart_from_waiting_and_names_the_bottleneck(playground):
+    def reporting(script, **seconds):
+        async def write_with_times(write, response):
+            if response.HasField("done"):
+                response = type(response)(done={f"{name}_seconds": x for name, x in seconds.items()})
+            await write(response)
+
+        return lambda requests, write: script(requests, lambda response: write_with_times(write, response))
+
+    stages = chain(
+        reporting(think, total=30, hearing=10, work=20),
+        reporting(talk, total=70, work=50, queue_wait=10, output_wait=10),
+        reporting(vocode, total=80, work=8, input_wait=72),
+    )
+    async with playground(*stages) as page:
+        await ask(page, "Hi")
+        await expect(page.locator(".timeline .bottleneck")).to_have_text("Bottlenecktalker")
+        await expect(page.locator(".stage")).to_have_text(
+            ["hearing10.00 s", "thinker20.00 s", "talker50.00 s", "code2wav8.00 s"]
         )
-        await expect(page.locator(".timeline dl")).to_contain_text("First token250 msFirst audio1.00 s")
-        bars = await page.locator(".bar").evaluate_all("all => all.map(x => [x.style.left, x.style.width])")
-    assert bars == [["0%", "75%"], ["18.75%", "75%"], ["43.75%", "50%"]]
+        await expect(page.locator("figcaption")).to_contain_text("Waiting for the stage before")
+        width = "all => all.map(x => x.getBoundingClientRect().width)"
+        widths = await page.locator(".bar .work").evaluate_all(width)
+        hearing, thinker = [await page.locator(f".{x} .bar").bounding_box() for x in ("hearing", "thinker")]
+    assert [width / widths[2] for width in widths] == pytest.approx([0.2, 0.4, 1, 0.16], abs=0.01)
+    assert thinker["x"] == pytest.approx(hearing["x"] + hearing["width"], abs=1)
 
 
 async def test_a_blocked_microphone_is_explained(playground):
@@ -343,7 +321,9 @@ async def test_a_spoken_question_gets_a_spoken_answer(launch, visit, compact, tm
         await button(page, "Send the recording").click()
         await expect(page.locator(".heard")).to_contain_text("capital of France", ignore_case=True)
         await expect(page.locator(".words")).to_contain_text("Paris")
-        await expect(page.locator(".stage > :first-child")).to_have_text(["thinker", "talker", "code2wav"])
+        await expect(page.locator(".stage > :first-child")).to_have_text(
+            ["hearing", "thinker", "talker", "code2wav"]
+        )
         await expect(page.locator(".timeline dl")).to_contain_text(re.compile(r"token\d.*First audio\d"))
         played = await page.evaluate("played")
     assert sum(piece["seconds"] for piece in played) > 1
@@ -395,4 +375,4 @@ async def test_a_model_that_loads_at_first_use_shows_its_progress(playground):
         await expect(page.locator(".reply")).to_contain_text(f"Loading {MARKUP}.")
         is_loaded.set()
         await expect(page.locator(".reply .words")).to_have_text("Hello there.")
-        await expect(page.get_by_label("Loading the model")).to_have_count(0)
+        await expect(page.get_by_label("Loading the model")).to_be_hidden()

@@ -1,21 +1,23 @@
-// The gateway's REST API. Paths are relative, so the page also works under a proxy's prefix.
+// The gateway's API. Paths are relative, so the page also works under a proxy's prefix.
+import { attempt } from "./storage.js";
+
 const KEY = "tutti-api-key";
 const MODE_ROLES = { chat: "thinker", draw: "diffusion" };
 const TASK_MODES = { chat: "chat", images: "draw" };
 const UNREACHABLE = "The server cannot be reached. Check that it is running.";
 const BROKEN = "The connection broke before the reply ended. Send it again.";
+const NO_SOCKET = "Live mode cannot connect. Check that the server runs, and that any proxy passes WebSockets on.";
 
 export class KeyError extends Error {}
 
-export const storeKey = (key) => sessionStorage.setItem(KEY, key);
+let key = attempt(() => sessionStorage.getItem(KEY));
 
-export function decodeBase64(text) {
-  const letters = atob(text);
-  return new Uint8Array(letters.length).map((_, index) => letters.charCodeAt(index));
+export function storeKey(given) {
+  key = given;
+  attempt(() => sessionStorage.setItem(KEY, key));
 }
 
 async function request(path, options = {}) {
-  const key = sessionStorage.getItem(KEY);
   const headers = { "content-type": "application/json" };
   // A header holds bytes, and the server compares those of UTF-8.
   if (key) headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
@@ -24,6 +26,15 @@ async function request(path, options = {}) {
   });
   if (response.status === 401) throw new KeyError(key ? "That API key is wrong." : "");
   return response;
+}
+
+const errorOf = ({ message, code }) => Object.assign(new Error(message), { code });
+
+async function post(path, body, signal) {
+  const response = await request(path, { method: "POST", body: JSON.stringify(body), signal });
+  if (response.ok) return response;
+  const answer = await response.json().catch(() => null);
+  throw errorOf(answer?.error ?? { message: `The server answered with status ${response.status}.` });
 }
 
 export const checkKey = () => request("v1/models");
@@ -49,7 +60,9 @@ export async function describe() {
 function abilities(model, health) {
   // A model still writes while its talker is down.
   const isOwn = ({ role, info }) => !["talker", "code2wav"].includes(role) && info?.model === model.id;
-  const ready = health.stages.some((stage) => stage.serving && isOwn(stage));
+  const own = health.stages.filter((stage) => stage.serving && isOwn(stage));
+  const ready = own.length > 0;
+  const vision = health.models.find(({ id }) => id === model.vision_model) ?? model;
   return {
     id: model.id,
     mode: TASK_MODES[model.task] ?? "chat",
@@ -58,22 +71,24 @@ function abilities(model, health) {
     inputs: ready ? ["image", "audio", "video"].filter((kind) => model.inputs.includes(kind)) : [],
     voices: model.voices,
     problem: model.problem,
+    usesAsr: Boolean(own[0]?.info.asr_model),
+    // In tokens, without pictures and with them.
+    context: model.max_model_len,
+    visionContext: vision.max_model_len,
+    // Unknown until a picture model has loaded.
+    drawLimits: own.find(({ info }) => info.draw_limits)?.info.draw_limits,
   };
 }
 
 // The events of a streamed answer. Only one that reaches [DONE] ends without an error.
 export async function* stream(path, body, signal) {
-  const options = { method: "POST", body: JSON.stringify({ ...body, stream: true }), signal };
-  const response = await request(path, options);
-  if (!response.ok) {
-    const answer = await response.json().catch(() => null);
-    throw new Error(answer?.error?.message ?? `The server answered with status ${response.status}.`);
-  }
+  const response = await post(path, { ...body, stream: true, include_progress: true }, signal);
   for await (const line of lines(response.body)) {
+    signal.throwIfAborted();
     if (line === "data: [DONE]") return;
     if (!line.startsWith("data: ")) continue;
     const event = JSON.parse(line.slice("data: ".length));
-    if (event.error) throw new Error(event.error.message);
+    if (event.error) throw errorOf(event.error);
     yield event;
   }
   throw new Error(BROKEN);
@@ -82,12 +97,29 @@ export async function* stream(path, body, signal) {
 async function* lines(body) {
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) return;
-    const pieces = value.split("\n");
-    pieces[0] = unfinished + pieces[0];
-    unfinished = pieces.pop();
-    yield* pieces;
+  try {
+    for (;;) {
+      const { value, done } = await reader.read().catch(() => ({ done: true }));
+      if (done) return;
+      const pieces = value.split("\n");
+      pieces[0] = unfinished + pieces[0];
+      unfinished = pieces.pop();
+      yield* pieces;
+    }
+  } finally {
+    reader.cancel().catch(() => {}); // A caller that leaves early ends the request.
   }
+}
+
+// An open Realtime socket. A browser can send a key only as a subprotocol, which allows few characters,
+// so it sends a short-lived one in place of the server's own.
+export async function openRealtime(model) {
+  const secret = key && (await (await post("v1/realtime/client_secrets", {})).json()).value;
+  const url = new URL(`v1/realtime?${new URLSearchParams({ model })}`, location);
+  url.protocol = url.protocol.replace("http", "ws");
+  const socket = new WebSocket(url, ["realtime", ...(secret ? [`openai-insecure-api-key.${secret}`] : [])]);
+  return new Promise((resolve, reject) => {
+    socket.onopen = () => resolve(socket);
+    socket.onerror = () => reject(new Error(NO_SOCKET));
+  });
 }

@@ -12,3 +12,8 @@ export function show(node, text) {
   if (node.textContent !== text) node.textContent = text;
   node.hidden = !text;
 }
+
+// For a button that starts and ends something: a double click would undo its own first half.
+export function onSingleClick(button, action) {
+  button.onclick = (event) => event.detail > 1 || action();
+}
