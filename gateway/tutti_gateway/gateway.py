@@ -46,6 +46,7 @@ from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.live_turn import LiveTurn
 from tutti_gateway.pipeline.relay import Relay
 from tutti_gateway.pipeline.stage_call import StageCall
+from tutti_gateway.pipeline.streamed_text import speak_by_sentence
 from tutti_gateway.routing.cache_affinity import cache_keys
 from tutti_gateway.routing.model import ROLES_FOR, Model
 from tutti_gateway.routing.models import Models
@@ -86,8 +87,12 @@ class Gateway:
         events = functools.partial(self._chat, start, call)
         return self._run(lambda: self.models.find(start.model, "chat").for_prompt(start.prompt), events, call)
 
-    def speak(self, request: SpeakRequest, call: Call) -> Operation[SpeakResponse]:
-        events = functools.partial(self._speak, request, call)
+    def speak(
+        self, request: SpeakRequest, call: Call, more: AsyncIterator[str] | None = None
+    ) -> Operation[SpeakResponse]:
+        """`more` gives the rest of the text, as it is written."""
+        call.is_paced_by_client = more is not None
+        events = functools.partial(self._speak, request, call, more=more)
         return self._run(lambda: self.models.find(request.model, "speech"), events, call)
 
     def transcribe(self, recording: Recording, call: Call, model: str = "") -> Operation[TranscribeResponse]:
@@ -157,12 +162,20 @@ class Gateway:
             async for event in relay.events():
                 yield event
 
-    async def _speak(
-        self, request: SpeakRequest, call: Call, model: Model
+    def _speak(
+        self, request: SpeakRequest, call: Call, model: Model, more: AsyncIterator[str] | None
+    ) -> AsyncGenerator[SpeakResponse, None]:
+        talker = model.choose(["talker", "code2wav"])[0].info
+        validation.check_speech_text(request.text)
+        if more and talker.takes:  # Its thinker needs a whole text.
+            return speak_by_sentence(request, more, lambda each: self._read_aloud(each, call, model))
+        return self._read_aloud(request, call, model, more)
+
+    async def _read_aloud(
+        self, request: SpeakRequest, call: Call, model: Model, more: AsyncIterator[str] | None = None
     ) -> AsyncGenerator[SpeakResponse, None]:
         chain = model.choose(["talker", "code2wav"])
         talker = chain[0].info
-        validation.check_speech_text(request.text)
         # A talker that reads hidden states needs the thinker, which is teacher-forced with the text.
         if talker.takes:
             chain = model.choose(model.roles)
@@ -174,7 +187,7 @@ class Gateway:
             if talker.takes:
                 relay.think(think)
             else:
-                await relay.say(request.text)
+                await relay.say(request.text, more)
             async for event in relay.events():
                 if event.notice.code == "unspeakable_script":
                     unspeakable = event.notice

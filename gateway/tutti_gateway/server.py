@@ -19,6 +19,7 @@ from tutti_gateway.allocator import tune_allocator
 from tutti_gateway.api.grpc import SERVICE_NAME, GatewayService
 from tutti_gateway.api.realtime.transport.routes import RealtimeRoutes
 from tutti_gateway.api.realtime.transport.websocket import serve_realtime
+from tutti_gateway.api.rest import speech_stream
 from tutti_gateway.api.rest.app import build_app
 from tutti_gateway.api.websockets import MAX_EVENT_BYTES, WebSocketRouter
 from tutti_gateway.gateway import SHUTTING_DOWN, Gateway
@@ -96,7 +97,7 @@ def _build_apis(gateway: Gateway, stack: contextlib.AsyncExitStack) -> ASGIApp:
     limit = SessionLimit()
     realtime = RealtimeRoutes(gateway, limit)
     stack.push_async_callback(realtime.aclose)
-    handlers = {REALTIME_PATH: serve_realtime}
+    handlers = {REALTIME_PATH: serve_realtime, speech_stream.PATH: speech_stream.serve_speech_stream}
     return WebSocketRouter(build_app(gateway, realtime.routes()), gateway, limit, handlers)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 from typing import Any, Self, Unpack
 
 import grpc
@@ -13,7 +13,13 @@ from tutti.client.connection import Connection
 from tutti.client.requests import ChatOptions, Content, DrawOptions, File, SpeakOptions, TranscribeOptions
 from tutti.client.results import Picture, Reply, Transcript, pictures_of, reply_of, transcript_of
 from tutti.errors import OverloadedError
-from tutti.v1.gateway_pb2 import ChatResponse, GatewayServiceDescribeRequest, GatewayServiceDescribeResponse
+from tutti.v1.gateway_pb2 import (
+    ChatResponse,
+    GatewayServiceDescribeRequest,
+    GatewayServiceDescribeResponse,
+    SpeakStreamRequest,
+    SpeakStreamResponse,
+)
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 
 
@@ -48,6 +54,30 @@ class AsyncClient(Connection):
     async def speak(self, text: str, **options: Unpack[SpeakOptions]) -> Reply:
         request = requests.speak_request(text, options)
         return reply_of([event async for event in self._events(self._stub.Speak, request)])
+
+    async def speak_stream(
+        self, pieces: AsyncIterable[str], **options: Unpack[SpeakOptions]
+    ) -> AsyncGenerator[SpeakStreamResponse, None]:
+        start, failures = requests.speak_stream_start(options), []
+
+        async def messages() -> AsyncIterator[SpeakStreamRequest]:
+            yield start
+            try:
+                async for piece in pieces:
+                    yield SpeakStreamRequest(text=piece)
+            except Exception as error:  # gRPC would hide it.
+                failures.append(error)
+
+        call = self._stub.SpeakStream(messages(), **self._call_options)
+        try:
+            with self._errors():
+                async for event in call:
+                    if not failures:
+                        yield event
+        finally:
+            call.cancel()
+            if failures:
+                raise failures[0]
 
     async def transcribe(self, file: File, **options: Unpack[TranscribeOptions]) -> Transcript:
         messages = await asyncio.to_thread(requests.transcribe_requests, file, options)

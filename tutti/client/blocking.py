@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Self, Unpack
 
 import grpc
@@ -12,7 +12,13 @@ from tutti.client.connection import Connection
 from tutti.client.requests import ChatOptions, Content, DrawOptions, File, SpeakOptions, TranscribeOptions
 from tutti.client.results import Picture, Reply, Transcript, pictures_of, reply_of, transcript_of
 from tutti.errors import OverloadedError
-from tutti.v1.gateway_pb2 import ChatResponse, GatewayServiceDescribeRequest, GatewayServiceDescribeResponse
+from tutti.v1.gateway_pb2 import (
+    ChatResponse,
+    GatewayServiceDescribeRequest,
+    GatewayServiceDescribeResponse,
+    SpeakStreamRequest,
+    SpeakStreamResponse,
+)
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
 
 
@@ -45,6 +51,28 @@ class Client(Connection):
 
     def speak(self, text: str, **options: Unpack[SpeakOptions]) -> Reply:
         return reply_of(list(self._events(self._stub.Speak, requests.speak_request(text, options))))
+
+    def speak_stream(
+        self, pieces: Iterable[str], **options: Unpack[SpeakOptions]
+    ) -> Generator[SpeakStreamResponse, None, None]:
+        """Speaks while `pieces` is read on another thread. It can be read only once, so there is no retry."""
+        start, failures = requests.speak_stream_start(options), []
+
+        def messages() -> Iterator[SpeakStreamRequest]:
+            yield start
+            try:
+                yield from (SpeakStreamRequest(text=piece) for piece in pieces)
+            except Exception as error:  # gRPC would hide it.
+                failures.append(error)
+
+        call = self._stub.SpeakStream(messages(), **self._call_options)
+        try:
+            with self._errors():
+                yield from (event for event in call if not failures)
+        finally:
+            call.cancel()
+            if failures:
+                raise failures[0]
 
     def transcribe(self, file: File, **options: Unpack[TranscribeOptions]) -> Transcript:
         messages = requests.transcribe_requests(file, options)

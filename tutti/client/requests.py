@@ -15,6 +15,7 @@ from tutti.v1.gateway_pb2 import (
     ChatStart,
     GatewayServiceDrawRequest,
     SpeakRequest,
+    SpeakStreamRequest,
     SpeechOptions,
     TranscribeRequest,
 )
@@ -124,6 +125,10 @@ def speak_request(text: str, options: SpeakOptions) -> SpeakRequest:
     sampling = Sampling(seed=given.pop("seed", None))
     model = given.pop("model", "")
     return SpeakRequest(model=model, text=text, speech=SpeechOptions(talker_sampling=sampling, **given))
+
+
+def speak_stream_start(options: SpeakOptions) -> SpeakStreamRequest:
+    return SpeakStreamRequest(start=speak_request("", options))
 
 
 def transcribe_requests(file: File, options: TranscribeOptions) -> list[TranscribeRequest]:

@@ -570,6 +570,68 @@ class SpeakResponse(_message.Message):
 Global___SpeakResponse: _TypeAlias = SpeakResponse  # noqa: Y015
 
 @_typing.final
+class SpeakStreamRequest(_message.Message):
+    """One message to SpeakStream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The next piece. Where the text is cut makes no difference to the sound."""
+    @_builtins.property
+    def start(self) -> Global___SpeakRequest:
+        """Its `text` is the beginning of the text, and may be empty."""
+
+    def __init__(
+        self,
+        *,
+        start: Global___SpeakRequest | None = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "start", b"start", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "start", b"start", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "text"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___SpeakStreamRequest: _TypeAlias = SpeakStreamRequest  # noqa: Y015
+
+@_typing.final
+class SpeakStreamResponse(_message.Message):
+    """One message from SpeakStream: `done` is the last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AUDIO_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
+    DONE_FIELD_NUMBER: _builtins.int
+    audio: _builtins.bytes
+    """The next bytes of one file in the format asked for."""
+    @_builtins.property
+    def notice(self) -> _stage_pb2.Notice: ...
+    @_builtins.property
+    def done(self) -> Global___ReplyDone: ...
+    def __init__(
+        self,
+        *,
+        audio: _builtins.bytes = ...,
+        notice: _stage_pb2.Notice | None = ...,
+        done: Global___ReplyDone | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["audio", "notice", "done"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___SpeakStreamResponse: _TypeAlias = SpeakStreamResponse  # noqa: Y015
+
+@_typing.final
 class TranscribeRequest(_message.Message):
     """One message to Transcribe."""
 

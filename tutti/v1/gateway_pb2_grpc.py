@@ -50,6 +50,11 @@ class GatewayServiceStub:
                 request_serializer=tutti_dot_v1_dot_gateway__pb2.SpeakRequest.SerializeToString,
                 response_deserializer=tutti_dot_v1_dot_gateway__pb2.SpeakResponse.FromString,
                 _registered_method=True)
+        self.SpeakStream = channel.stream_stream(
+                '/tutti.v1.GatewayService/SpeakStream',
+                request_serializer=tutti_dot_v1_dot_gateway__pb2.SpeakStreamRequest.SerializeToString,
+                response_deserializer=tutti_dot_v1_dot_gateway__pb2.SpeakStreamResponse.FromString,
+                _registered_method=True)
         self.Transcribe = channel.stream_stream(
                 '/tutti.v1.GatewayService/Transcribe',
                 request_serializer=tutti_dot_v1_dot_gateway__pb2.TranscribeRequest.SerializeToString,
@@ -87,6 +92,13 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SpeakStream(self, request_iterator, context):
+        """Reads a text aloud while it is still being written. Send `start`, then each `text`, and half-close.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Transcribe(self, request_iterator, context):
         """Transcribes a recording (ASR). Send `start`, then any `media_piece`s.
         """
@@ -118,6 +130,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Speak,
                     request_deserializer=tutti_dot_v1_dot_gateway__pb2.SpeakRequest.FromString,
                     response_serializer=tutti_dot_v1_dot_gateway__pb2.SpeakResponse.SerializeToString,
+            ),
+            'SpeakStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.SpeakStream,
+                    request_deserializer=tutti_dot_v1_dot_gateway__pb2.SpeakStreamRequest.FromString,
+                    response_serializer=tutti_dot_v1_dot_gateway__pb2.SpeakStreamResponse.SerializeToString,
             ),
             'Transcribe': grpc.stream_stream_rpc_method_handler(
                     servicer.Transcribe,
@@ -212,6 +229,33 @@ class GatewayService:
             '/tutti.v1.GatewayService/Speak',
             tutti_dot_v1_dot_gateway__pb2.SpeakRequest.SerializeToString,
             tutti_dot_v1_dot_gateway__pb2.SpeakResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SpeakStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tutti.v1.GatewayService/SpeakStream',
+            tutti_dot_v1_dot_gateway__pb2.SpeakStreamRequest.SerializeToString,
+            tutti_dot_v1_dot_gateway__pb2.SpeakStreamResponse.FromString,
             options,
             channel_credentials,
             insecure,

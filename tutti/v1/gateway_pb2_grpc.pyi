@@ -39,6 +39,8 @@ class GatewayServiceStub:
     """Answers a conversation. Send `start`, then any `media_piece`s."""
     Speak: _grpc.UnaryStreamMultiCallable[_gateway_pb2.SpeakRequest, _gateway_pb2.SpeakResponse]
     """Reads a text aloud."""
+    SpeakStream: _grpc.StreamStreamMultiCallable[_gateway_pb2.SpeakStreamRequest, _gateway_pb2.SpeakStreamResponse]
+    """Reads a text aloud while it is still being written. Send `start`, then each `text`, and half-close."""
     Transcribe: _grpc.StreamStreamMultiCallable[_gateway_pb2.TranscribeRequest, _gateway_pb2.TranscribeResponse]
     """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
     Draw: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GatewayServiceDrawRequest, _gateway_pb2.GatewayServiceDrawResponse]
@@ -55,6 +57,8 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Answers a conversation. Send `start`, then any `media_piece`s."""
     Speak: _aio.UnaryStreamMultiCallable[_gateway_pb2.SpeakRequest, _gateway_pb2.SpeakResponse]  # type: ignore[assignment]
     """Reads a text aloud."""
+    SpeakStream: _aio.StreamStreamMultiCallable[_gateway_pb2.SpeakStreamRequest, _gateway_pb2.SpeakStreamResponse]  # type: ignore[assignment]
+    """Reads a text aloud while it is still being written. Send `start`, then each `text`, and half-close."""
     Transcribe: _aio.StreamStreamMultiCallable[_gateway_pb2.TranscribeRequest, _gateway_pb2.TranscribeResponse]  # type: ignore[assignment]
     """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
     Draw: _aio.UnaryStreamMultiCallable[_gateway_pb2.GatewayServiceDrawRequest, _gateway_pb2.GatewayServiceDrawResponse]  # type: ignore[assignment]
@@ -86,6 +90,14 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.SpeakResponse], _abc.AsyncIterator[_gateway_pb2.SpeakResponse]]:
         """Reads a text aloud."""
+
+    @_abc_1.abstractmethod
+    def SpeakStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_gateway_pb2.SpeakStreamRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_gateway_pb2.SpeakStreamResponse], _abc.AsyncIterator[_gateway_pb2.SpeakStreamResponse]]:
+        """Reads a text aloud while it is still being written. Send `start`, then each `text`, and half-close."""
 
     @_abc_1.abstractmethod
     def Transcribe(

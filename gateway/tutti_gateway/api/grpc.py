@@ -22,11 +22,14 @@ from tutti.v1.gateway_pb2 import (
     GatewayServiceDrawRequest,
     GatewayServiceDrawResponse,
     SpeakRequest,
+    SpeakStreamRequest,
+    SpeakStreamResponse,
     TranscribeRequest,
 )
 from tutti.v1.prompt_pb2 import Media, Recording
 from tutti_gateway.gateway import Gateway, Operation
 from tutti_gateway.pipeline.call import MAX_SECONDS, Call
+from tutti_gateway.pipeline.streamed_text import first_words, limited
 from tutti_gateway.security.auth import check_key
 
 M = TypeVar("M", bound=Message)
@@ -39,7 +42,7 @@ class GatewayService:
         self._gateway = gateway
 
     def attach(self, server: grpc.aio.Server) -> None:
-        methods = (self.Describe, self.Chat, self.Speak, self.Transcribe, self.Draw)
+        methods = (self.Describe, self.Chat, self.Speak, self.SpeakStream, self.Transcribe, self.Draw)
         handlers: dict[str, Any] = {x.__name__: grpc.stream_stream_rpc_method_handler(x) for x in methods}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
@@ -60,6 +63,16 @@ class GatewayService:
         async with self._open(context, "speech") as stream:
             request = await stream.read_one(SpeakRequest)
             await stream.answer(self._gateway.speak(request, stream.call))
+
+    async def SpeakStream(self, _: object, context: rpc.Context) -> None:
+        async with self._open(context, "speech") as stream:
+            requests = stream.read(SpeakStreamRequest)
+            request = await rpc.read_start(requests, SpeakRequest)
+            more = limited(request.text, rpc.read_each(requests, "text"))
+            request.text = await first_words(request.text, more)
+            async with self._gateway.speak(request, stream.call, more) as events:
+                async for event in events:
+                    await stream.write(SpeakStreamResponse(**{f.name: x for f, x in event.ListFields()}))
 
     async def Transcribe(self, _: object, context: rpc.Context) -> None:
         async with self._open(context, "transcription") as stream:

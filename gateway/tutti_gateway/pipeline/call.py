@@ -28,6 +28,8 @@ class Call:
         self.log_fields: logs.Fields = {}
         self.stages: dict[str, logs.Fields] = {}
         self.on_loading: LoadingListener | None = None
+        # Its text is streamed in, so its latency and its gaps say little about the server.
+        self.is_paced_by_client = False
         self._arrived = time.monotonic()
         self._seconds = MAX_SECONDS if seconds is None else min(seconds, MAX_SECONDS)
 

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import itertools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from tutti import pieces, tensors
@@ -51,6 +51,7 @@ class Relay:
         self._sends_codes = False
         self._codes_sent = self._text_timed = 0
         self._empty_speech = EmptySpeech(talker_reads_text=True)
+        self._more_text: AsyncIterator[str] | None = None
         self._audio_format, self._stretch = "pcm", 1.0
         # Set once every stage has accepted the request.
         self._relay_tasks: asyncio.TaskGroup | None = None
@@ -79,12 +80,24 @@ class Relay:
         self.open(replica)
         self._begin("code2wav")
 
-    async def say(self, text: str) -> None:
-        """Gives the talker all of its input, in place of a thinker."""
+    async def say(self, text: str, more: AsyncIterator[str] | None = None) -> None:
+        """Gives the talker its input, in place of a thinker. `more` is read while the reply runs."""
+        self._more_text = more
+        await self._send_text(text)
+
+    async def _relay_text(self, more: AsyncIterator[str]) -> None:
+        async for text in more:
+            await self._send_text(text)
+        await self.say("")
+
+    async def _send_text(self, text: str) -> None:
         self._empty_speech.add_text(text)
-        self._state.text_frames.append(frame := Frame(text=text, ends_segment=True))
+        frames = self._state.text_frames
+        position = frames[-1].position + len(frames[-1].text) if frames else 0
+        frames.append(frame := Frame(position=position, text=text, ends_segment=not self._more_text))
         await self._send("gateway", "talker", TalkRequest(frame=frame).SerializeToString())
-        self._end_input("talker")
+        if frame.ends_segment:
+            self._end_input("talker")
 
     async def events(self) -> AsyncGenerator[ChatResponse, None]:
         """Yields `accepted` first and `done` last. A failure is raised after the events before it."""
@@ -100,7 +113,7 @@ class Relay:
         self._close_calls()
         self._call.log_fields |= {f.name: x for f, x in self.summary.ListFields() if f.name in _LOGGED}
         # A cancelled reply counts too, since stutter may be why its client left.
-        if self.summary.audio_seconds:
+        if self.summary.audio_seconds and not self._call.is_paced_by_client:
             self._call.log_fields["underruns"] = self._playback.underruns
             self._metrics.spoken_replies.labels("stuttered" if self._playback.underruns else "smooth").inc()
 
@@ -127,12 +140,16 @@ class Relay:
                 self._relay_tasks.create_task(self._relay_thinker())
             if "talker" in answers:
                 self._relay_tasks.create_task(self._relay_talker())
+            if self._more_text:
+                self._relay_tasks.create_task(self._relay_text(self._more_text))
             if "code2wav" in answers:
                 self._relay_tasks.create_task(self._relay_code2wav(answers["code2wav"].result().sample_rate))
         await self._emit(ChatResponse(done=self._final_summary()))
 
     def _begin(self, role: str) -> None:
         self._calls[role].stream.begin(self._state.first_messages(role))
+        if role == "talker" and self._more_text:
+            return
         if _SOURCE[role] in self._dones or _SOURCE[role] not in self._calls:
             self._end_input(role)
 
@@ -229,12 +246,14 @@ class Relay:
                 await self._emit_audio(await asyncio.to_thread(encoder.encode, samples, rate))
                 self._hop("code2wav", "gateway").add(response.ByteSize(), held_since)
         await self._emit_audio(await asyncio.to_thread(encoder.finish))
-        if self.summary.audio_seconds:
+        if self.summary.audio_seconds and not self._call.is_paced_by_client:
             self._metrics.real_time_factor.observe(self._server_seconds() / self.summary.audio_seconds)
 
     def _count_speech(self, seconds: float) -> None:
         self.summary.audio_seconds += seconds
         self._metrics.audio_seconds.inc(seconds)
+        if self._call.is_paced_by_client:
+            return
         if seconds and (silence := self._playback.add(seconds, self._server_seconds())):
             self._metrics.underruns.inc()
             self._metrics.underrun_seconds.inc(silence)
@@ -246,7 +265,8 @@ class Relay:
     async def _emit_audio(self, data: bytes) -> None:
         if data and self.summary.audio_seconds and not self.summary.HasField("first_audio_seconds"):
             self.summary.first_audio_seconds = self._call.elapsed()
-            self._metrics.first_audio.observe(self.summary.first_audio_seconds)
+            if not self._call.is_paced_by_client:
+                self._metrics.first_audio.observe(self.summary.first_audio_seconds)
         for start in range(0, len(data), pieces.PIECE_BYTES):
             await self._emit(ChatResponse(audio=data[start : start + pieces.PIECE_BYTES]))
 

@@ -28,26 +28,29 @@ async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
     audio_format = format_name(body.response_format or "mp3", "response_format")
     implied = None if FORMATS[audio_format].states_length else "audio"
     stream_format = body.stream_format or ("sse" if body.stream else implied)
-    speech = SpeechOptions(
-        voice=body.voice,
-        format=audio_format if stream_format else "pcm",
-        speed=body.speed,
-        talker_sampling=Sampling(seed=body.seed, max_tokens=body.max_new_tokens),
+    request, notices = (
+        speak_request(body, body.input, audio_format if stream_format else "pcm"),
+        body.ignored_hints(),
     )
-    request, notices = SpeakRequest(model=body.model, text=body.input, speech=speech), body.ignored_hints()
     async with gateway.speak(request, exchange.call) as events:
         # The status and the headers wait for the first audio, since the text may have nothing to speak.
         while (first := await anext(events)).HasField("notice"):
             notices.append(first.notice)
         # A caller who sets `max_new_tokens` expects the speech to stop there.
-        rest = _remaining(first, events, notices, warns=not body.max_new_tokens)
+        rest = without_notices(first, events, notices, warns=not body.max_new_tokens)
         if stream_format == "sse":
             await _send_events(exchange, rest, notices)
         else:
             await (_send_bytes if stream_format else _send_whole)(exchange, rest, notices, audio_format)
 
 
-async def _remaining(event: SpeakResponse, rest: _Events, notices: list[Notice], warns: bool) -> _Events:
+def speak_request(body: SpeechRequest, text: str, audio_format: str) -> SpeakRequest:
+    sampling = Sampling(seed=body.seed, max_tokens=body.max_new_tokens)
+    speech = SpeechOptions(voice=body.voice, format=audio_format, speed=body.speed, talker_sampling=sampling)
+    return SpeakRequest(model=body.model, text=text, speech=speech)
+
+
+async def without_notices(event: SpeakResponse, rest: _Events, notices: list[Notice], warns: bool) -> _Events:
     """Yields the audio and `done`. Notices go to `notices`, with `warns` also one for speech cut short."""
     while not event.HasField("done"):
         if event.HasField("notice"):
