@@ -117,6 +117,7 @@ async def test_each_sentence_is_a_file_that_comes_before_the_text_ends_and_the_c
             await connection.recv()
 
 
+@pytest.mark.slow
 async def test_a_stream_is_bounded_in_length_and_time_and_a_client_that_leaves_frees_the_stages(monkeypatch):
     monkeypatch.setattr(streamed_text, "MAX_SPEECH_CHARACTERS", 10)
     talker, streamed = Stage("talker"), {"stream_audio": True, "response_format": "pcm"}

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import httpx
 import numpy as np
 import pytest
 from aioice import stun
@@ -75,7 +76,7 @@ async def test_a_spoken_question_through_openais_sdk_is_answered_on_the_track():
         await until(lambda: client.peer.connectionState == "closed" and not open_sessions(apis))
 
 
-@pytest.mark.parametrize("by_voice", [True, False])
+@pytest.mark.parametrize("by_voice", [pytest.param(True, marks=pytest.mark.slow), False])
 async def test_an_interruption_stops_the_track_and_cuts_the_history_where_the_track_was(by_voice):
     async with speaking(50) as apis, caller() as client:
         await client.dial(apis, audio={"input": {"turn_detection": {"create_response": False}}})
@@ -167,6 +168,7 @@ async def test_bad_offers_are_refused_by_name_and_leave_nothing_open():
         await client.next("session.created")
 
 
+@pytest.mark.slow
 async def test_calls_that_never_connect_or_whose_client_vanishes_are_ended(caplog):
     caplog.set_level("INFO", "tutti.requests")
     async with speaking(client_timeout_seconds=1) as apis, caller() as absent, caller() as vanishing:
@@ -180,6 +182,7 @@ async def test_calls_that_never_connect_or_whose_client_vanishes_are_ended(caplo
     assert [getattr(x, "fields", {}).get("code") for x in caplog.records].count("call_lost") == 2
 
 
+@pytest.mark.slow
 async def test_a_drain_plays_the_reply_to_its_end_and_then_hangs_up():
     async with speaking() as apis, caller() as client, caller(has_channel=False) as silent:
         await client.dial(apis)
@@ -227,6 +230,22 @@ async def test_the_answer_names_the_operators_address_and_what_the_operators_stu
     assert offered_hosts(["0.0.0.0"]) and "0.0.0.0" not in offered_hosts(["0.0.0.0"])
     with pytest.raises(SetupError, match="set --host"):
         await serve(Gateway(GatewaySettings(thinker=(f"{HOST}:1",), webrtc_address=("192.0.2.1",))))
+
+
+@pytest.mark.slow
+async def test_the_default_model_hears_and_answers_a_call(compact):
+    async with (
+        httpx.AsyncClient(base_url=compact.url, timeout=60, trust_env=False) as http,
+        caller() as client,
+    ):
+        settings = {"temperature": 0, "max_output_tokens": 16}
+        await client.take(await http.post(CALLS, files=form(await client.offer(), settings)))
+        await client.next("session.created")
+        client.microphone.say(speech(QUESTION))
+        events = {event.type: event for event in await client.until("output_audio_buffer.stopped")}
+    assert "capital of France" in events[TRANSCRIBED].transcript
+    assert "Paris" in events["response.output_audio_transcript.done"].transcript
+    assert len(client.heard()) > 25
 
 
 @pytest.mark.slow
