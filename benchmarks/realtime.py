@@ -19,6 +19,7 @@ import numpy as np
 import websockets
 
 from benchmarks.report import Targets, machine, shown, take_turns
+from tests.support import smart_turn
 from tests.support.clips import question
 from tests.support.processes import ServerProcess
 from tutti.bench.prompts import THINGS
@@ -71,11 +72,20 @@ async def play(socket, pcm, start):
         await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
 
 
+async def connect(url):
+    """speech-to-speech holds one session at a time, and frees it some time after its client has left."""
+    address = f"ws{url.removeprefix('http')}/v1/realtime"
+    async with asyncio.timeout(60):
+        while True:
+            socket = await websockets.connect(address, proxy=None, compression=None, max_queue=None)
+            if json.loads(await socket.recv())["type"] == "session.created":
+                return socket
+            await socket.close()
+            await asyncio.sleep(0.2)
+
+
 async def measure(url, session, pcm):
-    async with websockets.connect(
-        f"ws{url.removeprefix('http')}/v1/realtime", proxy=None, compression=None, max_queue=None
-    ) as socket:
-        await socket.recv()
+    async with await connect(url) as socket:
         await socket.send(json.dumps({"type": "session.update", "session": session}))
         start, length = time.perf_counter(), len(pcm) / 2 / SAMPLE_RATE
         microphone = asyncio.create_task(play(socket, pcm + bytes(2 * SAMPLE_RATE * MAX_WAIT_SECONDS), start))
@@ -107,14 +117,16 @@ def start_sides(options, stack):
     """Each side's address and session."""
     greedy, sides = {"temperature": 0, "max_output_tokens": TOKENS}, {}
     flags = ("serve", "--device", "cpu", "--image-model", "none")
-    model = ("--turn-model", options.turn_model) if options.turn_model else ()
-    url = options.url or stack.enter_context(ServerProcess(*flags, *model)).ready().url
+    if not (url := options.url):
+        url = stack.enter_context(ServerProcess(*flags, "--turn-model", smart_turn.model_file())).ready().url
     for number, name in enumerate(options.only):
         # They share a server, and must not find each other's prompts in its prefix cache.
         sides[name] = url, session_of(OURS[name], **greedy, instructions=INSTRUCTIONS + " " * number)
     if url := options.release:
         if not url.startswith("http"):
-            url = stack.enter_context(ServerProcess(*flags, program=[url])).ready().url
+            # From this folder, its processes would import this version's packages.
+            command, apart = Path(url).absolute(), {"cwd": "/", "env": {"PYTHONPATH": ""}}
+            url = stack.enter_context(ServerProcess(*flags, program=[command], **apart)).ready().url
         sides[RELEASE] = url, session_of(**greedy)
     if url := options.peer:
         from benchmarks.peers.speech_to_speech import speech_to_speech  # It imports torch.
@@ -157,7 +169,6 @@ def main():
     parser.add_argument("--max-seconds", type=float, default=12, help="longer recordings are left out")
     parser.add_argument("--only", nargs="+", choices=OURS, default=list(OURS), help="Tutti's sides")
     parser.add_argument("--url", help="a Tutti that is running, in place of a new one")
-    parser.add_argument("--turn-model", help="for the new one's semantic_vad")
     parser.add_argument("--release", help="an earlier Tutti: its address, or the path of its `tutti` command")
     parser.add_argument(
         "--peer", nargs="?", const="new", help="speech-to-speech's address; alone, starts one"

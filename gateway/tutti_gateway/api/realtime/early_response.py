@@ -14,6 +14,7 @@ from tutti_gateway.api.realtime.options import Options
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
+from tutti_gateway.routing.cache_affinity import CacheKeys
 
 # About five seconds of speech. When this much is unread, the stages wait.
 _UNREAD_BYTES = 256 << 10
@@ -82,6 +83,8 @@ class EarlyResponse:
         start = self.options.chat_start(await messages_of(self.kept))
         start.model = self._tasks.model_name
         context = self._tasks.model.for_prompt(start.prompt).info.max_model_len
+        turns = [clip.live_turn for item in self.kept[-1:] for _, clip in item.clips if clip.live_turn]
+        call.cache_keys = CacheKeys(wanted=[turn.cache_key for turn in turns])
         async with self._tasks.gateway.chat(start, call) as events:
             try:
                 first = await anext(events)
