@@ -9,16 +9,10 @@ from tutti.v1.gateway_pb2 import GatewayServiceDescribeResponse, StageStatus
 from tutti.v1.stage_pb2 import MODALITY_IMAGE
 from tutti_gateway.routing.discovery import discover
 from tutti_gateway.routing.model import Model, Task, no_address, problem_after
+from tutti_gateway.routing.openai_names import means_default
 from tutti_gateway.routing.replica import Replica
 from tutti_gateway.routing.stages import Stages
 
-# Clients written for OpenAI have these names built in. Each means the default model for its task.
-_OPENAI_NAMES: dict[Task, Sequence[str]] = {
-    "chat": (),
-    "speech": ("tts-1", "tts-1-hd", "gpt-4o-mini-tts"),
-    "transcription": ("whisper-1",),
-    "images": ("dall-e-2", "dall-e-3", "gpt-image-1", "gpt-image-1-mini", "gpt-image-1.5"),
-}
 _VERBS: dict[Task, str] = {"chat": "chat", "speech": "speak", "transcription": "hear", "images": "draw"}
 _ONLY: dict[Task, str] = {"speech": "speaks", "transcription": "transcribes", "images": "draws"}
 _EXAMPLES: dict[Task, str] = {
@@ -103,7 +97,8 @@ class Models:
     def _default(self, name: str, task: Task) -> Model:
         """The first model that does only this task, or else the first that can do it."""
         able = sorted((model for model in self.all if model.can(task)), key=lambda model: model.task != task)
-        if able and name and name not in _OPENAI_NAMES[task]:
+        served = (other for model in able for other in model.names)
+        if able and name and not means_default(name, task, served):
             raise self._not_found(name, able)
         expected = [model for model in self.all if model.name in self._required and not model.info.role]
         return (able or expected or self.all)[0]

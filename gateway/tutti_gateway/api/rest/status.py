@@ -11,6 +11,7 @@ from tutti.v1.gateway_pb2 import ModelStatus
 from tutti.v1.stage_pb2 import Modality
 from tutti_gateway.api.encoding import Json, json_response, message_json
 from tutti_gateway.gateway import Gateway
+from tutti_gateway.routing.openai_names import openai_task
 
 
 def add_status_routes(app: FastAPI, gateway: Gateway) -> None:
@@ -53,7 +54,9 @@ def add_listing_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        found = gateway.models.get(name)
+        task = openai_task(name)
+        is_served = any(name in model.names for model in gateway.models.all)
+        found = gateway.models.find(name, task) if task and not is_served else gateway.models.get(name)
         return json_response(entry(name or found.name, found.status()))
 
     @app.get("/v1/audio/voices")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
@@ -26,7 +27,10 @@ from tutti_gateway.media.subtitles import subtitles
 _SUBTITLE_TYPES = {"srt": "text/plain", "vtt": "text/vtt"}
 _TIMED_FORMATS = (*_SUBTITLE_TYPES, "verbose_json")
 _LIST_FIELDS = ("timestamp_granularities", "keywords", "languages")
-_MAX_FIELDS = 64
+# Each keyword is a field.
+_MAX_FIELDS = 1000
+# About as much as Whisper reads of a prompt: 223 tokens.
+_PROMPT_BYTES = 600
 _PIECE_BYTES = 1 << 20
 # A larger form goes through a temporary file. Requests are parsed before they wait, so a file for every form
 # could use up the open files. The limit on all bodies together leaves room for only 64 of these.
@@ -44,10 +48,12 @@ async def answer_transcription(gateway: Gateway, exchange: Exchange, translates:
     if asks_for_words and shape not in _TIMED_FORMATS:
         problem = f"cannot give words in {shape}. Set response_format to verbose_json."
         raise invalid("timestamp_granularities", problem, "unsupported_parameter")
+    prompt, notices = _prompt_with_keywords(form)
+    notices += form.ignored_hints()
     recording = Recording(
         media=Media(data=exchange.call.uploads.add(form.file)),
         language=form.language,
-        prompt=form.prompt,
+        prompt=prompt,
         temperature=form.temperature,
         timestamps=shape in _TIMED_FORMATS,
         # Subtitles are cut between words.
@@ -57,10 +63,23 @@ async def answer_transcription(gateway: Gateway, exchange: Exchange, translates:
     )
     async with gateway.transcribe(recording, exchange.call, form.model) as events:
         if form.stream:
-            await _send_events(exchange, events, form.ignored_hints())
+            await _send_events(exchange, events, notices)
         else:
             *parts, last = [event async for event in events]
-            await exchange.respond(await _response(form, translates, [x.segment for x in parts], last.done))
+            segments = [part.segment for part in parts]
+            await exchange.respond(await _response(form, translates, segments, last.done, notices))
+
+
+def _prompt_with_keywords(form: TranscriptionRequest) -> tuple[str, list[Notice]]:
+    """Whisper spells a word as its prompt does. The keywords take the room that the client's own leaves."""
+    keywords, room = [*filter(None, form.keywords)], _PROMPT_BYTES - len(form.prompt.encode())
+    ends = itertools.accumulate(len(f"{keyword}, ".encode()) for keyword in keywords)
+    used = keywords[: sum(end <= room for end in ends)]
+    prompt = f"{', '.join(used)}. {form.prompt}".rstrip() if used else form.prompt
+    if used == keywords:
+        return prompt, []
+    message = f"keywords from {quoted(keywords[len(used)])} on have no effect. Send fewer, or less prompt."
+    return prompt, [Notice(code="parameter_ignored", message=message)]
 
 
 async def _read_form(exchange: Exchange) -> TranscriptionRequest:
@@ -126,9 +145,9 @@ async def _send_events(
 
 
 async def _response(
-    form: TranscriptionRequest, translates: bool, segments: list[Segment], done: TranscriptDone
+    form: TranscriptionRequest, translates: bool, segments: list[Segment], done: TranscriptDone, earlier: list[Notice]
 ) -> Response:
-    shape, notices = form.response_format, [*form.ignored_hints(), *done.notices]
+    shape, notices = form.response_format, [*earlier, *done.notices]
     headers = warnings_header(notices)
     if shape in _SUBTITLE_TYPES:
         cues = await asyncio.to_thread(subtitles, segments, shape, done.duration_seconds)

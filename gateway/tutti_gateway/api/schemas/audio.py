@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tutti_gateway.api.schemas.base import Items, about
 from tutti_gateway.api.schemas.common import AudioFormat, JsonRequest, RestRequest, Seed, Speed, Voice
-from tutti_gateway.api.schemas.fields import Count, Hint, Ignored, Number, Only, Rule
+from tutti_gateway.api.schemas.fields import AnyHint, Count, Hint, Ignored, Number, Rule
 from tutti_gateway.pipeline.validation import MAX_SPEECH_CHARACTERS
 
 
@@ -18,8 +18,8 @@ class SpeechRequest(JsonRequest):
     max_new_tokens: Count | None = about("The most codec frames that the talker makes.")
     response_format: AudioFormat = about("All are mono at 24 kHz.", "mp3")
     stream_format: Literal["audio", "sse"] | None = about("Unset: `audio`, except for `wav` and `flac`.")
-    instructions: Annotated[object, Only("")] = None
-    language: Annotated[object, Only("auto", "Auto", "")] = None
+    instructions: Annotated[object, Hint("", note="Choose the manner with `voice` and `speed`.")] = None
+    language: Annotated[object, Hint("auto", "Auto", "", note="The text and the voice decide it.")] = None
     user: Ignored = None
     metadata: Ignored = None
 
@@ -37,6 +37,9 @@ class TranscriptionRequest(RestRequest):
         "With `word`, `verbose_json` also has `words`.", []
     )
     chunking_strategy: Annotated[object, Hint("auto")] = None
-    keywords: Annotated[Items[str] | None, Hint()] = None
-    languages: Annotated[Items[str] | None, Hint()] = None
+    keywords: Items[str] = about("Names and terms to spell so. They go before `prompt`.", [])
+    languages: Annotated[Items[str] | None, Hint(note="Name one as `language`.")] = None
+    include: AnyHint = None
+    known_speaker_names: AnyHint = None
+    known_speaker_references: AnyHint = None
     user: Ignored = None

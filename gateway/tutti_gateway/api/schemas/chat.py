@@ -8,7 +8,7 @@ from tutti.sampling import MAX_LOGPROBS, RANGES
 from tutti_gateway.api.schemas import common
 from tutti_gateway.api.schemas.base import OR_EMPTY, OR_NO_ITEMS, UNION, Items, OpenSchema, Schema, about
 from tutti_gateway.api.schemas.errors import FieldError
-from tutti_gateway.api.schemas.fields import Count, Ignored, Integer, Number, Only, Range, Rule, Unsigned
+from tutti_gateway.api.schemas.fields import AnyHint, Count, Hint, Ignored, Integer, Number, Only, Range, Rule, Unsigned
 from tutti_gateway.api.schemas.media_options import Detail, ImageOptions, VideoOptions
 
 # `tutti.sampling.check` checks these ranges.
@@ -200,13 +200,14 @@ class ChatRequest(SamplingParams, common.JsonRequest):
     functions: Annotated[object, Only([])] = None
     function_call: Annotated[object, Only("none", "auto")] = None
     response_format: Annotated[object, Only({"type": "text"})] = None
-    verbosity: Annotated[object, Only("medium")] = None
+    verbosity: Annotated[object, Hint("medium")] = None
     echo: Annotated[object, Only(False)] = None
     add_generation_prompt: Annotated[object, Only(True)] = None
     user: Ignored = None
     metadata: Ignored = None
     store: Ignored = None
-    service_tier: Ignored = None
+    service_tier: Annotated[object, Hint("auto", "default")] = None
+    prediction: AnyHint = None
     safety_identifier: Ignored = None
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None

@@ -7,25 +7,16 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from tutti.errors import quoted
-from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas.base import Items, Schema, about
 from tutti_gateway.api.schemas.errors import NOT_UNICODE, FieldError, invalid
-from tutti_gateway.api.schemas.fields import Hint, Integer, Number, Range, Rule
+from tutti_gateway.api.schemas.fields import Integer, Number, Range, Rule
 from tutti_gateway.media.audio_encoder import FORMATS
 
 
 class RestRequest(Schema):
     model: str = about("The served model, if left out.", "")
     stream: bool = about("Answer with server-sent events.", False)
-
-    def ignored_hints(self) -> list[Notice]:
-        """Every route that takes such a body begins its warnings with these."""
-        return [
-            Notice(code="parameter_ignored", message=f"{name} has no effect on this server.")
-            for name, field in type(self).model_fields.items()
-            if any(isinstance(x, Hint) and getattr(self, name) not in x.neutral for x in field.metadata)
-        ]
 
 
 class JsonRequest(RestRequest):
@@ -42,8 +33,18 @@ class Function(Schema):
     parameters: dict[Any, Any] | None = None
 
 
+def _refuse_other_tools(kind: object) -> object:
+    if isinstance(kind, str) and kind != "function":
+        problem = f'cannot be {quoted(kind)}: this server has no hosted or custom tools. Use "function".'
+        raise FieldError(problem, "unsupported_parameter")
+    return kind
+
+
+FunctionType = Annotated[Literal["function"], BeforeValidator(_refuse_other_tools)]
+
+
 class Tool(Schema):
-    type: Literal["function"] = "function"
+    type: FunctionType = "function"
     _as_sent: Json
 
     @model_validator(mode="wrap")
@@ -104,8 +105,15 @@ def tools_for_prompt(tools: Sequence[Tool], path: str, name_field: str) -> list[
         if not (name := tool["function"]["name"]) or name in texts:
             problem = f"is {quoted(name)}. Give each tool a name of its own."
             raise invalid(f"{path}[{n}].{name_field}", problem)
-        try:
-            texts[name] = json.dumps(tool, ensure_ascii=False).encode().decode()
-        except UnicodeEncodeError:
-            raise invalid(f"{path}[{n}]", NOT_UNICODE) from None
+        texts[name] = json_text(tool, f"{path}[{n}]")
     return list(texts.values())
+
+
+def json_text(value: object, param: str) -> str:
+    """A part of the request that the thinker gets as JSON text."""
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+    except UnicodeEncodeError:
+        raise invalid(param, NOT_UNICODE) from None
+    except ValueError:
+        raise invalid(param, "holds a number that is too large. Make it smaller.") from None

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from tutti_gateway.api.schemas.base import OR_NO_ITEMS, UNION, Items, OpenSchema, about
 from tutti_gateway.api.schemas.common import JsonRequest, Seed
-from tutti_gateway.api.schemas.fields import Hint, Ignored, Integer, Number, Only, Range, Rule, Unsigned
+from tutti_gateway.api.schemas.fields import AnyHint, Hint, Ignored, Integer, Number, Only, Range, Rule, Unsigned
 
 _Guidance = Annotated[Number, Rule(minimum=0, maximum=20)]
 _Positive = Annotated[Unsigned, Rule(minimum=1)]
@@ -30,6 +30,7 @@ class DiffusionParams(JsonRequest):
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: Annotated[Integer, Range(0, 100)] | None = about("The quality of JPEG or WebP.")
     user: Ignored = None
+    safety_identifier: Ignored = None
 
 
 class ImageRequest(DiffusionParams):
@@ -40,6 +41,7 @@ class ImageRequest(DiffusionParams):
     )
     quality: Annotated[str, Hint("", "auto", "standard")] = ""
     style: Annotated[str, Hint("")] = ""
+    complexity: AnyHint = None
     partial_images: Annotated[Integer, Range(0, 3), Hint(0)] = 0
     background: Annotated[object, Only("auto", "opaque")] = None
     moderation: Annotated[object, Only("auto", "low")] = None

@@ -14,14 +14,14 @@ from tutti_gateway.api.schemas.fields import Count, Number, Rule
 Options = dict[str, tuple[Any, str]]
 
 _ALIASES = {"nframes": "num_frames"}
-_DETAILS = {"low": DETAIL_LOW, "high": DETAIL_HIGH}
+_DETAILS = {"low": DETAIL_LOW, "high": DETAIL_HIGH, "original": DETAIL_HIGH}
 _RATES = {"fps", "num_frames"}
 # The size at which OpenAI's models see an image with `detail: "low"`.
 _LOW_DETAIL_PIXELS = 512 * 512
 
 
 class Detail(Schema):
-    detail: Literal["auto", "low", "high"] = about(
+    detail: Literal["auto", "low", "high", "original"] = about(
         "`high` is the model's published setting. `low` is quicker, and a `max_pixels` of 512 × 512.", "auto"
     )
 
