@@ -6,6 +6,11 @@ lint:
     - COMMENT_RPC
     - COMMENT_MESSAGE
     - COMMENT_ENUM
+  ignore_only:
+    # The gateway passes the messages of Tokenize and Detokenize on as they are.
+    RPC_REQUEST_RESPONSE_UNIQUE:
+      - tutti/v1/gateway.proto
+      - tutti/v1/thinker.proto
 breaking:
   use:
     - FILE

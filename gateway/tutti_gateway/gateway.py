@@ -7,7 +7,7 @@ before the first event. Leaving the block cancels the stages.
 import contextlib
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from tutti import pieces, sampling
 from tutti.errors import InvalidRequestError, UnavailableError
@@ -35,13 +35,21 @@ from tutti.v1.stage_pb2 import (
     Sampling,
 )
 from tutti.v1.talker_pb2 import TalkResume
-from tutti.v1.thinker_pb2 import FrameRequest, HearRequest, ThinkStart
+from tutti.v1.thinker_pb2 import (
+    DetokenizeRequest,
+    DetokenizeResponse,
+    FrameRequest,
+    HearRequest,
+    ThinkStart,
+    TokenizeRequest,
+    TokenizeResponse,
+)
 from tutti_gateway import voices
 from tutti_gateway.admission import Admission
 from tutti_gateway.media.audio_encoder import format_name
 from tutti_gateway.media.fetch import Fetcher
 from tutti_gateway.metrics import Metrics
-from tutti_gateway.pipeline import images, validation
+from tutti_gateway.pipeline import choices, images, validation
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.live_turn import LiveTurn
 from tutti_gateway.pipeline.relay import Relay
@@ -84,8 +92,15 @@ class Gateway:
 
     def chat(self, start: ChatStart, call: Call) -> Operation[ChatResponse]:
         """Once it has begun, `start.model` is the name that the reply should give."""
+        asked = start.model
+
+        def find_model() -> Model:
+            model = self.models.find(asked, "chat")
+            start.model = model.name
+            return model.for_prompt(start.prompt)
+
         events = functools.partial(self._chat, start, call)
-        return self._run(lambda: self.models.find(start.model, "chat").for_prompt(start.prompt), events, call)
+        return self._run(find_model, events, call)
 
     def speak(
         self, request: SpeakRequest, call: Call, more: AsyncIterator[str] | None = None
@@ -106,6 +121,15 @@ class Gateway:
     def draw(self, request: GatewayServiceDrawRequest, call: Call) -> Operation[GatewayServiceDrawResponse]:
         events = functools.partial(images.draw, self.stages, self.metrics, request, call)
         return self._run(lambda: self.models.find(request.model, "images"), events, call, draws=True)
+
+    async def tokenize(self, request: TokenizeRequest, call: Call) -> TokenizeResponse:
+        if pieces.media_of(request.prompt):
+            message = "messages has media, whose tokens only a reply's usage can count. Send only text."
+            raise InvalidRequestError(message, param="messages", code="unsupported_modality")
+        return cast(TokenizeResponse, await self._ask_tokenizer("Tokenize", request, call))
+
+    async def detokenize(self, request: DetokenizeRequest, call: Call) -> DetokenizeResponse:
+        return cast(DetokenizeResponse, await self._ask_tokenizer("Detokenize", request, call))
 
     def voice_map(self, model: Model) -> Sequence[str]:
         asked = self.settings.voice_map
@@ -131,18 +155,36 @@ class Gateway:
         async with self.admission.queue(model).slot(call), contextlib.aclosing(run(find_model())) as events:
             yield events
 
-    async def _chat(self, start: ChatStart, call: Call, model: Model) -> AsyncGenerator[ChatResponse, None]:
+    async def _ask_tokenizer(
+        self, method: str, request: TokenizeRequest | DetokenizeRequest, call: Call
+    ) -> object:
+        """It runs no model, so it does not wait for admission."""
+        (thinker,) = self.models.find(request.model, "chat").choose(["thinker"])
+        with contextlib.closing(StageCall(self.stages, self.metrics, call, thinker, method)) as stage:
+            stage.send_all([request])
+            return await stage.read()
+
+    def _chat(self, start: ChatStart, call: Call, model: Model) -> AsyncGenerator[ChatResponse, None]:
         outputs = start.modalities or [MODALITY_AUDIO if self.audio_by_default else MODALITY_TEXT]
-        start.model = self.models.find(start.model, "chat").name
+        roles = self._roles_for(model, outputs)
+        count = choices.count_choices(start, is_text_only=roles == ROLES_FOR[MODALITY_TEXT])
         call.cache_keys = cache_keys(start.prompt, call.cache_keys.wanted)
-        chain = model.choose(self._roles_for(model, outputs), call.cache_keys)
+        chain = model.choose(roles, call.cache_keys)
         validation.check_prompt(start.prompt)
         for media in pieces.media_of(start.prompt):
             validation.check_input(media.modality, model, self.models, "messages")
-        seed = seed_of(start.sampling)
+        # Every choice goes to the same replica, whose cache has the prompt.
+        reply = functools.partial(self._reply, start, call, model, chain, seed_of(start.sampling))
+        return reply(0) if count == 1 else choices.all_choices(reply, count)
+
+    async def _reply(
+        self, start: ChatStart, call: Call, model: Model, chain: list[Replica], first_seed: int, choice: int
+    ) -> AsyncGenerator[ChatResponse, None]:
+        seed = (first_seed + choice) % 2**64
         think = ThinkStart(
             sampling=_seeded(start.sampling, seed, "thinker"), resume_token_ids=start.resume_token_ids
         )
+        think.sampling.seed = seed
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
             resume = start.resume_codes if start.HasField("resume_codes") else None
             _open_streams(
@@ -152,7 +194,7 @@ class Gateway:
                 start.speech,
                 self.voice_map(model),
                 resume,
-                sends_codes=MODALITY_CODES in outputs,
+                sends_codes=MODALITY_CODES in start.modalities,
                 include_words=start.include_words,
             )
             # The streams are open by now, so a stage that drains waits for this fetch too.
@@ -160,6 +202,7 @@ class Gateway:
             think.prompt.CopyFrom(start.prompt)
             relay.think(think)
             async for event in relay.events():
+                event.choice = choice
                 yield event
 
     def _speak(

@@ -20,7 +20,7 @@ from tutti_gateway.routing.replica import STATES
 from tutti_gateway.routing.stages import Stages
 
 # The routes that run on the stages. Any other is logged, but counted only if it fails.
-_ROUTES = ("chat", "speech", "transcription", "images")
+_ROUTES = ("chat", "completions", "responses", "speech", "transcription", "images")
 _HOP_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1, 5)
 _TOKEN_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _FACTORS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1, 1.5, 2, 5, 10)

@@ -11,12 +11,25 @@ from typing import Any
 from tutti.rest import Json
 from tutti.v1.stage_pb2 import Sampling
 
+# Earlier releases took these for the user's own fields, and did not send them.
+LATER_FIELDS = frozenset(
+    {
+        "min_p",
+        "logit_bias",
+        "structured_outputs",
+        "guided_json",
+        "guided_regex",
+        "guided_choice",
+        "guided_grammar",
+    }
+)
 # These go to the server as they are.
 REQUEST_FIELDS = frozenset(
     {field.name for field in Sampling.DESCRIPTOR.fields}
     | {"messages", "modalities", "audio", "voice", "speaker", "max_completion_tokens", "top_logprobs"}
     | {"sampling_params_list", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
     | {"reasoning_effort", "response_format", "mm_processor_kwargs", "use_audio_in_video", "extra_body"}
+    | LATER_FIELDS
 )
 # In each list, the first that a row has is used.
 CONVERSATION_FIELDS = ("messages", "conversations", "conversation")

@@ -147,13 +147,14 @@ class Job:
         return timings
 
     def _record(self, row: Row, completion: Json, response: httpx.Response, digest: str) -> None:
-        choice = completion["choices"][0]
+        choice, *others = completion["choices"]
         message = choice["message"]
         sound = message.get("audio", {}).pop("data", None)
         optional = {
             "reasoning": message.get("reasoning_content"),
             "tool_calls": message.get("tool_calls"),
             "logprobs": choice.get("logprobs"),
+            "other_choices": [other for other in others if other["index"]],
             "warnings": [
                 *({"code": "not_sent", "message": message} for message in row.warnings),
                 *completion.get("warnings", ()),

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
+from tutti.batch.fields import LATER_FIELDS
 from tutti.batch.rows import Row
 from tutti.errors import SetupError, file_errors
 from tutti.rest import Json
@@ -87,8 +88,12 @@ class Results:
         if request == request_now:
             # An answer stays valid if its files have been deleted.
             return not files or not files_now or files == files_now
-        if fingerprint_of(dataclasses.replace(row, body=row.released_body)).partition("-")[0] == request:
-            return False
+        for body in (row.released_body, row.body):
+            sent = (
+                body if row.is_openai else {name: x for name, x in body.items() if name not in LATER_FIELDS}
+            )
+            if fingerprint_of(dataclasses.replace(row, body=sent)).partition("-")[0] == request:
+                return False
         raise self._other_run_error(f"row {row.number} was another request")
 
     def _reply_file(self, row: Row, extension: str) -> Path:

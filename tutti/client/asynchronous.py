@@ -3,17 +3,29 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
 
 from tutti.client import requests
-from tutti.client.connection import Connection
-from tutti.client.requests import ChatOptions, Content, DrawOptions, File, SpeakOptions, TranscribeOptions
-from tutti.client.results import Picture, Reply, Transcript, pictures_of, reply_of, transcript_of
+from tutti.client.connection import CONCURRENCY, Connection, naming_prompt
+from tutti.client.requests import (
+    ChatOptions,
+    Content,
+    DrawOptions,
+    File,
+    GenerateOptions,
+    Prompts,
+    RawPrompts,
+    SpeakOptions,
+    TranscribeOptions,
+    Turn,
+)
+from tutti.client.results import Picture, Reply, Transcript, choices_of, pictures_of, reply_of, transcript_of
 from tutti.errors import OverloadedError
 from tutti.v1.gateway_pb2 import (
+    ChatRequest,
     ChatResponse,
     GatewayServiceDescribeRequest,
     GatewayServiceDescribeResponse,
@@ -21,6 +33,10 @@ from tutti.v1.gateway_pb2 import (
     SpeakStreamResponse,
 )
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
+from tutti.v1.prompt_pb2 import Message
+from tutti.v1.thinker_pb2 import DetokenizeRequest
+
+T = TypeVar("T")
 
 
 class AsyncClient(Connection):
@@ -37,10 +53,29 @@ class AsyncClient(Connection):
         with self._errors():
             return await self._stub.Describe(GatewayServiceDescribeRequest(), **self._call_options)
 
-    async def chat(self, *content: Content, **options: Unpack[ChatOptions]) -> Reply:
-        turns = await asyncio.to_thread(requests.conversation, content, options)
-        options["history"] = turns
-        return reply_of([event async for event in self.stream(**options)], turns)
+    @overload
+    async def chat(self, *content: Content, **options: Unpack[ChatOptions]) -> Reply: ...  # type: ignore[overload-overlap]
+
+    @overload
+    async def chat(self, prompts: Prompts, /, **options: Unpack[ChatOptions]) -> list[Reply]: ...
+
+    async def chat(self, *content: Any, **options: Unpack[ChatOptions]) -> Reply | list[Reply]:
+        if (prompts := requests.prompts_in(content)) is None:
+            return await self._chat(content, options)
+        return await _each(lambda prompt: self._chat(prompt, options), prompts)
+
+    async def generate(self, prompts: RawPrompts, **options: Unpack[GenerateOptions]) -> list[Reply]:
+        return await _each(self._reply, requests.generate_requests(prompts, options))
+
+    async def tokenize(self, text: str | Sequence[Turn], *, model: str = "") -> list[int]:
+        with self._errors():
+            request = requests.tokenize_request(text, model)
+            return list((await self._stub.Tokenize(request, **self._call_options)).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
+        with self._errors():
+            request = DetokenizeRequest(model=model, token_ids=token_ids)
+            return (await self._stub.Detokenize(request, **self._call_options)).text
 
     async def stream(
         self, *content: Content, **options: Unpack[ChatOptions]
@@ -96,6 +131,13 @@ class AsyncClient(Connection):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    async def _chat(self, content: Sequence[Content | Turn], options: ChatOptions) -> Reply:
+        turns = await asyncio.to_thread(requests.conversation, content, options)
+        return await self._reply(requests.chat_requests(turns, options), turns)
+
+    async def _reply(self, sent: list[ChatRequest], turns: Sequence[Message] = ()) -> Reply:
+        return choices_of([event async for event in self._events(self._stub.Chat, sent)], turns)
+
     async def _events(self, method: Callable[..., Any], sent: object) -> AsyncGenerator[Any, None]:
         """`sent` is one message, or a list of them."""
         for retries in itertools.count():
@@ -109,3 +151,20 @@ class AsyncClient(Connection):
                 await asyncio.sleep(self._pause_after(error, retries))
             finally:
                 call.cancel()
+
+
+async def _each(answer: Callable[[T], Awaitable[Reply]], prompts: Sequence[T]) -> list[Reply]:
+    """A failure cancels the other prompts."""
+    slots = asyncio.Semaphore(CONCURRENCY)
+
+    async def numbered(number: int) -> Reply:
+        async with slots:
+            with naming_prompt(number):
+                return await answer(prompts[number])
+
+    tasks = [asyncio.create_task(numbered(number)) for number in range(len(prompts))]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -2,15 +2,27 @@
 
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, Self, Unpack
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
 
 from tutti.client import requests
-from tutti.client.connection import Connection
-from tutti.client.requests import ChatOptions, Content, DrawOptions, File, SpeakOptions, TranscribeOptions
-from tutti.client.results import Picture, Reply, Transcript, pictures_of, reply_of, transcript_of
+from tutti.client.connection import CONCURRENCY, Connection, naming_prompt
+from tutti.client.requests import (
+    ChatOptions,
+    Content,
+    DrawOptions,
+    File,
+    GenerateOptions,
+    Prompts,
+    RawPrompts,
+    SpeakOptions,
+    TranscribeOptions,
+    Turn,
+)
+from tutti.client.results import Picture, Reply, Transcript, choices_of, pictures_of, reply_of, transcript_of
 from tutti.errors import OverloadedError
 from tutti.v1.gateway_pb2 import (
     ChatResponse,
@@ -20,6 +32,9 @@ from tutti.v1.gateway_pb2 import (
     SpeakStreamResponse,
 )
 from tutti.v1.gateway_pb2_grpc import GatewayServiceStub
+from tutti.v1.thinker_pb2 import DetokenizeRequest
+
+T = TypeVar("T")
 
 
 class Client(Connection):
@@ -37,10 +52,32 @@ class Client(Connection):
         with self._errors():
             return self._stub.Describe(GatewayServiceDescribeRequest(), **self._call_options)
 
-    def chat(self, *content: Content, **options: Unpack[ChatOptions]) -> Reply:
-        turns = requests.conversation(content, options)
-        options["history"] = turns
-        return reply_of(list(self.stream(**options)), turns)
+    @overload
+    def chat(self, *content: Content, **options: Unpack[ChatOptions]) -> Reply: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def chat(self, prompts: Prompts, /, **options: Unpack[ChatOptions]) -> list[Reply]: ...
+
+    def chat(self, *content: Any, **options: Unpack[ChatOptions]) -> Reply | list[Reply]:
+        """Answers one turn. A list of prompts is answered concurrently, and gives a list in the same order."""
+        if (prompts := requests.prompts_in(content)) is None:
+            return self._chat(content, options)
+        return _each(lambda prompt: self._chat(prompt, options), prompts)
+
+    def generate(self, prompts: RawPrompts, **options: Unpack[GenerateOptions]) -> list[Reply]:
+        """Continues each text or list of token ids, with no chat template."""
+        messages = requests.generate_requests(prompts, options)
+        return _each(lambda sent: choices_of(self._events(self._stub.Chat, sent)), messages)
+
+    def tokenize(self, text: str | Sequence[Turn], *, model: str = "") -> list[int]:
+        with self._errors():
+            request = requests.tokenize_request(text, model)
+            return list(self._stub.Tokenize(request, **self._call_options).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, model: str = "") -> str:
+        with self._errors():
+            request = DetokenizeRequest(model=model, token_ids=token_ids)
+            return self._stub.Detokenize(request, **self._call_options).text
 
     def stream(
         self, *content: Content, **options: Unpack[ChatOptions]
@@ -90,6 +127,10 @@ class Client(Connection):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _chat(self, content: Sequence[Content | Turn], options: ChatOptions) -> Reply:
+        turns = requests.conversation(content, options)
+        return choices_of(self._events(self._stub.Chat, requests.chat_requests(turns, options)), turns)
+
     def _events(self, method: Callable[..., Any], sent: object) -> Iterator[Any]:
         """`sent` is one message, or a list of them."""
         for retries in itertools.count():
@@ -102,3 +143,17 @@ class Client(Connection):
                 time.sleep(self._pause_after(error, retries))
             finally:
                 call.cancel()
+
+
+def _each(answer: Callable[[T], Reply], prompts: Sequence[T]) -> list[Reply]:
+    """After a failure, the prompts that have not begun are dropped."""
+
+    def numbered(number: int) -> Reply:
+        with naming_prompt(number):
+            return answer(prompts[number])
+
+    pool = ThreadPoolExecutor(CONCURRENCY)
+    try:
+        return list(pool.map(numbered, range(len(prompts))))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

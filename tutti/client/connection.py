@@ -13,6 +13,17 @@ from tutti.errors import OverloadedError, UnavailableError, file_errors, from_rp
 from tutti.settings import DEFAULT_GRPC_PORT, DEFAULT_HOST
 
 DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
+# Of a list of prompts, this many are open at once. A gateway admits at least as many.
+CONCURRENCY = 32
+
+
+@contextlib.contextmanager
+def naming_prompt(number: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"In prompt {number} of the list, counted from 0.")
+        raise
 
 
 class Connection(ABC):

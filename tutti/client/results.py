@@ -1,8 +1,9 @@
 """A call's events, gathered into one result."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tutti.errors import InvalidRequestError
@@ -34,6 +35,12 @@ class Reply:
     done: ReplyDone = field(repr=False)
     # The conversation with this reply at its end. Pass it on as `history`.
     history: list[Message] = field(repr=False)
+    _other_choices: Sequence["Reply"] = field(default=(), repr=False)
+
+    @property
+    def choices(self) -> list["Reply"]:
+        """All `n` replies. This one is the first."""
+        return [self, *self._other_choices]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the speech. The extension gives the format."""
@@ -83,6 +90,15 @@ def reply_of(events: Sequence[ChatResponse | SpeakResponse], turns: Sequence[Mes
         done=done,
         history=[*turns, answer] if turns else [],
     )
+
+
+def choices_of(events: Iterable[ChatResponse], turns: Sequence[Message] = ()) -> Reply:
+    """The first reply, which holds the others."""
+    by_choice: defaultdict[int, list[ChatResponse]] = defaultdict(list)
+    for event in events:
+        by_choice[event.choice].append(event)
+    first, *others = (reply_of(by_choice[choice], turns) for choice in sorted(by_choice))
+    return replace(first, _other_choices=tuple(others))
 
 
 def transcript_of(events: Sequence[TranscribeResponse]) -> Transcript:

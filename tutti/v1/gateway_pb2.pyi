@@ -224,10 +224,15 @@ class ChatStart(_message.Message):
     SPEECH_FIELD_NUMBER: _builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RESUME_CODES_FIELD_NUMBER: _builtins.int
+    N_FIELD_NUMBER: _builtins.int
     INCLUDE_WORDS_FIELD_NUMBER: _builtins.int
     INCLUDE_PROGRESS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the first model that can do it."""
+    n: _builtins.int
+    """How many replies, from 1 to 128; unset is 1. More than one are text only, and share the prompt's cache.
+    Reply i has the seed + i.
+    """
     include_words: _builtins.bool
     """Asks for `words` messages, which say where each word of the text lies in the audio. Only a
     text-to-speech talker gives them.
@@ -266,14 +271,17 @@ class ChatStart(_message.Message):
         speech: Global___SpeechOptions | None = ...,
         resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         resume_codes: _talker_pb2.TalkResume | None = ...,
+        n: _builtins.int | None = ...,
         include_words: _builtins.bool = ...,
         include_progress: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "resume_codes", b"resume_codes", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "n", b"n", "prompt", b"prompt", "resume_codes", b"resume_codes", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_progress", b"include_progress", "include_words", b"include_words", "modalities", b"modalities", "model", b"model", "prompt", b"prompt", "resume_codes", b"resume_codes", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_n", b"_n", "include_progress", b"include_progress", "include_words", b"include_words", "modalities", b"modalities", "model", b"model", "n", b"n", "prompt", b"prompt", "resume_codes", b"resume_codes", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "speech", b"speech"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
+    _WhichOneofArgType__n: _TypeAlias = _typing.Literal["_n", b"_n"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__n) -> _WhichOneofReturnType__n | None: ...
 
 Global___ChatStart: _TypeAlias = ChatStart  # noqa: Y015
 
@@ -319,7 +327,7 @@ Global___SpeechOptions: _TypeAlias = SpeechOptions  # noqa: Y015
 
 @_typing.final
 class ChatResponse(_message.Message):
-    """One message from Chat: `accepted` first, `done` last."""
+    """One message from Chat. Each reply has `accepted` first and `done` last."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -331,8 +339,11 @@ class ChatResponse(_message.Message):
     DONE_FIELD_NUMBER: _builtins.int
     WORDS_FIELD_NUMBER: _builtins.int
     LOADING_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """The next bytes of one file in the format asked for."""
+    choice: _builtins.int
+    """With ChatStart.n: the reply that this belongs to, from 0. The replies' messages are interleaved."""
     @_builtins.property
     def accepted(self) -> _thinker_pb2.Accepted: ...
     @_builtins.property
@@ -362,10 +373,11 @@ class ChatResponse(_message.Message):
         done: Global___ReplyDone | None = ...,
         words: _talker_pb2.WordTimes | None = ...,
         loading: _stage_pb2.Loading | None = ...,
+        choice: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice", "words", b"words"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "audio", b"audio", "choice", b"choice", "codes", b"codes", "delta", b"delta", "done", b"done", "kind", b"kind", "loading", b"loading", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["accepted", "delta", "audio", "codes", "notice", "done", "words", "loading"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from tutti.v1 import gateway_pb2 as tutti_dot_v1_dot_gateway__pb2
+from tutti.v1 import thinker_pb2 as tutti_dot_v1_dot_thinker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -65,6 +66,16 @@ class GatewayServiceStub:
                 request_serializer=tutti_dot_v1_dot_gateway__pb2.GatewayServiceDrawRequest.SerializeToString,
                 response_deserializer=tutti_dot_v1_dot_gateway__pb2.GatewayServiceDrawResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/tutti.v1.GatewayService/Tokenize',
+                request_serializer=tutti_dot_v1_dot_thinker__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=tutti_dot_v1_dot_thinker__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/tutti.v1.GatewayService/Detokenize',
+                request_serializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer:
@@ -113,6 +124,20 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Gives the tokens that a model would read for a prompt without media.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Gives the text of tokens, special ones included.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +170,16 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Draw,
                     request_deserializer=tutti_dot_v1_dot_gateway__pb2.GatewayServiceDrawRequest.FromString,
                     response_serializer=tutti_dot_v1_dot_gateway__pb2.GatewayServiceDrawResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=tutti_dot_v1_dot_thinker__pb2.TokenizeRequest.FromString,
+                    response_serializer=tutti_dot_v1_dot_thinker__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeRequest.FromString,
+                    response_serializer=tutti_dot_v1_dot_thinker__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,6 +345,60 @@ class GatewayService:
             '/tutti.v1.GatewayService/Draw',
             tutti_dot_v1_dot_gateway__pb2.GatewayServiceDrawRequest.SerializeToString,
             tutti_dot_v1_dot_gateway__pb2.GatewayServiceDrawResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tutti.v1.GatewayService/Tokenize',
+            tutti_dot_v1_dot_thinker__pb2.TokenizeRequest.SerializeToString,
+            tutti_dot_v1_dot_thinker__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tutti.v1.GatewayService/Detokenize',
+            tutti_dot_v1_dot_thinker__pb2.DetokenizeRequest.SerializeToString,
+            tutti_dot_v1_dot_thinker__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

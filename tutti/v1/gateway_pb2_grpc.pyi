@@ -6,6 +6,7 @@ The gateway: what its REST routes do, over gRPC."""
 from collections import abc as _abc
 from grpc import aio as _aio
 from tutti.v1 import gateway_pb2 as _gateway_pb2
+from tutti.v1 import thinker_pb2 as _thinker_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -45,6 +46,10 @@ class GatewayServiceStub:
     """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
     Draw: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GatewayServiceDrawRequest, _gateway_pb2.GatewayServiceDrawResponse]
     """Draws pictures."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_thinker_pb2.TokenizeRequest, _thinker_pb2.TokenizeResponse]
+    """Gives the tokens that a model would read for a prompt without media."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_thinker_pb2.DetokenizeRequest, _thinker_pb2.DetokenizeResponse]
+    """Gives the text of tokens, special ones included."""
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
@@ -63,6 +68,10 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Transcribes a recording (ASR). Send `start`, then any `media_piece`s."""
     Draw: _aio.UnaryStreamMultiCallable[_gateway_pb2.GatewayServiceDrawRequest, _gateway_pb2.GatewayServiceDrawResponse]  # type: ignore[assignment]
     """Draws pictures."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_thinker_pb2.TokenizeRequest, _thinker_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Gives the tokens that a model would read for a prompt without media."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_thinker_pb2.DetokenizeRequest, _thinker_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Gives the text of tokens, special ones included."""
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
     """Every served model behind one address. With an API key, send `authorization: Bearer KEY` as metadata."""
@@ -114,5 +123,21 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.GatewayServiceDrawResponse], _abc.AsyncIterator[_gateway_pb2.GatewayServiceDrawResponse]]:
         """Draws pictures."""
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _thinker_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_thinker_pb2.TokenizeResponse, _abc.Awaitable[_thinker_pb2.TokenizeResponse]]:
+        """Gives the tokens that a model would read for a prompt without media."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _thinker_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_thinker_pb2.DetokenizeResponse, _abc.Awaitable[_thinker_pb2.DetokenizeResponse]]:
+        """Gives the text of tokens, special ones included."""
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -78,12 +78,17 @@ class Prompt(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     OUTPUT_FORMAT_FIELD_NUMBER: _builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: _builtins.int
     enable_thinking: _builtins.bool
     """Turns thinking on or off, for a model whose chat template has that switch."""
     text: _builtins.str
     """Tokenized as it is, with no chat template. Here the name of a special token is that token."""
     add_special_tokens: _builtins.bool
     """With `text`: whether the tokenizer adds its own tokens, such as Llama's first one. Unset, it does."""
+    reasoning_effort: _builtins.str
+    """A hint, by OpenAI's names. Where the chat template has the switch and `enable_thinking` is unset, "none"
+    and "minimal" turn thinking off, and any other turns it on. What cannot be followed gives a notice.
+    """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """Formatted with the model's chat template. Text that spells a special token stays text."""
@@ -117,10 +122,11 @@ class Prompt(_message.Message):
         add_special_tokens: _builtins.bool | None = ...,
         tool_choice: Global___ToolChoice | None = ...,
         output_format: Global___OutputFormat | None = ...,
+        reasoning_effort: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_enable_thinking", b"_enable_thinking", "add_special_tokens", b"add_special_tokens", "enable_thinking", b"enable_thinking", "output_format", b"output_format", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_enable_thinking", b"_enable_thinking", "add_special_tokens", b"add_special_tokens", "enable_thinking", b"enable_thinking", "messages", b"messages", "output_format", b"output_format", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_enable_thinking", b"_enable_thinking", "add_special_tokens", b"add_special_tokens", "enable_thinking", b"enable_thinking", "messages", b"messages", "output_format", b"output_format", "reasoning_effort", b"reasoning_effort", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015

@@ -27,6 +27,7 @@ from tutti.v1.gateway_pb2 import (
     TranscribeRequest,
 )
 from tutti.v1.prompt_pb2 import Media, Recording
+from tutti.v1.thinker_pb2 import DetokenizeRequest, TokenizeRequest
 from tutti_gateway.gateway import Gateway, Operation
 from tutti_gateway.pipeline.call import MAX_SECONDS, Call
 from tutti_gateway.pipeline.streamed_text import first_words, limited
@@ -42,7 +43,8 @@ class GatewayService:
         self._gateway = gateway
 
     def attach(self, server: grpc.aio.Server) -> None:
-        methods = (self.Describe, self.Chat, self.Speak, self.SpeakStream, self.Transcribe, self.Draw)
+        replies = (self.Chat, self.Speak, self.SpeakStream, self.Transcribe, self.Draw)
+        methods = (self.Describe, *replies, self.Tokenize, self.Detokenize)
         handlers: dict[str, Any] = {x.__name__: grpc.stream_stream_rpc_method_handler(x) for x in methods}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE_NAME, handlers)])
 
@@ -89,6 +91,16 @@ class GatewayService:
                     async for event in events:
                         for piece in in_pieces(event):
                             await stream.write(piece)
+
+    async def Tokenize(self, _: object, context: rpc.Context) -> None:
+        async with self._open(context, "tokenize") as stream:
+            request = await stream.read_one(TokenizeRequest)
+            await stream.write(await self._gateway.tokenize(request, stream.call))
+
+    async def Detokenize(self, _: object, context: rpc.Context) -> None:
+        async with self._open(context, "detokenize") as stream:
+            request = await stream.read_one(DetokenizeRequest)
+            await stream.write(await self._gateway.detokenize(request, stream.call))
 
     @contextlib.asynccontextmanager
     async def _open(self, context: rpc.Context, route: str) -> AsyncIterator["_Stream"]:

@@ -117,6 +117,8 @@ class RepeatFilter:
         self._received, self._seen_earlier = 0, set(self._seen)
 
     def is_new(self, response: Any) -> bool:
+        if "kind" not in response.DESCRIPTOR.oneofs_by_name:  # The only answer of a unary call.
+            return True
         kind = response.WhichOneof("kind")
         if kind in ("accepted", "segment"):
             return self._is_next(hash(response.SerializeToString()))

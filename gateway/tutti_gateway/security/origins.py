@@ -27,7 +27,7 @@ def with_cors(app: ASGIApp, settings: DoorSettings) -> ASGIApp:
     return CORSMiddleware(
         app,
         allow_origins=settings.allowed_origins,
-        allow_methods=("GET", "POST"),
+        allow_methods=("GET", "POST", "DELETE"),
         allow_headers=("*",),
         expose_headers=("*",),
     )

@@ -14,11 +14,16 @@ from tutti import __version__
 from tutti.errors import InvalidRequestError, NotFoundError, TuttiError, quoted
 from tutti.rpc import REQUEST_ID_KEY
 from tutti_gateway.api.encoding import error_json, error_response, json_response, to_json
+from tutti_gateway.api.rest.chat.completions import answer_completions
 from tutti_gateway.api.rest.chat.images import answer_chat_with_images, wants_images
 from tutti_gateway.api.rest.chat.route import answer_chat
+from tutti_gateway.api.rest.chat.tokens import answer_detokenize, answer_tokenize
 from tutti_gateway.api.rest.exchange import Endpoint, Exchange
 from tutti_gateway.api.rest.images import answer_images
 from tutti_gateway.api.rest.openapi import openapi_document
+from tutti_gateway.api.rest.responses.route import answer_response
+from tutti_gateway.api.rest.responses.store import ResponseStore
+from tutti_gateway.api.rest.responses.stored import add_stored_routes
 from tutti_gateway.api.rest.speech import answer_speech
 from tutti_gateway.api.rest.status import add_listing_routes, add_status_routes
 from tutti_gateway.api.rest.transcription import answer_transcription
@@ -34,30 +39,34 @@ from tutti_gateway.security.origins import check_origin, with_cors
 _OPEN_PATHS = {"/health", "/metrics", "/openapi.json", *PAGE_PATHS}
 _ROUTES = {
     "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/v1/responses": "responses",
+    "/tokenize": "tokenize",
+    "/detokenize": "detokenize",
     "/v1/images/generations": "images",
     "/v1/audio/speech": "speech",
     "/v1/audio/transcriptions": "transcription",
     "/v1/audio/translations": "translation",
     "/v1/audio/voices": "voices",
 }
-_HANDLERS: dict[str, Callable[[Gateway, Exchange], Awaitable[None]]] = {
-    "images": answer_images,
-    "speech": answer_speech,
-    "transcription": answer_transcription,
-    "translation": functools.partial(answer_transcription, translates=True),
-}
+# These run no model, so they are answered however busy it is.
+_NOT_ADMITTED = ("tokenize", "detokenize")
+
+_Handler = Callable[[Exchange], Awaitable[None]]
 
 
 def build_app(gateway: Gateway, realtime: Sequence[Route] = ()) -> ASGIApp:
     app = FastAPI(title="Tutti", version=__version__, openapi_url=None)
-    answer = functools.partial(_answer, gateway, Transcripts())
+    store = ResponseStore()
+    handlers = _handlers(gateway, Transcripts(), store)
     for path, route in _ROUTES.items():
-        if route != "voices":
-            endpoint = Endpoint(gateway, functools.partial(answer, route))
+        if route in handlers:
+            endpoint = Endpoint(gateway, functools.partial(_answer, gateway, route, handlers[route]))
             app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     document = to_json(openapi_document(needs_key=bool(gateway.settings.api_key))).encode()
     app.router.routes += [fixed_route("/openapi.json", document, "application/json"), *page_routes()]
     app.router.routes += realtime
+    add_stored_routes(app, store)
     add_status_routes(app, gateway)
     add_listing_routes(app, gateway)
     app.add_exception_handler(TuttiError, _on_error)
@@ -65,15 +74,26 @@ def build_app(gateway: Gateway, realtime: Sequence[Route] = ()) -> ASGIApp:
     return with_cors(_Middleware(app, gateway), gateway.settings)
 
 
-async def _answer(gateway: Gateway, transcripts: Transcripts, route: str, exchange: Exchange) -> None:
-    is_for_images = route == "images" or (route == "chat" and wants_images(gateway, exchange.body))
-    gateway.admission.check_room(is_for_images)
-    if route != "chat":
-        await _HANDLERS[route](gateway, exchange)
-    elif is_for_images:
-        await answer_chat_with_images(gateway, exchange)
-    else:
-        await answer_chat(gateway, transcripts, exchange)
+def _handlers(gateway: Gateway, transcripts: Transcripts, store: ResponseStore) -> dict[str, _Handler]:
+    return {
+        "chat": functools.partial(answer_chat, gateway, transcripts),
+        "completions": functools.partial(answer_completions, gateway),
+        "responses": functools.partial(answer_response, gateway, store),
+        "tokenize": functools.partial(answer_tokenize, gateway, transcripts),
+        "detokenize": functools.partial(answer_detokenize, gateway),
+        "images": functools.partial(answer_images, gateway),
+        "speech": functools.partial(answer_speech, gateway),
+        "transcription": functools.partial(answer_transcription, gateway),
+        "translation": functools.partial(answer_transcription, gateway, translates=True),
+    }
+
+
+async def _answer(gateway: Gateway, route: str, handler: _Handler, exchange: Exchange) -> None:
+    if route == "chat" and wants_images(gateway, exchange.body):
+        route, handler = "images", functools.partial(answer_chat_with_images, gateway)
+    if route not in _NOT_ADMITTED:
+        gateway.admission.check_room(route == "images")
+    await handler(exchange)
 
 
 class _Middleware:
@@ -113,6 +133,8 @@ def _route_of(path: str) -> str:
     """The route's label in metrics and logs. The path cannot be used, since the client chooses it."""
     if path.startswith(REALTIME_PATH):
         return "realtime"
+    if path.startswith("/v1/responses/"):
+        return "stored_responses"
     route = "models" if path.startswith("/v1/models") else _ROUTES.get(path, "unknown")
     return "transcription" if route == "translation" else route
 

@@ -54,8 +54,10 @@ class Exchange:
     async def write(self, data: bytes) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def event(self, payload: Json) -> None:
+    async def event(self, payload: Json, name: str = "") -> None:
         """Events that come together share one write, because the write is most of an event's cost."""
+        if name:
+            self._unsent += f"event: {name}\n".encode()
         self._unsent += f"data: {to_json(payload)}\n\n".encode()
         if not self._writer or self._writer.done():
             self._writer = asyncio.create_task(self._write_unsent())

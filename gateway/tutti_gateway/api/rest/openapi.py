@@ -9,17 +9,30 @@ from tutti.rpc import REQUEST_ID_KEY
 from tutti_gateway.api.encoding import WARNINGS_HEADER, Json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, MAX_BODY_BYTES
 from tutti_gateway.api.schemas.audio import SpeechRequest, TranscriptionRequest
-from tutti_gateway.api.schemas.chat import ChatRequest
 from tutti_gateway.api.schemas.images import ChatImageRequest, ImageRequest
 from tutti_gateway.api.schemas.response_bodies import RESPONSE_SHAPES, json_schema
+from tutti_gateway.api.schemas.text.chat import ChatRequest
+from tutti_gateway.api.schemas.text.completions import CompletionRequest, DetokenizeBody, TokenizeBody
+from tutti_gateway.api.schemas.text.responses import ItemListQuery, ResponsesRequest
 from tutti_gateway.media.audio_encoder import FORMATS
 
-_REQUESTS = (ChatRequest, ChatImageRequest, SpeechRequest, TranscriptionRequest, ImageRequest)
+_REQUESTS = (
+    ChatRequest,
+    ChatImageRequest,
+    SpeechRequest,
+    TranscriptionRequest,
+    ImageRequest,
+    CompletionRequest,
+    ResponsesRequest,
+    TokenizeBody,
+    DetokenizeBody,
+)
 _INPUT: JsonSchemaMode = "validation"
 _STRING, _NULL = json_schema(str), json_schema(None)
 _DESCRIPTION = (
-    "OpenAI's REST API, with vLLM-Omni's extensions. A field that is null counts as absent, and one that "
-    "cannot be honoured is refused by name. With `--api-key`, send `Authorization: Bearer KEY`. "
+    "OpenAI's REST API, with vLLM-Omni's extensions. A field that is null counts as absent. A demand that "
+    "cannot be honoured is refused by name, and a hint that has no effect gives a warning. "
+    "With `--api-key`, send `Authorization: Bearer KEY`. "
     "Input is checked before the 200. After it, a failure ends a stream of events with an `Error`, and "
     "breaks the connection of a stream of raw audio. WebSockets and `/v1/realtime` are not described here."
 )
@@ -27,7 +40,7 @@ _ERRORS = {
     400: "Bad input, or something that the served model cannot do.",
     401: "A missing or wrong API key.",
     403: "The request came from a web page that is not among `--allowed-origins`.",
-    404: "The model is not served here.",
+    404: "The model is not served here, or the response is not stored.",
     408: "The client stopped sending its body.",
     413: f"The body or its media pass {MAX_BODY_BYTES >> 20} MiB, or another limit on size.",
     429: "The server is past its capacity. `Retry-After` gives the seconds to wait.",
@@ -68,7 +81,7 @@ def openapi_document(needs_key: bool) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "Tutti", "version": __version__, "description": _DESCRIPTION},
         "security": [{"apiKey": []}] if needs_key else [],
-        "paths": _post_paths() | _get_paths(),
+        "paths": _post_paths() | _text_paths() | _stored_paths() | _get_paths(),
         "components": {
             "schemas": requests["$defs"] | {name: json_schema(x) for name, x in RESPONSE_SHAPES.items()},
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
@@ -119,6 +132,56 @@ def _post_paths() -> Json:
             _content("#Images") | _events("#ImageLoading", "#ImageProgress", "#ImageCompleted"),
         ),
     }
+
+
+def _text_paths() -> Json:
+    return {
+        "/v1/responses": _post(
+            "respond",
+            "Answers a conversation in text, and stores it for the next turn.",
+            _content("#ResponsesRequest"),
+            "The response. With `stream`, events named by their `type`. The last has the whole response.",
+            _content("#Response") | _events("#ResponseEvent"),
+        ),
+        "/v1/completions": _post(
+            "complete",
+            "Continues text or token ids.",
+            _content("#CompletionRequest"),
+            "The choices. With `stream`, their pieces and then `data: [DONE]`.",
+            _content("#Completion") | _events("#Completion"),
+        ),
+        "/tokenize": _post(
+            "tokenize",
+            "Text or messages to tokens.",
+            _content("#TokenizeBody"),
+            "The tokens.",
+            _content("#Tokens"),
+        ),
+        "/detokenize": _post(
+            "detokenize",
+            "Tokens to text.",
+            _content("#DetokenizeBody"),
+            "The text.",
+            _content({"prompt": str}),
+        ),
+    }
+
+
+def _stored_paths() -> Json:
+    response = _get("getResponse", "Gives a stored response.", _content("#Response"), 400, 401, 404)
+    deleted = _response("It is deleted.", _content({"id": str, "object": "response", "deleted": bool}))
+    response["delete"] = _operation("deleteResponse", "Deletes a stored response.", deleted, 401, 404)
+    items = _get(
+        "listInputItems", "Lists the conversation before a response.", _content("#Items"), 400, 401, 404
+    )
+    response_id = {"name": "response_id", "in": "path", "required": True, "schema": _STRING}
+    query = ItemListQuery.model_json_schema()["properties"]
+    response["get"]["parameters"] = response["delete"]["parameters"] = [response_id]
+    items["get"]["parameters"] = [
+        response_id,
+        *({"name": x, "in": "query", "schema": query[x]} for x in query),
+    ]
+    return {"/v1/responses/{response_id}": response, "/v1/responses/{response_id}/input_items": items}
 
 
 def _get_paths() -> Json:

@@ -145,7 +145,11 @@ async def _send_events(
 
 
 async def _response(
-    form: TranscriptionRequest, translates: bool, segments: list[Segment], done: TranscriptDone, earlier: list[Notice]
+    form: TranscriptionRequest,
+    translates: bool,
+    segments: list[Segment],
+    done: TranscriptDone,
+    earlier: list[Notice],
 ) -> Response:
     shape, notices = form.response_format, [*earlier, *done.notices]
     headers = warnings_header(notices)

@@ -7,16 +7,21 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ModelWrapValidatorHandler, model_validator
 
 from tutti.errors import quoted
+from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas.base import Items, Schema, about
 from tutti_gateway.api.schemas.errors import NOT_UNICODE, FieldError, invalid
-from tutti_gateway.api.schemas.fields import Integer, Number, Range, Rule
+from tutti_gateway.api.schemas.fields import Integer, Number, Range, Rule, ignored_hints
 from tutti_gateway.media.audio_encoder import FORMATS
 
 
 class RestRequest(Schema):
     model: str = about("The served model, if left out.", "")
     stream: bool = about("Answer with server-sent events.", False)
+
+    def ignored_hints(self) -> list[Notice]:
+        """Every route that takes such a body begins its warnings with these."""
+        return ignored_hints(self)
 
 
 class JsonRequest(RestRequest):
@@ -31,6 +36,7 @@ class Function(Schema):
     name: str
     description: str | None = None
     parameters: dict[Any, Any] | None = None
+    strict: bool | None = about("The arguments always fit `parameters`.")
 
 
 def _refuse_other_tools(kind: object) -> object:
@@ -74,14 +80,6 @@ def _check_modalities(value: object) -> object:
     return value
 
 
-def _refuse_forced_call(choice: object) -> object:
-    if isinstance(choice, dict | str) and choice not in ("", "auto", "none"):
-        shown = "a named tool" if isinstance(choice, dict) else quoted(choice)
-        problem = f'cannot be {shown}, since this server cannot force a call. Use "auto" or "none".'
-        raise FieldError(problem, "unsupported_parameter")
-    return "auto" if choice == "" else choice
-
-
 Voice = Annotated[
     str,
     BeforeValidator(_voice_name, json_schema_input_type=str | VoiceId),
@@ -96,7 +94,6 @@ Seed = Annotated[
 Speed = Annotated[Number, Rule(minimum=0.25, maximum=4, description="The pitch stays the same.")]
 AudioFormat = Annotated[str, Rule(enum=[*FORMATS, "pcm16"])]
 Modalities = Annotated[Items[Literal["text", "audio"]], BeforeValidator(_check_modalities)]
-ToolChoice = Annotated[Literal["auto", "none"], BeforeValidator(_refuse_forced_call)]
 
 
 def tools_for_prompt(tools: Sequence[Tool], path: str, name_field: str) -> list[str]:

@@ -1,11 +1,13 @@
 """The types and rules that request fields are declared with. A field is one line, of one of four kinds.
 
 top_p: Annotated[Number, Range(0, 1)] | None = None     used by the server
-n: Annotated[object, Only(1)] = None                    refused, unless its value asks for nothing
-quality: Annotated[str | None, Hint("auto")] = None     accepted, with a warning that it has no effect
-user: Ignored = None                                    accepted silently
+best_of: Annotated[object, Only(1)] = None              a demand: refused, unless it asks for nothing
+quality: Annotated[str | None, Hint("auto")] = None     a hint: accepted, with a warning
+user: Ignored = None                                    bookkeeping: accepted silently
 """
 
+import functools
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import (
@@ -63,24 +65,50 @@ class Only(Rule):
 
 
 class Hint(Rule):
-    """`ignored_hints` warns about it. It must annotate the whole type, `None` included."""
+    """Asks for a manner that the reply is still right without. `ignored_hints` gives its warning.
 
-    def __init__(self, *neutral: object) -> None:
-        super().__init__(description="Has no effect, and is named in `warnings`.")
-        self.neutral = (None, *neutral)
+    It must annotate the whole type, `None` included. `neutral` are the values, or a list's items, that are
+    honoured or ask for nothing. `note` is a sentence that ends the warning.
+    """
+
+    def __init__(self, *neutral: object, note: str = "") -> None:
+        super().__init__(description=f"A hint. Where it has no effect, it gives a warning. {note}".rstrip())
+        self._neutral, self._note = (None, *neutral), note
+
+    def warning(self, path: str, value: object) -> Notice | None:
+        if value in self._neutral or (isinstance(value, list) and all(x in self._neutral for x in value)):
+            return None
+        message = f"{path} has no effect on this server. {self._note}"
+        return Notice(code="parameter_ignored", message=message.rstrip())
 
 
 def ignored_hints(body: BaseModel, path: str = "") -> list[Notice]:
-    """A warning for each `Hint` that asks for something, in `body` and in the objects that it holds."""
-    notices = []
-    for name, field in type(body).model_fields.items():
-        value = getattr(body, name)
-        if any(isinstance(rule, Hint) and value not in rule.neutral for rule in field.metadata):
-            message = f"{path}{name} has no effect on this server."
-            notices.append(Notice(code="parameter_ignored", message=message))
-        elif isinstance(value, BaseModel):
-            notices += ignored_hints(value, f"{path}{name}.")
-    return notices
+    """A warning for each `Hint` that asks for something, at any depth. Of a list, only the first is named."""
+    warnings: dict[tuple[type, str], Notice] = {}
+    for owner, prefix in _objects(body, path):
+        for name, hint in _hints_of(type(owner)):
+            if warning := hint.warning(prefix + name, getattr(owner, name)):
+                warnings.setdefault((type(owner), name), warning)
+    return list(warnings.values())
+
+
+def _objects(body: BaseModel, path: str) -> Iterator[tuple[BaseModel, str]]:
+    yield body, path
+    for name, value in vars(body).items():
+        # Not `isinstance`, which is slow for an abstract class. This runs on every field of every message.
+        if hasattr(value, "model_fields_set"):
+            yield from _objects(value, f"{path}{name}.")
+        elif isinstance(value, list):
+            for n, item in enumerate(value):
+                if hasattr(item, "model_fields_set"):
+                    yield from _objects(item, f"{path}{name}[{n}].")
+
+
+@functools.cache
+def _hints_of(model: type[BaseModel]) -> list[tuple[str, Hint]]:
+    return [
+        (name, x) for name, field in model.model_fields.items() for x in field.metadata if isinstance(x, Hint)
+    ]
 
 
 UINT32_MAX = 2**32 - 1
@@ -91,3 +119,4 @@ Number = Annotated[float, BeforeValidator(lambda x: _EXACT_AS_FLOAT.check(x) if 
 Unsigned = Annotated[Integer, Range(0, UINT32_MAX)]
 Count = Annotated[Integer, Range(1, UINT32_MAX)]
 Ignored = Annotated[Any, AfterValidator(lambda _: None), Field(description="Accepted, with no effect.")]
+AnyHint = Annotated[object, Hint()]

@@ -6,7 +6,17 @@ from pydantic import Field, field_validator
 
 from tutti_gateway.api.schemas.base import OR_NO_ITEMS, UNION, Items, OpenSchema, about
 from tutti_gateway.api.schemas.common import JsonRequest, Seed
-from tutti_gateway.api.schemas.fields import AnyHint, Hint, Ignored, Integer, Number, Only, Range, Rule, Unsigned
+from tutti_gateway.api.schemas.fields import (
+    AnyHint,
+    Hint,
+    Ignored,
+    Integer,
+    Number,
+    Only,
+    Range,
+    Rule,
+    Unsigned,
+)
 
 _Guidance = Annotated[Number, Rule(minimum=0, maximum=20)]
 _Positive = Annotated[Unsigned, Rule(minimum=1)]

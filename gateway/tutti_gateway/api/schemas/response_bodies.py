@@ -107,8 +107,8 @@ _DELTA = {
 }
 _CHOICES = _about(
     [{"index": int, "message": _MESSAGE, "logprobs": ("#Logprobs", None), "finish_reason": _FINISH_REASONS}],
-    "One. Speech is in a second if the request has no `audio` object, and has `sampling_params_list` or "
-    '`modalities: ["audio"]`, as vLLM-Omni\'s clients write it.',
+    "`n` of them. Speech is in a second if the request has no `audio` object, and has "
+    '`sampling_params_list` or `modalities: ["audio"]`, as vLLM-Omni\'s clients write it.',
 )
 _CHUNK_CHOICE = {
     "index": int,
@@ -140,6 +140,56 @@ _REPLICA = {
     "info": (_of_message(StageInfo.DESCRIPTOR), None),
     "load": (_of_message(StageLoad.DESCRIPTOR), None),
 }
+_OBJECT = _Raw(type="object")
+_COMPLETION_CHOICE = {
+    "index": _about(int, "The prompt's number times `n`, plus the choice's."),
+    "text": str,
+    "logprobs": (
+        {"tokens": [str], "token_logprobs": [float], "top_logprobs": [_OBJECT], "text_offset": [int]},
+        None,
+    ),
+    "finish_reason": (*_FINISH_REASONS, None),
+}
+_LOGPROBS = [{**_TOKEN, "top_logprobs": [_TOKEN]}]
+_ITEM = {"id": str, "status": ("in_progress", "completed", "incomplete")}
+_RESPONSE_USAGE = {
+    **_SPEECH_USAGE,
+    "input_tokens_details": {"cached_tokens": int, "cache_write_tokens": int},
+    "output_tokens_details": {"reasoning_tokens": int},
+}
+_RESPONSE = {
+    "id": str,
+    "object": "response",
+    "model": str,
+    "created_at": _TIME,
+    "completed_at": (_TIME, None),
+    "status": ("in_progress", "completed", "incomplete", "failed"),
+    "output": ["#Item"],
+    "usage": (_RESPONSE_USAGE, None),
+    "error": ({"code": "server_error", "message": str}, None),
+    "incomplete_details": ({"reason": "max_output_tokens"}, None),
+    **_WARNINGS,
+    # The request's settings.
+    **dict.fromkeys(("instructions", "previous_response_id"), (str, None)),
+    **dict.fromkeys(("temperature", "top_p", "max_output_tokens", "top_logprobs"), (float, None)),
+    **dict.fromkeys(("store", "parallel_tool_calls", "background"), bool),
+    **dict.fromkeys(("metadata", "text", "reasoning"), _OBJECT),
+    "tools": [_OBJECT],
+    "tool_choice": (str, _OBJECT),
+    "truncation": "disabled",
+}
+_RESPONSE_EVENT = {
+    "type": _about(str, "As in OpenAI's API. It decides which other fields there are."),
+    "sequence_number": int,
+    "response?": "#Response",
+    "item?": "#Item",
+    "part?": "#Part",
+    "logprobs?": _LOGPROBS,
+    "error?": _ERROR,
+    **dict.fromkeys(("output_index?", "content_index?"), int),
+    **dict.fromkeys(("item_id?", "delta?", "text?", "name?", "arguments?", "message?"), str),
+    **dict.fromkeys(("code?", "param?"), (str, None)),
+}
 
 RESPONSE_SHAPES = {
     "Error": {"error": _ERROR},
@@ -152,7 +202,38 @@ RESPONSE_SHAPES = {
         "total_bytes": int,
     },
     "Usage": {"prompt_tokens": int, "completion_tokens": int, "total_tokens": int},
-    "Logprobs": {"content": [{**_TOKEN, "top_logprobs": [_TOKEN]}]},
+    "Logprobs": {"content": _LOGPROBS},
+    "Completion": {
+        "id": str,
+        "object": "text_completion",
+        "created": _TIME,
+        "model": str,
+        "choices": [_COMPLETION_CHOICE],
+        "usage?": "#Usage",
+        **_WARNINGS,
+    },
+    "Tokens": {"count": int, "max_model_len": int, "tokens": [int], "token_strs": ([str], None)},
+    "Response": _RESPONSE,
+    "ResponseEvent": _RESPONSE_EVENT,
+    "Part": (
+        {"type": "output_text", "text": str, "annotations": [_OBJECT], "logprobs?": _LOGPROBS},
+        {"type": ("input_text", "reasoning_text"), "text": str},
+        {"type": "input_image", "detail": str, "image_url": (str, None)},
+        {"type": "input_audio", "audio_url": (str, None)},
+    ),
+    "Item": (
+        {**_ITEM, "type": "message", "role": str, "content": ["#Part"]},
+        {**_ITEM, "type": "reasoning", "summary": [_OBJECT], "content?": ["#Part"]},
+        {**_ITEM, "type": "function_call", "call_id": str, "name": str, "arguments": str},
+        {**_ITEM, "type": "function_call_output", "call_id": str, "output": (str, ["#Part"])},
+    ),
+    "Items": {
+        "object": "list",
+        "data": ["#Item"],
+        "has_more": bool,
+        "first_id": (str, None),
+        "last_id": (str, None),
+    },
     "ChatCompletion": {"object": "chat.completion", "choices": _CHOICES, "usage": "#Usage", **_CHAT},
     "ChatChunk": {
         "object": "chat.completion.chunk",

@@ -9,11 +9,11 @@ from tests.gateway.scripted import QUESTION, Stage, chain, gateway
 from tutti_gateway.api.encoding import WARNINGS_HEADER
 from tutti_gateway.api.rest import images, speech
 from tutti_gateway.api.rest.chat import images as chat_images
-from tutti_gateway.api.schemas import chat
 from tutti_gateway.api.schemas.base import Schema
 from tutti_gateway.api.schemas.common import RestRequest
 from tutti_gateway.api.schemas.fields import Hint
 from tutti_gateway.api.schemas.images import ImageRequest
+from tutti_gateway.api.schemas.text import chat
 
 
 def test_a_hint_is_warned_of_unless_it_is_absent_or_neutral():

@@ -1,7 +1,7 @@
 import tracemalloc
 
 from tutti_gateway.api.schemas.base import validated
-from tutti_gateway.api.schemas.chat import ChatRequest
+from tutti_gateway.api.schemas.text.chat import ChatRequest
 
 
 def test_validation_does_not_copy_base64():

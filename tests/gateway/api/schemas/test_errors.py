@@ -8,8 +8,8 @@ import pytest
 from tutti.errors import InvalidRequestError
 from tutti_gateway.api.schemas.audio import SpeechRequest
 from tutti_gateway.api.schemas.base import MAX_LIST_ITEMS, validated
-from tutti_gateway.api.schemas.chat import ChatRequest
 from tutti_gateway.api.schemas.realtime import CLIENT_EVENT
+from tutti_gateway.api.schemas.text.chat import ChatRequest
 
 PART = "messages[0].content[0]"
 MISSING, UNSUPPORTED = "missing_parameter", "unsupported_parameter"

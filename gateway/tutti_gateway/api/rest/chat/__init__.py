@@ -1,1 +1,1 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`, and the routes for raw text and tokens beside it."""

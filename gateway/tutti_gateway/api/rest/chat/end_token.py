@@ -9,14 +9,13 @@ from tutti.v1.thinker_pb2 import TextDelta
 
 async def without_end_token(events: AsyncIterator[ChatResponse]) -> AsyncIterator[ChatResponse]:
     """A token without text may be the last, so its logprob is held until the next. Text is never held."""
-    held = None
+    held: dict[int, TextDelta] = {}
     async for event in events:
-        if held and (event.HasField("delta") or _thinker_was_cut(event.done)):
-            yield ChatResponse(delta=held)
-            held = None
+        if event.choice in held and (event.HasField("delta") or _thinker_was_cut(event.done)):
+            yield ChatResponse(delta=held.pop(event.choice), choice=event.choice)
         delta = event.delta
         if delta.HasField("logprob") and not _is_in_text(delta):
-            held = TextDelta(logprob=delta.logprob, top_logprobs=delta.top_logprobs)
+            held[event.choice] = TextDelta(logprob=delta.logprob, top_logprobs=delta.top_logprobs)
             event.delta.ClearField("logprob")
         yield event
 

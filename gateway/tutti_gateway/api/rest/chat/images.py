@@ -1,11 +1,10 @@
 """Image generation through POST /v1/chat/completions, as vLLM-Omni's clients ask for it."""
 
 import contextlib
-import time
-import uuid
 
 from tutti.errors import InvalidRequestError
 from tutti_gateway.api.encoding import json_response, warnings_json
+from tutti_gateway.api.rest.chat.reply_json import DONE_LINE, head_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
 from tutti_gateway.api.rest.images import data_url, draw_all, draw_request
 from tutti_gateway.api.schemas.errors import invalid, missing
@@ -43,16 +42,14 @@ async def answer_chat_with_images(gateway: Gateway, exchange: Exchange) -> None:
     parts = [{"type": "image_url", "image_url": {"url": data_url(x, request.format)}} for x in pictures]
     choice = {"index": 0, "delta" if stream else "message": {"role": "assistant", "content": parts}}
     answer = {
-        "id": f"chatcmpl-{uuid.uuid4().hex}",
-        "created": int(time.time()),
-        "model": request.model or gateway.models.find("", "images").name,
+        **head_json("chatcmpl", request.model or gateway.models.find("", "images").name),
         "choices": [{**choice, "logprobs": None, "finish_reason": "stop"}],
         **warnings_json(notices),
     }
     if stream:
         await exchange.begin(EVENT_STREAM)
         await exchange.event({**answer, "object": "chat.completion.chunk", "modality": "image"})
-        await exchange.end(b"data: [DONE]\n\n")
+        await exchange.end(DONE_LINE)
     else:
         usage = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
         await exchange.respond(json_response({**answer, "object": "chat.completion", "usage": usage}))

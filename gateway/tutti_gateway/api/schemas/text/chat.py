@@ -4,16 +4,20 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tutti.sampling import MAX_LOGPROBS, RANGES
+from tutti.sampling import MAX_LOGPROBS
 from tutti_gateway.api.schemas import common
 from tutti_gateway.api.schemas.base import OR_EMPTY, OR_NO_ITEMS, UNION, Items, OpenSchema, Schema, about
 from tutti_gateway.api.schemas.errors import FieldError
-from tutti_gateway.api.schemas.fields import AnyHint, Count, Hint, Ignored, Integer, Number, Only, Range, Rule, Unsigned
+from tutti_gateway.api.schemas.fields import AnyHint, Hint, Ignored, Integer, Only, Range, Rule, Unsigned
 from tutti_gateway.api.schemas.media_options import Detail, ImageOptions, VideoOptions
+from tutti_gateway.api.schemas.text.output_format import Constrained, ResponseFormat
+from tutti_gateway.api.schemas.text.sampling import ChoiceCount, SamplingParams
+from tutti_gateway.api.schemas.text.tools import ToolChoice
 
-# `tutti.sampling.check` checks these ranges.
-_IN_RANGE = {name: Rule(minimum=low, maximum=high) for name, (low, high) in RANGES.items()}
 _UNLESS_CONTENT = common.ignored_if(lambda message: message.get("content"))
+Effort = Annotated[
+    str, Field(max_length=32, description="A hint. `none` and `minimal` turn thinking off, and others on.")
+]
 
 
 class MediaUrl(Schema):
@@ -31,41 +35,49 @@ class InputAudio(Schema):
     format: Ignored = None  # It is detected from the bytes.
 
 
-class _Part(Schema):
-    # These are for other servers' caches.
+class CacheMarks(Schema):
+    """A content part's fields for other servers' caches."""
+
     uuid: Ignored = None
     cache_control: Ignored = None
     prompt_cache_breakpoint: Ignored = None
 
 
-class TextPart(_Part):
+class TextPart(CacheMarks):
     type: Literal["text"]
     text: str
 
 
-class InputAudioPart(_Part):
+class RefusalPart(CacheMarks):
+    type: Literal["refusal"]
+    refusal: str
+
+
+class InputAudioPart(CacheMarks):
     type: Literal["input_audio"]
     input_audio: Annotated[InputAudio, OR_EMPTY]
 
 
-class AudioUrlPart(_Part):
+class AudioUrlPart(CacheMarks):
     type: Literal["audio_url"]
     audio_url: Annotated[MediaUrl | str, UNION, OR_EMPTY]
 
 
 # Clients put media options beside the `url`, or beside the part's `type`.
-class ImageUrlPart(ImageOptions, _Part):
+class ImageUrlPart(ImageOptions, CacheMarks):
     type: Literal["image_url"]
     image_url: Annotated[ImageUrl | str, UNION, OR_EMPTY]
 
 
-class VideoUrlPart(VideoOptions, _Part):
+class VideoUrlPart(VideoOptions, CacheMarks):
     type: Literal["video_url"]
     video_url: Annotated[VideoUrl | str, UNION, OR_EMPTY]
 
 
 ContentPart = Annotated[
-    TextPart | InputAudioPart | AudioUrlPart | ImageUrlPart | VideoUrlPart, Field(discriminator="type"), UNION
+    TextPart | RefusalPart | InputAudioPart | AudioUrlPart | ImageUrlPart | VideoUrlPart,
+    Field(discriminator="type"),
+    UNION,
 ]
 
 
@@ -103,7 +115,13 @@ class AssistantMessage(_Message):
     role: Literal["assistant"]
     tool_calls: Items[ToolCall] = Field(default=[])
     audio: Annotated[EarlierAudio | None, _UNLESS_CONTENT] = about("A spoken reply, in place of `content`.")
-    reasoning_content: Ignored = None  # A model is not shown its earlier reasoning.
+    refusal: str = about("In place of `content`.", "")
+    # A model is not shown its earlier reasoning.
+    reasoning_content: Ignored = None
+    reasoning: Ignored = None
+    # The SDK's `parse` and LiteLLM add these to a reply, which is then sent back.
+    parsed: Ignored = None
+    provider_specific_fields: Ignored = None
 
 
 class ToolMessage(_Message):
@@ -114,44 +132,11 @@ class ToolMessage(_Message):
 ChatMessage = Annotated[InputMessage | AssistantMessage | ToolMessage, Field(discriminator="role"), UNION]
 
 
-class SamplingParams(Schema):
-    """A field with the name of one in the `Sampling` message is copied to it."""
-
-    temperature: Annotated[Number, _IN_RANGE["temperature"]] | None = about(
-        "0 always takes the likeliest token."
-    )
-    top_p: Annotated[Number, _IN_RANGE["top_p"]] | None = None
-    top_k: Annotated[Integer, Range(-1, 2**32 - 1)] | None = about("0 or -1 is off.")
-    repetition_penalty: Annotated[Number, _IN_RANGE["repetition_penalty"]] | None = None
-    presence_penalty: Annotated[Number, _IN_RANGE["presence_penalty"]] | None = None
-    frequency_penalty: Annotated[Number, _IN_RANGE["frequency_penalty"]] | None = None
-    max_tokens: Count | None = about("The older name of `max_completion_tokens`.")
-    max_completion_tokens: Count | None = None
-    min_tokens: Unsigned | None = None
-    seed: common.Seed | None = None
-    stop: Annotated[str | Items[str], UNION] | None = None
-    stop_token_ids: Items[Unsigned] | None = None
-    ignore_eos: bool | None = None
-    n: Annotated[object, Only(1)] = None
-    best_of: Annotated[object, Only(1)] = None
-    min_p: Annotated[object, Only(0)] = None
-    logit_bias: Annotated[object, Only({})] = None
-    skip_special_tokens: Annotated[object, Only(True)] = None
-    include_stop_str_in_output: Annotated[object, Only(False)] = None
-
-    @model_validator(mode="after")
-    def _check_max_tokens(self) -> Self:
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise FieldError("differs from max_completion_tokens. Give one of them.", at=("max_tokens",))
-        return self
-
-
 class StageSampling(SamplingParams):
     detokenize: Annotated[object, Only(True, False)] = about("The thinker's must be true.", True)
 
 
-class ToolFunction(common.Function, OpenSchema):
-    strict: bool = False
+class ToolFunction(common.Function, OpenSchema): ...
 
 
 class Tool(common.Tool):
@@ -174,8 +159,31 @@ class TemplateOptions(Schema):
     enable_thinking: bool | None = None
 
 
-class ChatRequest(SamplingParams, common.JsonRequest):
+class Bookkeeping(Schema):
+    """What OpenAI's clients send about billing, caches and tracing."""
+
+    service_tier: Annotated[object, Hint("auto", "default")] = None
+    prompt_cache_retention: Annotated[object, Hint("in_memory", "in-memory")] = None
+    prompt_cache_options: Annotated[object, Hint({}, {"mode": "implicit"})] = None
+    priority: Annotated[object, Hint(0)] = None
+    prompt_cache_key: Ignored = None  # The prefix cache needs no key.
+    user: Ignored = None
+    safety_identifier: Ignored = None
+    request_id: Ignored = None
+
+
+class Conversation(Schema):
+    """The fields that a prompt is made of."""
+
     messages: Annotated[Items[ChatMessage], OR_NO_ITEMS, Rule(minItems=1)]
+    tools: Items[Tool] = Field(default=[])
+    chat_template_kwargs: TemplateOptions = TemplateOptions()
+    mm_processor_kwargs: VideoOptions = about("For each image and video.", VideoOptions())
+    use_audio_in_video: bool | None = about("The same as in `mm_processor_kwargs`.")
+
+
+class ChatRequest(Bookkeeping, Constrained, Conversation, SamplingParams, common.JsonRequest):
+    n: ChoiceCount = about("How many choices, of text only. Choice i has the seed + i.", 1)
     modalities: common.Modalities = about("Text is always sent. Unset: `--default-modalities`.", [])
     audio: ReplyAudio | None = about("Speech without this object is streamed in vLLM-Omni's shape.")
     voice: common.Voice = ""
@@ -188,39 +196,25 @@ class ChatRequest(SamplingParams, common.JsonRequest):
     )
     logprob_tokens: Items[str] | None = about("The same by their text, with and without a leading space.")
     sampling_params_list: Items[StageSampling | None] | None = about("For the thinker, talker and code2wav.")
-    tools: Items[Tool] = Field(default=[])
-    tool_choice: common.ToolChoice = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    reasoning_effort: Annotated[str, Only("none")] | None = about("Turns thinking off.")
-    mm_processor_kwargs: VideoOptions = about("For each image and video.", VideoOptions())
-    use_audio_in_video: bool | None = about("The same as in `mm_processor_kwargs`.")
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort = ""
     include_timings: bool = about("Adds `timings` and `transcripts` to the reply.", False)
     include_progress: bool = about("Adds chunks with `loading` to a stream, while a model loads.", False)
     functions: Annotated[object, Only([])] = None
     function_call: Annotated[object, Only("none", "auto")] = None
-    response_format: Annotated[object, Only({"type": "text"})] = None
     verbosity: Annotated[object, Hint("medium")] = None
     echo: Annotated[object, Only(False)] = None
     add_generation_prompt: Annotated[object, Only(True)] = None
-    user: Ignored = None
+    prediction: AnyHint = None
     metadata: Ignored = None
     store: Ignored = None
-    service_tier: Annotated[object, Hint("auto", "default")] = None
-    prediction: AnyHint = None
-    safety_identifier: Ignored = None
-    prompt_cache_key: Ignored = None
-    prompt_cache_options: Ignored = None
-    prompt_cache_retention: Ignored = None
-    request_id: Ignored = None
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("needs logprobs. Set logprobs to true.", at=("top_logprobs",))
-        if self.reasoning_effort and self.chat_template_kwargs.enable_thinking:
-            problem = "contradicts chat_template_kwargs.enable_thinking. Give one."
-            raise FieldError(problem, at=("reasoning_effort",))
         if len({self.audio.voice if self.audio else "", self.voice, self.speaker} - {""}) > 1:
             raise FieldError(
                 "is given more than once (audio.voice, voice, speaker). Give one.", at=("voice",)

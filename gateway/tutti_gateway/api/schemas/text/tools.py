@@ -18,11 +18,9 @@ _MODES = {
 
 
 class FlatTool(common.Function, common.Tool):
-    strict: bool | None = None
-
     def in_chat_shape(self) -> Json:
         """Chat templates expect the function to be nested."""
-        names = (*common.Function.model_fields, "strict")
+        names = common.Function.model_fields
         function = {key: x for key, x in self._as_sent.items() if key in names and x is not None}
         return {"type": "function", "function": function}
 
