@@ -9,6 +9,7 @@ import socket
 import grpc
 import httpx
 import numpy as np
+import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 from tutti import rpc, tensors
@@ -29,7 +30,7 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.talker_pb2 import TalkAccepted, TalkResponse
 from tutti.v1.tensor_pb2 import Frame
-from tutti.v1.thinker_pb2 import Accepted, TextDelta, ThinkResponse
+from tutti.v1.thinker_pb2 import Accepted, DetokenizeResponse, TextDelta, ThinkResponse, TokenizeResponse
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.server import serve
 
@@ -161,7 +162,16 @@ class Stage:
             finally:
                 self.open_calls -= 1
 
-    Think = Hear = Tokenize = Detokenize = Talk = Vocode = Draw = _call
+    async def Tokenize(self, request, context):
+        """Each byte of the text is a token."""
+        text = request.prompt.text + "".join(part.text for x in request.prompt.messages for part in x.parts)
+        names = list(text) if request.return_token_strs else ()
+        return TokenizeResponse(token_ids=list(text.encode()), token_strs=names, max_model_len=99)
+
+    async def Detokenize(self, request, context):
+        return DetokenizeResponse(text=bytes(token % 128 for token in request.token_ids).decode())
+
+    Think = Hear = Talk = Vocode = Draw = _call
 
 
 def chain(thinker=None, talker=None, code2wav=None):
@@ -181,6 +191,11 @@ class RunningGateway:
 
     def stream(self, body):
         return self.http.stream("POST", "/v1/chat/completions", json={**body, "stream": True})
+
+    def openai(self):
+        return openai.AsyncOpenAI(
+            base_url=f"{self.gateway.settings.url}/v1", api_key="none", http_client=self.http
+        )
 
     async def metrics(self):
         return read_metrics((await self.http.get("/metrics")).text)

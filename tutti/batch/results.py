@@ -20,7 +20,7 @@ RESULTS = "results.jsonl"
 # A field of the input that has one of these names is carried through as input_NAME.
 _OWN_FIELDS = frozenset(
     {"row", "line", "text", "finish_reason", "reasoning", "tool_calls", "logprobs", "wav", "usage"}
-    | {"warnings", "error", "response", "fingerprint"}
+    | {"warnings", "error", "response", "fingerprint", "other_choices"}
 )
 
 

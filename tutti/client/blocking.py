@@ -59,7 +59,7 @@ class Client(Connection):
     def chat(self, prompts: Prompts, /, **options: Unpack[ChatOptions]) -> list[Reply]: ...
 
     def chat(self, *content: Any, **options: Unpack[ChatOptions]) -> Reply | list[Reply]:
-        """Answers one turn. A list of prompts is answered concurrently, and gives a list in the same order."""
+        """Answers one turn. A list of prompts is answered concurrently, and gives a list in its order."""
         if (prompts := requests.prompts_in(content)) is None:
             return self._chat(content, options)
         return _each(lambda prompt: self._chat(prompt, options), prompts)

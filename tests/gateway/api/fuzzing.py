@@ -53,8 +53,31 @@ CHATS = [
     },
     {"messages": [_HI], "modalities": ["image"], "height": 32, "width": 32, "num_inference_steps": 1},
 ]
+_RESPONSE = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "function_call", "call_id": "c", "name": "add", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": "3"},
+    ],
+    "tools": [{"type": "function", **_FUNCTION}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", **_FUNCTION}]},
+    "text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "object"}}},
+    "metadata": {"a": "b"},
+    "max_output_tokens": 2,
+}
 BODIES = [
     *(("/v1/chat/completions", body) for body in CHATS),
+    (
+        "/v1/completions",
+        {"prompt": [[1, 2], [3]], "n": 2, "echo": True, "logit_bias": {"5": 1}, "max_tokens": 2},
+    ),
+    (
+        "/v1/completions",
+        {"prompt": "Hi", "logprobs": 1, "structured_outputs": {"choice": ["a"]}, "stream": True},
+    ),
+    ("/v1/responses", _RESPONSE),
+    ("/tokenize", {"messages": [_HI], "return_token_strs": True}),
+    ("/detokenize", {"tokens": [1, 2]}),
     ("/v1/audio/speech", {"input": "Hi", "voice": {"id": "alloy"}, "speed": 2, "response_format": "opus"}),
     ("/v1/audio/speech", {"input": "Hi", "stream_format": "sse", "seed": 1, "max_new_tokens": 99}),
     ("/v1/images/generations", {"prompt": "A", "size": "32x32", "n": 1, "output_compression": 9, "seed": 1}),

@@ -1,13 +1,12 @@
 """A session's settings: checked against the served model, shown to the client, and made into a ChatStart."""
 
-import re
 from collections.abc import Sequence
 
 from pydantic import Field
 
 from tutti.errors import InvalidRequestError, quoted
 from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
-from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, Message, Part, Prompt, ToolChoice
+from tutti.v1.prompt_pb2 import Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
@@ -15,17 +14,16 @@ from tutti_gateway.api.schemas.common import tools_for_prompt
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.realtime import (
     NO_THINKING,
-    NamedTool,
     ReplyConfig,
     SessionConfig,
     Transcription,
 )
+from tutti_gateway.api.schemas.text.tools import tool_choice_for_prompt
 from tutti_gateway.routing.model import Model, Task
 from tutti_gateway.routing.models import Models
+from tutti_gateway.routing.openai_names import openai_task
 from tutti_gateway.voices import named_voice
 
-# Clients written for OpenAI have these names built in.
-_OPENAI_MODELS = re.compile(r"(gpt-(4o-(mini-)?)?(realtime|transcribe|live-transcribe)|whisper-1)[\w.-]*")
 # These have no turn detection at OpenAI, so clients that name one commit each turn themselves.
 _COMMITTED_BY_CLIENT = ("gpt-live-transcribe", "gpt-realtime-whisper")
 
@@ -73,8 +71,8 @@ class Options(SessionConfig):
         prompt = Prompt(
             messages=[*system, *messages],
             tools=tools_for_prompt(self.tools, "tools", "name"),
-            tool_choice=self._tool_choice(),
-            enable_thinking=False if self.reasoning.effort in NO_THINKING else None,
+            tool_choice=tool_choice_for_prompt(self.tool_choice, self.parallel_tool_calls),
+            reasoning_effort="none" if self.reasoning.effort in NO_THINKING else None,
         )
         return ChatStart(
             prompt=prompt,
@@ -87,12 +85,6 @@ class Options(SessionConfig):
     def speech_options(self) -> SpeechOptions:
         output = self.audio.output
         return SpeechOptions(voice=output.voice or "", speed=None if output.speed == 1 else output.speed)
-
-    def _tool_choice(self) -> ToolChoice:
-        if isinstance(self.tool_choice, NamedTool):
-            return ToolChoice(mode=TOOL_MODE_REQUIRED, names=[self.tool_choice.name], single_call=True)
-        mode = {"none": TOOL_MODE_NONE, "required": TOOL_MODE_REQUIRED}.get(self.tool_choice)
-        return ToolChoice(mode=mode, single_call=not self.parallel_tool_calls)
 
     def response_json(self) -> Json:
         shown = self.model_dump(include={"max_output_tokens": True, "audio": {"output": {"format", "voice"}}})
@@ -138,7 +130,9 @@ def transcriber_name(asked: str, tasks: SessionTasks) -> str:
 
 def _is_generic(asked: str, model: Model, models: Models) -> bool:
     is_served = any(asked in other.names for other in models.all)
-    return not is_served and (asked in ("", model.info.asr_model) or bool(_OPENAI_MODELS.fullmatch(asked)))
+    return not is_served and (
+        asked in ("", model.info.asr_model) or openai_task(asked) in ("chat", "transcription")
+    )
 
 
 def check_update(update: ReplyConfig, path: str, tasks: SessionTasks) -> None:

@@ -16,6 +16,7 @@ from tutti_gateway.api.schemas.errors import FieldError, not_a_choice, unsupport
 from tutti_gateway.api.schemas.fields import Count, Hint, Ignored, Integer, Number, Range, Unsigned
 from tutti_gateway.api.schemas.media_options import Detail, ImageOptions
 from tutti_gateway.api.schemas.parsing import parse_json
+from tutti_gateway.api.schemas.text.tools import FlatTool, FlatToolChoice
 
 MAX_PADDING_MS = 10_000
 MAX_SILENCE_MS = 60_000
@@ -149,21 +150,6 @@ class RetentionRatio(Schema):
         return "auto"
 
 
-class NamedTool(Schema):
-    type: Literal["function"] = "function"
-    name: str
-
-
-ToolChoice = Annotated[Literal["auto", "none", "required"] | NamedTool, UNION]
-
-
-class Tool(common.Function, common.Tool):
-    def in_chat_shape(self) -> Json:
-        """Realtime's tools are flat, but chat templates expect the function to be nested."""
-        function = {key: value for key, value in self._as_sent.items() if key != "type" and value is not None}
-        return {"type": "function", "function": function}
-
-
 class TextPart(Schema):
     type: Literal["input_text", "output_text"]
     text: str
@@ -262,8 +248,8 @@ class ReplyConfig(Config):
     max_output_tokens: Annotated[Count | Literal["inf"], UNION] = "inf"
     temperature: Annotated[Number, Range(*RANGES["temperature"])] | None = None
     seed: common.Seed | None = None
-    tools: Items[Tool] = Field(default=[])
-    tool_choice: Annotated[ToolChoice, BeforeValidator(lambda choice: choice or "auto")] = "auto"
+    tools: Items[FlatTool] = Field(default=[])
+    tool_choice: FlatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Reasoning = Reasoning()
 

@@ -199,7 +199,7 @@ def test_refusals_come_before_the_200(client, stream, change, status, words):
         ("GET", "/v1/models/gpt-0", {}, 404),
         ("GET", "/v1/chat/completions", {}, 405),
         ("POST", "/v1/chat/completions", {"content": b"{"}, 400),
-        ("POST", "/v1/audio/speech", {"json": {"input": "Hi.", "instructions": "Shout."}}, 400),
+        ("POST", "/v1/audio/speech", {"json": {"input": "Hi.", "response_format": "midi"}}, 400),
         ("POST", "/v1/audio/speech", {"json": {"input": "Hi.", "speed": 9}}, 400),
         ("POST", "/v1/audio/speech", {"json": {"input": " "}}, 400),
         ("POST", "/v1/audio/transcriptions", {"json": {}}, 400),

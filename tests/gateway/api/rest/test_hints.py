@@ -10,10 +10,10 @@ from tutti_gateway.api.encoding import WARNINGS_HEADER
 from tutti_gateway.api.rest import images, speech
 from tutti_gateway.api.rest.chat import images as chat_images
 from tutti_gateway.api.schemas.base import Schema
-from tutti_gateway.api.schemas.common import RestRequest
 from tutti_gateway.api.schemas.fields import Hint
 from tutti_gateway.api.schemas.images import ImageRequest
 from tutti_gateway.api.schemas.text import chat
+from tutti_gateway.api.schemas.text.responses import ResponsesRequest
 
 
 def test_a_hint_is_warned_of_unless_it_is_absent_or_neutral():
@@ -55,4 +55,20 @@ def test_no_hint_is_declared_where_it_would_give_no_warning():
     for model in models(Schema):
         for name, field in model.model_fields.items():
             assert not has_hint(field.annotation), (model, name)
-            assert issubclass(model, RestRequest) or not any(map(has_hint, field.metadata)), (model, name)
+
+
+def test_hints_are_found_in_objects_and_lists():
+    tools = [{"name": name, "output_schema": {}} for name in "ab"]
+    body = {"text": {"verbosity": "low"}, "tools": tools, "include": ["message.output_text.logprobs"]}
+    warnings = ResponsesRequest.model_validate(body).ignored_hints()
+    assert [x.message.split()[0] for x in warnings] == ["tools[0].output_schema", "text.verbosity"]
+
+
+async def test_what_the_frameworks_send_is_accepted():
+    async with gateway(*chain()) as apis:
+        speech = {"model": "gpt-4o-mini-tts-2025-12-15", "input": "Hi", "instructions": "Whisper."}
+        spoken = await apis.http.post("/v1/audio/speech", json=speech)
+        hints = {"model": "gpt-5.4-mini", "service_tier": "flex", "verbosity": "low", "store": True}
+        reply = (await apis.chat(QUESTION | hints)).json()
+    assert spoken.is_success and "instructions has no effect" in spoken.headers[WARNINGS_HEADER]
+    assert {x["message"].split()[0] for x in reply["warnings"]} == {"service_tier", "verbosity"}

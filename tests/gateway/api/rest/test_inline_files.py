@@ -102,3 +102,17 @@ async def test_bad_base64_is_named_and_text_stays_text(post):
     )
     response = await post(json.dumps({**QUESTION, "user": "x" * (33 << 20)}))
     assert (response.status_code, "32 MiB" in response.text) == (413, True)
+
+
+async def test_no_file_counts_towards_the_limit_on_json(post, monkeypatch):
+    monkeypatch.setattr(parsing, "MAX_JSON_BYTES", len(TEXT) + 1000)
+    schema, files = {"const": {"data": TEXT}}, [sound(TEXT)] * 2
+    for body in (
+        asking(*files).encode("utf-16"),
+        asking(*files).encode("utf-32-be"),
+        asking(*[sound(f"data:audio/wav,{TEXT}")] * 2),
+        asking(*files, tools=[{"function": {"name": "f", "parameters": schema}}]),
+        asking(*files, structured_outputs={"json": schema}),
+    ):
+        assert ((await post(body)).status_code, post.files) == (200, [FILE, FILE])
+    assert json.loads(post.thinker.starts[-1].prompt.output_format.json_schema) == schema

@@ -114,6 +114,14 @@ async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given
                 seen.add(await post(http, SPEECH, {"input": "Hi", "response_format": name, **stream}))
             thinker.script = think_in_full
             seen.add(await post(http, CHAT, {**QUESTION, "tools": [TOOL], "logprobs": True, **stream}))
+            seen.add(await post(http, "/v1/completions", {"prompt": ["Hi"], "logprobs": 1, **stream}))
+            seen.add(await post(http, "/v1/responses", {"input": "Hi", "top_logprobs": 1, **stream}))
+        seen.add(await post(http, "/tokenize", {"prompt": "Hi", "return_token_strs": True}))
+        seen.add(await post(http, "/detokenize", {"tokens": [72]}))
+        stored = (await http.post("/v1/responses", json={"input": "Hi"})).json()["id"]
+        for method, end in (("GET", ""), ("GET", "/input_items"), ("DELETE", "")):
+            answer = await http.request(method, f"/v1/responses/{stored}{end}")
+            seen.add(described(answer, f"/v1/responses/{{response_id}}{end}"))
         thinker.script = transcribe
         shapes = SCHEMAS["TranscriptionRequest"]["properties"]["response_format"]["anyOf"][0]["enum"]
         for form in ({"stream": "true"}, *({"response_format": shape} for shape in shapes)):
@@ -130,10 +138,13 @@ async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given
 
 
 def test_no_route_is_left_out():
-    source = "".join((Path(rest.__file__).parent / name).read_text() for name in ("app.py", "status.py"))
+    source = "".join(
+        (Path(rest.__file__).parent / name).read_text()
+        for name in ("app.py", "status.py", "responses/stored.py")
+    )
     routes = {path.removeprefix("/v1").replace(":path", "") for path in re.findall(r'"(/[^"]+)"', source)}
     documented = {path.removeprefix("/v1") for path in DOCUMENT["paths"]}
-    assert routes - {"", "/openapi.json", "/realtime"} == documented
+    assert routes - {"", "/responses/", "/openapi.json", "/realtime"} == documented
 
 
 async def test_errors_are_described():

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tutti.errors import InvalidRequestError
 from tutti.pieces import media_of
-from tutti.v1.prompt_pb2 import MediaOptions, ToolCall
+from tutti.v1.prompt_pb2 import MediaOptions, OutputFormat, ToolCall, ToolChoice
 from tutti.v1.stage_pb2 import Sampling
 from tutti_gateway.api.rest.chat.request import read_chat_request
 from tutti_gateway.api.rest.transcripts import LIFETIME_SECONDS, Transcripts
@@ -29,11 +29,11 @@ def with_part(**part):
 def test_sampling_fields():
     request = read(
         temperature=1, top_k=-1, seed=-1, stop="x", max_completion_tokens=5.0, logprobs=True, ignore_eos=True,
-        extra_body={"stop_token_ids": [3], "min_tokens": 2},
+        extra_body={"stop_token_ids": [3], "min_tokens": 2, "min_p": 0.1}, logit_bias={"5": -100},
     )  # fmt: skip
     assert request.start.sampling == Sampling(
         temperature=1, top_k=0, seed=2**64 - 1, stop=["x"], max_tokens=5, logprobs=0, ignore_eos=True,
-        stop_token_ids=[3], min_tokens=2,
+        stop_token_ids=[3], min_tokens=2, min_p=0.1, logit_bias={5: -100},
     )  # fmt: skip
 
 
@@ -50,16 +50,59 @@ def test_nulls_neutral_values_and_bookkeeping_change_nothing():
         "tools": [],
         "logit_bias": {},
         "response_format": {"type": "text"},
-        "tool_choice": "none",
+        "tool_choice": "auto",
     }
     assert read(**neutral, audio=None, anything=None, user="me", metadata={"a": "b"}, store=True) == read()
 
 
-def test_tools_pass_as_they_came_unless_none_may_be_called():
+def test_tools_pass_as_they_came():
     assert read(tools=[TOOL]).start.prompt.tools == [json.dumps(TOOL, ensure_ascii=False)]
-    assert read(tools=[TOOL], tool_choice="none") == read()
-    strict = read(tools=[{"function": {"name": "a", "strict": True}}])
-    assert [notice.code for notice in strict.notices] == ["strict_not_enforced"]
+
+
+NOW = {"type": "function", "function": {"name": "now"}}
+FORCED = "TOOL_MODE_REQUIRED"
+
+
+@pytest.mark.parametrize(
+    ("fields", "choice"),
+    [
+        ({"tool_choice": "none"}, {"mode": "TOOL_MODE_NONE"}),
+        ({"tool_choice": "required"}, {"mode": FORCED}),
+        ({"parallel_tool_calls": False}, {"single_call": True}),
+        ({"tool_choice": NOW}, {"mode": FORCED, "names": ["now"], "single_call": True}),
+        (
+            {"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [NOW]}}},
+            {"names": ["now"]},
+        ),
+    ],
+)
+def test_tool_choice(fields, choice):
+    assert read(tools=[TOOL], **fields).start.prompt.tool_choice == ToolChoice(**choice)
+
+
+@pytest.mark.parametrize(
+    ("param", "value", "form"),
+    [
+        ("response_format", {"type": "json_object"}, {"json_object": True}),
+        (
+            "response_format",
+            {
+                "type": "json_schema",
+                "json_schema": {"name": "a", "description": "A", "schema": {"const": None}},
+            },
+            {"json_schema": '{"const": null}', "description": "A"},
+        ),
+        ("structured_outputs.json", {}, {"json_schema": "{}"}),
+        ("structured_outputs.choice", ["a", "b"], {"choice": {"texts": ["a", "b"]}}),
+        ("structured_outputs.grammar", 'root ::= "a"', {"grammar": 'root ::= "a"'}),
+        ("guided_json", '{"type": "string"}', {"json_schema": '{"type": "string"}'}),
+        ("guided_regex", "a+", {"regex": "a+"}),
+    ],
+)
+def test_output_format(param, value, form):
+    name, _, inner = param.partition(".")
+    prompt = read(**{name: {inner: value} if inner else value}).start.prompt
+    assert prompt.output_format == OutputFormat(**form, param=param)
 
 
 def test_calls_their_results_and_the_thinking_switch():
@@ -89,8 +132,8 @@ def test_what_is_unused_of_an_earlier_spoken_reply_may_have_any_type(message, te
     assert [part.text for part in read_message.parts] == [text]
 
 
-def test_no_reasoning_effort_turns_thinking_off():
-    assert read(reasoning_effort="none") == read(chat_template_kwargs={"enable_thinking": False}) != read()
+def test_the_thinker_decides_about_reasoning_effort():
+    assert read(reasoning_effort="minimal").start.prompt.reasoning_effort == "minimal"
 
 
 def test_blank_content_is_empty():
@@ -128,14 +171,17 @@ def test_a_voice_without_speech_is_not_dropped_in_silence():
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
         ({"tools": [{"function": {"name": "a", "parameters": {"\ud800": 1}}}]}, "tools[0]"),
-        ({"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
-        ({"tools": [TOOL], "tool_choice": TOOL}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": "any"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"type": "custom"}}, "tool_choice.type"),
         ({"chat_template_kwargs": {"persona": "x"}}, "chat_template_kwargs.persona"),
-        ({"n": 2}, "n"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 129}, "n"),
+        ({"sampling_params_list": [{"n": 2}]}, "sampling_params_list[0].n"),
+        ({"logit_bias": {"five": 1}}, "logit_bias"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
+        ({"web_search_options": {}}, "web_search_options"),
         ({"temprature": 1}, "temprature"),
-        ({"extra_body": {"min_p": 0.1}}, "min_p"),
+        ({"extra_body": {"best_of": 2}}, "best_of"),
         ({"seed": 1, "extra_body": {"seed": 2}}, "seed"),
         ({"mm_processor_kwargs": {"do_resize": False}}, "mm_processor_kwargs.do_resize"),
         ({"mm_processor_kwargs": {"fps": 0}}, "mm_processor_kwargs.fps"),
@@ -150,8 +196,6 @@ def test_a_voice_without_speech_is_not_dropped_in_silence():
         ({"sampling_params_list": [{"stop": [""]}]}, "sampling_params_list[0].stop"),
         ({"sampling_params_list": [{}, {"temperature": 3}]}, "sampling_params_list[1].temperature"),
         ({"sampling_params_list": [{}, {}, {"top_p": 2}]}, "sampling_params_list[2].top_p"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}}, "reasoning_effort"),
         ({"sampling_params_list": [{}] * 4}, "sampling_params_list"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),

@@ -76,7 +76,7 @@ async def test_a_usual_recording_needs_no_temporary_file(monkeypatch, tmp_path):
 
 
 async def test_every_format_and_the_python_client_carry_the_warnings():
-    hinted = {**FORM, "chunking_strategy": {"type": "server_vad", "threshold": 0.5}, "keywords": ["Tutti"]}
+    hinted = {**FORM, "chunking_strategy": {"type": "server_vad", "threshold": 0.5}, "include": ["logprobs"]}
     expected = ["parameter_ignored", "parameter_ignored", "media_truncated"]
     async with served() as (audio, starts, settings):
         for shape in ("json", "text", "verbose_json", "vtt", "srt"):
@@ -89,3 +89,11 @@ async def test_every_format_and_the_python_client_carry_the_warnings():
         async with AsyncClient(f"{settings.host}:{settings.grpc_port}") as client:
             transcript = await client.transcribe(b"sound", translate=True, word_timestamps=True)
         assert transcript.warnings[0].code == "media_truncated" and starts[-1].translate
+
+
+async def test_keywords_go_before_the_prompt_as_far_as_they_fit():
+    async with served() as (audio, starts, _):
+        heard = await audio.transcriptions.create(**FORM, keywords=["Tutti", "Qwen"], prompt="So far.")
+        assert (starts[-1].prompt, codes(heard.warnings)) == ("Tutti, Qwen. So far.", ["media_truncated"])
+        heard = await audio.transcriptions.create(**FORM, keywords=[f"word{n:04}" for n in range(100)])
+        assert starts[-1].prompt.endswith("word0059.") and "'word0060'" in heard.warnings[0]["message"]

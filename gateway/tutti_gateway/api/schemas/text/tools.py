@@ -1,14 +1,13 @@
 """`tool_choice` in the spelling of each API, and the flat tools of Responses and Realtime."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from tutti.v1 import prompt_pb2
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas import common
 from tutti_gateway.api.schemas.base import OR_EMPTY, UNION, Items, OpenSchema, Schema
-from tutti_gateway.api.schemas.errors import FieldError
 
 _MODES = {
     "auto": prompt_pb2.TOOL_MODE_UNSPECIFIED,
@@ -29,22 +28,17 @@ class FunctionName(OpenSchema):
     name: str
 
 
-class NamedTool(OpenSchema):
-    """Chat completions nest the name in `function`, and the other APIs do not."""
-
+class FlatNamedTool(FunctionName):
     type: Literal["function"]
-    name: str = ""
-    function: FunctionName | None = None
+
+
+class NamedTool(OpenSchema):
+    type: Literal["function"]
+    function: Annotated[FunctionName, OR_EMPTY]
 
     @property
-    def called(self) -> str:
-        return self.function.name if self.function else self.name
-
-    @model_validator(mode="after")
-    def _check_name(self) -> Self:
-        if not self.called:
-            raise FieldError("names no function. Give the name of one of the tools.", "missing_parameter")
-        return self
+    def name(self) -> str:
+        return self.function.name
 
 
 class ToolSubset(Schema):
@@ -52,8 +46,10 @@ class ToolSubset(Schema):
     tools: Annotated[Items[NamedTool], Field(min_length=1)]
 
 
-class FlatAllowedTools(ToolSubset):
+class FlatAllowedTools(Schema):
     type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Annotated[Items[FlatNamedTool], Field(min_length=1)]
 
 
 class AllowedTools(Schema):
@@ -66,7 +62,7 @@ _BY_TYPE = Field(discriminator="type")
 _EMPTY_IS_AUTO = BeforeValidator(lambda choice: "auto" if choice == "" else choice)
 ToolChoice = Annotated[_Mode | Annotated[NamedTool | AllowedTools, _BY_TYPE, UNION], UNION, _EMPTY_IS_AUTO]
 FlatToolChoice = Annotated[
-    _Mode | Annotated[NamedTool | FlatAllowedTools, _BY_TYPE, UNION], UNION, _EMPTY_IS_AUTO
+    _Mode | Annotated[FlatNamedTool | FlatAllowedTools, _BY_TYPE, UNION], UNION, _EMPTY_IS_AUTO
 ]
 
 
@@ -74,8 +70,8 @@ def tool_choice_for_prompt(choice: ToolChoice | FlatToolChoice, parallel: bool) 
     """The thinker checks it against the tools."""
     if isinstance(choice, str):
         return prompt_pb2.ToolChoice(mode=_MODES[choice], single_call=not parallel)
-    if isinstance(choice, NamedTool):
-        return prompt_pb2.ToolChoice(mode=_MODES["required"], names=[choice.called], single_call=True)
+    if isinstance(choice, NamedTool | FlatNamedTool):
+        return prompt_pb2.ToolChoice(mode=_MODES["required"], names=[choice.name], single_call=True)
     subset = choice.allowed_tools if isinstance(choice, AllowedTools) else choice
-    names = [tool.called for tool in subset.tools]
+    names = [tool.name for tool in subset.tools]
     return prompt_pb2.ToolChoice(mode=_MODES[subset.mode], names=names, single_call=not parallel)
