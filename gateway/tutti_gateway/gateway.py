@@ -123,9 +123,6 @@ class Gateway:
         return self._run(lambda: self.models.find(request.model, "images"), events, call, draws=True)
 
     async def tokenize(self, request: TokenizeRequest, call: Call) -> TokenizeResponse:
-        if pieces.media_of(request.prompt):
-            message = "messages has media, whose tokens only a reply's usage can count. Send only text."
-            raise InvalidRequestError(message, param="messages", code="unsupported_modality")
         return cast(TokenizeResponse, await self._ask_tokenizer("Tokenize", request, call))
 
     async def detokenize(self, request: DetokenizeRequest, call: Call) -> DetokenizeResponse:

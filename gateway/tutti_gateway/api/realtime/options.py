@@ -21,7 +21,7 @@ from tutti_gateway.api.schemas.realtime import (
 from tutti_gateway.api.schemas.text.tools import tool_choice_for_prompt
 from tutti_gateway.routing.model import Model, Task
 from tutti_gateway.routing.models import Models
-from tutti_gateway.routing.openai_names import openai_task
+from tutti_gateway.routing.openai_names import means_default
 from tutti_gateway.voices import named_voice
 
 # These have no turn detection at OpenAI, so clients that name one commit each turn themselves.
@@ -129,10 +129,9 @@ def transcriber_name(asked: str, tasks: SessionTasks) -> str:
 
 
 def _is_generic(asked: str, model: Model, models: Models) -> bool:
-    is_served = any(asked in other.names for other in models.all)
-    return not is_served and (
-        asked in ("", model.info.asr_model) or openai_task(asked) in ("chat", "transcription")
-    )
+    served = [name for other in models.all for name in other.names]
+    is_openais = means_default(asked, "chat", served) or means_default(asked, "transcription", served)
+    return asked not in served and (is_openais or asked in ("", model.info.asr_model))
 
 
 def check_update(update: ReplyConfig, path: str, tasks: SessionTasks) -> None:

@@ -135,7 +135,7 @@ async def test_files_stay_in_the_conversation_and_its_items_can_be_listed(served
     for gone in (first, unstored):
         with pytest.raises(openai.NotFoundError):
             await served.responses.retrieve(gone.id)
-        with pytest.raises(openai.BadRequestError, match="previous_response_id .* was not found"):
+        with pytest.raises(openai.BadRequestError, match=r"previous_response_id .* was not found"):
             await served.responses.create(input="Hi", previous_response_id=gone.id)
 
 
