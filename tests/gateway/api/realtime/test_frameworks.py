@@ -45,7 +45,7 @@ async def test_hints_get_warnings_and_the_rest_of_the_update_holds():
         assert "reasoning.effort" in named((await client.respond()).warnings)
         prompt = client.thinker.replies[-1].prompt
         assert client.thinker.prompt()[0] == ("system", "Be brief.")
-        assert (len(prompt.tools), prompt.reasoning_effort == "none") == (1, False)
+        assert (len(prompt.tools), prompt.reasoning_effort) == (1, "")
 
         await client.update(
             audio={"input": {"noise_reduction": None, "transcription": None}},
@@ -56,7 +56,7 @@ async def test_hints_get_warnings_and_the_rest_of_the_update_holds():
         )
         assert not client.seen[-1].model_extra
         assert not (await client.respond()).model_extra
-        assert client.thinker.replies[-1].prompt.HasField("enable_thinking")
+        assert client.thinker.replies[-1].prompt.reasoning_effort == "none"
 
 
 async def test_tool_choice_reaches_the_thinker():
