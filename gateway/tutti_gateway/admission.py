@@ -1,12 +1,13 @@
 """Admission control: a request runs, waits in a queue for a slot, or is refused with 429."""
 
 import asyncio
-import collections
+import bisect
 import contextlib
 import functools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass, field
 
 from tutti.errors import OverloadedError
 from tutti.settings import GatewaySettings
@@ -15,6 +16,8 @@ from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.model import Model
 from tutti_gateway.routing.models import Models
+from tutti_gateway.routing.stages import Stages
+from tutti_gateway.speech_admission import SpeechAdmission, capacity
 
 # The limit for the bodies of all open requests together. A small body is never refused.
 MAX_HELD_BYTES = 2 << 30
@@ -26,13 +29,16 @@ _SLOTS_PER_SEQUENCE = 2
 # OpenAI's SDKs ignore a longer Retry-After.
 _MAX_RETRY_SECONDS = 60
 _UPLOAD_RETRY_SECONDS = 5
+# A live request goes before any other that has waited less than this much longer.
+_LIVE_HEAD_START_SECONDS = 30
 
 
 class Admission:
     """Each model has its own queue, so that a busy one delays no other."""
 
-    def __init__(self, settings: GatewaySettings, models: Models, metrics: Metrics) -> None:
+    def __init__(self, settings: GatewaySettings, stages: Stages, models: Models, metrics: Metrics) -> None:
         self._settings, self._models, self._metrics = settings, models, metrics
+        self.speech = SpeechAdmission(stages, self._admit_waiting)
         self._held_bytes = 0
         self._queues: dict[str, Queue] = {}
         # Those of the first model that replies, and of the first that draws.
@@ -40,6 +46,10 @@ class Admission:
 
     def queue(self, model: Model) -> "Queue":
         return self._queue(self._queue_name(model))
+
+    def has_spare_time(self, model: Model) -> bool:
+        """Whether optional work, such as a partial transcript, would delay no listener or newcomer."""
+        return self.speech.has_spare_time(self._queue_name(model))
 
     def check_room(self, draws: bool) -> None:
         """Refuses a request that no model has room for, before its body is parsed to learn which it names."""
@@ -72,8 +82,22 @@ class Admission:
     def _queue(self, name: str) -> "Queue":
         if name not in self._queues:
             slots = functools.partial(self._slots, name)
-            self._queues[name] = Queue(name, self._settings, self._metrics, slots)
+            self._queues[name] = Queue(name, self._settings, self._metrics, slots, self.speech)
+            if name.startswith("replies"):
+                self._metrics.speech_capacity.labels(name).set_function(lambda: self._capacity(name))
+                self._metrics.speech_playing.labels(name).set_function(lambda: self.speech.playing(name))
+                self._metrics.speech_held.labels(name).set_function(lambda: self.speech.waiting(name))
         return self._queues[name]
+
+    def _admit_waiting(self) -> None:
+        for queue in self._queues.values():
+            queue.admit_waiting()
+
+    def _model(self, name: str) -> Model | None:
+        return next((model for model in self._models.all if self._queue_name(model) == name), None)
+
+    def _capacity(self, name: str) -> float:
+        return capacity(model) if (model := self._model(name)) else math.nan
 
     def _queue_name(self, model: Model) -> str:
         draws = model.task == "images"
@@ -81,21 +105,35 @@ class Admission:
         return ("pictures" if draws else "replies") + ("" if model.name == first.name else f":{model.name}")
 
     def _slots(self, name: str) -> int:
-        model = next((model for model in self._models.all if self._queue_name(model) == name), None)
+        model = self._model(name)
         replicas = model.stages[model.roles[0]].replicas if model else ()
         sequences = sum(replica.info.max_num_seqs for replica in replicas if not replica.problem)
         return self._settings.max_concurrent_requests or max(_SLOTS_PER_SEQUENCE * sequences, _MIN_SLOTS)
 
 
+@dataclass(eq=False)
+class _Waiter:
+    speaks_live: bool
+    # The lowest goes first.
+    order: float
+    turn: asyncio.Event = field(default_factory=asyncio.Event)
+
+
 class Queue:
-    """First come, first served. A request keeps its slot until it ends, and is never preempted."""
+    """Live requests first, and otherwise in order of arrival. A request keeps its slot until it ends."""
 
     def __init__(
-        self, name: str, settings: GatewaySettings, metrics: Metrics, slots: Callable[[], int]
+        self,
+        name: str,
+        settings: GatewaySettings,
+        metrics: Metrics,
+        slots: Callable[[], int],
+        speech: SpeechAdmission,
     ) -> None:
         self._name, self._settings, self._metrics, self._slots = name, settings, metrics, slots
+        self._speech = speech
         self.running = 0
-        self.waiting: collections.deque[asyncio.Event] = collections.deque()
+        self.waiting: list[_Waiter] = []
         metrics.admission_slots.labels(name).set_function(slots)
         metrics.admission_running.labels(name).set_function(lambda: self.running)
         metrics.admission_waiting.labels(name).set_function(lambda: len(self.waiting))
@@ -114,30 +152,34 @@ class Queue:
     @contextlib.asynccontextmanager
     async def slot(self, call: Call) -> AsyncIterator[None]:
         """Wraps the part of a request that runs on the stages."""
-        if self.is_full:
+        has_no_queue = len(self.waiting) >= self._settings.max_queued_requests
+        if self.is_full or (has_no_queue and call.speaks_live and self._speech.has_backlog(self._name)):
             raise self.full_error()
-        turn = asyncio.Event()
-        self.waiting.append(turn)
+        waiter = _Waiter(call.speaks_live, time.monotonic() - call.is_live * _LIVE_HEAD_START_SECONDS)
+        bisect.insort(self.waiting, waiter, key=lambda x: x.order)
         try:
-            self._admit_waiting()
-            if not turn.is_set():
-                await self._wait(turn, call)
+            self.admit_waiting()
+            if not waiter.turn.is_set():
+                await self._wait(waiter.turn, call)
             began = time.monotonic()
-            yield
+            with self._speech.running(call, self._name, functools.partial(self._wait, call=call)):
+                yield
             self._mean_hold_seconds += (time.monotonic() - began - self._mean_hold_seconds) / 8
         finally:
             # It may have been given a slot just as it was cancelled.
-            if turn.is_set():
+            if waiter.turn.is_set():
                 self.running -= 1
-                self._admit_waiting()
+                self.admit_waiting()
             else:
-                self.waiting.remove(turn)
+                self.waiting.remove(waiter)
 
-    def _admit_waiting(self) -> None:
-        slots = self._slots()
-        while self.waiting and self.running < slots:
-            self.running += 1
-            self.waiting.popleft().set()
+    def admit_waiting(self) -> None:
+        if self.waiting and (free := self._slots() - self.running) > 0:
+            has_backlog = self._speech.has_backlog(self._name)
+            for waiter in [x for x in self.waiting if not (x.speaks_live and has_backlog)][:free]:
+                self.running += 1
+                self.waiting.remove(waiter)
+                waiter.turn.set()
 
     async def _wait(self, turn: asyncio.Event, call: Call) -> None:
         seconds = self._settings.max_queue_seconds
@@ -148,14 +190,19 @@ class Queue:
         except TimeoutError:
             raise self._refusal("timeout", f"no turn came in {seconds} s (--max-queue-seconds)") from None
         finally:
-            call.log_fields["queue_seconds"] = waited = time.monotonic() - began
+            waited = time.monotonic() - began
+            call.log_fields["queue_seconds"] = call.log_fields.get("queue_seconds", 0) + waited
             self._waits.observe(waited)
 
     def _refusal(self, reason: str, cause: str) -> OverloadedError:
         self._metrics.admission_refused.labels(self._name, reason).inc()
         slots, ahead = self._slots(), len(self.waiting) + (reason == "full")
-        seconds = min(math.ceil(self._mean_hold_seconds * ahead / slots), _MAX_RETRY_SECONDS)
+        limit = f"runs its limit of {slots} requests"
+        if self.running < slots and self._speech.waiting(self._name):
+            slots = max(self._speech.playing(self._name), 1)
+            ahead += self._speech.waiting(self._name)
+            limit = "speaks to as many listeners as it can without gaps"
+        seconds = min(math.ceil(self._mean_hold_seconds * ahead / slots), _MAX_RETRY_SECONDS) or 1
         return OverloadedError(
-            f"The model runs its limit of {slots} requests, and {cause}. Try again in {seconds or 1} s.",
-            retry_after=seconds or 1,
+            f"The model {limit}, and {cause}. Try again in {seconds} s.", retry_after=seconds
         )

@@ -76,7 +76,7 @@ class Gateway:
         self.models = Models(self.stages, settings.required_models)
         self.metrics = Metrics(self.stages, self.models)
         self.shutdown = Shutdown()
-        self.admission = Admission(settings, self.models, self.metrics)
+        self.admission = Admission(settings, self.stages, self.models, self.metrics)
         self.audio_by_default = "audio" in settings.default_modalities
 
     @contextlib.contextmanager
@@ -84,6 +84,7 @@ class Gateway:
         """Wraps every request: counts and logs it, refuses it during a drain, or makes the drain wait."""
         with contextlib.ExitStack() as stack:
             stack.callback(call.release)
+            call.is_live = api == "realtime"
             stack.enter_context(self.metrics.request(call, api, route))
             if self.shutdown.begun.is_set():
                 raise UnavailableError(SHUTTING_DOWN, code=DRAINING)
@@ -100,7 +101,8 @@ class Gateway:
             return model.for_prompt(start.prompt)
 
         events = functools.partial(self._chat, start, call)
-        return self._run(find_model, events, call)
+        speaks = MODALITY_AUDIO in start.modalities if start.modalities else self.audio_by_default
+        return self._run(find_model, events, call, speaks=speaks)
 
     def speak(
         self, request: SpeakRequest, call: Call, more: AsyncIterator[str] | None = None
@@ -108,7 +110,7 @@ class Gateway:
         """`more` gives the rest of the text, as it is written."""
         call.is_paced_by_client = more is not None
         events = functools.partial(self._speak, request, call, more=more)
-        return self._run(lambda: self.models.find(request.model, "speech"), events, call)
+        return self._run(lambda: self.models.find(request.model, "speech"), events, call, speaks=True)
 
     def transcribe(self, recording: Recording, call: Call, model: str = "") -> Operation[TranscribeResponse]:
         events = functools.partial(self._transcribe, recording, call)
@@ -143,7 +145,10 @@ class Gateway:
         run: Callable[[Model], AsyncGenerator[T, None]],
         call: Call,
         draws: bool = False,
+        speaks: bool = False,
     ) -> AsyncIterator[AsyncGenerator[T, None]]:
+        call.speaks_live = speaks and call.is_streamed
+        call.is_live |= call.speaks_live
         self.admission.check_room(draws)
         model = find_model()
         if model.name:

@@ -64,6 +64,9 @@ class Metrics:
         self.admission_slots = add.gauge("admission_places", "Requests that may run at once.", "queue")
         self.admission_running = add.gauge("admission_running", "Requests that have a place.", "queue")
         self.admission_waiting = add.gauge("admission_waiting", "Requests that wait for one.", "queue")
+        self.speech_capacity = add.gauge("speech_capacity", "Listeners that the stages can serve.", "queue")
+        self.speech_playing = add.gauge("speech_listeners", "Listeners whose sound is being made.", "queue")
+        self.speech_held = add.gauge("speech_held", "Newcomers whose first sound is held back.", "queue")
         self.admission_waits = Summary(
             "tutti_admission_wait_seconds", "Waits that have ended.", ["queue"], registry=add
         )

@@ -352,6 +352,7 @@ class StageLoad(_message.Message):
     MEDIA_HITS_FIELD_NUMBER: _builtins.int
     MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    SPEECH_FIELD_NUMBER: _builtins.int
     LOADING_FIELD_NUMBER: _builtins.int
     streams: _builtins.int
     """Calls that are open."""
@@ -383,6 +384,8 @@ class StageLoad(_message.Message):
     """The device's memory that this process holds, and all that the device has."""
     memory_total_bytes: _builtins.int
     @_builtins.property
+    def speech(self) -> Global___SpeechLoad: ...
+    @_builtins.property
     def loading(self) -> Global___Loading:
         """Set while StageInfo.unloaded is."""
 
@@ -406,11 +409,12 @@ class StageLoad(_message.Message):
         media_hits: _builtins.int = ...,
         memory_used_bytes: _builtins.int = ...,
         memory_total_bytes: _builtins.int = ...,
+        speech: Global___SpeechLoad | None = ...,
         loading: Global___Loading | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["loading", b"loading"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["loading", b"loading", "speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batched_requests", b"batched_requests", "batches", b"batches", "blocks_total", b"blocks_total", "blocks_used", b"blocks_used", "busy_seconds", b"busy_seconds", "loading", b"loading", "media_hits", b"media_hits", "media_queries", b"media_queries", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "preemptions", b"preemptions", "prefix_hits", b"prefix_hits", "prefix_queries", b"prefix_queries", "running", b"running", "sequences", b"sequences", "steps", b"steps", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batched_requests", b"batched_requests", "batches", b"batches", "blocks_total", b"blocks_total", "blocks_used", b"blocks_used", "busy_seconds", b"busy_seconds", "loading", b"loading", "media_hits", b"media_hits", "media_queries", b"media_queries", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "preemptions", b"preemptions", "prefix_hits", b"prefix_hits", "prefix_queries", b"prefix_queries", "running", b"running", "sequences", b"sequences", "speech", b"speech", "steps", b"steps", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -717,3 +721,173 @@ class SpeedRange(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SpeedRange: _TypeAlias = SpeedRange  # noqa: Y015
+
+@_typing.final
+class PrioritizeRequest(_message.Message):
+    """One gateway's listeners on this stage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ListenersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Listening: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Listening | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    GATEWAY_FIELD_NUMBER: _builtins.int
+    LISTENERS_FIELD_NUMBER: _builtins.int
+    PAUSE_OTHERS_FIELD_NUMBER: _builtins.int
+    gateway: _builtins.str
+    """Unique for each gateway process."""
+    pause_others: _builtins.bool
+    """A listener that depends on this stage's device is about to run out of sound. Work for nobody's
+    listener should wait.
+    """
+    @_builtins.property
+    def listeners(self) -> _containers.MessageMap[_builtins.str, Global___Listening]:
+        """By the calls' `tutti-priority`."""
+
+    def __init__(
+        self,
+        *,
+        gateway: _builtins.str = ...,
+        listeners: _abc.Mapping[_builtins.str, Global___Listening] | None = ...,
+        pause_others: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "listeners", b"listeners", "pause_others", b"pause_others"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrioritizeRequest: _TypeAlias = PrioritizeRequest  # noqa: Y015
+
+@_typing.final
+class Listening(_message.Message):
+    """How far one listener is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SENT_SECONDS_FIELD_NUMBER: _builtins.int
+    BUFFERED_SECONDS_FIELD_NUMBER: _builtins.int
+    AMPLE_SECONDS_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    sent_seconds: _builtins.float
+    """The sound that it has been sent, and the part of that which it has yet to play."""
+    buffered_seconds: _builtins.float
+    ample_seconds: _builtins.float
+    """With more sound than this ahead of it, its call lets newcomers go first."""
+    speed: _builtins.float
+    """The seconds of a stage's speech that it plays in a second, if the gateway stretches the sound."""
+    def __init__(
+        self,
+        *,
+        sent_seconds: _builtins.float = ...,
+        buffered_seconds: _builtins.float = ...,
+        ample_seconds: _builtins.float = ...,
+        speed: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ample_seconds", b"ample_seconds", "buffered_seconds", b"buffered_seconds", "sent_seconds", b"sent_seconds", "speed", b"speed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Listening: _TypeAlias = Listening  # noqa: Y015
+
+@_typing.final
+class PrioritizeResponse(_message.Message):
+    """The answer to a report."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEECH_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def speech(self) -> Global___SpeechLoad: ...
+    def __init__(
+        self,
+        *,
+        speech: Global___SpeechLoad | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speech", b"speech"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["speech", b"speech"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrioritizeResponse: _TypeAlias = PrioritizeResponse  # noqa: Y015
+
+@_typing.final
+class SpeechLoad(_message.Message):
+    """What a stage has measured of its own speed. A thinker counts each token as a quarter second of speech."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ListenersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RATE_FIELD_NUMBER: _builtins.int
+    SINGLE_RATE_FIELD_NUMBER: _builtins.int
+    LONGEST_STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    LISTENERS_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    rate: _builtins.float
+    """Seconds of speech made in a second of computing, lately, for all requests together. 0 if unknown."""
+    single_rate: _builtins.float
+    """The highest such rate for one request. Below 1, even one stream is slower than real time."""
+    longest_step_seconds: _builtins.float
+    """The longest recent step. A step cannot be interrupted."""
+    machine: _builtins.str
+    """Equal for stages that run on the same machine."""
+    @_builtins.property
+    def listeners(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """For each gateway, the sum of its listeners' speeds."""
+
+    def __init__(
+        self,
+        *,
+        rate: _builtins.float = ...,
+        single_rate: _builtins.float = ...,
+        longest_step_seconds: _builtins.float = ...,
+        listeners: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        machine: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["listeners", b"listeners", "longest_step_seconds", b"longest_step_seconds", "machine", b"machine", "rate", b"rate", "single_rate", b"single_rate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SpeechLoad: _TypeAlias = SpeechLoad  # noqa: Y015

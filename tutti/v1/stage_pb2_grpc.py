@@ -99,3 +99,88 @@ class StageService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class PriorityServiceStub:
+    """Served by every stage. A gateway tells it which calls have a listener, so that those run first.
+
+    A call's `tutti-priority` metadata is "background" if nobody hears it live, and otherwise a name for it
+    that is unique among all gateways. A call without it ranks as a live call that has no listener yet.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Prioritize = channel.unary_unary(
+                '/tutti.v1.PriorityService/Prioritize',
+                request_serializer=tutti_dot_v1_dot_stage__pb2.PrioritizeRequest.SerializeToString,
+                response_deserializer=tutti_dot_v1_dot_stage__pb2.PrioritizeResponse.FromString,
+                _registered_method=True)
+
+
+class PriorityServiceServicer:
+    """Served by every stage. A gateway tells it which calls have a listener, so that those run first.
+
+    A call's `tutti-priority` metadata is "background" if nobody hears it live, and otherwise a name for it
+    that is unique among all gateways. A call without it ranks as a live call that has no listener yet.
+    """
+
+    def Prioritize(self, request, context):
+        """Replaces the gateway's last report. A report holds for a few seconds, so it must be repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PriorityServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Prioritize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prioritize,
+                    request_deserializer=tutti_dot_v1_dot_stage__pb2.PrioritizeRequest.FromString,
+                    response_serializer=tutti_dot_v1_dot_stage__pb2.PrioritizeResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'tutti.v1.PriorityService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('tutti.v1.PriorityService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class PriorityService:
+    """Served by every stage. A gateway tells it which calls have a listener, so that those run first.
+
+    A call's `tutti-priority` metadata is "background" if nobody hears it live, and otherwise a name for it
+    that is unique among all gateways. A call without it ranks as a live call that has no listener yet.
+    """
+
+    @staticmethod
+    def Prioritize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tutti.v1.PriorityService/Prioritize',
+            tutti_dot_v1_dot_stage__pb2.PrioritizeRequest.SerializeToString,
+            tutti_dot_v1_dot_stage__pb2.PrioritizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -65,3 +65,46 @@ class StageServiceServicer(metaclass=_abc_1.ABCMeta):
         """Says what the stage runs, which frames it reads and produces, and how busy it is."""
 
 def add_StageServiceServicer_to_server(servicer: StageServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class PriorityServiceStub:
+    """Served by every stage. A gateway tells it which calls have a listener, so that those run first.
+
+    A call's `tutti-priority` metadata is "background" if nobody hears it live, and otherwise a name for it
+    that is unique among all gateways. A call without it ranks as a live call that has no listener yet.
+    """
+
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> PriorityServiceAsyncStub: ...
+    Prioritize: _grpc.UnaryUnaryMultiCallable[_stage_pb2.PrioritizeRequest, _stage_pb2.PrioritizeResponse]
+    """Replaces the gateway's last report. A report holds for a few seconds, so it must be repeated."""
+
+@_typing.type_check_only
+class PriorityServiceAsyncStub(PriorityServiceStub):
+    """Served by every stage. A gateway tells it which calls have a listener, so that those run first.
+
+    A call's `tutti-priority` metadata is "background" if nobody hears it live, and otherwise a name for it
+    that is unique among all gateways. A call without it ranks as a live call that has no listener yet.
+    """
+
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Prioritize: _aio.UnaryUnaryMultiCallable[_stage_pb2.PrioritizeRequest, _stage_pb2.PrioritizeResponse]  # type: ignore[assignment]
+    """Replaces the gateway's last report. A report holds for a few seconds, so it must be repeated."""
+
+class PriorityServiceServicer(metaclass=_abc_1.ABCMeta):
+    """Served by every stage. A gateway tells it which calls have a listener, so that those run first.
+
+    A call's `tutti-priority` metadata is "background" if nobody hears it live, and otherwise a name for it
+    that is unique among all gateways. A call without it ranks as a live call that has no listener yet.
+    """
+
+    @_abc_1.abstractmethod
+    def Prioritize(
+        self,
+        request: _stage_pb2.PrioritizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stage_pb2.PrioritizeResponse, _abc.Awaitable[_stage_pb2.PrioritizeResponse]]:
+        """Replaces the gateway's last report. A report holds for a few seconds, so it must be repeated."""
+
+def add_PriorityServiceServicer_to_server(servicer: PriorityServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,8 +7,10 @@ from collections.abc import Awaitable, Callable, Iterator
 
 from tutti import logs, rpc
 from tutti.errors import TuttiError
+from tutti.priority import BACKGROUND
 from tutti.v1.stage_pb2 import Loading
 from tutti_gateway.media.uploads import Uploads
+from tutti_gateway.pipeline.playback import Listener
 from tutti_gateway.routing.cache_affinity import CacheKeys
 
 # The deadline of a request whose client sets none.
@@ -30,6 +32,14 @@ class Call:
         self.on_loading: LoadingListener | None = None
         # Its text is streamed in, so its latency and its gaps say little about the server.
         self.is_paced_by_client = False
+        # False if the client gets the reply only when it is whole.
+        self.is_streamed = True
+        # Someone waits for it in a conversation; and it has sound that they hear as it is made.
+        self.is_live = self.speaks_live = False
+        # Admission sets these. `priority` goes to every stage.
+        self.priority = BACKGROUND
+        self.listener: Listener | None = None
+        self.ran_alone = True
         self._arrived = time.monotonic()
         self._seconds = MAX_SECONDS if seconds is None else min(seconds, MAX_SECONDS)
 

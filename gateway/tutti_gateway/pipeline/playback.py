@@ -1,7 +1,15 @@
-"""Counts underruns: the gaps that a client would hear if it played a reply's audio as it arrives."""
+"""What a client hears if it plays a reply's audio as it arrives: its buffer, and its underruns."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from tutti_gateway.routing.replica import Replica
 
 # Any player buffers at least this much before it starts.
 _BUFFER_SECONDS = 0.05
+
+# Waits for the event, or raises if that takes too long.
+Waiter = Callable[[asyncio.Event], Awaitable[None]]
 
 
 class Playback:
@@ -17,3 +25,64 @@ class Playback:
         self._empty_at += seconds
         self.underruns += bool(silence)
         return silence
+
+
+class Listener:
+    """The client of one live spoken reply. The relay keeps it up to date, and admission lets it play."""
+
+    def __init__(
+        self, queue: str, on_change: Callable[["Listener"], None], wait: Waiter, now: Callable[[], float]
+    ) -> None:
+        self.queue = queue
+        # The replicas that still work for it.
+        self.replicas: Sequence[Replica] = ()
+        # The seconds of the stages' speech that it plays in a second.
+        self.speed = 1.0
+        # Its text comes from the client, so a lack of sound may be no fault of the stages.
+        self.text_may_pause = False
+        # The sound that the gateway holds, and the sound that it has passed on.
+        self.held_seconds = self.sent_seconds = 0.0
+        self.last_sound_at = self.dry_at = 0.0
+        # It has sound to play, and is not admitted yet.
+        self.is_waiting = False
+        self.is_playing = False
+        self._on_change, self._wait, self._now = on_change, wait, now
+        self._admitted = asyncio.Event()
+
+    @property
+    def buffered_seconds(self) -> float:
+        """The sound that it has been sent, and has yet to play."""
+        return max(self.dry_at - self._now(), 0)
+
+    @property
+    def slack(self) -> float:
+        """How long it could play if the stages made nothing more."""
+        return self.buffered_seconds + self.held_seconds
+
+    def add_sound(self, seconds: float) -> None:
+        self.held_seconds += seconds
+        self.last_sound_at = self._now()
+        self._on_change(self)
+
+    def set_replicas(self, replicas: Sequence[Replica]) -> None:
+        self.replicas = replicas
+        self._on_change(self)
+
+    async def wait_to_play(self) -> None:
+        """Returns without suspending if it plays already, or is admitted at once."""
+        if not self.is_playing:
+            self.is_waiting = True
+            self._admitted.clear()
+            self._on_change(self)
+            if self.is_waiting:
+                await self._wait(self._admitted)
+
+    def admit(self) -> None:
+        self.is_playing, self.is_waiting = True, False
+        self.dry_at = max(self.dry_at, self._now())
+        self._admitted.set()
+
+    def send(self, seconds: float) -> None:
+        self.held_seconds -= seconds
+        self.sent_seconds += seconds
+        self.dry_at = max(self.dry_at, self._now()) + seconds

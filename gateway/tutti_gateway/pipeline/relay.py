@@ -46,9 +46,11 @@ class Relay:
         self._hops: dict[tuple[str, str], Hop] = {}
         self._dones: dict[str, StageDone] = {}
         self._events: ByteQueue[ChatResponse] = ByteQueue(_UNREAD_BYTES)
-        self._playback = Playback()
+        # Encoded audio and its length in seconds, on its way to `_events`. A newcomer's waits here.
+        self._sound: ByteQueue[tuple[bytes, float]] = ByteQueue(_UNREAD_BYTES)
+        self._playback, self._listener = Playback(), call.listener
         self._state = ResumeState()
-        self._sends_codes = False
+        self._sends_codes = self._has_all_text = False
         self._codes_sent = self._text_timed = 0
         self._empty_speech = EmptySpeech(talker_reads_text=True)
         self._more_text: AsyncIterator[str] | None = None
@@ -77,6 +79,8 @@ class Relay:
     def open_code2wav(self, replica: Replica, start: VocodeStart, audio_format: str, stretch: float) -> None:
         """`stretch` is the speed that the gateway must give the audio itself."""
         self._audio_format, self._stretch, self._state.vocode = audio_format, stretch, start
+        if self._listener:
+            self._listener.speed = stretch
         self.open(replica)
         self._begin("code2wav")
 
@@ -144,6 +148,8 @@ class Relay:
                 self._relay_tasks.create_task(self._relay_text(self._more_text))
             if "code2wav" in answers:
                 self._relay_tasks.create_task(self._relay_code2wav(answers["code2wav"].result().sample_rate))
+                self._relay_tasks.create_task(self._play())
+                self._update_listener()
         await self._emit(ChatResponse(done=self._final_summary()))
 
     def _begin(self, role: str) -> None:
@@ -168,6 +174,7 @@ class Relay:
                 self._relay_tasks.create_task(relay())
         for role in roles:
             self._begin(role)
+        self._update_listener()
 
     def _roles_to_restart(self, lost: str) -> list[str]:
         """`lost`, earlier stages that must recompute its input, and later ones left with half a frame."""
@@ -242,21 +249,47 @@ class Relay:
                 held_since = time.monotonic()
                 samples, rate = tensors.decode(response.audio.samples), response.audio.sample_rate
                 self._state.vocode.resume_sample += len(samples)
-                self._count_speech(len(samples) / (rate or sample_rate) / self._stretch)
-                await self._emit_audio(await asyncio.to_thread(encoder.encode, samples, rate))
+                seconds = len(samples) / (rate or sample_rate) / self._stretch
+                self._metrics.audio_seconds.inc(seconds)
+                data = await asyncio.to_thread(encoder.encode, samples, rate)
+                await self._sound.put((data, seconds), len(data))
+                if self._listener:
+                    self._listener.add_sound(seconds)
                 self._hop("code2wav", "gateway").add(response.ByteSize(), held_since)
-        await self._emit_audio(await asyncio.to_thread(encoder.finish))
+        await self._sound.put((await asyncio.to_thread(encoder.finish), 0), 0)
+        self._sound.close()
+
+    async def _play(self) -> None:
+        async for data, seconds in self._sound:
+            if self._listener and seconds:
+                await self._listener.wait_to_play()
+                self._listener.send(seconds)
+            self._count_speech(seconds)
+            await self._emit_audio(data)
         if self.summary.audio_seconds and not self._call.is_paced_by_client:
             self._metrics.real_time_factor.observe(self._server_seconds() / self.summary.audio_seconds)
 
     def _count_speech(self, seconds: float) -> None:
         self.summary.audio_seconds += seconds
-        self._metrics.audio_seconds.inc(seconds)
-        if self._call.is_paced_by_client:
-            return
-        if seconds and (silence := self._playback.add(seconds, self._server_seconds())):
+        # A whole reply gives way to others on purpose, so its gaps mean something only if it is alone.
+        is_timed = (self._listener or self._call.ran_alone) and not self._call.is_paced_by_client
+        if seconds and is_timed and (silence := self._playback.add(seconds, self._server_seconds())):
             self._metrics.underruns.inc()
             self._metrics.underrun_seconds.inc(silence)
+
+    def _update_listener(self) -> None:
+        if not (listener := self._listener):
+            return
+        # Without `_more_text`, streamed text gets a relay for each sentence, and keeps its room between them.
+        listener.text_may_pause = self._call.is_paced_by_client and not (
+            self._more_text and self._has_all_text
+        )
+        if "code2wav" not in self._dones:
+            listener.set_replicas(
+                [x.stream.replica for role, x in self._calls.items() if role not in self._dones]
+            )
+        elif not listener.text_may_pause:
+            listener.set_replicas(())
 
     def _server_seconds(self) -> float:
         """The request's age, minus the time that it was blocked by a slow client."""
@@ -280,6 +313,7 @@ class Relay:
         # A talker may finish before its input does. What is still sent to it is then dropped.
         self._calls[role].finish(response.done)
         self._dones[role] = response.done
+        self._update_listener()
         return None
 
     def _final_summary(self) -> ReplyDone:
@@ -306,6 +340,9 @@ class Relay:
     def _end_input(self, role: str) -> None:
         if role in self._calls:
             self._calls[role].stream.end_input()
+        if role == "talker":
+            self._has_all_text = True
+            self._update_listener()
 
     def _close_calls(self) -> None:
         for stage in self._calls.values():

@@ -14,6 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tutti.errors import DeadlineError, TuttiError, UnavailableError, from_rpc_error, quoted
 from tutti.pieces import join_frames
+from tutti.priority import PRIORITY_KEY
 from tutti.rpc import REQUEST_ID_KEY
 from tutti.shutdown import DRAINING
 from tutti.v1.tensor_pb2 import Frame
@@ -49,7 +50,8 @@ class StageStream:
         start: Any = replica.channel.stream_stream(f"/{service.full_name}/{method_name}")
         self._parse = GetMessageClass(method.output_type).FromString
         self._last = b""
-        self._stream = start(timeout=call.remaining(), metadata=((REQUEST_ID_KEY, call.id),))
+        metadata = (REQUEST_ID_KEY, call.id), (PRIORITY_KEY, call.priority)
+        self._stream = start(timeout=call.remaining(), metadata=metadata)
         self._status = _StageStatus(self._stream)
         # Unlike `read()`, the iterator still yields the messages that were in transit when a write failed.
         self._responses = aiter(self._stream)

@@ -1,6 +1,7 @@
 """One stage process as the gateway sees it: its channel, health and load."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -9,8 +10,8 @@ import grpc
 
 from tutti import rpc, stage_tls
 from tutti.errors import TuttiError, UnavailableError
-from tutti.v1.stage_pb2 import DescribeRequest, Loading, StageInfo, StageLoad
-from tutti.v1.stage_pb2_grpc import StageServiceStub
+from tutti.v1.stage_pb2 import DescribeRequest, Loading, PrioritizeRequest, SpeechLoad, StageInfo, StageLoad
+from tutti.v1.stage_pb2_grpc import PriorityServiceStub, StageServiceStub
 from tutti_gateway.routing.cache_affinity import CacheAffinity, CacheKeys
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,10 @@ STATES = ("serving", "loading", "draining", "down")
 _LOADING = "is still loading its model"
 _DRAINING = "is shutting down"
 _STATE_OF = {"": "serving", _LOADING: "loading", _DRAINING: "draining"}
+_TOO_SLOW = (
+    "the %s is slower than real time: it works through %.2g s of speech a second. Streamed speech is "
+    "served, but will have gaps. Give it a faster device, or ask for whole replies"
+)
 _POLL_SECONDS = 0.25
 _IDLE_POLL_SECONDS = 1.0
 _DESCRIBE_SECONDS = 2.5
@@ -48,6 +53,7 @@ class Replica:
         # Its last answer, kept while it is down.
         self.info = StageInfo()
         self.load: StageLoad | None = None
+        self.speech = SpeechLoad()
         # Ends the sentence "The talker at HOST:PORT ...". Empty while it serves.
         self.problem = "has not answered yet"
         # For each open request, the function that fails it.
@@ -57,6 +63,9 @@ class Replica:
         self.cache_affinity = CacheAffinity()
         self._other_gateways_requests = 0
         self._stub = StageServiceStub(self.channel)
+        self._priority_stub = PriorityServiceStub(self.channel)
+        self._report: PrioritizeRequest | None = None
+        self._reporter: asyncio.Task[None] | None = None
         self._timeouts = 0
         self._probe: asyncio.Task[None] | None = None
         self._watcher = asyncio.create_task(self._watch())
@@ -91,10 +100,15 @@ class Replica:
             self._probe = asyncio.create_task(self._describe())
         return self._probe
 
+    def report(self, report: PrioritizeRequest) -> None:
+        """Sends it in the background. It replaces any report that is not sent yet."""
+        self._report = report
+        if not self._watcher.cancelling() and (self._reporter is None or self._reporter.done()):
+            self._reporter = asyncio.create_task(self._send_reports())
+
     async def close(self) -> None:
-        self._watcher.cancel()
-        if self._probe:
-            self._probe.cancel()
+        for task in filter(None, (self._watcher, self._probe, self._reporter)):
+            task.cancel()
         await self.channel.close()
 
     def fail_requests(self, message: str, code: str, stage: str | None = None) -> None:
@@ -116,6 +130,13 @@ class Replica:
             await self.probe()
             await asyncio.sleep(_POLL_SECONDS if self.problem else _IDLE_POLL_SECONDS)
 
+    async def _send_reports(self) -> None:
+        while report := self._report:
+            self._report = None
+            # `Describe` finds out if it is down. A stage of an older version has no such method.
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                self.speech = (await self._priority_stub.Prioritize(report, timeout=_DESCRIBE_SECONDS)).speech
+
     async def _describe(self) -> None:
         own_before = len(self.open_requests)
         try:
@@ -129,7 +150,7 @@ class Replica:
         if answer.info.role != self.role:
             self._set_state(f"is a {answer.info.role}, so --{self.role} has the wrong address")
             return
-        self.info = answer.info
+        self.info, self.speech = answer.info, answer.load.speech
         self._other_gateways_requests = max(answer.load.streams - max(own_before, len(self.open_requests)), 0)
         self._set_state(_DRAINING if answer.draining else "", answer.load)
 
@@ -162,6 +183,8 @@ class Replica:
             self.cache_affinity = CacheAffinity()  # It comes back as a new process.
         elif self.problem and not problem:
             logger.info("the %s serves", self)
+            if 0 < (rate := self.speech.single_rate) < 1:
+                logger.warning(_TOO_SLOW, self, rate)
         self.problem, self.load, self._timeouts = problem, load, 0
 
 

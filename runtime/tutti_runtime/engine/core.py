@@ -1,6 +1,7 @@
 """One step of the engine: schedule, run the model, sample, update the requests. No threads and no I/O."""
 
 import functools
+import time
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,7 @@ from tutti_runtime.engine.request import AnyRequest, Model, Predictor
 from tutti_runtime.engine.sampler import OVERFLOWED, SampleSpec, sample
 from tutti_runtime.engine.scheduler import Scheduler, Span
 from tutti_runtime.stage.load_meter import meter
+from tutti_runtime.stage.speech_meter import speech_meter
 
 _DEFAULT_MAX_SEQUENCES = 64
 
@@ -53,12 +55,16 @@ class Engine:
         """Runs the model on the spans and samples. Afterwards, call `settle` for each of their requests."""
         for span in spans:
             span.sequence.clock.mark_work()
+        began = time.monotonic()
         with meter.working(len(spans)):
             logits, hidden = self._runner.run(spans)
             self._steps += 1
             for span in spans:
                 self.scheduler.commit(span)
             self._choose([span.sequence for span in spans], logits, hidden)
+        only_decodes = all(len(span) == 1 for span in spans)
+        speech = sum(span.sequence.step_speech_seconds for span in spans) if only_decodes else 0
+        speech_meter.add(time.monotonic() - began, speech, len(spans))
 
     def settle(self, request: AnyRequest) -> None:
         """Lets the request react to a step or an update, and frees its blocks if it finished or rewound."""

@@ -17,6 +17,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.request import MAX_UNREAD, AnyRequest, Out, Request
 from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.stage.failures import exit_on_crash, run_batch
+from tutti_runtime.stage.priorities import POLL_SECONDS
 
 # A change to a request, to be made on the engine's thread.
 Update = Callable[[], None]
@@ -91,7 +92,9 @@ class StepLoop:
             while not self._commands.empty():
                 self._commands.get()()
             if not self._step():
-                self._commands.get()()
+                # Paused requests wait for no command.
+                with contextlib.suppress(queue.Empty):
+                    self._commands.get(timeout=POLL_SECONDS if self._engine.scheduler.waiting else None)()
 
     def _step(self) -> bool:
         spans, start = self._engine.schedule(), time.monotonic()

@@ -11,6 +11,7 @@ from tutti_runtime.engine.sampler import SampleSpec
 from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.priorities import Rank, priorities
 
 # A request with this many unread messages is not scheduled, so a slow reader slows no one else.
 MAX_UNREAD = 64
@@ -27,6 +28,9 @@ class States(Protocol):
 class Request(Sequence, ABC, Generic[Out]):
     """Once the engine has it, only the engine's thread may change it."""
 
+    # The speech that one decode step makes. A token of text takes about this long to say.
+    step_speech_seconds = 0.25
+
     def __init__(self, clock: Clock) -> None:
         super().__init__()
         self.clock = clock
@@ -40,6 +44,14 @@ class Request(Sequence, ABC, Generic[Out]):
     @property
     def runnable(self) -> bool:
         return super().runnable and self.sent - self.read < MAX_UNREAD
+
+    @property
+    def rank(self) -> Rank:
+        return priorities.rank(self.clock, self.due)
+
+    @property
+    def has_listener(self) -> bool:
+        return priorities.has_listener(self.clock)
 
     @property
     def waits_for(self) -> Activity:

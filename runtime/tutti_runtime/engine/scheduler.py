@@ -5,11 +5,16 @@ One that waits, for rows from upstream or for a slow reader, therefore holds onl
 can be preempted. That is why stages cannot deadlock each other.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tutti_runtime.engine.block_pool import BlockPool, block_hash
+from tutti_runtime.stage.priorities import Rank, Tier
+
+# Less urgent tiers get at most this share of a step's rows, since the most urgent waits for all of them.
+_SHARED_PREFILL = 0.25
 
 
 class Sequence:
@@ -29,8 +34,16 @@ class Sequence:
 
     @property
     def due(self) -> float:
-        """Its priority: the lowest value runs first, and the oldest sequence wins a tie."""
+        """Its priority within its tier: the lowest value runs first, and the oldest sequence wins a tie."""
         return 0.0
+
+    @property
+    def rank(self) -> Rank:
+        return Tier.NEWCOMER, self.due
+
+    @property
+    def has_listener(self) -> bool:
+        return False
 
 
 S = TypeVar("S", bound=Sequence)
@@ -71,15 +84,18 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[Span[S]]:
         spans: list[Span[S]] = []
         rows = self._max_rows
-        runnable = sorted((s for s in self.sequences if s.runnable), key=lambda s: s.due)
-        for sequence in runnable:
-            if not rows or len(spans) == self._max_sequences:
+        ranks = {s: s.rank for s in self.sequences if s.runnable}
+        for sequence in sorted(ranks, key=ranks.__getitem__):
+            tier = ranks[sequence][0]
+            if spans and tier != ranks[spans[0].sequence][0]:
+                rows = min(rows, math.ceil(self._max_rows * _SHARED_PREFILL))
+            if not rows or len(spans) == self._max_sequences or tier == Tier.PAUSED:
                 break
             if self._reserve(sequence, spans):
                 stop = min(len(sequence.keys), sequence.computed + rows)
                 spans.append(Span(sequence, sequence.computed, stop))
                 rows -= len(spans[-1])
-        self.waiting = len(runnable) - len(spans)
+        self.waiting = len(ranks) - len(spans)
         return spans
 
     def commit(self, span: Span[S]) -> None:
@@ -135,8 +151,12 @@ class Scheduler(Generic[S]):
         if missing <= 0:
             return []
         protected = {sequence, *(span.sequence for span in chosen)}
-        younger = set(self.sequences[self.sequences.index(sequence) :])
-        others = [s for s in reversed(self.sequences) if s.blocks and s not in protected]
+        # Those with a listener count as older than all others, and only such a one may evict them.
+        by_age = sorted(self.sequences, key=lambda s: not s.has_listener)
+        if not sequence.has_listener:
+            protected.update(s for s in by_age if s.has_listener)
+        younger = set(by_age[by_age.index(sequence) :])
+        others = [s for s in reversed(by_age) if s.blocks and s not in protected]
         # Age decides, not urgency, so two sequences that can both run never take turns evicting each other.
         candidates = [s for s in others if not s.runnable]
         candidates += [s for s in others if s.runnable and s in younger]

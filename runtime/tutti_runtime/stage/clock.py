@@ -11,6 +11,8 @@ from tutti.v1.stage_pb2 import FINISH_REASON_STOP, FinishReason, StageDone
 
 # The clocks that the current call has created. The host logs and counts the call from the first one.
 call_clocks: ContextVar[list["Clock"]] = ContextVar("call_clocks")
+# Its `tutti-priority` metadata.
+call_priority: ContextVar[str] = ContextVar("call_priority", default="")
 
 
 @contextlib.contextmanager
@@ -32,7 +34,8 @@ class Clock:
         self._prepared: float | None = None
         self._work: float | None = None
         self._output: float | None = None
-        self._speech_seconds = 0.0
+        self.speech_seconds = 0.0
+        self.priority, self.created_at = call_priority.get(), time.monotonic()
         self._lock = threading.Lock()
         self._spent = dict.fromkeys(Activity, 0.0)
         self._counted_until = 0.0
@@ -63,7 +66,7 @@ class Clock:
         """It produced output, which takes `speech_seconds` to play."""
         self.mark_work()
         self._output = self._output or time.monotonic()
-        self._speech_seconds += speech_seconds
+        self.speech_seconds += speech_seconds
 
     def set_scheduled(self, activity: Activity | None) -> None:
         """What the request does in a step loop, or None once it has left it. This overrides `spending`."""
@@ -94,8 +97,8 @@ class Clock:
 
     @property
     def due(self) -> float:
-        """When the listener runs out of speech. Under load, the earliest is served first."""
-        return (self._output or self._input or time.monotonic()) + self._speech_seconds
+        """When a listener would run out of this stage's speech. See also `Priorities.rank`."""
+        return (self._output or self._input or time.monotonic()) + self.speech_seconds
 
     def done(
         self, tokens: int, reason: FinishReason.ValueType = FINISH_REASON_STOP, cached_tokens: int = 0

@@ -1,7 +1,8 @@
-"""A worker thread with earliest-deadline-first scheduling: see `Clock.due`."""
+"""A worker thread with earliest-deadline-first scheduling: see `Priorities.rank`."""
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.failures import exit_on_crash, run_batch
 from tutti_runtime.stage.load_meter import meter
+from tutti_runtime.stage.priorities import POLL_SECONDS, Tier, priorities
+from tutti_runtime.stage.speech_meter import speech_meter
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
@@ -27,16 +30,20 @@ class _Task(Generic[Job, Result]):
 
 
 class DeadlineWorker(Generic[Job, Result]):
-    """Runs jobs in the order of their `Clock.due`.
+    """Runs jobs in the order of their rank.
 
     A request awaits one job at a time. That bounds the queue, and keeps each request's jobs in order.
     """
 
     def __init__(
-        self, backend: Backend, work: Callable[[list[Job]], Sequence[Result]], batch_size: int = 1
+        self,
+        backend: Backend,
+        work: Callable[[list[Job]], Sequence[Result]],
+        batch_size: int = 1,
+        speech_seconds: Callable[[Result], float] = lambda _: 0.0,
     ) -> None:
         """`work` returns one result for each job. If it raises, it must be safe to run the jobs again."""
-        self._backend, self._work = backend, work
+        self._backend, self._work, self._speech_seconds = backend, work, speech_seconds
         self._batch_size = batch_size
         self._changed = threading.Condition()
         self._waiting: list[_Task[Job, Result]] = []
@@ -88,9 +95,11 @@ class DeadlineWorker(Generic[Job, Result]):
     def _take(self) -> list[_Task[Job, Result]]:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting)
-            self._waiting.sort(key=lambda task: task.clock.due)
-            group = self._waiting[0].group
-            chosen = [task for task in self._waiting if task.group == group][: self._batch_size]
+            ranks = {task: priorities.rank(task.clock, task.clock.due) for task in self._waiting}
+            ready = sorted((x for x in self._waiting if ranks[x][0] != Tier.PAUSED), key=ranks.__getitem__)
+            if not ready:
+                self._changed.wait(POLL_SECONDS)
+            chosen = [task for task in ready if task.group == ready[0].group][: self._batch_size]
             self._waiting = [task for task in self._waiting if task not in chosen]
             batch = [task for task in chosen if task.future.set_running_or_notify_cancel()]
             self._running = len(batch)
@@ -100,7 +109,10 @@ class DeadlineWorker(Generic[Job, Result]):
         return batch
 
     def _compute(self, batch: list[_Task[Job, Result]]) -> None:
+        began = time.monotonic()
         results = list(zip(batch, self._work([task.job for task in batch]), strict=True))
+        speech = sum(self._speech_seconds(result) for _, result in results)
+        speech_meter.add(time.monotonic() - began, speech, len(batch))
         self._count_step(len(batch))
         for task, result in results:
             task.future.set_result(result)

@@ -16,14 +16,26 @@ import psutil
 from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls, telemetry
 from tutti.errors import SetupError, TuttiError, UnavailableError, explained
 from tutti.metrics import Reading
+from tutti.priority import PRIORITY_KEY
 from tutti.settings import StageSettings
 from tutti.shutdown import DRAINING, Shutdown
 from tutti.v1 import stage_pb2_grpc
-from tutti.v1.stage_pb2 import DescribeRequest, DescribeResponse, StageInfo, StageLoad
+from tutti.v1.stage_pb2 import (
+    DescribeRequest,
+    DescribeResponse,
+    PrioritizeRequest,
+    PrioritizeResponse,
+    SpeechLoad,
+    StageInfo,
+    StageLoad,
+)
+from tutti_runtime.stage.clock import call_priority
 from tutti_runtime.stage.failures import exit_if_lost
 from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.loader import Loader
 from tutti_runtime.stage.metrics import Monitor
+from tutti_runtime.stage.priorities import priorities
+from tutti_runtime.stage.speech_meter import speech_meter
 from tutti_runtime.stage.watchdog import HangLimits, watch
 
 if TYPE_CHECKING:
@@ -34,7 +46,7 @@ logger = logging.getLogger(__name__)
 _GRACE_SECONDS = 2
 
 
-class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
+class Stage(stage_pb2_grpc.StageServiceServicer, stage_pb2_grpc.PriorityServiceServicer, ABC):
     """One role's servicer. The host builds it, attaches it, and calls `load` off the event loop."""
 
     role: ClassVar[str]
@@ -149,6 +161,7 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
             exit_if_lost(backend)  # A stage that loads at first use would stay healthy, and never load.
             raise
         backend.release_spare_memory()
+        speech_meter.end_warm_up()
         for flag in _unused_flags(self.settings, info, has_cache=bool(self.current_load().blocks_total)):
             logger.warning("%s has no effect on the %s of the family %s", flag, self.role, name)
         self._memory_use = backend.memory_use
@@ -168,12 +181,17 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
             _ = self.info
             if self.shutdown.begun.is_set():
                 raise UnavailableError(f"The {self.role} is shutting down. Ask another.", code=DRAINING)
+            call_priority.set(rpc.metadata_value(context, PRIORITY_KEY))
             with self.shutdown.holding(), self.monitor.call(call_id, context):
                 yield
 
     async def Describe(self, request: DescribeRequest, context: rpc.Context) -> DescribeResponse:
         async with rpc.reporting_errors(context):
             return self.describe()
+
+    async def Prioritize(self, request: PrioritizeRequest, context: rpc.Context) -> PrioritizeResponse:
+        priorities.update(request)
+        return PrioritizeResponse(speech=_speech_load())
 
     def describe(self) -> DescribeResponse:
         response = DescribeResponse(info=self.info, load=meter.read(), draining=self.shutdown.begun.is_set())
@@ -186,6 +204,7 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
             load.loading.CopyFrom(self._loader.progress(response.info.model))
         else:
             load.MergeFrom(self.current_load())
+        load.speech.CopyFrom(_speech_load())
         load.streams = self.shutdown.open_calls
         return response
 
@@ -194,6 +213,12 @@ class Stage(stage_pb2_grpc.StageServiceServicer, ABC):
 
     def _readings(self) -> list[Reading]:
         return [Reading({"stage": self.label}, self._info, self.describe().load)] if self._info else []
+
+
+def _speech_load() -> SpeechLoad:
+    load = speech_meter.read()
+    load.listeners.update(priorities.listeners_by_gateway())
+    return load
 
 
 def _summary(info: StageInfo) -> str:
@@ -238,11 +263,12 @@ def host(stage: Stage) -> NoReturn:
 
 async def _serve(stage: Stage) -> None:
     started = time.monotonic()
-    services = [stage.service_name, "tutti.v1.StageService"]
+    services = [stage.service_name, "tutti.v1.StageService", "tutti.v1.PriorityService"]
     tls, port = stage_tls.identity(stage.settings), stage.settings.port or stage.default_port
     server = rpc.Server(stage.settings.host, port, services, credentials=tls.for_server() if tls else None)
     stage.attach(server.grpc)
     stage_pb2_grpc.add_StageServiceServicer_to_server(stage, server.grpc)
+    stage_pb2_grpc.add_PriorityServiceServicer_to_server(stage, server.grpc)
     if stage.settings.metrics_port:
         stage.monitor.serve(stage.settings.host, stage.settings.metrics_port)
     stage.shutdown.follow_signals()

@@ -24,9 +24,12 @@ from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import Rows, read_rows
 from tutti_runtime.stage.host import Stage
+from tutti_runtime.stage.speech_meter import speech_meter
 from tutti_runtime.stage.voices import choose_voice
 
 _PIECE_SAMPLES = PIECE_BYTES // 4
+# Seconds of speech a second.
+_AMPLE_RATE = 4
 
 
 class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
@@ -44,11 +47,14 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
         self._family = family(model, backend, self.settings)
         largest = self._family.info.max_num_seqs or self.settings.max_num_seqs or backend.vocoder_batch
         self._batch_sizes = _batch_sizes(largest, backend)
-        self._worker = DeadlineWorker(backend, self._decode, self._batch_sizes[-1])
+        self._worker = DeadlineWorker(backend, self._decode, self._batch_sizes[-1], self._seconds_of)
+        job = None
         for job in self._family.warm_up_jobs(every_shape=backend.fixed_shapes):
             # The largest first, so that the graphs of the others fit in its memory.
             for copies in reversed(self._batch_sizes) if backend.fixed_shapes else [1]:
                 self._worker.warm_up(job, copies)
+        if job is not None and speech_meter.read().single_rate < _AMPLE_RATE:
+            self._worker.warm_up(job)  # A first run is slow, so it tells little of the speed.
         info = StageInfo(max_num_seqs=self._batch_sizes[-1])
         info.MergeFrom(self._family.info)
         return info
@@ -75,6 +81,9 @@ class Code2Wav(Stage, code2wav_pb2_grpc.Code2WavServiceServicer):
         """A stream for the frames that name `voice`. A vocoder without voices decodes them all alike."""
         voice = choose_voice(voice, self.info.voices) if voice and self.info.voices else start.voice
         return self._family.open(VocodeStart(voice=voice, sampling=start.sampling))
+
+    def _seconds_of(self, samples: tensors.Array) -> float:
+        return len(samples) / self._family.info.sample_rate if self._family.info.sample_rate else 0
 
     def _decode(self, jobs: list[Any]) -> list[tensors.Array]:
         size = next(size for size in self._batch_sizes if size >= len(jobs))

@@ -32,6 +32,7 @@ async def answer_speech(gateway: Gateway, exchange: Exchange) -> None:
         speak_request(body, body.input, audio_format if stream_format else "pcm"),
         body.ignored_hints(),
     )
+    exchange.call.is_streamed = bool(stream_format)
     async with gateway.speak(request, exchange.call) as events:
         # The status and the headers wait for the first audio, since the text may have nothing to speak.
         while (first := await anext(events)).HasField("notice"):

@@ -163,6 +163,7 @@ class _SpeechStream:
         start = {"sentence_text": text, "format": config.response_format, "sample_rate": SAMPLE_RATE}
         await self._send("audio.start", place | start)
         call, size = Call(f"{self._request_id}-{next(self._numbers)}"), 0
+        call.is_streamed = config.stream_audio
         try:
             # Not `open_request`, which would refuse the rest of an utterance during a drain.
             with self._gateway.metrics.request(call, "rest", "speech"):

@@ -12,6 +12,7 @@ from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
 from tutti_runtime.stage.failures import exit_on_crash, run_batch
 from tutti_runtime.stage.load_meter import meter
+from tutti_runtime.stage.priorities import priorities
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend
@@ -50,6 +51,7 @@ class StepLoop:
 
     def step(self) -> bool:
         """Returns False if no picture is waiting."""
+        priorities.wait_for_turn()
         with self._changed:
             batch = self._scheduler.next_batch()
         if not batch:

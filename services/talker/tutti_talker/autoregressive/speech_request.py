@@ -27,7 +27,7 @@ class SpeechRequest(StreamingInputRequest, Generic[Net]):
 
     def __init__(self, start: TalkStart, network: Net, max_model_len: int) -> None:
         super().__init__(profile := network.profile, max_model_len)
-        self.network = network
+        self.network, self.step_speech_seconds = network, profile.frame_seconds
         self.voice = profile.voices.get(choose_voice(start.voice, list(profile.voices)), 0)
         self.sampling = sampling.with_defaults(start.sampling, profile.sampling, NEUTRAL)
         # The ids that each step sampled.

@@ -48,9 +48,12 @@ class Segment:
 class _Result:
     # Where the phrase ends, in frames of the reply.
     end: int
-    # Its rows from the resume position to `max_tokens`, with their counts.
-    frames: list[tuple[int, Frame]]
+    # Its rows from the resume position to `max_tokens`, with the seconds that they play for.
+    frames: list[tuple[float, Frame]]
     timings: list[Timing]
+
+    def seconds(self) -> float:
+        return sum(seconds for seconds, _ in self.frames)
 
 
 class PhraseTalker(TalkerFamily):
@@ -60,7 +63,7 @@ class PhraseTalker(TalkerFamily):
 
     def __init__(self, backend: Backend, languages: Mapping[str, str]) -> None:
         """`languages` has each voice's language, the default voice first."""
-        self._worker = DeadlineWorker(backend, self._run_each)
+        self._worker = DeadlineWorker(backend, self._run_each, speech_seconds=_Result.seconds)
         self._voices = Voices(languages)
         for language in set(languages.values()):
             warm_up(language)
@@ -100,8 +103,8 @@ class PhraseTalker(TalkerFamily):
             voice, phrase = item
             await self.load_voice(voice)
             result = await self._worker.run(Job(start, voice, phrase, index, position), clock)
-            for count, frame in result.frames:
-                clock.mark_output(count / self.frame_rate(voice))
+            for seconds, frame in result.frames:
+                clock.mark_output(seconds)
                 yield TalkResponse(frame=frame)
             if start.include_words and result.timings:
                 phonemize = functools.partial(self.phonemize, voice)
@@ -126,9 +129,12 @@ class PhraseTalker(TalkerFamily):
             if first < end:
                 wanted = slice(first - position, end - position)
                 rows = {name: tensors.encode(tensor[wanted]) for name, tensor in segment.compute().items()}
-                frames.append(
-                    (end - first, Frame(position=first, tensors=rows, ends_segment=True, voice=voice))
+                # A family may leave out the silence around a phrase.
+                whole = (
+                    segment.timing.seconds if segment.timing else segment.frames / self.frame_rate(job.voice)
                 )
+                frame = Frame(position=first, tensors=rows, ends_segment=True, voice=voice)
+                frames.append((whole * (end - first) / segment.frames, frame))
             position += segment.frames
             timings += [segment.timing] if segment.timing else []
         return _Result(position, frames, timings)

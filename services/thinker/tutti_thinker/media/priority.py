@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from typing import Any, TypeVar
 
 from tutti_runtime.media.cancel import Cancelled
+from tutti_runtime.stage.priorities import priorities
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class Priority:
 
         def check() -> bool:
             self._wait()
+            priorities.wait_for_turn()
             return cancelled()
 
         return check

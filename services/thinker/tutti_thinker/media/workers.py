@@ -14,7 +14,9 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.media.audio import Samples, probe_audio
 from tutti_runtime.media.cancel import Cancelled, CancelledError, stop_if
 from tutti_runtime.media.container import MAX_HOURS
+from tutti_runtime.stage.clock import call_priority
 from tutti_runtime.stage.load_meter import meter
+from tutti_runtime.stage.priorities import priorities
 from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.priority import Priority
 
@@ -42,7 +44,14 @@ class Workers:
     def run(self, work: Callable[[], T], background: bool = False) -> asyncio.Future[T]:
         """Background work should check for cancellation through `priority.pausing`, and often."""
         pool, job = (self._background, work) if background else (self._pool, self.priority.live()(work))
-        return asyncio.get_running_loop().run_in_executor(pool, meter.working()(job))
+        priority = call_priority.get()
+
+        def in_turn() -> T:
+            priorities.wait_for_turn(priority)
+            with meter.working():
+                return job()
+
+        return asyncio.get_running_loop().run_in_executor(pool, in_turn)
 
     def spare(self, work: Callable[[Cancelled], T], cancelled: Cancelled) -> asyncio.Future[T]:
         """Work that nobody waits for. It pauses for live work wherever it checks for cancellation.

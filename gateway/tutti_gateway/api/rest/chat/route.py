@@ -50,6 +50,7 @@ async def answer_chat(gateway: Gateway, transcripts: Transcripts, exchange: Exch
     )
     kind: type[_ChunkStream | _Completion] = _ChunkStream if request.stream else _Completion
     answer = kind(exchange, request, transcripts)
+    exchange.call.is_streamed = request.stream
     async with gateway.chat(request.start, exchange.call) as events:
         with exchange.call.reporting_loads(answer.loading if request.start.include_progress else None):
             answer.accepted = (await anext(events)).accepted

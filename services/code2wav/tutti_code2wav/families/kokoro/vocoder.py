@@ -74,7 +74,7 @@ class KokoroVocoder(VocoderFamily[Tensor]):
 
     def warm_up_jobs(self, every_shape: bool) -> Iterator[Tensor]:
         # The largest first, so that the graphs of the others fit in its memory.
-        return (torch.zeros(size, sum(_WIDTHS)) for size in (reversed(_SIZES) if every_shape else [8]))
+        return (torch.ones(size, sum(_WIDTHS)) for size in (reversed(_SIZES) if every_shape else [24]))
 
     def _decode(self, rows: Tensor) -> Tensor:
         phonemes, pitch, energy, style, played = rows.split(_WIDTHS, 1)
