@@ -80,6 +80,23 @@ def bottleneck() -> list[Panel]:
     ]
 
 
+def listeners() -> list[Panel]:
+    # Each gateway counts its own listeners, and sees the capacity of all the stages.
+    calls = {
+        "listening {{queue}}": "sum by (queue) (tutti_speech_listeners)",
+        "capacity {{queue}}": "max by (queue) (tutti_speech_capacity)",
+    }
+    waiting = {
+        "first sound held": "sum(tutti_speech_held)",
+        "in the queue": "sum(tutti_admission_waiting)",
+    }
+    text = "Live spoken replies that are being made, and how many the stages can serve, as they measure it."
+    return [
+        graph("Calls in progress against capacity", text, "short", calls),
+        graph("Newcomers that wait", "If they often do, add a replica of the bottleneck.", "short", waiting),
+    ]
+
+
 def experience() -> list[Panel]:
     return [
         spread("Time to first token", "From the request's arrival.", "s", "time_to_first_token_seconds"),
@@ -186,6 +203,7 @@ def replicas() -> list[Panel]:
 def dashboard() -> dict[str, Any]:
     rows = [
         ("Which stage is the bottleneck right now?", bottleneck(), 4),
+        ("Is there room for another listener?", listeners(), 2),
         ("Latency that clients see", experience(), 4),
         ("Latency of each stage", [*reply_time(), *latency("stage", "stage", _STAGE)], 3),
         ("Throughput", throughput(), 4),

@@ -24,6 +24,7 @@ from tutti.v1.stage_pb2 import (
     FINISH_REASON_STOP,
     MODALITY_TEXT,
     DescribeResponse,
+    PrioritizeResponse,
     StageDone,
     StageInfo,
     StageLoad,
@@ -120,6 +121,7 @@ class Stage:
         self.load = StageLoad()
         self.state = "serving"
         self.starts, self.metadata, self.deadlines = [], [], []
+        self.reports = []
         self.open_calls = 0
 
     async def start(self):
@@ -129,6 +131,7 @@ class Stage:
         else:
             self._server.add_insecure_port(self.address)
         stage_pb2_grpc.add_StageServiceServicer_to_server(self, self._server)
+        stage_pb2_grpc.add_PriorityServiceServicer_to_server(self, self._server)
         thinker_pb2_grpc.add_ThinkerServiceServicer_to_server(self, self._server)
         talker_pb2_grpc.add_TalkerServiceServicer_to_server(self, self._server)
         code2wav_pb2_grpc.add_Code2WavServiceServicer_to_server(self, self._server)
@@ -145,6 +148,10 @@ class Stage:
             if self.state == "frozen":
                 await for_ever()
             return DescribeResponse(info=self.info, load=self.load, draining=self.state == "draining")
+
+    async def Prioritize(self, request, context):
+        self.reports.append(request)
+        return PrioritizeResponse(speech=self.load.speech)
 
     async def _call(self, requests, context):
         async with rpc.reporting_errors(context):

@@ -6,8 +6,10 @@ import pytest
 
 from tests.support.engines import LocalThinker
 from tests.support.golden import CASE, MINIMIND
+from tutti.v1.stage_pb2 import PrioritizeRequest
 from tutti_runtime.engine.loop import StepLoop
 from tutti_runtime.engine.request import MAX_UNREAD
+from tutti_runtime.stage.priorities import priorities
 
 
 @pytest.fixture
@@ -128,3 +130,13 @@ async def test_a_batch_that_is_too_large_for_memory_gets_through_one_by_one(monk
     streams = (tokens_of(loop.stream(thinker.reply(CASE["prompt_ids"]), updates())) for _ in range(3))
     assert await asyncio.gather(*streams) == [CASE["text_ids"]] * 3
     assert refused
+
+
+async def test_a_paused_request_runs_once_the_pause_is_over(thinker):
+    priorities.update(PrioritizeRequest(pause_others=True))
+    began = time.monotonic()
+    stream = StepLoop(thinker.engine).stream(thinker.reply(CASE["prompt_ids"]), updates())
+    assert await tokens_of(stream) == CASE["text_ids"]
+    assert (
+        time.monotonic() - began > 0.9
+    )  # The request for it lapses. A busy machine cannot break this bound.

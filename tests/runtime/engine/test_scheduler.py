@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tutti_runtime.engine.block_pool import SCRATCH_BLOCK, BlockPool
 from tutti_runtime.engine.scheduler import Scheduler, Sequence
+from tutti_runtime.stage.priorities import Tier
 
 SIZE = 4
 
@@ -163,3 +164,40 @@ def test_equal_blocks_after_different_ones_are_not_shared():
     machine.add(job := Job([2] * 4 + [5] * 5))
     machine.step()
     assert job.cached == 4
+
+
+class Ranked(Job):
+    def __init__(self, tier, keys, more=0):
+        super().__init__(keys, more)
+        self.tier = tier
+
+    @property
+    def rank(self):
+        return self.tier, 0
+
+    @property
+    def has_listener(self):
+        return self.tier == Tier.LISTENER
+
+
+def test_a_listeners_step_has_little_of_anothers_prefill_and_no_paused_work():
+    machine = Machine(100)
+    paused, prompt = Ranked(Tier.PAUSED, [3]), Ranked(Tier.NEWCOMER, [0] * 200)
+    machine.add(paused, prompt, Ranked(Tier.LISTENER, [1]))
+    assert [len(span) for span in machine.scheduler.schedule()] == [1, 16]
+    machine.step()
+    machine.step()
+    assert (prompt.computed, paused.computed, machine.scheduler.waiting) == (16 + 64, 0, 1)
+
+
+def test_a_listener_evicts_an_older_sequence_and_is_not_evicted_while_it_waits():
+    machine = Machine(3)
+    older, listener = Ranked(Tier.BACKGROUND, [0] * 7, more=5), Ranked(Tier.LISTENER, [1] * 6, more=2)
+    machine.add(older)
+    machine.step()
+    machine.add(listener)
+    machine.step()
+    assert (older.computed, listener.computed) == (0, 6)
+    listener.paused = True
+    machine.step()
+    assert (older.computed, listener.computed) == (0, 6)
