@@ -1,8 +1,10 @@
 """Live mode, with a microphone that repeats a recorded question. So a test reads only the first turns."""
 
 import contextlib
+import itertools
 import re
 
+import numpy as np
 import pytest
 import pytest_asyncio
 from playwright.async_api import expect
@@ -39,10 +41,23 @@ WATCH = """() => {
 }"""
 
 
+def without_pauses(pcm):
+    """The voice pauses after its first word, which could end a turn."""
+    pieces = np.array_split(np.frombuffer(pcm, "<i2"), len(pcm) // len(silence(20)))
+    return b"".join(piece.tobytes() for piece in pieces if piece.max() > 1000)
+
+
+def hearing(*turns, **options):
+    """A thinker that hears these in the first turns, however often it is asked to transcribe each."""
+    words = (turns[min(len(thinker.live_starts), len(turns)) - 1] for _ in itertools.count())
+    thinker = LiveThinker(words=words, **options)
+    return thinker
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def talk_to(launch, visit, tmp_path_factory):
     recording = tmp_path_factory.mktemp("microphone") / "question.wav"
-    recording.write_bytes(whole_file(silence(1000) + speech(QUESTION) + silence(2000), "wav"))
+    recording.write_bytes(whole_file(silence(1000) + without_pauses(speech(QUESTION)) + silence(2500), "wav"))
 
     @contextlib.asynccontextmanager
     async def visiting(url):
@@ -67,7 +82,7 @@ def kinds_in(start):
 
 
 async def test_it_captions_answers_is_interrupted_and_shares_the_typed_conversation(talk_to):
-    thinker = LiveThinker(script=says(STORY), words=[QUESTION, "Wait."])
+    thinker = hearing(QUESTION, "Wait.", script=says(STORY))
     async with (
         serving(thinker, lasts(20), api_key="sé/same=") as apis,
         talk_to(apis.gateway.settings.url) as page,
@@ -107,7 +122,7 @@ async def test_it_captions_answers_is_interrupted_and_shares_the_typed_conversat
 
 
 async def test_the_model_sees_the_latest_frame_and_a_sound_without_words_leaves_nothing(talk_to):
-    thinker = Thinker(words=["One", "", "Two"])
+    thinker = hearing("One", "", "Two", partial="")
     async with serving(thinker) as apis, talk_to(apis.gateway.settings.url) as page:
         await button(page, "Live").click()
         await button(page, "Camera").click()
@@ -126,7 +141,7 @@ async def test_the_model_sees_the_latest_frame_and_a_sound_without_words_leaves_
 
 
 async def test_a_model_with_its_own_audio_encoder_gets_the_sound_again_and_what_is_typed_meanwhile(talk_to):
-    thinker = Thinker(words=[QUESTION], asr_model="")
+    thinker = Thinker(words=itertools.repeat(QUESTION), asr_model="")
     async with serving(thinker) as apis, talk_to(apis.gateway.settings.url) as page:
         await button(page, "Live").click()
         await expect(page.locator(".heard").first).to_have_text(f"Heard: {QUESTION}")
