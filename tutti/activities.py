@@ -17,6 +17,7 @@ class Activity(StrEnum):
     QUEUE_WAIT = "queue_wait"
     INPUT_WAIT = "input_wait"
     OUTPUT_WAIT = "output_wait"
+    PAUSED = "paused"
 
     @property
     def field(self) -> str:
@@ -35,5 +36,7 @@ def bottleneck(reply: ReplyDone) -> str:
         return ""  # A stage of an older version does not say how its time was spent.
     held = {role: done.work_seconds + done.queue_wait_seconds for role, done in stages.items()}
     held["hearing"] = sum(done.hearing_seconds for done in stages.values())
-    held |= {"admission": reply.admission_wait_seconds, "client": reply.client_wait_seconds}
+    # A pause holds all the stages at once.
+    paused = max((done.paused_seconds for done in stages.values()), default=0.0)
+    held |= {"admission": reply.admission_wait_seconds + paused, "client": reply.client_wait_seconds}
     return max(held, key=held.__getitem__)

@@ -127,10 +127,13 @@ def reply_time() -> list[Panel]:
     parts = {"{{part}}": rate("bottlenecks_total", "part")}
     hearing = mean_time("stage", "stage", "hearing")
     work = {"hearing": f"{hearing} > 0", _STAGE: mean_time("stage", "stage", "work")}
-    waits = {
-        f"{_STAGE} {text}": mean_time("stage", "stage", f"{name}_wait")
-        for name, text in (("queue", "in queue"), ("input", "for input"), ("output", "for reader"))
+    names = {
+        "queue_wait": "in queue",
+        "input_wait": "for input",
+        "output_wait": "for reader",
+        "paused": "paused",
     }
+    waits = {f"{_STAGE} {text}": mean_time("stage", "stage", name) for name, text in names.items()}
     return [
         graph("Bottleneck of each reply", "Replies a second, by what held them longest.", "reqps", parts),
         graph("Work", "The mean for a call, with hearing apart from the thinker.", "s", work),

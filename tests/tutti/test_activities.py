@@ -11,6 +11,7 @@ from tutti.v1.gateway_pb2 import ReplyDone
         ({"talker": {"work_seconds": 2}, "thinker": {"output_wait_seconds": 9}}, {}, "talker"),
         ({"thinker": {"work_seconds": 2}, "code2wav": {"queue_wait_seconds": 9}}, {}, "code2wav"),
         ({"thinker": {"hearing_seconds": 2}}, {}, "hearing"),
+        ({"thinker": {"paused_seconds": 2}}, {}, "admission"),
         ({}, {"admission_wait_seconds": 2}, "admission"),
         ({"code2wav": {"output_wait_seconds": 9}}, {"client_wait_seconds": 2}, "client"),
         ({"talker": {"work_seconds": 0}}, {}, ""),

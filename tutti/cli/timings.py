@@ -9,6 +9,7 @@ _WAITS = {
     Activity.QUEUE_WAIT: "in queue",
     Activity.INPUT_WAIT: "for input",
     Activity.OUTPUT_WAIT: "for reader",
+    Activity.PAUSED: "paused",
 }
 _GATEWAY_WAITS = {"admission_wait_seconds": "for admission", "client_wait_seconds": "for the client"}
 

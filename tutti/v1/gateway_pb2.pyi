@@ -421,8 +421,8 @@ class ReplyDone(_message.Message):
     client_wait_seconds: _builtins.float
     """The time for which the gateway held the stages back, because the client had not read their output."""
     bottleneck: _builtins.str
-    """What held the reply longest: a stage's role (its work and its queue), "hearing", "admission" or
-    "client". Empty if a stage did not say how its time was spent.
+    """What held the reply longest: a stage's role (its work and its queue), "hearing", "admission" (the
+    gateway's queue and its pauses) or "client". Empty if a stage did not say how its time was spent.
     """
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StageReport]: ...

@@ -650,6 +650,7 @@ class StageDone(_message.Message):
     QUEUE_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     INPUT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     OUTPUT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    PAUSED_SECONDS_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     queue_seconds: _builtins.float
     """Spent waiting for its first step."""
@@ -663,7 +664,7 @@ class StageDone(_message.Message):
     prepare_seconds: _builtins.float
     """Spent on the prompt before the queue: transcribing, encoding media and tokenizing."""
     hearing_seconds: _builtins.float
-    """The next five add up to `total_seconds`. This one is spent transcribing or encoding the prompt's audio."""
+    """The next six add up to `total_seconds`. This one is spent transcribing or encoding the prompt's audio."""
     work_seconds: _builtins.float
     """Spent on all other work for this request. A step counts in full for each request of its batch."""
     queue_wait_seconds: _builtins.float
@@ -672,6 +673,8 @@ class StageDone(_message.Message):
     """It waited for the previous stage's frames. A thinker waits for a talker's credit."""
     output_wait_seconds: _builtins.float
     """It waited for the next stage or the listener to take its output."""
+    paused_seconds: _builtins.float
+    """A gateway had paused it, so that other requests' listeners would not run out of sound."""
     def __init__(
         self,
         *,
@@ -687,10 +690,11 @@ class StageDone(_message.Message):
         queue_wait_seconds: _builtins.float = ...,
         input_wait_seconds: _builtins.float = ...,
         output_wait_seconds: _builtins.float = ...,
+        paused_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds", "first_output_seconds", b"first_output_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "first_output_seconds", b"first_output_seconds", "hearing_seconds", b"hearing_seconds", "input_wait_seconds", b"input_wait_seconds", "output_wait_seconds", b"output_wait_seconds", "prepare_seconds", b"prepare_seconds", "queue_seconds", b"queue_seconds", "queue_wait_seconds", b"queue_wait_seconds", "tokens", b"tokens", "total_seconds", b"total_seconds", "work_seconds", b"work_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds", "cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "first_output_seconds", b"first_output_seconds", "hearing_seconds", b"hearing_seconds", "input_wait_seconds", b"input_wait_seconds", "output_wait_seconds", b"output_wait_seconds", "paused_seconds", b"paused_seconds", "prepare_seconds", b"prepare_seconds", "queue_seconds", b"queue_seconds", "queue_wait_seconds", b"queue_wait_seconds", "tokens", b"tokens", "total_seconds", b"total_seconds", "work_seconds", b"work_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__first_output_seconds: _TypeAlias = _typing.Literal["first_output_seconds"]  # noqa: Y015
     _WhichOneofArgType__first_output_seconds: _TypeAlias = _typing.Literal["_first_output_seconds", b"_first_output_seconds"]  # noqa: Y015

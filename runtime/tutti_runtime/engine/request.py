@@ -11,7 +11,7 @@ from tutti_runtime.engine.sampler import SampleSpec
 from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.priorities import Rank, priorities
+from tutti_runtime.stage.priorities import Rank, priorities, wait_of
 
 # A request with this many unread messages is not scheduled, so a slow reader slows no one else.
 MAX_UNREAD = 64
@@ -58,7 +58,7 @@ class Request(Sequence, ABC, Generic[Out]):
         """Why it is not in the current step."""
         if self.sent - self.read >= MAX_UNREAD:
             return Activity.OUTPUT_WAIT
-        return Activity.QUEUE_WAIT if self.runnable else Activity.INPUT_WAIT
+        return wait_of(self.rank) if self.runnable else Activity.INPUT_WAIT
 
     @property
     def is_patient(self) -> bool:

@@ -14,7 +14,7 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.failures import exit_on_crash, run_batch
 from tutti_runtime.stage.load_meter import meter
-from tutti_runtime.stage.priorities import POLL_SECONDS, Tier, priorities
+from tutti_runtime.stage.priorities import POLL_SECONDS, Tier, priorities, wait_of
 from tutti_runtime.stage.speech_meter import speech_meter
 
 Job = TypeVar("Job")
@@ -96,6 +96,8 @@ class DeadlineWorker(Generic[Job, Result]):
         with self._changed:
             self._changed.wait_for(lambda: self._waiting)
             ranks = {task: priorities.rank(task.clock, task.clock.due) for task in self._waiting}
+            for task, rank in ranks.items():
+                task.clock.set_scheduled(wait_of(rank))
             ready = sorted((x for x in self._waiting if ranks[x][0] != Tier.PAUSED), key=ranks.__getitem__)
             if not ready:
                 self._changed.wait(POLL_SECONDS)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from tutti.activities import Activity
 from tutti.priority import BACKGROUND
 from tutti.v1.stage_pb2 import PrioritizeRequest
 from tutti_runtime.stage.clock import Clock
@@ -39,6 +40,11 @@ class Tier(IntEnum):
 
 # The lowest runs first.
 Rank = tuple[Tier, float]
+
+
+def wait_of(rank: Rank) -> Activity:
+    """What a wait at this rank counts as. A pause says nothing about this stage's speed."""
+    return Activity.PAUSED if rank[0] == Tier.PAUSED else Activity.QUEUE_WAIT
 
 
 @dataclass(frozen=True)

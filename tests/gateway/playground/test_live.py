@@ -49,8 +49,9 @@ def without_pauses(pcm):
 
 def hearing(*turns, **options):
     """A thinker that hears these in the first turns, however often it is asked to transcribe each."""
-    words = (turns[min(len(thinker.live_starts), len(turns)) - 1] for _ in itertools.count())
-    thinker = LiveThinker(words=words, **options)
+    begun = []
+    thinker = LiveThinker(words=(turns[: len(begun)][-1] for _ in itertools.count()), **options)
+    thinker.live_starts = begun
     return thinker
 
 
@@ -116,6 +117,7 @@ async def test_it_captions_answers_is_interrupted_and_shares_the_typed_conversat
         assert await page.evaluate("tracks[0].enabled") is False
         await page.locator("#end-live").click()
         assert await page.evaluate("tracks.map(x => x.readyState)") == ["ended"]
+        await expect(button(page, "Stop")).to_be_hidden()
         await page.get_by_label("Message").focus()
         await ask(page, "Typed again")
     assert said(thinker.replies[-1])[:4] == history[:4]

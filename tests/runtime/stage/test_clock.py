@@ -12,6 +12,7 @@ from tutti_runtime.stage import clock as clocks
 from tutti_runtime.stage.clock import Clock, call_clocks, spending
 from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import read_rows
+from tutti_runtime.stage.priorities import Tier, priorities
 
 
 @pytest.fixture
@@ -62,6 +63,19 @@ async def test_each_wait_for_a_busy_worker_is_queue_time(time):
         await asyncio.gather(other, own)
     assert spent(clock) == {"queue_wait": 10, "work": 2}
     assert clock.result.queue_seconds == 5
+
+
+async def test_a_pause_is_not_the_stages_own_queue(time, monkeypatch):
+    # The worker looks at the queue three times, a second apart.
+    tiers = iter([Tier.PAUSED, Tier.PAUSED, Tier.NEWCOMER])
+
+    def rank(clock, due):
+        time.now += 1
+        return next(tiers), due
+
+    monkeypatch.setattr(priorities, "rank", rank)
+    await DeadlineWorker(Bench(), list).run(0, clock := Clock())
+    assert spent(clock) == {"queue_wait": 1, "paused": 2}
 
 
 def test_a_step_counts_as_work_while_more_input_is_awaited(time):

@@ -7,6 +7,7 @@ const PARTS = {
   queue_wait: "In a queue",
   input_wait: "Waiting for the stage before",
   output_wait: "Waiting for the next stage or the listener",
+  paused: "Paused for other listeners",
 };
 
 const duration = (seconds) => (seconds < 0.9995 ? `${Math.round(seconds * 1000)} ms` : `${seconds.toFixed(2)} s`);

@@ -24,7 +24,7 @@ export class Player {
   #endedSeconds = 0;
   #endsAt = 0;
   #isStopped = false;
-  #onSilence = () => {};
+  #awaitingSilence = [];
 
   // Once it has been stopped, the pieces are only kept for `takeFile`.
   play(bytes) {
@@ -69,7 +69,11 @@ export class Player {
   }
 
   async silence() {
-    if (this.isPlaying) await new Promise((resolve) => (this.#onSilence = resolve));
+    if (this.isPlaying) await new Promise((resolve) => this.#awaitingSilence.push(resolve));
+  }
+
+  #onSilence() {
+    for (const resolve of this.#awaitingSilence.splice(0)) resolve();
   }
 
   // All that has arrived as a WAV file, or null if nothing has.
