@@ -1,5 +1,6 @@
 """Samples ids from logits. Each result depends only on its own logits, never on the rest of the batch."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -39,6 +40,8 @@ class SampleSpec:
     # How often each id was chosen before, for the presence and frequency penalties.
     chosen: Mapping[int, int] = field(default_factory=Counter)
     banned: Sequence[int] = ()
+    # The only ids that may be chosen: uint8, with one bit for each id, lowest first. None allows all.
+    allowed: Array | None = None
 
     @property
     def greedy(self) -> bool:
@@ -51,13 +54,17 @@ def sample(logits: Tensor, specs: Sequence[SampleSpec], chooser: Chooser | None 
     if chooser:
         return [_sample_with(chooser, row, spec) for row, spec in zip(logits.numpy(), specs, strict=True)]
     is_finite = logits.amax(dim=-1).isfinite()
-    return torch.where(is_finite, _sample_batch(_penalized(logits, specs), specs), OVERFLOWED).tolist()
+    logits = _masked(_penalized(logits, specs), specs)
+    return torch.where(is_finite, _sample_batch(logits, specs), OVERFLOWED).tolist()
 
 
 def _sample_with(chooser: Chooser, logits: Array, spec: SampleSpec) -> int:
     factors = _repetition_factors(spec)
-    shifts = [edit for edit in (_penalty_shifts(spec), _bans(spec)) if edit]
-    if factors or shifts:
+    shifts = [edit for edit in (_penalty_shifts(spec), _bias_shifts(spec), _bans(spec)) if edit]
+    if spec.allowed is not None:
+        allowed = np.unpackbits(spec.allowed, count=len(logits), bitorder="little").view(bool)
+        logits = np.where(allowed, logits, np.float32(-np.inf))
+    elif factors or shifts:
         logits = logits.copy()
     if factors:
         ids, factor = factors
@@ -65,6 +72,9 @@ def _sample_with(chooser: Chooser, logits: Array, spec: SampleSpec) -> int:
     for ids, amounts in shifts:
         logits[ids] -= amounts
     width, settings = len(logits), spec.sampling
+    if settings.min_p and not spec.greedy:
+        least = logits.max() + settings.temperature * math.log(settings.min_p)
+        logits = np.where(logits < least, np.float32(-np.inf), logits)
     noise = None if spec.greedy else _exponentials(spec, (2, _side(width)))
     chosen = chooser(logits, settings.temperature, min(settings.top_k or width, width), settings.top_p, noise)
     return OVERFLOWED if chosen is None else chosen
@@ -126,10 +136,28 @@ def _penalized(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
         indices, factor = factors
         values = flat.index_select(0, indices)
         flat = flat.index_copy(0, indices, torch.where(values > 0, values / factor, values * factor))
-    for edit in (_penalty_shifts, _bans):
+    for edit in (_penalty_shifts, _bias_shifts, _bans):
         if shifts := _flatten_edits([edit(spec) for spec in specs], logits):
             flat = flat.index_add(0, *shifts, alpha=-1)
     return flat.view_as(logits)
+
+
+def _masked(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
+    """The bits go to the device packed, in one upload, and nothing is read back."""
+    if all(spec.allowed is None for spec in specs):
+        return logits
+    width = logits.shape[1]
+    barred = np.zeros((len(specs), -(-width // 8), 1), np.uint8)
+    for row, spec in enumerate(specs):
+        if spec.allowed is not None:
+            barred[row, :, 0] = ~spec.allowed[: barred.shape[1]]
+    bits = torch.from_numpy(barred).to(logits.device) & _bit_values(logits.device)
+    return logits.masked_fill(bits.flatten(1)[:, :width].bool(), -math.inf)
+
+
+@functools.cache
+def _bit_values(device: torch.device) -> Tensor:
+    return torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
 
 
 def _repetition_factors(spec: SampleSpec) -> _Edit | None:
@@ -146,6 +174,13 @@ def _penalty_shifts(spec: SampleSpec) -> _Edit | None:
         return None
     ids, times = _columns(spec.chosen)
     return ids, presence + frequency * times
+
+
+def _bias_shifts(spec: SampleSpec) -> _Edit | None:
+    if not (bias := spec.sampling.logit_bias):
+        return None
+    ids, amounts = zip(*bias.items(), strict=True)
+    return np.array(ids), -np.array(amounts)
 
 
 def _bans(spec: SampleSpec) -> _Edit | None:
@@ -168,7 +203,11 @@ def _flatten_edits(edits: list[_Edit | None], logits: Tensor) -> tuple[Tensor, T
 
 def _sample_randomly(logits: Tensor, specs: Sequence[SampleSpec]) -> Tensor:
     settings = [spec.sampling for spec in specs]
-    probs = (logits / logits.new_tensor([[s.temperature] for s in settings])).softmax(dim=-1)
+    scaled = logits / logits.new_tensor([[s.temperature] for s in settings])
+    if any(s.min_p for s in settings):  # Before top-k and top-p, as in vLLM.
+        least = scaled.amax(dim=-1, keepdim=True) + scaled.new_tensor([[s.min_p] for s in settings]).log()
+        scaled = scaled.masked_fill(scaled < least, -math.inf)
+    probs = scaled.softmax(dim=-1)
     width = probs.shape[1]
     top_k = [min(s.top_k or width, width) for s in settings]
     top_p = [s.top_p for s in settings]

@@ -1,9 +1,10 @@
 import functools
 import random
 
+import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tutti import seeds
 from tutti.sampling import with_defaults
@@ -12,11 +13,11 @@ from tutti_runtime.backends.cpu.sampling import choose
 from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, SampleSpec, race_noise, sample, sample_on_device
 
 
-def spec(position=0, repeated=None, chosen=None, banned=(), **settings):
+def spec(position=0, repeated=None, chosen=None, banned=(), allowed=None, **settings):
     noise = functools.partial(seeds.generator, 7, "thinker", position)
-    return SampleSpec(
-        with_defaults(Sampling(**settings), NEUTRAL), noise, repeated or {}, chosen or {}, banned
-    )
+    bits = None if allowed is None else np.packbits(allowed, bitorder="little")
+    sampling = with_defaults(Sampling(**settings), NEUTRAL)
+    return SampleSpec(sampling, noise, repeated or {}, chosen or {}, banned, bits)
 
 
 def logits_of(width, spread=2.0):
@@ -36,6 +37,15 @@ def test_samples_follow_the_distribution_that_transformers_samples(width, spread
     seen = torch.tensor(sample(logits.expand(count, -1), specs)).bincount(minlength=width) / count
     assert torch.equal(seen > 0, expected > 0)
     assert ((seen - expected).abs() <= 4.5 * (expected / count).sqrt()).all()
+
+
+@pytest.mark.parametrize("chooser", [None, choose])
+def test_a_mask_then_min_p_then_top_p_keep_what_transformers_keeps(chooser):
+    logits, allowed = logits_of(30, 1), np.arange(30) % 3 > 0
+    scores = TemperatureLogitsWarper(0.7)(None, logits.masked_fill(torch.from_numpy(~allowed), -torch.inf))
+    kept = TopPLogitsWarper(0.9)(None, MinPLogitsWarper(0.1)(None, scores))[0].isfinite()
+    specs = [spec(i, allowed=allowed, temperature=0.7, min_p=0.1, top_p=0.9) for i in range(500)]
+    assert set(sample(logits.expand(500, -1), specs, chooser)) == set(kept.nonzero()[:, 0].tolist())
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(12, 0.8), (50, 0.8), (12, 0.0)])
@@ -72,12 +82,15 @@ def test_the_cpus_own_chooser_samples_the_same(width, spread):
         "top_p": (0, 0.5, 0.9, 1),
         "repetition_penalty": (1, 3),
         "frequency_penalty": (0, -2, 2),
+        "min_p": (0, 0, 0.05, 1),
+        "logit_bias": ({}, {1: 4, 2: -100}),
     }
     logits = torch.randn(100, width, generator=torch.Generator().manual_seed(1)) * spread
     logits[0, 3], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
     specs = []
     for position, best in enumerate(logits.topk(4).indices.tolist()):
         settings = {name: pick(values) for name, values in options.items()}
+        settings["allowed"] = pick((None, np.arange(width) != best[0], np.arange(width) < 5))
         specs.append(spec(position, {best[0]: 1}, {best[1]: 2}, pick(((), best[2:])), **settings))
     expected = sample(logits[3:], specs[3:])
     assert sample(logits, specs, choose) == [OVERFLOWED] * 3 + expected
@@ -100,6 +113,9 @@ def test_rounding_in_the_logits_changes_no_sample():
         ([2.0, 1.5], {"frequency_penalty": 0.2, "chosen": {0: 2}}, 0),
         ([2.0, 1.5], {"frequency_penalty": 0.2, "chosen": {0: 3}}, 1),
         ([2.0, 1.5], {"banned": [0]}, 1),
+        ([2.0, 1.5], {"logit_bias": {1: 0.4}}, 0),
+        ([2.0, 1.5], {"logit_bias": {0: -0.2, 1: 0.4}}, 1),
+        ([2.0, 1.5], {"logit_bias": {0: 100}, "allowed": [False, True]}, 1),
     ],
 )
 def test_penalties(logits, options, winner):
