@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import pytest
 import torch
@@ -98,3 +99,10 @@ async def test_encoders_stored_in_float32_feed_a_bfloat16_model(folder_of, infos
 def test_no_other_thinker_has_encoders_of_its_own(infos):
     seeing = {family for family in THINKERS if set(MEDIA) & set(infos["thinker", family].inputs)}
     assert seeing == {*KINDS, *smolvlm.KINDS, "minimind-o"}
+
+
+@pytest.mark.parametrize("family", [*KINDS, "minimind-o", *smolvlm.KINDS])
+def test_a_grammar_holds_with_every_published_tokenizer_layout(folder_of, family):
+    thinker, pattern = LocalThinker(folder_of(family)), "Grüße [0-9]{3}"
+    form = {"output_format": {"regex": pattern}, "verbatim": True}
+    assert re.fullmatch(pattern, thinker.answer([40, 41], form=form, temperature=1).text)

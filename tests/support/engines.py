@@ -1,5 +1,8 @@
 """The thinker's engine in this process, with the logits of every step kept."""
 
+import asyncio
+import functools
+
 import torch
 
 from tutti import catalogue, plugins
@@ -11,6 +14,8 @@ from tutti_runtime.backends import select_backend
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.stage.clock import Clock
+from tutti_thinker.grammar.compiler import GrammarCompiler
+from tutti_thinker.grammar.constraint import load_vocabulary
 from tutti_thinker.media.cache import MediaCache
 from tutti_thinker.media.workers import Workers
 from tutti_thinker.output.reply import Reply
@@ -62,13 +67,26 @@ class LocalThinker:
         self.backend.settings = ComputeSettings(**settings)
         self.engine = Engine(self.family, self.backend)
 
-    def reply(self, prompt, *, frames=None, resume=(), takes_further=False, **sampling):
+    @functools.cached_property
+    def grammars(self):
+        vocabulary = load_vocabulary(self.tokenizer, self.family.vocabulary_size, self.family.end_ids)
+        return GrammarCompiler(self.tokenizer, vocabulary)
+
+    def reply(self, prompt, *, frames=None, resume=(), takes_further=False, form=None, **sampling):
+        """`form` has the fields of a Prompt that constrain the reply."""
         settings = with_defaults(Sampling(**sampling), Sampling(temperature=0), NEUTRAL)
         start = ThinkStart(
-            sampling=settings, frames=frames, resume_token_ids=resume, takes_further=takes_further
+            sampling=settings,
+            frames=frames,
+            resume_token_ids=resume,
+            takes_further=takes_further,
+            prompt=form,
         )
+        grammar = asyncio.run(self.grammars.compile(start.prompt))[0] if form else None
         rows = lay_out(prompt, [], self.family.timeline) if isinstance(prompt, list) else prompt
-        return WatchedReply(rows, start, self.family, self.tokenizer, self.engine.max_model_len, Clock())
+        return WatchedReply(
+            rows, start, self.family, self.tokenizer, self.engine.max_model_len, Clock(), grammar
+        )
 
     def run(self, *replies):
         run_to_rest(self.engine, *replies)

@@ -79,6 +79,7 @@ class Prompt(_message.Message):
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     OUTPUT_FORMAT_FIELD_NUMBER: _builtins.int
     REASONING_EFFORT_FIELD_NUMBER: _builtins.int
+    VERBATIM_FIELD_NUMBER: _builtins.int
     enable_thinking: _builtins.bool
     """Turns thinking on or off, for a model whose chat template has that switch."""
     text: _builtins.str
@@ -88,6 +89,10 @@ class Prompt(_message.Message):
     reasoning_effort: _builtins.str
     """A hint, by OpenAI's names. Where the chat template has the switch and `enable_thinking` is unset, "none"
     and "minimal" turn thinking off, and any other turns it on. What cannot be followed gives a notice.
+    """
+    verbatim: _builtins.bool
+    """The reply is plain text that continues the prompt: no thinking is split off, and a first space stays.
+    `text` implies it.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
@@ -123,10 +128,11 @@ class Prompt(_message.Message):
         tool_choice: Global___ToolChoice | None = ...,
         output_format: Global___OutputFormat | None = ...,
         reasoning_effort: _builtins.str = ...,
+        verbatim: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_enable_thinking", b"_enable_thinking", "add_special_tokens", b"add_special_tokens", "enable_thinking", b"enable_thinking", "output_format", b"output_format", "tool_choice", b"tool_choice"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_enable_thinking", b"_enable_thinking", "add_special_tokens", b"add_special_tokens", "enable_thinking", b"enable_thinking", "messages", b"messages", "output_format", b"output_format", "reasoning_effort", b"reasoning_effort", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_enable_thinking", b"_enable_thinking", "add_special_tokens", b"add_special_tokens", "enable_thinking", b"enable_thinking", "messages", b"messages", "output_format", b"output_format", "reasoning_effort", b"reasoning_effort", "text", b"text", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools", "verbatim", b"verbatim"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015

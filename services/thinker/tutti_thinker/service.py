@@ -15,7 +15,7 @@ from tutti.pieces import attach_media, media_of
 from tutti.seeds import new_seed, seed_of
 from tutti.settings import DEFAULT_MODEL, item_limits
 from tutti.v1 import thinker_pb2_grpc
-from tutti.v1.prompt_pb2 import Prompt, Recording, Segment, TranscriptDone
+from tutti.v1.prompt_pb2 import TOOL_MODE_REQUIRED, Prompt, Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import (
     MODALITY_AUDIO,
     MODALITY_IMAGE,
@@ -27,12 +27,16 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.thinker_pb2 import (
     Accepted,
+    DetokenizeRequest,
+    DetokenizeResponse,
     HearRequest,
     HearResponse,
     LiveStart,
     ThinkRequest,
     ThinkResponse,
     ThinkStart,
+    TokenizeRequest,
+    TokenizeResponse,
 )
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.host import Stage
@@ -42,8 +46,12 @@ if TYPE_CHECKING:
     from tutti_runtime.backends import Backend
     from tutti_runtime.engine.loop import Update
     from tutti_thinker.family import ThinkerFamily
+    from tutti_thinker.grammar.constraint import Grammar
     from tutti_thinker.output.reply import Reply
     from tutti_thinker.prompt.layout import Features, PromptRows
+    from tutti_thinker.prompt.processor import ProcessedPrompt
+
+_MAX_MESSAGE_BYTES = 4 << 20
 
 
 class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
@@ -74,6 +82,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         from tutti_runtime.engine.sampler import NEUTRAL
         from tutti_thinker.asr.transcriber import Transcriber
         from tutti_thinker.engines import choose_engine
+        from tutti_thinker.grammar.compiler import GrammarCompiler
+        from tutti_thinker.grammar.constraint import load_vocabulary
         from tutti_thinker.media.cache import MediaCache
         from tutti_thinker.output.talker_feed import offered_tensors
         from tutti_thinker.prompt.layout import lay_out
@@ -86,6 +96,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         engine_type = choose_engine(settings, family)
         self._tokenizer = load_tokenizer(files)
         self._family = own = family(files, backend, settings, with_decoder=engine_type.needs_decoder)
+        vocabulary = load_vocabulary(self._tokenizer, own.vocabulary_size, own.end_ids)
+        self._grammars = GrammarCompiler(self._tokenizer, vocabulary)
         self._defaults = sampling.with_defaults(model.sampling, own.sampling, NEUTRAL)
         self._asr = Transcriber(asr_model, backend, workers, settings.asr_full_window) if asr_model else None
         self._engine = engine = engine_type(own, files)  # Last, since its KV cache takes the free memory.
@@ -122,12 +134,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             await attach_media(media_of(start.prompt), rpc.read_each(requests, "media_piece"))
             if self.info.unloaded:  # A broken file should not wait for a download, or cause one.
                 await asyncio.to_thread(_check_headers, start.prompt)
-            await self.wait_until_loaded()
-            if self._only_transcribes:
-                raise InvalidRequestError(
-                    f"This model only transcribes. Call Hear, or serve a chat model such as {DEFAULT_MODEL}.",
-                    code="unsupported_modality",
-                )
+            await self._wait_for_language_model()
             await rpc.write_all(context, self._think(self._checked(start), requests))
 
     async def Hear(self, requests: AsyncIterator[HearRequest], context: rpc.Context) -> None:  # type: ignore[override]
@@ -150,6 +157,57 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             transcribe = self._asr.transcribe if self._asr else self._transcribe_by_prompt
             await rpc.write_all(context, transcribe(recording))
 
+    async def Tokenize(self, request: TokenizeRequest, context: rpc.Context) -> TokenizeResponse:
+        async with self.call(context):
+            await self._wait_for_language_model()
+            opens_reply = request.add_generation_prompt or not request.HasField("add_generation_prompt")
+            ids = await self._prompts.tokenize(request.prompt, opens_reply)
+            response = TokenizeResponse(token_ids=ids, max_model_len=self.info.max_model_len)
+            if request.return_token_strs:
+                response.token_strs.extend(
+                    await asyncio.to_thread(list, map(self._tokenizer.token_name, ids))
+                )
+            _check_answer_size(response.ByteSize(), "prompt")
+            return response
+
+    async def Detokenize(self, request: DetokenizeRequest, context: rpc.Context) -> DetokenizeResponse:
+        async with self.call(context):
+            await self._wait_for_language_model()
+            self._prompts.check_ids(request.token_ids, "tokens")
+            response = DetokenizeResponse(
+                text=await asyncio.to_thread(self._tokenizer.decode, request.token_ids)
+            )
+            _check_answer_size(response.ByteSize(), "tokens")
+            return response
+
+    async def _wait_for_language_model(self) -> None:
+        await self.wait_until_loaded()
+        if self._only_transcribes:
+            raise InvalidRequestError(
+                f"This model only transcribes. Call Hear, or serve a chat model such as {DEFAULT_MODEL}.",
+                code="unsupported_modality",
+            )
+
+    async def _prepare(self, prompt: Prompt) -> tuple["ProcessedPrompt", "Grammar | None"]:
+        from tutti_thinker.prompt.tool_router import needs_routing, route
+
+        processed = None
+        if needs_routing(prompt, self._tokenizer):
+            await self._grammars.check_strict_tools(prompt)
+            # First, so that an error names the caller's own message. The router finds its audio in the cache.
+            processed = await self._prompts.process(prompt)
+            await route(prompt, self._tokenizer, self._first_token)
+        grammar, notices = await self._grammars.compile(prompt)
+        if processed is None or prompt.tool_choice.mode == TOOL_MODE_REQUIRED:
+            processed = await self._prompts.process(prompt)
+        processed.notices += notices
+        return processed, grammar
+
+    async def _first_token(self, start: ThinkStart) -> int:
+        reply = self._reply((await self._prompts.process(start.prompt)).rows, self._checked(start), Clock())
+        async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, None))) as responses:
+            return (await anext(responses)).delta.token_id
+
     async def _think(
         self, start: ThinkStart, requests: AsyncIterator[ThinkRequest] | None = None
     ) -> AsyncGenerator[ThinkResponse, None]:
@@ -159,12 +217,12 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             task_prompts.read_aloud(start, self._tokenizer, self._family.end_ids)
         if start.frames.tensors:
             task_prompts.prepare_for_speech(start.prompt, self._family.speech_system_prompt)
-        processed = await self._prompts.process(start.prompt)
+        processed, grammar = await self._prepare(start.prompt)
         clock.mark_prepared()
         start.prompt.ClearField("messages")
         if start.say:
             self._prompts.check_length(len(processed.rows.ids) + len(start.resume_token_ids))
-        reply = self._reply(processed.rows, start, clock)
+        reply = self._reply(processed.rows, start, clock, grammar)
         accepted = Accepted(prompt_tokens=len(processed.rows.ids), transcripts=processed.transcripts)
         yield ThinkResponse(accepted=accepted)
         for notice in processed.notices:
@@ -228,6 +286,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         start.sampling.CopyFrom(sampling.with_defaults(start.sampling, self._defaults))
         self._prompts.check_ids(start.resume_token_ids, "resume_token_ids")
         self._prompts.check_ids(start.sampling.stop_token_ids, "stop_token_ids")
+        self._prompts.check_ids(list(start.sampling.logit_bias), "logit_bias")
         resolve_logprob_tokens(start.sampling, self._tokenizer)
         self._prompts.check_ids(start.sampling.logprob_token_ids, "logprob_token_ids")
         self._prompts.check_ids(start.frames.lead_token_ids, "lead_token_ids")
@@ -239,10 +298,20 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
                 )
         return start
 
-    def _reply(self, prompt: "PromptRows", start: ThinkStart, clock: Clock) -> "Reply":
+    def _reply(
+        self, prompt: "PromptRows", start: ThinkStart, clock: Clock, grammar: "Grammar | None" = None
+    ) -> "Reply":
         from tutti_thinker.output.reply import Reply
 
-        return Reply(prompt, start, self._family, self._tokenizer, self._engine.max_model_len, clock)
+        return Reply(prompt, start, self._family, self._tokenizer, self._engine.max_model_len, clock, grammar)
+
+
+def _check_answer_size(size: int, param: str) -> None:
+    if size > _MAX_MESSAGE_BYTES:
+        raise InvalidRequestError(
+            f"The answer has {size} bytes, over the limit of {_MAX_MESSAGE_BYTES}. Send {param} in parts.",
+            param=param,
+        )
 
 
 def _check_headers(prompt: Prompt) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tutti import seeds
 from tutti.v1.prompt_pb2 import ToolCall
-from tutti_thinker.output.parser import OutputParser, ParsedToken, TokenKind
+from tutti_thinker.output.parser import OutputParser, ParsedToken, ReplyStyle, TokenKind
 from tutti_thinker.prompt.tokenizer import ChatTokenizer
 
 _Utf8 = codecs.getincrementaldecoder("utf-8")
@@ -37,11 +37,17 @@ class Detokenizer:
     """Holds text back while it is not yet parsed, or may be part of a character or of a stop string."""
 
     def __init__(
-        self, tokenizer: ChatTokenizer, stops: Sequence[str], prompt: list[int], parse_tools: bool, seed: int
+        self,
+        tokenizer: ChatTokenizer,
+        stops: Sequence[str],
+        prompt: list[int],
+        parse_tools: bool,
+        seed: int,
+        style: ReplyStyle = ReplyStyle.CHAT,
     ) -> None:
         self._tokenizer = tokenizer
         self._stops = list(stops)
-        self._parser = OutputParser(tokenizer, prompt, parse_tools)
+        self._parser = OutputParser(tokenizer, prompt, parse_tools, style)
         # With the prompt's length in them, ids differ between the turns of a conversation that has one seed.
         self._call_ids = seeds.generator(seed, "tool_calls", len(prompt))
         self._content, self._reasoning = _Utf8("replace"), _Utf8("replace")
@@ -52,7 +58,7 @@ class Detokenizer:
         # For each parsed token: the content's length after it, and whether it is spoken.
         self._lengths: list[int] = []
         self._spoken: list[bool] = []
-        self._at_start = tokenizer.drops_first_space
+        self._at_start = tokenizer.drops_first_space and style is ReplyStyle.CHAT
         self.stopped = False
         self.called_tools = False
 

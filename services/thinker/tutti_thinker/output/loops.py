@@ -20,6 +20,11 @@ LOOP_NOTICE = Notice(
     message="The reply was ended because the model kept repeating itself. Ask in other words or use a larger "
     "model. A request that sets its own token limit is never ended this way.",
 )
+STRING_LOOP_NOTICE = Notice(
+    code="repetition_loop",
+    message="A string in the JSON was closed because the model kept repeating itself in it. Ask in other "
+    "words or use a larger model. This is never done to a request that sets its own token limit.",
+)
 
 # A run is a loop once it has this many copies of its material, and a margin of tokens on top.
 _COPIES = 3
@@ -154,3 +159,26 @@ class LoopDetector:
             times = min(times, _MOST_COPIES_UNASKED)
         items = max(map(int, _NUMBERED_LINE.findall(request)), default=0)
         return max(1.5 * times, items)  # Models count badly.
+
+
+class StringLoopDetector:
+    """Finds a loop inside one string of a JSON text. Repetition between strings is data, and never a loop."""
+
+    def __init__(self, tokenizer: ChatTokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer, self._prompt = tokenizer, prompt
+        self._string: LoopDetector | None = None
+        self._escaped = False
+        self.closed_a_loop = False
+
+    def add(self, token: int) -> None:
+        for byte in self._tokenizer.token_bytes(token):
+            if byte == ord('"') and not self._escaped:
+                self.closed_a_loop |= self.is_loop
+                self._string = None if self._string else LoopDetector(self._tokenizer, self._prompt)
+            self._escaped = byte == ord("\\") and not self._escaped
+        if self._string:
+            self._string.add(token)
+
+    @property
+    def is_loop(self) -> bool:
+        return self._string is not None and self._string.is_loop

@@ -2,12 +2,13 @@
 
 import enum
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tutti.v1.prompt_pb2 import ToolCall
 from tutti_thinker.prompt.chat_template import CallFormat
-from tutti_thinker.prompt.tokenizer import ChatTokenizer
+from tutti_thinker.prompt.tokenizer import LINE_BREAKS, ChatTokenizer
 
 
 class TokenKind(enum.Enum):
@@ -17,6 +18,14 @@ class TokenKind(enum.Enum):
     REASONING = enum.auto()
     # Tags, the blank lines around them, and the tokens of a call.
     HIDDEN = enum.auto()
+
+
+class ReplyStyle(enum.Enum):
+    CHAT = enum.auto()
+    # Its content fits an output format, so none of its whitespace may be dropped.
+    FORMATTED = enum.auto()
+    # It continues a raw prompt, and all of it is content.
+    VERBATIM = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -30,19 +39,28 @@ class ParsedToken:
 
 
 _HIDDEN = ParsedToken(TokenKind.HIDDEN)
+_FULL_CALL = re.compile(r'\s*\{"name": "[^"]*", "(arguments|parameters)": \{')
 
 
 class OutputParser:
     """Returns each token once, in order. Only blank lines and the tokens of an open call are held."""
 
-    def __init__(self, tokenizer: ChatTokenizer, prompt: Sequence[int], parse_tools: bool) -> None:
-        call_format = tokenizer.call_format if parse_tools else None
-        self._think, self._end_think = _tags(tokenizer, "think")
+    def __init__(
+        self, tokenizer: ChatTokenizer, prompt: Sequence[int], parse_tools: bool, style: ReplyStyle
+    ) -> None:
+        # Where the chat template has no form for calls, the grammar writes them bare.
+        call_format = (tokenizer.call_format or CallFormat.BARE) if parse_tools else None
+        self._is_formatted = style is ReplyStyle.FORMATTED
+        self._think, self._end_think = (
+            (None, None) if style is ReplyStyle.VERBATIM else tokenizer.tags("think")
+        )
         tagged = call_format is CallFormat.TAGGED
-        self._call, self._end_call = _tags(tokenizer, "tool_call") if tagged else (None, None)
+        self._call, self._end_call = tokenizer.tags("tool_call") if tagged else (None, None)
         self._may_be_bare_call = call_format is CallFormat.BARE
         self._holds_blanks = self._think is not None or self._call is not None
-        self._thinking = self._after_tag = self._ends_in_reasoning(prompt, tokenizer)
+        self._thinking = self._after_tag = (
+            self._think is not None and tokenizer.last_think_tag(prompt) == self._think
+        )
         self._blanks: list[bytes] = []
         self._open_call: list[bytes] = []
         self._has_content = False
@@ -70,7 +88,8 @@ class OutputParser:
 
     def _add_text(self, data: bytes, kind: TokenKind = TokenKind.SPOKEN) -> list[ParsedToken]:
         if not data.strip():
-            if self._after_tag:
+            if self._after_tag and (data in LINE_BREAKS or not self._is_formatted):
+                self._after_tag = not self._is_formatted
                 self._needs_newline |= self._has_content and bool(data)
                 return [_HIDDEN]
             if self._blanks or (self._holds_blanks and b"\n" in data):
@@ -105,20 +124,12 @@ class OutputParser:
         """Parses the tokens of the open call, if there is one."""
         tokens, self._open_call = self._open_call, []
         body = tokens if self._call is None else tokens[1:-1]
-        if closed and (calls := _parse_calls(b"".join(body).decode(errors="replace"))):
+        text = b"".join(body).decode(errors="replace")
+        # Formatted content may be {"name": "Ann"}, which would pass for a call without arguments.
+        is_content = self._is_formatted and not _FULL_CALL.match(text)
+        if closed and not is_content and (calls := _parse_calls(text)):
             return [_HIDDEN] * (len(tokens) - 1) + [ParsedToken(TokenKind.HIDDEN, calls=calls)]
         return [self._text(data, TokenKind.WRITTEN) for data in tokens]
-
-    def _ends_in_reasoning(self, prompt: Sequence[int], tokenizer: ChatTokenizer) -> bool:
-        # A special token begins the last turn. A tag before it is not the model's.
-        tags = (self._think, self._end_think)
-        marks = (token for token in reversed(prompt) if token in tags or tokenizer.is_special(token))
-        return self._think is not None and next(marks, None) == self._think
-
-
-def _tags(tokenizer: ChatTokenizer, name: str) -> tuple[int | None, int | None]:
-    tags = tokenizer.find_token(f"<{name}>"), tokenizer.find_token(f"</{name}>")
-    return (None, None) if None in tags else tags
 
 
 def _parse_calls(text: str) -> list[ToolCall]:

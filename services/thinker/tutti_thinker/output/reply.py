@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tutti.pieces import PIECE_BYTES
+from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, Prompt
 from tutti.v1.stage_pb2 import (
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
@@ -16,8 +17,10 @@ from tutti_runtime.engine.request import Inputs, Request, States
 from tutti_runtime.engine.sampler import SampleSpec, top_logprobs
 from tutti_runtime.stage.clock import Clock
 from tutti_thinker.family import ThinkerFamily
+from tutti_thinker.grammar.constraint import Constraint, Content, Grammar, Phase, first_phase
 from tutti_thinker.output.detokenizer import Detokenizer, OutputDelta
-from tutti_thinker.output.loops import LOOP_NOTICE, LoopDetector
+from tutti_thinker.output.loops import LOOP_NOTICE, STRING_LOOP_NOTICE, LoopDetector
+from tutti_thinker.output.parser import ReplyStyle
 from tutti_thinker.output.sampling_state import SamplingState
 from tutti_thinker.output.talker_feed import TalkerFeed
 from tutti_thinker.prompt.layout import PromptRows
@@ -39,6 +42,7 @@ class Reply(Request[ThinkResponse]):
         tokenizer: ChatTokenizer,
         max_model_len: int,
         clock: Clock,
+        grammar: Grammar | None = None,
     ) -> None:
         """`start` must be valid, with its sampling complete."""
         super().__init__(clock)
@@ -48,11 +52,14 @@ class Reply(Request[ThinkResponse]):
         self._sampling = sampling = start.sampling
         eos_ids = () if sampling.ignore_eos else family.end_ids | tokenizer.end_ids
         end_ids = [i for i in {*eos_ids, *sampling.stop_token_ids} if i < family.vocabulary_size]
-        self.sampling_state = SamplingState(sampling, prompt.ids, end_ids)
+        style, self._constraint = _style(start.prompt), None
+        if grammar:
+            phase = Phase.IN_GRAMMAR if style is ReplyStyle.VERBATIM else first_phase(tokenizer, prompt.ids)
+            self._constraint = Constraint(grammar, phase)
+        self.sampling_state = SamplingState(sampling, prompt.ids, end_ids, self._constraint)
         self._limit = min(sampling.max_tokens or max_model_len, max_model_len - self._prompt_rows)
-        self._detokenizer = Detokenizer(
-            tokenizer, sampling.stop, prompt.ids, bool(start.prompt.tools), sampling.seed
-        )
+        may_call = bool(start.prompt.tools) and start.prompt.tool_choice.mode != TOOL_MODE_NONE
+        self._detokenizer = Detokenizer(tokenizer, sampling.stop, prompt.ids, may_call, sampling.seed, style)
         may_loop = start.say or sampling.ignore_eos or sampling.max_tokens
         self._loops = None if may_loop else LoopDetector(tokenizer, prompt.ids)
         self._looped = False
@@ -146,19 +153,25 @@ class Reply(Request[ThinkResponse]):
             done = self.clock.done(self.sampling_state.count, self._reason, cached)
             if self._looped:
                 self.outbox.append(ThinkResponse(notice=LOOP_NOTICE))
+            elif self.sampling_state.strings and self.sampling_state.strings.closed_a_loop:
+                self.outbox.append(ThinkResponse(notice=STRING_LOOP_NOTICE))
             self.outbox.append(ThinkResponse(done=done))
 
     def _take(self, token: int) -> OutputDelta:
         """Adds a token to the reply, and returns what became final."""
-        self.sampling_state.add(token)
+        is_end_token = self.sampling_state.add(token)
         may_stop = self.sampling_state.count > self._sampling.min_tokens
-        ended = may_stop and token in self.sampling_state.end_ids
-        if self._loops and not ended:
+        ended, is_data = is_end_token, False
+        if constraint := self._constraint:
+            constraint.check()
+            ended |= constraint.phase is Phase.COMPLETE
+            is_data = constraint.grammar.content is not Content.TEXT and constraint.phase is Phase.IN_GRAMMAR
+        if self._loops and not ended and not is_data:
             self._loops.add(token)
             self._looped = may_stop and self._loops.is_loop
         cut = self._looped or self.sampling_state.count == self._limit
         output = OutputDelta()
-        if not ended:
+        if not is_end_token:
             self.keys.append(token)
             output = self._detokenizer.add(token, may_stop)
         if ended or cut:
@@ -209,3 +222,9 @@ class Reply(Request[ThinkResponse]):
     def _send_text(self, text: str) -> None:
         if self._feed:
             self.outbox += self._feed.text(text)
+
+
+def _style(prompt: Prompt) -> ReplyStyle:
+    if prompt.verbatim or prompt.text:
+        return ReplyStyle.VERBATIM
+    return ReplyStyle.FORMATTED if prompt.output_format.WhichOneof("kind") else ReplyStyle.CHAT

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tutti.errors import InvalidRequestError
 from tutti.hub import ModelFiles
+from tutti_thinker.prompt.plain_tools import without_tool_syntax
 
 Json = dict[str, Any]
 
@@ -54,33 +55,27 @@ class ChatTemplate:
         thinking, direct = (self._probe([_QUESTION], **_thinking_variables(on)) for on in (True, False))
         self._can_toggle_thinking = thinking != direct
         self._always_thinks = direct.rstrip().endswith("<think>")
+        self.may_think = "think>" in (source or "")
 
-    def render(self, messages: list[Json], tools: Sequence[Json], enable_thinking: bool | None) -> str:
+    def render(
+        self, messages: list[Json], tools: Sequence[Json], enable_thinking: bool | None, opens_reply: bool
+    ) -> str:
         if self._source is None:
             raise InvalidRequestError(
-                "This model has no chat template, so it takes only token ids. Serve its instruct version, "
+                "This model has no chat template, so it takes only a raw prompt. Serve its instruct version, "
                 "as Qwen/Qwen2.5-0.5B-Instruct is for Qwen/Qwen2.5-0.5B.",
                 param="messages",
             )
-        self._check_tools(messages, tools)
+        if self.call_format is None:
+            messages, tools = without_tool_syntax(messages, tools), ()
         self._check_thinking(enable_thinking)
         variables = {} if enable_thinking is None else _thinking_variables(enable_thinking)
         try:
-            return self._render(messages, tools=list(tools) or None, **variables)
+            return self._render(messages, opens_reply, tools=list(tools) or None, **variables)
         except (TemplateError, TypeError) as error:
             raise InvalidRequestError(
                 f"The model's chat template refuses these messages: {error}", param="messages"
             ) from error
-
-    def _check_tools(self, messages: list[Json], tools: Sequence[Json]) -> None:
-        in_history = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        if self.call_format is None and (tools or in_history):
-            raise InvalidRequestError(
-                "This model's chat template has no tools, or none in Qwen's or Llama 3's form. Leave out "
-                "tools, tool_calls and tool messages, or serve a model that calls tools, such as "
-                "Qwen/Qwen3-1.7B.",
-                param="tools" if tools else "messages",
-            )
 
     def _check_thinking(self, wanted: bool | None) -> None:
         if not self._can_toggle_thinking and wanted not in (None, self._always_thinks):
@@ -113,12 +108,12 @@ class ChatTemplate:
         except (TemplateError, TypeError):
             return ""
 
-    def _render(self, messages: Sequence[Json], **variables: Any) -> str:
+    def _render(self, messages: Sequence[Json], opens_reply: bool = True, **variables: Any) -> str:
         marker = self._picture_marker
         text = self._tokenizer.apply_chat_template(
             list(messages if marker is None else map(self._with_parts, messages)),
             chat_template=self._source,
-            add_generation_prompt=True,
+            add_generation_prompt=opens_reply,
             tokenize=False,
             **variables,
         )

@@ -3,17 +3,20 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tutti.errors import InvalidRequestError, quoted
+from tutti.pieces import media_of
 from tutti.settings import DEFAULT_VISION_MODEL
 from tutti.v1.prompt_pb2 import Media, MediaOptions, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Modality, Notice
 from tutti_thinker.media.patches import Plan
+from tutti_thinker.prompt.format_hint import format_hint
 from tutti_thinker.prompt.headers import errors_at, path_of
 from tutti_thinker.prompt.layout import Features, MediaItem, PromptRows, Timeline, lay_out
 from tutti_thinker.prompt.media_encoder import MediaEncoder, MediaFile
 from tutti_thinker.prompt.tokenizer import ChatTokenizer, ItemTexts, Turn
+from tutti_thinker.prompt.tools import shown_tools
 
 _ROLES = ("system", "user", "assistant", "tool")
 _KINDS = {MODALITY_AUDIO: "audio", MODALITY_IMAGE: "image", MODALITY_VIDEO: "video"}
@@ -60,15 +63,17 @@ class PromptProcessor:
 
     async def process(self, prompt: Prompt, last_audio: Features | None = None) -> ProcessedPrompt:
         """`last_audio` is encoded already, and takes the place of the last message's parts."""
-        if bool(prompt.messages) == bool(prompt.token_ids):
-            raise InvalidRequestError("Send at least one message, or else token ids.", param="messages")
-        self.check_ids(prompt.token_ids, "token_ids")
+        self._check_prompt(prompt)
+        self.check_length(len(prompt.messages), "over ")
         result = ProcessedPrompt()
         turns = await self._turns(prompt, result)
+        # No token is longer than this, so a prompt that cannot fit is refused before it is tokenized.
+        characters = sum(map(_characters, turns)) + sum(map(len, self._tools(prompt))) + len(prompt.text)
+        self.check_length(characters // self.tokenizer.longest_token, "over ")
         if last_audio:
             turns[-1] = Turn(turns[-1].role, [len(result.attachments)])
             result.attachments.append(_Attachment("", MediaFile(b"", b"", MediaOptions()), False, last_audio))
-        slots = list(prompt.token_ids) or await self._slots(prompt, turns, {})
+        slots = await self._slots(prompt, turns, {})
         self.check_length(len(slots))
         plans = await self._plans(len(slots), result)
         media_tokens = _audio_tokens(result) + sum(plan.tokens for plan in plans.values())
@@ -80,6 +85,18 @@ class PromptProcessor:
         result.rows = lay_out(slots, await self._items(plans, result), self.timeline)
         self.check_length(len(result.rows.ids))
         return result
+
+    async def tokenize(self, prompt: Prompt, opens_reply: bool) -> list[int]:
+        """The ids of a prompt without media, whether it fits the context or not."""
+        if list(media_of(prompt)):
+            raise InvalidRequestError(
+                "Only text is tokenized. Leave out the media, or read usage.prompt_tokens of a reply.",
+                param="messages",
+            )
+        if not (prompt.messages or prompt.text or prompt.token_ids):
+            return []
+        self._check_prompt(prompt)
+        return await self._slots(prompt, await self._turns(prompt, ProcessedPrompt()), {}, opens_reply)
 
     def check_ids(self, ids: Sequence[int], param: str) -> None:
         if ids and max(ids) >= self.vocabulary_size:
@@ -118,22 +135,39 @@ class PromptProcessor:
             )
 
     async def _turns(self, prompt: Prompt, result: ProcessedPrompt) -> list[Turn]:
-        self.check_length(len(prompt.messages), "over ")
-        self._check_messages(prompt)
-        turns = [await self._turn(message, index, result) for index, message in enumerate(prompt.messages)]
-        # No token is longer than this, so a prompt that cannot fit is refused before it is tokenized.
-        characters = sum(map(_characters, turns)) + sum(map(len, prompt.tools))
-        self.check_length(characters // self.tokenizer.longest_token, "over ")
-        return turns
+        return [await self._turn(message, index, result) for index, message in enumerate(prompt.messages)]
 
-    async def _slots(self, prompt: Prompt, turns: list[Turn], texts: ItemTexts) -> list[int]:
+    async def _slots(
+        self, prompt: Prompt, turns: list[Turn], texts: ItemTexts, opens_reply: bool = True
+    ) -> list[int]:
         """The prompt's ids, with slots for the attachments."""
-        thinking = prompt.enable_thinking if prompt.HasField("enable_thinking") else None
-        slots = await asyncio.to_thread(
-            self.tokenizer.encode_chat, turns, list(prompt.tools), thinking, texts
+        slots = list(prompt.token_ids) or await asyncio.to_thread(
+            self._encode, prompt, turns, texts, opens_reply
         )
         self.check_ids(slots, "messages")
         return slots
+
+    def _encode(self, prompt: Prompt, turns: list[Turn], texts: ItemTexts, opens_reply: bool) -> list[int]:
+        if prompt.text:
+            adds_own = prompt.add_special_tokens or not prompt.HasField("add_special_tokens")
+            if ids := self.tokenizer.encode_raw(prompt.text, adds_own):
+                return ids
+            raise InvalidRequestError("This model has no token for the prompt's text.", param="prompt")
+        if hint := format_hint(prompt, self.max_model_len):
+            turns = [*turns[:-1], replace(turns[-1], parts=[*turns[-1].parts, hint])]
+        thinking = prompt.enable_thinking if prompt.HasField("enable_thinking") else None
+        return self.tokenizer.encode_chat(turns, self._tools(prompt), thinking, texts, opens_reply)
+
+    def _tools(self, prompt: Prompt) -> list[str]:
+        return shown_tools(prompt, self.tokenizer.call_format is not None)
+
+    def _check_prompt(self, prompt: Prompt) -> None:
+        if sum(map(bool, (prompt.messages, prompt.text, prompt.token_ids))) != 1:
+            raise InvalidRequestError(
+                "Send at least one message, or else token ids or a raw text.", param="messages"
+            )
+        self.check_ids(prompt.token_ids, "token_ids")
+        self._check_messages(prompt)
 
     def _check_messages(self, prompt: Prompt) -> None:
         counts: Counter[str] = Counter()

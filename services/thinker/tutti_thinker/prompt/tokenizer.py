@@ -33,6 +33,8 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _UNMARKED_SPECIAL = re.compile(r"<[|｜].+[|｜]>")
 _TEMPLATE_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _MAX_JSON_DEPTH = 64
+# What a model writes between its thinking and its answer.
+LINE_BREAKS = (b"\n", b"\n\n")
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,9 @@ class ChatTokenizer:
     longest_token = 1
     call_format: CallFormat | None = None
     end_ids: Set[int] = frozenset()
+    has_text = False
+    # Whether its chat template knows of thinking.
+    may_think = False
 
     def encode_chat(
         self,
@@ -64,6 +69,7 @@ class ChatTokenizer:
         tools: Sequence[str] = (),
         enable_thinking: bool | None = None,
         item_texts: ItemTexts | None = None,
+        opens_reply: bool = True,
     ) -> list[int]:
         """The prompt for the next reply. Media item n stands in it as the id -1 - n, once for each piece."""
         raise _no_tokenizer("messages")
@@ -72,8 +78,31 @@ class ChatTokenizer:
         """Ordinary tokens only, even if the text contains the name of a special token."""
         raise _no_tokenizer("input")
 
+    def encode_raw(self, text: str, add_special_tokens: bool) -> list[int]:
+        """A prompt with no chat template, in which the name of a special token is that token."""
+        raise _no_tokenizer("prompt")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        raise _no_tokenizer("tokens")
+
     def find_token(self, name: str) -> int | None:
         return None
+
+    def token_name(self, token: int) -> str:
+        """The token as the vocabulary spells it."""
+        return ""
+
+    def tags(self, name: str) -> tuple[int | None, int | None]:
+        """The tokens <name> and </name>, if the model has both."""
+        tags = self.find_token(f"<{name}>"), self.find_token(f"</{name}>")
+        return (None, None) if None in tags else tags
+
+    def last_think_tag(self, prompt: Sequence[int]) -> int | None:
+        """The <think> or </think> that the chat template has written for the reply, if any."""
+        # A special token begins the last turn. A tag before it is not the model's.
+        tags = self.tags("think")
+        mark = next((token for token in reversed(prompt) if token in tags or self.is_special(token)), None)
+        return mark if mark in tags else None
 
     def token_bytes(self, token: int) -> bytes:
         return b""
@@ -83,6 +112,8 @@ class ChatTokenizer:
 
 
 class HfChatTokenizer(ChatTokenizer):
+    has_text = True
+
     def __init__(self, files: ModelFiles) -> None:
         config = files.read_json("tokenizer_config.json", optional=True)
         loaded = _load_hf_tokenizer(files, config)
@@ -97,7 +128,7 @@ class HfChatTokenizer(ChatTokenizer):
         self.drops_first_space = not self._byte_level or self._template.reply_opens_with_space
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
-        self.call_format = self._template.call_format
+        self.call_format, self.may_think = self._template.call_format, self._template.may_think
         self._added = tokenizer.get_added_tokens_decoder()
         added = self._added.values()
         specials = [t.content for t in added if t.special or _UNMARKED_SPECIAL.fullmatch(t.content)]
@@ -111,6 +142,7 @@ class HfChatTokenizer(ChatTokenizer):
         tools: Sequence[str] = (),
         enable_thinking: bool | None = None,
         item_texts: ItemTexts | None = None,
+        opens_reply: bool = True,
     ) -> list[int]:
         """Only the template can make a special token. One that a user wrote stays text."""
         escaper = _Escaper(self._special_text, self._plain_ids, item_texts or {})
@@ -118,7 +150,8 @@ class HfChatTokenizer(ChatTokenizer):
         functions = [
             escaper.escape(json_object(tool, f"tools[{n}]", "tools")) for n, tool in enumerate(tools)
         ]
-        pieces = self._template.render(messages, functions, enable_thinking).split(escaper.delimiter)
+        text = self._template.render(messages, functions, enable_thinking, opens_reply)
+        pieces = text.split(escaper.delimiter)
         ids: list[int] = []
         for index, piece in enumerate(pieces):
             ids += escaper.ids[int(piece)] if index % 2 else _encode(self._tokenizer, piece)
@@ -132,13 +165,22 @@ class HfChatTokenizer(ChatTokenizer):
     def encode_text(self, text: str) -> list[int]:
         return _encode(self._plain, text)
 
+    def encode_raw(self, text: str, add_special_tokens: bool) -> list[int]:
+        return _encode(self._tokenizer, text, add_special_tokens)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode_batch([list(ids)], skip_special_tokens=False)[0])
+
     def find_token(self, name: str) -> int | None:
         token: int | None = self._tokenizer.token_to_id(name)
         return token
 
-    def token_bytes(self, token: int) -> bytes:
+    def token_name(self, token: int) -> str:
         # A model's head may be wider than its tokenizer.
-        text: str = self._tokenizer.id_to_token(token) or ""
+        return self._tokenizer.id_to_token(token) or ""
+
+    def token_bytes(self, token: int) -> bytes:
+        text = self.token_name(token)
         if token in self._added:
             return text.encode()
         if self._byte_level:
@@ -239,9 +281,9 @@ def _load_hf_tokenizer(files: ModelFiles, config: Json) -> PreTrainedTokenizerFa
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     # Unlike `encode`, the batch form releases the GIL, so a long prompt does not stall the step loop.
-    return list(tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
+    return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
 
 def _no_tokenizer(param: str) -> InvalidRequestError:

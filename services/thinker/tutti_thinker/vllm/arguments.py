@@ -26,6 +26,7 @@ _FIXED = {
     "disable_log_stats": True,
     "logprobs_mode": "raw_logprobs",
     "max_logprobs": 20,
+    "worker_extension_cls": "tutti_thinker.vllm.grammars.WorkerExtension",
 }
 _OWN = "Leave it out: the thinker needs its own value."
 _REFUSALS = {

@@ -27,6 +27,7 @@ from tutti_runtime.engine.loop import Update
 from tutti_runtime.stage.frames import from_wire
 from tutti_runtime.stage.load_meter import meter
 from tutti_thinker.family import ThinkerFamily
+from tutti_thinker.grammar.constraint import Grammar
 from tutti_thinker.output.reply import FRAME_ROWS, Reply
 from tutti_thinker.vllm import states_connector
 from tutti_thinker.vllm.arguments import engine_arguments
@@ -41,6 +42,7 @@ logger = logging.getLogger(__name__)
 
 # New tokens, the next hidden states, or an error.
 _Event: TypeAlias = RequestOutput | Tensor | Exception
+_GRAMMAR_POLL_SECONDS = 0.002
 
 
 class VllmEngine:
@@ -59,6 +61,9 @@ class VllmEngine:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         threading.Thread(target=self._exit_with_vllm, name="vllm-watch", daemon=True).start()
+        vocabulary = files.name, family.vocabulary_size, list(family.end_ids)
+        loading = self._llm.collective_rpc("tutti_load_vocabulary", args=vocabulary)
+        asyncio.run_coroutine_threadsafe(loading, self._loop).result()
 
     def start(self, warm_up: Reply) -> None:
         async def run() -> None:
@@ -98,7 +103,7 @@ class VllmEngine:
             if running:
                 running.cancel()
 
-    # These two run on the client's thread.
+    # These three run on the client's thread.
 
     async def _generate(self, reply: Reply, send: Callable[[_Event], object]) -> None:
         name = uuid.uuid4().hex
@@ -106,6 +111,8 @@ class VllmEngine:
         try:
             params = sampling_params(reply, name)
             prompt = await asyncio.to_thread(engine_input, reply.prompt, reply.keys)
+            if constraint := reply.sampling_state.constraint:
+                await self._compile(name, constraint.grammar)
             async with self._gate.admit(reply.sampling_state.sampling):
                 with meter.working():
                     async for output in self._llm.generate(prompt, params, name):
@@ -116,6 +123,12 @@ class VllmEngine:
             send(died if self._llm.errored else _as_tutti_error(error))
         finally:
             del self._readers[name]
+
+    async def _compile(self, name: str, grammar: Grammar) -> None:
+        """vLLM cannot hold a request back, so it is sent only once every worker has its grammar."""
+        which = name, grammar.source, int(grammar.content)
+        while not all(await self._llm.collective_rpc("tutti_grammar_is_ready", args=which)):
+            await asyncio.sleep(_GRAMMAR_POLL_SECONDS)
 
     def _receive_states(self, name: str, rows: bytes) -> None:
         if send := self._readers.get(name):

@@ -16,8 +16,10 @@ from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.engine.sampler import SampleSpec, sample
+from tutti_thinker.grammar.constraint import Constraint, Phase
 from tutti_thinker.output.reply import Reply
 from tutti_thinker.output.sampling_state import SamplingState
+from tutti_thinker.vllm.grammars import compiled
 from tutti_thinker.vllm.model_folder import ARCHITECTURE
 from tutti_thinker.vllm.watchdog import exit_with_stage
 
@@ -30,7 +32,14 @@ def sampling_params(reply: Reply, name: str) -> SamplingParams:
     sampling, end_ids = reply.sampling_state.sampling, reply.sampling_state.end_ids
     extra: dict[str, Any] = {"states": name} if reply.takes_rows else {}
     penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    if sampling.temperature or penalized or sampling.min_tokens:
+    if constraint := reply.sampling_state.constraint:
+        extra["grammar"] = (
+            name,
+            constraint.grammar.source,
+            int(constraint.grammar.content),
+            int(constraint.first_phase),
+        )
+    if sampling.temperature or penalized or sampling.min_tokens or sampling.logit_bias or constraint:
         extra["sampling_state"] = sampling.SerializeToString(), len(reply.prompt.ids), end_ids
     named_ids = list(sampling.logprob_token_ids)
     return SamplingParams(
@@ -65,7 +74,11 @@ def _new_sequence(params: SamplingParams, prompt: list[int], output: list[int]) 
     if "sampling_state" not in (params.extra_args or {}):
         return None
     sampling, prompt_rows, end_ids = params.extra_args["sampling_state"]
-    sampling_state = SamplingState(Sampling.FromString(sampling), prompt[:prompt_rows], end_ids)
+    constraint = None
+    if "grammar" in params.extra_args:
+        *grammar, phase = params.extra_args["grammar"]
+        constraint = Constraint(compiled(*grammar).result(), Phase(phase))
+    sampling_state = SamplingState(Sampling.FromString(sampling), prompt[:prompt_rows], end_ids, constraint)
     for token in prompt[prompt_rows:]:
         sampling_state.add(token)
     return _Sequence(sampling_state, sampling_state.count, output)

@@ -82,9 +82,17 @@ def test_plain_text_has_no_added_tokens(tmp_path):
     assert tokenizer.find_token("<absent>") is None
 
 
-def test_tools_are_refused_where_a_call_could_not_be_parsed(tmp_path):
-    with pytest.raises(InvalidRequestError, match="has no tools"):
-        save_tokenizer(tmp_path, QWEN, tags=())[0].encode_chat(HELLO, [TOOL])
+@pytest.mark.parametrize("template", [PLAIN, QWEN], ids=["no tools", "calls that cannot be parsed"])
+def test_where_the_template_has_no_calls_they_are_told_in_words(tmp_path, template):
+    tokenizer, _ = save_tokenizer(tmp_path, template, tags=())
+    (turns, tools), _ = with_a_call("Bern")
+    told = tokenizer.decode(tokenizer.encode_chat(turns))
+    assert "The result of fBern (Bern: ['Bern', 1.5]) is: Bern" in told
+    assert "{" not in told
+    asking = tokenizer.encode_chat(turns, tools)
+    assert '{"name": "fBern", "description": "Bern"}' in tokenizer.decode(asking)
+    with_specials = tokenizer.encode_chat(*with_a_call("<|im_end|>")[0])
+    assert sum(map(tokenizer.is_special, with_specials)) == sum(map(tokenizer.is_special, asking))
 
 
 def test_thinking_is_switched(tmp_path):
@@ -105,15 +113,13 @@ def test_without_a_switch_only_what_the_model_does_anyway_may_be_asked(tmp_path,
 @pytest.mark.parametrize(
     ("template", "turns", "tools", "message"),
     [
-        (PLAIN, HELLO, [TOOL], "has no tools"),
-        (PLAIN, [Turn("tool", ["12:00"])], [], "has no tools"),
         (QWEN, HELLO, [TOOL, "{"], r"tools\[1\] is not valid JSON"),
         (QWEN, HELLO, ['{"a": "\\ud800"}'], "not valid JSON"),
         (QWEN, HELLO, ['{"a": ' + "[" * 99 + "]" * 99 + "}"], "nests"),
         (QWEN, [Turn("assistant", [], [ToolCall(arguments="[]")])], [], r"tool_calls\[0\].* JSON object"),
         ("{{ messages[0].role }}", [Turn("user", [0])], [], "no place for some of the media"),
     ],
-    ids=range(7),
+    ids=range(5),
 )
 def test_refusals(tmp_path, template, turns, tools, message):
     with pytest.raises(InvalidRequestError, match=message):
