@@ -70,10 +70,10 @@ def test_a_reply_can_be_sent_back_as_it_came_with_the_results(client):
     assert second.usage.prompt_tokens > first.usage.prompt_tokens + len(CHAIN[-3])
 
 
-def test_one_call_at_a_time(client):
-    reply = client.chat.completions.create(**ASK, parallel_tool_calls=False)
-    assert calls(reply.choices[0].message) == CALLS[:1]
-    assert [warning["code"] for warning in reply.warnings] == ["tool_call_dropped"]
+def test_a_named_call_follows_the_thought_in_place_of_the_answer(client):
+    named = {"type": "function", "function": {"name": "now"}}
+    message = client.chat.completions.create(**ASK, tool_choice=named).choices[0].message
+    assert (message.reasoning_content, message.content, calls(message)) == (THOUGHT, None, CALLS[1:])
 
 
 def test_a_call_that_is_cut_off_is_shown_and_not_spoken(client):

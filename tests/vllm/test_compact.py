@@ -1,6 +1,7 @@
 """The default model, with real weights, on vLLM and on the native engine."""
 
 import base64
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,6 +10,7 @@ import pytest
 
 from tests.support.clips import question
 from tests.support.processes import describe, wait_for
+from tests.support.schemas import SCHEMAS, TEXT, record, validate
 from tests.vllm.thinkers import ThinkerPair, on_vllm, text, think, tokens
 from tutti.v1.thinker_pb2 import ThinkRequest
 from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
@@ -45,8 +47,10 @@ def test_greedy_text_and_logprobs_are_the_native_ones(pair, words):
         GREEDY | {"min_tokens": 14},
         GREEDY | {"ignore_eos": True},
         GREEDY | {"stop": ["nce is"]},
+        GREEDY | {"logit_bias": {504: -100, 7042: -100}},
+        SAMPLED | {"temperature": 2, "min_p": 0.01},
     ],
-    ids=["seed", "unlikely tokens", "penalties", "min_tokens", "ignore_eos", "stop"],
+    ids=["seed", "unlikely tokens", "penalties", "min_tokens", "ignore_eos", "stop", "logit_bias", "min_p"],
 )
 def test_sampling_is_the_native_engines(pair, sampling):
     prompt = ask("What is the capital of France?")
@@ -76,6 +80,23 @@ def test_a_resumed_reply_goes_on_as_it_would_have(pair):
     start = {"prompt": ask("Tell me a story."), "sampling": SAMPLED | {"frequency_penalty": 1}, "frames": {}}
     whole = tokens(pair.agree(**start))
     assert tokens(pair.agree(**start, resume_token_ids=whole[:5])) == whole[5:]
+
+
+def test_a_schema_holds_beside_a_free_request_and_after_a_resume(pair):
+    schema, words = SCHEMAS["Person"]
+    prompt = ask(words) | {"output_format": {"json_schema": json.dumps(schema)}}
+    start = {"prompt": prompt, "sampling": SAMPLED | {"max_tokens": 40}}
+    with ThreadPoolExecutor() as pool:
+        held, _ = pool.map(lambda one: pair.agree(**one), [start, {"prompt": ask(words), "sampling": GREEDY}])
+    validate(text(held), schema)
+    assert tokens(pair.agree(**start, resume_token_ids=tokens(held)[:5])) == tokens(held)[5:]
+
+
+def test_a_tool_is_chosen_and_called_as_on_the_native_engine(pair):
+    tool = {"function": {"name": "get_weather", "parameters": record(city=TEXT)}}
+    prompt = ask("Get the weather in Oslo.") | {"tools": [json.dumps(tool)]}
+    (call,) = pair.agree(prompt=prompt, sampling={"temperature": 0})["delta"][-1].tool_calls
+    assert (call.name, call.arguments) == ("get_weather", '{"city": "Oslo"}')
 
 
 def test_it_transcribes_with_whisper_and_answers_aloud(pair):

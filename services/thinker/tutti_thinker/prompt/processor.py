@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from tutti.errors import InvalidRequestError, quoted
 from tutti.pieces import media_of
 from tutti.settings import DEFAULT_VISION_MODEL
-from tutti.v1.prompt_pb2 import Media, MediaOptions, Message, Part, Prompt
+from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, Media, MediaOptions, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO, Modality, Notice
 from tutti_thinker.media.patches import Plan
 from tutti_thinker.prompt.format_hint import format_hint
@@ -68,7 +68,8 @@ class PromptProcessor:
         result = ProcessedPrompt()
         turns = await self._turns(prompt, result)
         # No token is longer than this, so a prompt that cannot fit is refused before it is tokenized.
-        characters = sum(map(_characters, turns)) + sum(map(len, self._tools(prompt))) + len(prompt.text)
+        tools = () if prompt.tool_choice.mode == TOOL_MODE_NONE else prompt.tools
+        characters = sum(map(_characters, turns)) + sum(map(len, tools)) + len(prompt.text)
         self.check_length(characters // self.tokenizer.longest_token, "over ")
         if last_audio:
             turns[-1] = Turn(turns[-1].role, [len(result.attachments)])
@@ -156,10 +157,8 @@ class PromptProcessor:
         if hint := format_hint(prompt, self.max_model_len):
             turns = [*turns[:-1], replace(turns[-1], parts=[*turns[-1].parts, hint])]
         thinking = prompt.enable_thinking if prompt.HasField("enable_thinking") else None
-        return self.tokenizer.encode_chat(turns, self._tools(prompt), thinking, texts, opens_reply)
-
-    def _tools(self, prompt: Prompt) -> list[str]:
-        return shown_tools(prompt, self.tokenizer.call_format is not None)
+        tools = shown_tools(prompt, self.tokenizer.call_format is not None)
+        return self.tokenizer.encode_chat(turns, tools, thinking, texts, opens_reply)
 
     def _check_prompt(self, prompt: Prompt) -> None:
         if sum(map(bool, (prompt.messages, prompt.text, prompt.token_ids))) != 1:

@@ -81,7 +81,7 @@ def test_a_batch_with_free_requests_and_preemption_gives_what_each_gives_alone(q
 
     alone = [qwen.run(reply)[0] for reply in replies()]
     roomy = qwen.engine
-    qwen.new_engine(max_model_len=128, kv_cache_memory_bytes=400_000)
+    qwen.new_engine(max_model_len=128, kv_cache_memory_bytes=900_000)
     together, preemptions = qwen.run(*replies()), qwen.engine.scheduler.preemptions
     qwen.engine = roomy
     assert preemptions

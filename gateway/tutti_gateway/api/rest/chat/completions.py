@@ -68,7 +68,7 @@ def _shared_start(body: CompletionRequest, model: str) -> ChatStart:
     """All that is the same for every prompt."""
     sampling = body.sampling()
     sampling.MergeFrom(Sampling(logprobs=body.logprobs))
-    prompt = Prompt(add_special_tokens=body.add_special_tokens)
+    prompt = Prompt(add_special_tokens=body.add_special_tokens, verbatim=True)
     body.constrain(prompt, body.response_format, "response_format")
     return ChatStart(model=model, prompt=prompt, modalities=[MODALITY_TEXT], sampling=sampling, n=body.n)
 
