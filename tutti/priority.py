@@ -1,4 +1,4 @@
-"""The metadata with which a gateway tells a stage whether a call is heard live. See `PriorityService`."""
+"""The metadata that tells a stage (see `PriorityService`) or a gateway whether a call is heard live."""
 
 PRIORITY_KEY = "tutti-priority"
 BACKGROUND = "background"

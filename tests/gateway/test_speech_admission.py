@@ -11,6 +11,8 @@ import pytest
 from tests.gateway.api.realtime.client import connect
 from tests.gateway.scripted import ACCEPTED, DONE, QUESTION, SPOKEN, Stage, chain, events, gateway, until
 from tutti import tensors
+from tutti.client import AsyncClient
+from tutti.errors import UnavailableError
 from tutti.v1.code2wav_pb2 import VocodeResponse
 from tutti.v1.gateway_pb2 import SpeakRequest
 from tutti.v1.stage_pb2 import SpeechLoad, StageInfo
@@ -277,6 +279,22 @@ async def test_past_a_backlog_speech_gets_429_and_the_rest_still_runs():
         for response, flag in ((refused, "--max-queued-requests"), (await held, "--max-queue-seconds")):
             assert (response.status_code, int(response.headers["retry-after"]) > 0) == (429, True)
             assert all(words in response.text for words in ("listeners", flag))
+
+
+async def test_a_chat_that_is_held_too_long_fails_without_a_retry_and_a_whole_one_is_not_held():
+    async with (
+        one_listener(max_queue_seconds=0.1) as apis,
+        AsyncClient(f"127.0.0.1:{apis.gateway.settings.grpc_port}") as client,
+    ):
+        with pytest.raises(UnavailableError, match="--max-queue-seconds") as caught:
+            _ = [event async for event in client.stream("Hi", speak=True)]
+        assert (caught.value.code, len(apis.vocoder.starts)) == ("overloaded", 2)
+        whole = asyncio.create_task(client.speak("Hi"))
+        await until(lambda: len(apis.vocoder.starts) == 3)
+        apis.vocoder.finish.release()
+        apis.vocoder.finish.release()
+        assert (await whole).audio
+        assert apis.vocoder.metadata[2]["tutti-priority"] == "background"
 
 
 async def test_whole_replies_are_background_work_and_live_ones_go_first_in_the_queue():

@@ -82,7 +82,7 @@ class AsyncClient(Connection):
     ) -> AsyncGenerator[ChatResponse, None]:
         turns = await asyncio.to_thread(requests.conversation, content, options)
         messages = requests.chat_requests(turns, options)
-        async with contextlib.aclosing(self._events(self._stub.Chat, messages)) as events:
+        async with contextlib.aclosing(self._events(self._stub.Chat, messages, is_live=True)) as events:
             async for event in events:
                 yield event
 
@@ -138,10 +138,13 @@ class AsyncClient(Connection):
     async def _reply(self, sent: list[ChatRequest], turns: Sequence[Message] = ()) -> Reply:
         return choices_of([event async for event in self._events(self._stub.Chat, sent)], turns)
 
-    async def _events(self, method: Callable[..., Any], sent: object) -> AsyncGenerator[Any, None]:
+    async def _events(
+        self, method: Callable[..., Any], sent: object, is_live: bool = False
+    ) -> AsyncGenerator[Any, None]:
         """`sent` is one message, or a list of them."""
+        options = self._call_options if is_live else self._whole_options
         for retries in itertools.count():
-            call = method(iter(sent) if isinstance(sent, list) else sent, **self._call_options)
+            call = method(iter(sent) if isinstance(sent, list) else sent, **options)
             try:
                 with self._errors():
                     async for event in call:

@@ -84,7 +84,7 @@ class Client(Connection):
     ) -> Generator[ChatResponse, None, None]:
         """Streams the reply: `delta.text`, `audio`, and `done` last. Closing it cancels the reply."""
         messages = requests.chat_requests(requests.conversation(content, options), options)
-        yield from self._events(self._stub.Chat, messages)
+        yield from self._events(self._stub.Chat, messages, is_live=True)
 
     def speak(self, text: str, **options: Unpack[SpeakOptions]) -> Reply:
         return reply_of(list(self._events(self._stub.Speak, requests.speak_request(text, options))))
@@ -131,10 +131,11 @@ class Client(Connection):
         turns = requests.conversation(content, options)
         return choices_of(self._events(self._stub.Chat, requests.chat_requests(turns, options)), turns)
 
-    def _events(self, method: Callable[..., Any], sent: object) -> Iterator[Any]:
+    def _events(self, method: Callable[..., Any], sent: object, is_live: bool = False) -> Iterator[Any]:
         """`sent` is one message, or a list of them."""
+        options = self._call_options if is_live else self._whole_options
         for retries in itertools.count():
-            call = method(iter(sent) if isinstance(sent, list) else sent, **self._call_options)
+            call = method(iter(sent) if isinstance(sent, list) else sent, **options)
             try:
                 with self._errors():
                     yield from call

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from tutti.errors import OverloadedError, UnavailableError, file_errors, from_rpc_error
+from tutti.priority import BACKGROUND, PRIORITY_KEY
 from tutti.settings import DEFAULT_GRPC_PORT, DEFAULT_HOST
 
 DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
@@ -45,6 +46,8 @@ class Connection(ABC):
         self._max_retries = max_retries
         metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
         self._call_options: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
+        # For a reply that is returned whole, so that nobody hears it live.
+        self._whole_options = self._call_options | {"metadata": (*metadata, (PRIORITY_KEY, BACKGROUND))}
         # A proxy cannot reach this machine's loopback.
         is_local = address.rpartition(":")[0] in (DEFAULT_HOST, "localhost", "[::1]")
         self._open(

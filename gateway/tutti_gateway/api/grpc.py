@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tutti import pieces, rpc
 from tutti.errors import InvalidRequestError, StalledError
+from tutti.priority import BACKGROUND, PRIORITY_KEY
 from tutti.v1.gateway_pb2 import (
     ChatRequest,
     ChatResponse,
@@ -106,6 +107,7 @@ class GatewayService:
     async def _open(self, context: rpc.Context, route: str) -> AsyncIterator["_Stream"]:
         gateway = self._gateway
         call = Call(rpc.metadata_value(context, rpc.REQUEST_ID_KEY), context.time_remaining())
+        call.is_streamed = rpc.metadata_value(context, PRIORITY_KEY) != BACKGROUND
         async with rpc.reporting_errors(context, call.id):
             await context.send_initial_metadata(((rpc.REQUEST_ID_KEY, call.id),))
             with gateway.open_request(call, "grpc", route):
