@@ -119,10 +119,27 @@ def test_an_ordinary_question_gets_the_answer_that_it_gets_without_tools(client)
 def test_a_call_can_be_forced(client):
     required = ask(client, "Wake me in 10 minutes.", tools=TOOLS, tool_choice="required")
     assert calls(required) == [("set_timer", {"minutes": 10})]
+    made = required.choices[0].message.tool_calls
+    done = (
+        {"role": "assistant", "tool_calls": made},
+        {"role": "tool", "tool_call_id": made[0].id, "content": "Set"},
+    )
+    again = ask(client, "Wake me in 10 minutes.", *done, tools=TOOLS, tool_choice="required")
+    assert [name for name, _ in calls(again)] == ["get_weather"]
     named = {"type": "function", "function": {"name": "get_weather"}}
     assert calls(ask(client, "I live in Oslo.", tools=TOOLS, tool_choice=named)) == [
         ("get_weather", {"city": "Oslo"})
     ]
+
+
+def test_a_call_that_the_model_chose_resumes_on_another_stream(compact):
+    messages = [{"role": "user", "parts": [{"text": "What is the weather in Paris?"}]}]
+    start = {"prompt": {"messages": messages, "tools": [*map(json.dumps, TOOLS)]}, "sampling": {"seed": 1}}
+    whole = compact.chat(**start)["delta"]
+    assert whole[-1].tool_calls
+    assert (
+        compact.chat(**start, resume_token_ids=[delta.token_id for delta in whole[:9]])["delta"] == whole[9:]
+    )
 
 
 def test_raw_prompts_and_tokens_are_those_of_transformers(compact, client):

@@ -189,7 +189,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             )
 
     async def _prepare(self, prompt: Prompt) -> tuple["ProcessedPrompt", "Grammar | None"]:
-        from tutti_thinker.prompt.tool_router import needs_routing, route
+        from tutti_thinker.prompt.tools.router import needs_routing, route
 
         processed = None
         if needs_routing(prompt, self._tokenizer):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from tutti.errors import InvalidRequestError
 from tutti.v1.prompt_pb2 import TOOL_MODE_REQUIRED, OutputFormat, Prompt
@@ -13,16 +14,19 @@ from tutti_thinker.grammar.json_schema import Json
 from tutti_thinker.grammar.worker import MAX_SECONDS
 from tutti_thinker.prompt.chat_template import CallFormat
 from tutti_thinker.prompt.tokenizer import ChatTokenizer
-from tutti_thinker.prompt.tools import Tool, callable_tools
+from tutti_thinker.prompt.tools.choice import Tool, callable_tools
 
 _ANY_OBJECT = '{"type": "object"}'
 _MOST_SKIPPED_SHOWN = 5
+_THREADS = 4
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer: ChatTokenizer, vocabulary: Vocabulary | None) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self._converter = Converter()
+        # Not asyncio's own threads, which tokenize the prompts of all requests.
+        self._threads = ThreadPoolExecutor(_THREADS, "compile")
 
     async def check_strict_tools(self, prompt: Prompt) -> None:
         """A schema is refused in the first request that has it, and not only once its tool is called."""
@@ -55,8 +59,8 @@ class GrammarCompiler:
         source = json.dumps({"grammars": parts.grammars})
         is_json = is_forced or output.WhichOneof("kind") in ("json_schema", "json_object")
         content = Content.JSON if is_json else Content.OTHER if has_format else Content.TEXT
-        grammar = await asyncio.to_thread(Grammar, self._vocabulary, source, content, param)
-        return grammar, parts.notices
+        compiling = self._threads.submit(Grammar, self._vocabulary, source, content, param)
+        return await asyncio.wrap_future(compiling), parts.notices
 
     def _with_calls(self, text: str | None, tools: Sequence[Tool], single: bool) -> str:
         """The Lark grammar of a reply that is `text` or calls, as the model's chat template writes them."""

@@ -13,7 +13,7 @@ from tutti_thinker.grammar import worker
 from tutti_thinker.grammar.json_schema import Json
 
 MAX_CHARACTERS = 250_000
-TOO_COMPLEX = f"it needs more than {worker.MAX_SECONDS} s or {worker.MAX_MEMORY_BYTES >> 30} GB. Simplify it"
+TOO_COMPLEX = f"it needs more than {worker.MAX_SECONDS} s or {worker.MAX_MEMORY_BYTES >> 20} MiB. Simplify it"
 _WORKERS = 4
 _CACHE_ENTRIES = 256
 

@@ -13,6 +13,8 @@ Json = dict[str, Any]
 
 # llguidance's memory grows with maxItems, and its regular expressions count in 32 bits.
 MAX_COUNTS = {"Items": 10_000, "Properties": 10_000, "Length": 1_000_000}
+# It cannot spell the bounds of a 64-bit integer or of a double, which generated schemas often have.
+MAX_BOUND = 2**53
 
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _LIST_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
@@ -47,7 +49,7 @@ def narrow(root: Json, lenient: bool) -> list[str]:
     skipped = []
     for path, node in walk(root):
         _simplify(node, root)
-        _limit_counts(node, path)
+        _limit_numbers(node, path)
         if isinstance(name := node.get("format"), str) and name not in _FORMATS:
             del node["format"]
             if node.get("type") not in ("integer", "number"):
@@ -156,12 +158,15 @@ def _list_property_names(node: Json, names: Json) -> None:
     del node["propertyNames"]
 
 
-def _limit_counts(node: Json, path: str) -> None:
+def _limit_numbers(node: Json, path: str) -> None:
     for what, most in MAX_COUNTS.items():
         if isinstance(low := node.get(f"min{what}"), int) and low > most:
             raise SchemaError(path, f"min{what} may be {most} at most. Lower it")
         if isinstance(high := node.get(f"max{what}"), int):
             node[f"max{what}"] = min(high, most)
+    for key in node.keys() & {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"}:
+        if isinstance(bound := node[key], int | float):
+            node[key] = max(bound, -MAX_BOUND) if key.lower().endswith("minimum") else min(bound, MAX_BOUND)
 
 
 def _close_objects(root: Json) -> None:

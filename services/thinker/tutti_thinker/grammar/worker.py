@@ -19,8 +19,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from tutti_thinker.grammar.json_schema import Json, SchemaError, narrow, walk, without_subschemas
 
-MAX_SECONDS = 3
-MAX_MEMORY_BYTES = 1 << 30
+MAX_SECONDS = 2
+MAX_MEMORY_BYTES = 512 << 20
 LIMITS = LLParserLimits(verbose_errors=False)
 # Smaller than any thread's in the stage, so that what passes here is safe there.
 _STACK_BYTES = 2 << 20
@@ -44,7 +44,7 @@ def convert(kind: str, text: str) -> tuple[Json, list[str]]:
         text = text.removeprefix("\ufeff").replace("\r\n", "\n")
         lark = _from_gbnf(text) if _IS_GBNF.search(text) else text
     if problem := _problem({"lark_grammar": lark}):
-        raise ValueError(problem)
+        raise ValueError(_in_our_words(problem))
     return {"lark_grammar": lark}, []
 
 
@@ -120,7 +120,9 @@ def _in_our_words(problem: str) -> str:
         return "a value could fit several branches of this oneOf. Use anyOf, or give each a required const"
     if "retriev" in problem:
         return "a $ref to another document is never fetched. Put that schema in $defs"
-    return "no value fits this schema" if "NoExtension" in problem else problem
+    if "special token" in problem or "Token range" in problem:
+        return "a grammar cannot name special tokens. Write their text in quotes"
+    return "no value fits it" if "NoExtension" in problem else problem
 
 
 def _answer(kind: str, text: str) -> dict[str, Any]:
@@ -128,7 +130,7 @@ def _answer(kind: str, text: str) -> dict[str, Any]:
     try:
         grammar, skipped = convert(kind, text)
     except ValueError as error:
-        return {"error": str(error)}
+        return {"error": str(error).encode(errors="replace").decode()}  # It may quote half a surrogate pair.
     except (TypeError, AttributeError):
         return {"error": "a keyword has a value of the wrong type"}
     except (RecursionError, MemoryError):

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from tutti.errors import InvalidRequestError
 from tutti.hub import ModelFiles
-from tutti_thinker.prompt.plain_tools import without_tool_syntax
+from tutti_thinker.prompt.tools.plain import without_tool_syntax
 
 Json = dict[str, Any]
 

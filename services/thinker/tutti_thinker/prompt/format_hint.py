@@ -15,7 +15,7 @@ def format_hint(prompt: Prompt, max_model_len: int) -> str:
     if kind not in ("json_schema", "json_object") or prompt.tool_choice.mode == TOOL_MODE_REQUIRED:
         return ""
     hint = f"\n\n{output.description}" if output.description else ""
-    schema = _on_one_line(output.json_schema)
+    schema = _on_one_line(output.json_schema.removeprefix("\ufeff"))
     if 0 < len(schema) <= _CHARACTERS_PER_CONTEXT_TOKEN * max_model_len:
         return f"{hint}\n\nAnswer in JSON that fits this schema: {schema}"
     return f"{hint}\n\nAnswer in JSON."

@@ -16,7 +16,7 @@ from tutti_thinker.prompt.headers import errors_at, path_of
 from tutti_thinker.prompt.layout import Features, MediaItem, PromptRows, Timeline, lay_out
 from tutti_thinker.prompt.media_encoder import MediaEncoder, MediaFile
 from tutti_thinker.prompt.tokenizer import ChatTokenizer, ItemTexts, Turn
-from tutti_thinker.prompt.tools import shown_tools
+from tutti_thinker.prompt.tools.choice import shown_tools
 
 _ROLES = ("system", "user", "assistant", "tool")
 _KINDS = {MODALITY_AUDIO: "audio", MODALITY_IMAGE: "image", MODALITY_VIDEO: "video"}

@@ -62,8 +62,10 @@ def test_pydantic_parses_every_text(model):
         (Owner.model_json_schema(), '{"pet": {"kind": "dog"}}', '{"pet": {}}'),
         (Event.model_json_schema()["properties"]["day"], '"2028-02-29"', '"2100-02-29"'),
         ({"type": "array", "maxItems": 2**31 - 1, "items": INTEGER}, "[1, 2]", "[1, true]"),
+        (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, "-5", str(2**63)),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 1.7e308}, "2.5", "-1"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_what_is_narrowed(schema, good, bad):
     assert accepts("schema", json.dumps(schema), good)
@@ -135,6 +137,7 @@ def test_regexes_and_grammars(kind, text, pattern):
         ("grammar", "root ::= missing", "missing"),
         ("grammar", 'other ::= "a"', "no rule named root"),
         ("grammar", "start: missing", "missing"),
+        ("grammar", "start: <think>", "special tokens"),
         ("schema", "{", "Expecting"),
         ("schema", '{"$ref": "#"}', "no value fits"),
         ("arguments", '{"type": "string"}', 'must be "object"'),

@@ -12,9 +12,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, Message, Part, Prompt
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, Sampling
 from tutti.v1.thinker_pb2 import ThinkStart
-from tutti_thinker.prompt.plain_tools import name_words
 from tutti_thinker.prompt.tokenizer import ChatTokenizer
-from tutti_thinker.prompt.tools import Tool, callable_tools
+from tutti_thinker.prompt.tools.choice import Tool, callable_tools
+from tutti_thinker.prompt.tools.plain import name_words
 
 # A tool's topic competes with its own synonyms, so it gets this much on its logit.
 _TOPIC_BIAS, _FORCED_BIAS = 1.5, 100
@@ -51,8 +51,16 @@ async def route(
         token = await first_token(ThinkStart(prompt=_topic_prompt(tools, last), sampling=sampling))
         if names := [tool.name for tool, ids in zip(tools, firsts, strict=True) if token in ids]:
             choice.mode, choice.names[:] = TOOL_MODE_REQUIRED, names
+    elif is_forced and (unused := _not_yet_called(tools, prompt.messages)):
+        choice.names[:] = unused  # Or a small model repeats its call for as long as an agent lets it.
     if choice.mode != TOOL_MODE_REQUIRED:
         choice.mode = TOOL_MODE_NONE
+
+
+def _not_yet_called(tools: Sequence[Tool], messages: Sequence[Message]) -> list[str]:
+    since_request = itertools.takewhile(lambda message: message.role != "user", reversed(messages))
+    called = {call.name for message in since_request for call in message.tool_calls}
+    return [tool.name for tool in tools if tool.name not in called]
 
 
 def _topic(tool: Tool) -> str:
@@ -75,7 +83,7 @@ def _topic_prompt(tools: Sequence[Tool], request: Message) -> Prompt:
     named = [(f"Can you {' '.join(name_words(tool.name))}?", _topic(tool)) for tool in tools]
     examples = filter(None, itertools.chain(*itertools.zip_longest(others, described + named)))
     listed = ", ".join(dict.fromkeys([*topics, *(topic for _, topic in others), "other"]))
-    prompt = Prompt()
+    prompt = Prompt(reasoning_effort="none")
     prompt.messages.add(role="system").parts.add(text=f"Name the topic of each request. Topics: {listed}.")
     for example, topic in examples:
         prompt.messages.add(role="user").parts.add(text=example)

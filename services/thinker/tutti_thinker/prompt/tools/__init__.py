@@ -1,0 +1,1 @@
+"""Tools in a prompt: which may be called, and how a model whose chat template knows none gets them."""
