@@ -466,6 +466,7 @@ class Recording(_message.Message):
     WORD_TIMESTAMPS_FIELD_NUMBER: _builtins.int
     DRAFT_FIELD_NUMBER: _builtins.int
     PREVIOUS_LANGUAGE_FIELD_NUMBER: _builtins.int
+    PREVIOUS_TEXT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     language: _builtins.str
     """A code such as "en". Empty means that it is detected."""
@@ -489,6 +490,8 @@ class Recording(_message.Message):
     """Set if the recording continues another: the language of that one's last words. It is kept unless another
     is evident, and the text begins with a space if the language has spaces.
     """
+    previous_text: _builtins.str
+    """With `previous_language`: the end of that one's transcript. It is read only to decide how to write a number."""
     model: _builtins.str
     """For the gateway: which of its models transcribes. Empty means the default."""
     @_builtins.property
@@ -506,11 +509,12 @@ class Recording(_message.Message):
         word_timestamps: _builtins.bool = ...,
         draft: _builtins.str = ...,
         previous_language: _builtins.str = ...,
+        previous_text: _builtins.str = ...,
         model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "media", b"media", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "draft", b"draft", "language", b"language", "media", b"media", "model", b"model", "previous_language", b"previous_language", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seed", b"_seed", "draft", b"draft", "language", b"language", "media", b"media", "model", b"model", "previous_language", b"previous_language", "previous_text", b"previous_text", "prompt", b"prompt", "seed", b"seed", "temperature", b"temperature", "timestamps", b"timestamps", "translate", b"translate", "word_timestamps", b"word_timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015

@@ -330,7 +330,7 @@ class LiveStart(_message.Message):
     """The reply will be spoken. Some models then have another system prompt."""
     @_builtins.property
     def transcription(self) -> _prompt_pb2.Recording:
-        """Asks an ASR model for partial transcripts, with this language, prompt, translate and previous_language."""
+        """Asks an ASR model for partial transcripts, with these options. It has no media and no timestamps."""
 
     @_builtins.property
     def context(self) -> _prompt_pb2.Prompt:

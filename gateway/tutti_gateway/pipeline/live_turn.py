@@ -37,6 +37,7 @@ _MAX_BYTES = 600_000 * _BYTES_PER_MS
 # The turn itself may be what crashes the replicas, so it must not be tried on all of them.
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.25
+_PREVIOUS_CHARACTERS = 1000
 
 
 class _Settled(NamedTuple):
@@ -45,6 +46,10 @@ class _Settled(NamedTuple):
     end: int = 0
     text: str = ""
     language: str = ""
+
+    def precede(self, recording: Recording) -> None:
+        recording.previous_language = self.language
+        recording.previous_text = self.text[-_PREVIOUS_CHARACTERS:]
 
 
 class LiveTurn:
@@ -87,16 +92,13 @@ class LiveTurn:
     ) -> AsyncIterator[AsyncGenerator[TranscribeResponse, None]]:
         """Like `Gateway.transcribe`, for the turn from its start. Only what is not settled is sent."""
         settled = next(x for x in reversed(self._settled) if x.end < len(pcm) or not x.end)
-        recording = Recording(
-            media=Media(data=whole_file(pcm[settled.end :], "wav")),
-            draft=self._draft,
-            previous_language=settled.language,
-        )
+        recording = Recording(media=Media(data=whole_file(pcm[settled.end :], "wav")), draft=self._draft)
         recording.MergeFrom(self._options)
+        settled.precede(recording)
         call.cache_keys = CacheKeys(wanted=[self.cache_key])
         async with (
             self._gateway.transcribe(recording, call) as events,
-            contextlib.aclosing(_after(settled, events)) as whole,
+            contextlib.aclosing(self._after(settled, events)) as whole,
         ):
             yield whole
 
@@ -142,7 +144,8 @@ class LiveTurn:
             return
         origin = 0
         if first.live.HasField("transcription"):
-            origin, _, first.live.transcription.previous_language = self._settled[-1]
+            origin = self._settled[-1].end
+            self._settled[-1].precede(first.live.transcription)
         media = call.uploads.detach(pieces.media_of(first.live.context), HearRequest)
         gateway = self._gateway
         with contextlib.closing(StageCall(gateway.stages, gateway.metrics, call, thinker, "Hear")) as stage:
@@ -161,6 +164,7 @@ class LiveTurn:
                 self._pushed.clear()
                 await self._pushed.wait()
             sound = LiveSound(pcm=bytes(self._pcm[position : position + pieces.PIECE_BYTES]))
+            sound.is_busy = not self._gateway.admission.has_spare_time(model)
             position += len(sound.pcm)
             await stage.stream.send(HearRequest(sound=sound).SerializeToString(), stage.hop)
 
@@ -175,21 +179,22 @@ class LiveTurn:
         self._draft = ""
         return self._captions.settle(partial.text)
 
-
-async def _after(
-    settled: _Settled, events: AsyncIterator[TranscribeResponse]
-) -> AsyncGenerator[TranscribeResponse, None]:
-    """The transcript of the whole turn, from that of the sound after `settled`."""
-    seconds = settled.end / _BYTES_PER_MS / 1000
-    if settled.text:
-        yield TranscribeResponse(
-            segment=Segment(end_seconds=seconds, text=settled.text, language=settled.language)
-        )
-    async for event in events:
-        if event.HasField("done"):
-            event.done.duration_seconds += seconds
-            event.done.language = event.done.language or settled.language
-        else:
-            event.segment.start_seconds += seconds
-            event.segment.end_seconds += seconds
-        yield event
+    async def _after(
+        self, settled: _Settled, events: AsyncIterator[TranscribeResponse]
+    ) -> AsyncGenerator[TranscribeResponse, None]:
+        """The transcript of the whole turn, from that of the sound after `settled`."""
+        seconds, rest = settled.end / _BYTES_PER_MS / 1000, ""
+        if settled.text:
+            segment = Segment(end_seconds=seconds, text=settled.text, language=settled.language)
+            yield TranscribeResponse(segment=segment)
+        async for event in events:
+            if event.HasField("done"):
+                event.done.duration_seconds += seconds
+                event.done.language = event.done.language or settled.language
+                if settled is self._settled[-1]:  # The turn may go on after this pause.
+                    self._draft = rest
+            else:
+                event.segment.start_seconds += seconds
+                event.segment.end_seconds += seconds
+                rest += event.segment.text
+            yield event

@@ -38,7 +38,7 @@ from tutti.v1.thinker_pb2 import (
     TokenizeRequest,
     TokenizeResponse,
 )
-from tutti_runtime.stage.clock import Clock
+from tutti_runtime.stage.clock import Clock, call_clocks
 from tutti_runtime.stage.host import Stage
 from tutti_thinker.prompt import task_prompts
 
@@ -236,6 +236,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     ) -> AsyncGenerator[HearResponse, None]:
         from tutti_thinker.prompt.live_turn import LiveTurn
 
+        call_clocks.set([])  # Its prefills must not count among the timings of requests.
         await attach_media(media_of(start.context), rpc.read_each(requests, "media_piece"))
         await self.wait_until_loaded()
         encoder = None if self._only_transcribes else self._prompts.encoder

@@ -25,6 +25,7 @@ class Listener(Stage):
             hears_live=hears_live,
         )
         self.partials, self.lives, self.recordings, self.heard = list(partials), [], [], 0
+        self.busy = []
 
     async def Hear(self, requests, context):
         async for request in requests:
@@ -37,6 +38,7 @@ class Listener(Stage):
             elif request.HasField("sound"):
                 if self.partials:
                     await context.write(HearResponse(partial=PartialTranscript(**self.partials.pop(0))))
+                self.busy.append(request.sound.is_busy)
                 self.heard += len(request.sound.pcm)
 
 
@@ -94,7 +96,17 @@ async def test_after_a_thinker_dies_another_hears_only_what_is_not_settled():
         (1, "en"),
         (1, ""),
     ]
+    assert second.recordings[0].previous_text == second.lives[0].transcription.previous_text == "One two"
     assert [*deltas, turn.last_delta("One two three.")] == ["One two", " three."]
+
+
+async def test_the_thinker_is_told_when_speech_needs_the_machine():
+    async with listening(thinker := Listener()) as (served, turn, _):
+        for count, has_time in enumerate([True, False], 1):
+            served.admission.has_spare_time = lambda _, has_time=has_time: has_time
+            turn.push(SECOND)
+            await until(lambda count=count: len(thinker.busy) == count)
+    assert thinker.busy == [False, True]
 
 
 async def test_a_thinker_of_an_earlier_version_gets_only_the_whole_turn():

@@ -134,12 +134,14 @@ class Whisper:
     def _job(self, samples: Samples, request: Recording, cancelled: Cancelled) -> "_Job":
         tokenizer = self.tokenizer
         language, prompt = tokenizer.language_code(request.language), tokenizer.prompt_tokens(request.prompt)
-        draft = tokenizer.draft_tokens(request.draft)
+        draft = tokenizer.text_tokens(request.draft)
         options = DecodingOptions(language, prompt, request.translate, request.temperature, cancelled, draft)
-        timed, previous = request.timestamps or request.word_timestamps, request.previous_language
-        return _Job(
-            self, Speech(samples, cancelled), options, request.seed, timed, tokenizer.language_code(previous)
+        timed = request.timestamps or request.word_timestamps
+        previous = (
+            tokenizer.language_code(request.previous_language),
+            tokenizer.text_tokens(request.previous_text),
         )
+        return _Job(self, Speech(samples, cancelled), options, request.seed, timed, *previous)
 
     def window_sizes(self, length: int) -> list[int]:
         """The windows to try for so many samples: the shortest that fits, then the full one."""

@@ -71,12 +71,13 @@ class WhisperTokenizer:
 
     def prompt_tokens(self, prompt: str) -> list[int]:
         """What goes before `start`: as much of the prompt's end as Whisper was trained to read."""
-        text = prompt.strip()[-_PROMPT_CHARACTERS:]
-        return [self._previous, *self._encode(f" {text}")[-self._max_prompt :]] if text else []
+        tokens = self.text_tokens(prompt)
+        return [self._previous, *tokens[-self._max_prompt :]] if tokens else []
 
-    def draft_tokens(self, draft: str) -> list[int]:
-        text = draft.strip()[:_PROMPT_CHARACTERS]
-        return self._encode(f" {text}") if text else []
+    def text_tokens(self, transcript: str) -> tuple[int, ...]:
+        """As Whisper would write it. Of a huge text, only the end."""
+        text = transcript.strip()[-_PROMPT_CHARACTERS:]
+        return tuple(self._encode(f" {text}")) if text else ()
 
     def task_tokens(self, language: str, translate: bool = False) -> list[int]:
         """What goes after `start`."""

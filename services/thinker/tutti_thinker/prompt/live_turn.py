@@ -51,6 +51,7 @@ class LiveTurn:
             prompt=asked.prompt,
             translate=asked.translate,
             previous_language=asked.previous_language,
+            previous_text=asked.previous_text,
         )
         self._transcriber = transcriber if start.HasField("transcription") else None
         self._pcm = bytearray()
@@ -121,6 +122,7 @@ class LiveTurn:
             partial.settled_ms = self._settled // _BYTES_PER_MS
             self._settled_text += partial.text
             self._options.draft, self._options.previous_language = "", partial.language
+            self._options.previous_text = partial.text or self._options.previous_text
         else:
             self._transcribed, self._options.draft = self._settled + len(pcm), partial.text
         return partial

@@ -62,7 +62,7 @@ def test_eagerness_sets_the_silence(completeness, silences):
         buffer.add(speech(QUESTION)[: 48 * 32 * 30])
         while not buffer.pause:
             buffer.add(silence(32))
-        return 64 + next(ms for ms in range(32, 9000, 32) if buffer.add(silence(32)))
+        return 32 + next(ms for ms in range(32, 9000, 32) if buffer.add(silence(32)))
 
     assert [*map(silence_ms, ("high", "medium", "auto", "low"))] == silences
 

@@ -17,7 +17,7 @@ def decode(whisper):
 
     def run(draft):
         passes.clear()
-        window.draft = whisper.tokenizer.draft_tokens(draft)
+        window.draft = whisper.tokenizer.text_tokens(draft)
         return window.decode(0, None), len(passes)
 
     return run

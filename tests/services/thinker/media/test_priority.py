@@ -97,3 +97,26 @@ async def test_a_question_runs_while_two_long_jobs_are_paused_in_mid_step(world)
     assert await workers.run(question) == ["paused", "paused"]
     world.advance(0.25)
     await asyncio.gather(*jobs)
+
+
+async def test_spare_work_waits_for_live_work_however_long_that_takes(world):
+    workers, done = Workers(select_backend(ComputeSettings(device="cpu"))), []
+    workers.priority = world.priority
+    with world.priority.live():
+        job = workers.spare(lambda _: done.append(world.now), never)
+        world.advance(60)
+        await asyncio.sleep(0.05)
+    world.advance(1)
+    await job
+    assert done == [161]
+
+
+async def test_live_work_cancels_spare_work_that_cannot_pause(world):
+    async def interrupted():
+        with world.priority.live():
+            await asyncio.Event().wait()
+
+    assert await world.priority.run_if_idle(asyncio.sleep(0))
+    assert not await world.priority.run_if_idle(interrupted())
+    await asyncio.sleep(0)
+    assert not world.priority._live

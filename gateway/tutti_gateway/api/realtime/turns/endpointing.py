@@ -14,7 +14,7 @@ _SILENCE_MS = {
     "medium": ((0.3, 0.5, 0.7), (2000, 800, 224)),
     "low": ((0.3, 0.5, 0.9), (4000, 2000, 512)),
 }
-_EARLIEST_PAUSE_MS, _LATEST_PAUSE_MS = 2 * WINDOW_MS, 6 * WINDOW_MS
+_EARLIEST_PAUSE_MS, _LATEST_PAUSE_MS = WINDOW_MS, 6 * WINDOW_MS
 # About how long a reply's first sound takes.
 _REPLY_MS = 9 * WINDOW_MS
 
