@@ -64,6 +64,18 @@ async def test_an_answer_that_the_first_release_gave_without_the_media_is_replac
     assert results_in(tmp_path)[0]["text"] == "Hello there."
 
 
+async def test_a_row_with_fields_that_were_not_sent_before_is_answered_again_with_them(tmp_path):
+    earlier = {"question": "a", "extra_body": {"n": 2}}
+    later = {"structured_outputs": {"choice": ["A"]}, "min_p": 0.5}
+    async with gateway(thinker := Echo()) as apis:
+        for row in (earlier, earlier | later):
+            (tmp_path / "input").write_text(json.dumps(row))
+            assert await batch_here(tmp_path, apis) == 0
+    sent = thinker.starts[-1]
+    assert (sent.prompt.output_format.choice.texts, sent.sampling.min_p) == (["A"], 0.5)
+    assert [choice["index"] for choice in results_in(tmp_path)[0]["other_choices"]] == [1]
+
+
 async def test_a_field_that_is_not_sent_is_named(tmp_path, capsys):
     (tmp_path / "input").write_text("id,prompt,source\n1,a,b.wav\n")
     async with gateway(Echo()) as apis:

@@ -6,10 +6,12 @@ import io
 import json
 import wave
 from http.client import HTTPConnection
+from typing import Literal
 
 import av
 import httpx
 import openai
+import pydantic
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -332,3 +334,51 @@ def test_metrics_count_a_reply(client, http):
         assert grown[f"tutti_stage_{name}_seconds_count", "code2wav"] == 1
     for name in ("bytes_total", "seconds_sum"):
         assert grown[f"tutti_transfer_{name}", "talker_to_code2wav"] > 0
+
+
+def test_choices_read_the_prompt_from_the_cache_and_each_can_be_had_alone(client):
+    story = [{"role": "user", "content": "Tell me a story of the sea. " * 8}]
+    ask = {"model": "gpt-4o-mini", "messages": story, "max_tokens": 8, "temperature": 1}
+    chunks = list(
+        client.chat.completions.create(**ask, n=3, seed=5, stream=True, extra_body={"include_timings": True})
+    )
+    texts = [
+        "".join(x.choices[0].delta.content or "" for x in chunks if x.choices[0].index == n) for n in range(3)
+    ]
+    timings = {x.choices[0].index: x.timings for x in chunks if x.choices[0].finish_reason}
+    computed = [timings[n]["prompt_tokens"] - timings[n]["stages"][0]["cached_tokens"] for n in range(3)]
+    assert max(computed[1:]) <= 32 < computed[0]
+    assert len(set(texts)) > 1
+    assert client.chat.completions.create(**ask, seed=7).choices[0].message.content == texts[2]
+
+
+def test_a_chats_tokens_as_a_completion_give_the_chats_reply(compact):
+    ask = {"temperature": 0, "max_tokens": 8}
+    question = {"messages": [{"role": "user", "content": CAPITAL}]}
+    with httpx.Client(base_url=compact.url, timeout=240) as http:
+        reply = http.post("/v1/chat/completions", json=question | ask).json()["choices"][0]["message"][
+            "content"
+        ]
+        tokens = http.post("/tokenize", json=question).json()["tokens"]
+        text = http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+        for prompt in (tokens, text):
+            completion = http.post("/v1/completions", json={"prompt": prompt, **ask}).json()
+            assert (completion["choices"][0]["text"], completion["usage"]["prompt_tokens"]) == (
+                reply,
+                len(tokens),
+            )
+    assert "Paris" in reply
+
+
+def test_responses_parse_and_continue(client):
+    class Answer(pydantic.BaseModel):
+        city: Literal["Rome", "Paris"]
+
+    ask = {"model": "compact", "temperature": 0, "max_output_tokens": 20}
+    first = client.responses.parse(**ask, input=CAPITAL, text_format=Answer)
+    assert first.output_parsed == Answer(city="Paris")
+    second = client.responses.create(
+        **ask, input="Why?", previous_response_id=first.id, reasoning={"effort": "high"}
+    )
+    assert second.output_text and CAPITAL in client.responses.input_items.list(second.id).to_json()
+    assert [warning["code"] for warning in second.warnings] == ["parameter_ignored"]
