@@ -5,9 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from tutti.errors import InvalidRequestError, quoted
-from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, Choices, OutputFormat, ToolChoice
+from tutti.v1.prompt_pb2 import (
+    TOOL_MODE_NONE,
+    TOOL_MODE_REQUIRED,
+    TOOL_MODE_UNSPECIFIED,
+    Choices,
+    OutputFormat,
+    ToolChoice,
+)
 
-_MODES = {"auto": None, "none": TOOL_MODE_NONE, "required": TOOL_MODE_REQUIRED}
+_MODES = {"auto": TOOL_MODE_UNSPECIFIED, "none": TOOL_MODE_NONE, "required": TOOL_MODE_REQUIRED}
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 
 
@@ -39,7 +46,7 @@ def _openai_format(given: object, param: str = "response_format") -> OutputForma
             return OutputFormat(json_object=True, param=param)
         case {"type": "json_schema", "json_schema": {"schema": schema, **rest}}:
             return OutputFormat(
-                json_schema=_schema_text(schema), description=rest.get("description"), param=param
+                json_schema=_schema_text(schema), description=str(rest.get("description") or ""), param=param
             )
         case type() if hasattr(given, "model_json_schema"):
             return OutputFormat(json_schema=_schema_text(given), param=param)
@@ -54,9 +61,11 @@ def _vllm_format(kind: str, value: Any) -> OutputFormat:
         raise _refusal("structured_outputs", {kind: value}, f"Give one of: {', '.join(_KINDS)}.")
     if kind == "json":
         return OutputFormat(json_schema=_schema_text(value), param=param)
-    if kind == "choice" and isinstance(value, str):
+    if kind != "choice":
+        return OutputFormat(**{kind: value}, param=param)
+    if isinstance(value, str):
         raise _refusal(param, value, "Give a list of texts.")
-    return OutputFormat(**{kind: Choices(texts=value) if kind == "choice" else value}, param=param)
+    return OutputFormat(choice=Choices(texts=value), param=param)
 
 
 def _schema_text(schema: Any) -> str:

@@ -152,7 +152,7 @@ def chat_requests(turns: list[Message], options: ChatOptions) -> list[ChatReques
         tools=map(json.dumps, given.get("tools", ())),
         tool_choice=tool_choice(given.get("tool_choice", "auto"), given.get("parallel_tool_calls", True)),
         enable_thinking=given.get("enable_thinking"),
-        reasoning_effort=given.get("reasoning_effort"),
+        reasoning_effort=given.get("reasoning_effort", ""),
     )
     start = _chat_start(prompt, given)
     start.speech.CopyFrom(SpeechOptions(voice=given.get("voice", ""), speed=given.get("speed")))
@@ -167,7 +167,9 @@ def generate_requests(prompts: RawPrompts, options: GenerateOptions) -> list[lis
     items: list[Any] = [prompts] if isinstance(prompts, str) else list(prompts)
     if items and isinstance(items[0], numbers.Integral):
         items = [items]
-    raw = (Prompt(text=item) if isinstance(item, str) else Prompt(token_ids=item) for item in items)
+    raw = (
+        Prompt(verbatim=True, **{"text" if isinstance(item, str) else "token_ids": item}) for item in items
+    )
     return [[ChatRequest(start=_chat_start(prompt, given))] for prompt in raw]
 
 

@@ -34,8 +34,8 @@ async def test_nesting_items_text_and_form_fields():
         ):
             answer = await apis.chat(body)
             assert (answer.status_code, words in answer.text) == (status, True), answer.text
-        form = {"files": {"file": b"x"}, "data": {"prompt": ["x"] * 65}}
-        assert "64" in (await apis.http.post("/v1/audio/transcriptions", **form)).text
+        form = {"files": {"file": b"x"}, "data": {"prompt": ["x"] * 1001}}
+        assert "1000" in (await apis.http.post("/v1/audio/transcriptions", **form)).text
 
 
 def test_a_flood_of_values_is_refused_before_it_takes_memory():

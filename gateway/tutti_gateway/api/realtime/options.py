@@ -72,7 +72,7 @@ class Options(SessionConfig):
             messages=[*system, *messages],
             tools=tools_for_prompt(self.tools, "tools", "name"),
             tool_choice=tool_choice_for_prompt(self.tool_choice, self.parallel_tool_calls),
-            reasoning_effort="none" if self.reasoning.effort in NO_THINKING else None,
+            reasoning_effort="none" if self.reasoning.effort in NO_THINKING else "",
         )
         return ChatStart(
             prompt=prompt,

@@ -53,8 +53,8 @@ class ChatTemplate:
         if self.call_format is CallFormat.TAGGED and not tokenizer.get_added_vocab().keys() >= _CALL_TAGS:
             self.call_format = None
         thinking, direct = (self._probe([_QUESTION], **_thinking_variables(on)) for on in (True, False))
-        self._can_toggle_thinking = thinking != direct
-        self._always_thinks = direct.rstrip().endswith("<think>")
+        self.can_toggle_thinking = thinking != direct
+        self.always_thinks = direct.rstrip().endswith("<think>")
         self.may_think = "think>" in (source or "")
 
     def render(
@@ -78,7 +78,7 @@ class ChatTemplate:
             ) from error
 
     def _check_thinking(self, wanted: bool | None) -> None:
-        if not self._can_toggle_thinking and wanted not in (None, self._always_thinks):
+        if not self.can_toggle_thinking and wanted not in (None, self.always_thinks):
             raise InvalidRequestError(
                 f"This model's chat template has no enable_thinking, so thinking cannot be turned "
                 f"{'on' if wanted else 'off'}. Leave it out.",

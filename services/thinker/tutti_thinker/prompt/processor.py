@@ -65,7 +65,7 @@ class PromptProcessor:
         """`last_audio` is encoded already, and takes the place of the last message's parts."""
         self._check_prompt(prompt)
         self.check_length(len(prompt.messages), "over ")
-        result = ProcessedPrompt()
+        result = ProcessedPrompt(notices=follow_reasoning_effort(prompt, self.tokenizer))
         turns = await self._turns(prompt, result)
         # No token is longer than this, so a prompt that cannot fit is refused before it is tokenized.
         tools = () if prompt.tool_choice.mode == TOOL_MODE_NONE else prompt.tools
@@ -290,6 +290,25 @@ class PromptProcessor:
         messages = [f"{visuals[number].path}: {notice}" for number, notice in notices.items() if notice]
         result.notices += [Notice(code="media_reduced", message=message) for message in messages]
         return plans
+
+
+def follow_reasoning_effort(prompt: Prompt, tokenizer: ChatTokenizer) -> list[Notice]:
+    """Sets the prompt's thinking switch from the hint. Warns of what a switch cannot do."""
+    if not prompt.reasoning_effort:
+        return []
+    wanted = prompt.reasoning_effort not in ("none", "minimal")
+    if tokenizer.can_toggle_thinking and not prompt.HasField("enable_thinking"):
+        prompt.enable_thinking = wanted
+    thinks = prompt.enable_thinking or tokenizer.always_thinks
+    if not (wanted or thinks):
+        return []
+    cause = (
+        "This model decides itself how long it thinks."
+        if thinks
+        else "This reply is written without thinking."
+    )
+    message = f"The reasoning effort {quoted(prompt.reasoning_effort)} is not followed. {cause}"
+    return [Notice(code="parameter_ignored", message=message)]
 
 
 def _characters(turn: Turn) -> int:

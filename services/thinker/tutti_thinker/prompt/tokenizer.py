@@ -62,6 +62,8 @@ class ChatTokenizer:
     has_text = False
     # Whether its chat template knows of thinking.
     may_think = False
+    can_toggle_thinking = False
+    always_thinks = False
 
     def encode_chat(
         self,
@@ -129,6 +131,8 @@ class HfChatTokenizer(ChatTokenizer):
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
         self.call_format, self.may_think = self._template.call_format, self._template.may_think
+        self.can_toggle_thinking = self._template.can_toggle_thinking
+        self.always_thinks = self._template.always_thinks
         self._added = tokenizer.get_added_tokens_decoder()
         added = self._added.values()
         specials = [t.content for t in added if t.special or _UNMARKED_SPECIAL.fullmatch(t.content)]

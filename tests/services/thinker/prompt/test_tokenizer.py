@@ -10,7 +10,8 @@ from tests.support.tool_templates import LLAMA_3, PLAIN, QWEN, save_tokenizer
 from tutti import catalogue
 from tutti.errors import InvalidRequestError
 from tutti.hub import ModelFiles
-from tutti.v1.prompt_pb2 import ToolCall
+from tutti.v1.prompt_pb2 import Prompt, ToolCall
+from tutti_thinker.prompt.processor import follow_reasoning_effort
 from tutti_thinker.prompt.tokenizer import Turn, load_tokenizer
 
 HELLO = [Turn("user", ["Hello"])]
@@ -100,6 +101,23 @@ def test_thinking_is_switched(tmp_path):
     unset, on, off = (tokenizer.encode_chat(HELLO, enable_thinking=value) for value in (None, True, False))
     assert on == unset
     assert off == on + reference.encode("<think>\n\n</think>\n\n")
+
+
+@pytest.mark.parametrize(
+    ("template", "outcomes"),
+    [
+        (QWEN, {"none": (False, 0), "minimal": (False, 0), "high": (True, 1), "": (None, 0)}),
+        (PLAIN, {"none": (None, 0), "high": (None, 1)}),
+        (PLAIN + "<think>\n", {"none": (None, 1), "high": (None, 1)}),
+    ],
+    ids=["switch", "never", "always"],
+)
+def test_a_reasoning_effort_sets_the_switch_or_gives_a_warning(tmp_path, template, outcomes):
+    tokenizer, _ = save_tokenizer(tmp_path, template)
+    for effort, (thinking, warnings) in outcomes.items():
+        prompt = Prompt(reasoning_effort=effort)
+        assert len(follow_reasoning_effort(prompt, tokenizer)) == warnings
+        assert prompt == Prompt(reasoning_effort=effort, enable_thinking=thinking)
 
 
 @pytest.mark.parametrize(("template", "harmless"), [(PLAIN, False), (PLAIN + "<think>\n", True)])

@@ -38,9 +38,10 @@ class _Choice:
     _offset: int = 0
 
     def add(self, delta: TextDelta) -> None:
-        self._text.append(delta.reasoning + delta.text)
+        self._text.append(delta.text)
         if delta.HasField("logprob"):
-            self._logprobs.append(entry := logprob_json(delta) | {"offset": self._offset})
+            entry = logprob_json(delta)
+            self._logprobs.append(entry | {"offset": self._offset})
             self._offset += len(entry["token"])
 
     def take_json(self) -> Json:

@@ -1,5 +1,6 @@
 """vLLM's POST /tokenize and POST /detokenize."""
 
+from tutti.v1.prompt_pb2 import Prompt
 from tutti.v1.thinker_pb2 import DetokenizeRequest, TokenizeRequest
 from tutti_gateway.api.encoding import json_response
 from tutti_gateway.api.rest.chat.paths import PromptPaths
@@ -15,7 +16,7 @@ async def answer_tokenize(gateway: Gateway, transcripts: Transcripts, exchange: 
     body = await read_with_files(exchange, TokenizeBody.from_json)
     request = TokenizeRequest(
         model=body.model,
-        prompt={"text": body.prompt, "add_special_tokens": body.add_special_tokens},
+        prompt=Prompt(text=body.prompt or "", add_special_tokens=body.add_special_tokens),
         add_generation_prompt=body.add_generation_prompt,
         return_token_strs=body.return_token_strs,
     )

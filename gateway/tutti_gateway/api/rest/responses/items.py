@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass
 
-from tutti.v1.prompt_pb2 import Message, Part
+from tutti.v1.prompt_pb2 import Message, Part, ToolCall
 from tutti_gateway.api.encoding import Json, to_json
 from tutti_gateway.api.rest.chat.prompt import fill_inline_audio, fill_url, role_for_prompt
 from tutti_gateway.api.schemas.media_options import collect_options, merge_options
@@ -71,7 +71,7 @@ def _read(given: responses.NewItem, path: str) -> tuple[Message, Json]:
 
 
 def _call(call_id: str, name: str, arguments: str) -> Message:
-    return Message(role="assistant", tool_calls=[{"id": call_id, "name": name, "arguments": arguments}])
+    return Message(role="assistant", tool_calls=[ToolCall(id=call_id, name=name, arguments=arguments)])
 
 
 def _add_content(message: Message, content: responses.Content, path: str) -> list[Json]:

@@ -21,7 +21,8 @@ _TokenIds = Annotated[list[Annotated[int, Field(ge=0, le=UINT32_MAX)]], Field(fa
 def _prompt_kind(prompt: object) -> str:
     if not isinstance(prompt, list):
         return "text"
-    return {str: "texts", list: "id lists"}.get(type(next(iter(prompt), None)), "ids")
+    first = next(iter(prompt), None)
+    return "texts" if isinstance(first, str) else "id lists" if isinstance(first, list) else "ids"
 
 
 _Prompts = Annotated[

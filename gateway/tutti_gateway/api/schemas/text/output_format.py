@@ -40,7 +40,7 @@ TextFormat = Annotated[PlainFormat | FlatSchemaFormat, Field(discriminator="type
 
 
 class StructuredOutputs(Schema):
-    json_schema: _SchemaOrText | None = Field(None, alias="json")
+    json_schema: _SchemaOrText | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Items[str] | None = None
     grammar: str | None = about("GBNF or Lark.")
@@ -90,7 +90,9 @@ def _vllm_format(kind: str, value: Any, param: str) -> OutputFormat:
         return OutputFormat(
             json_schema=value if isinstance(value, str) else json_text(value, param), param=param
         )
-    return OutputFormat(**{kind: Choices(texts=value) if kind == "choice" else value}, param=param)
+    if kind == "choice":
+        return OutputFormat(choice=Choices(texts=value), param=param)
+    return OutputFormat(**{kind: value}, param=param)
 
 
 def _openai_formats(given: ResponseFormat | TextFormat | None, param: str) -> Iterator[OutputFormat]:
