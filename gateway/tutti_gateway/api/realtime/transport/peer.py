@@ -209,9 +209,10 @@ def _check_offer(offer: sdp.SessionDescription) -> None:
         raise _bad_offer(f"may have at most {_MAX_SECTIONS} sections, and only one for data")
     if not set(kinds) <= {"audio", "video", "application"} or not (audio.port or audio.bundle_only):
         raise _bad_offer("must have an audio section that is in use, and otherwise only video and data")
-    bundled = [mid for group in offer.group if group.semantic == "BUNDLE" for mid in group.items]
-    if len(kinds) > 1 and any(x.port and x.rtp.muxId not in bundled for x in offer.media):
-        raise _bad_offer("must have all its sections in one BUNDLE group")
+    bundled = next((set(group.items) for group in offer.group if group.semantic == "BUNDLE"), set())
+    in_use = {x.rtp.muxId for x in offer.media if x.port or x.bundle_only}
+    if (bundled or len(kinds) > 1) and not in_use <= bundled <= {x.rtp.muxId for x in offer.media}:
+        raise _bad_offer("must have one BUNDLE group, which names its sections and no others")
     if audio.ice and audio.ice.iceLite:
         raise _bad_offer("is from an ICE Lite agent, but the client must start the checks. Use full ICE")
     if not (audio.dtls and audio.dtls.fingerprints):

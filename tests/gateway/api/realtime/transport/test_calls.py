@@ -169,6 +169,25 @@ async def test_bad_offers_are_refused_by_name_and_leave_nothing_open():
 
 
 @pytest.mark.slow
+async def test_an_offer_with_any_line_missing_cut_or_doubled_is_answered_or_refused(caplog):
+    async with speaking() as apis, caller() as client:
+        client.peer.addTransceiver("video")
+        lines = (await client.offer()).splitlines()
+        whole = await apis.http.post(CALLS, content="\r\n".join(lines))
+        assert "a=inactive" in whole.text.partition("m=video")[2]
+        crashes = []
+        for n, line in enumerate(lines):
+            for changed in ([], [line[:-1]], [line.partition(":")[0]], [line, line]):
+                offer = "\r\n".join([*lines[:n], *changed, *lines[n + 1 :]])
+                response = await apis.http.post(CALLS, content=offer)
+                crashes += [] if response.status_code in (201, 400) else [(line, changed)]
+                if location := response.headers.get("location"):
+                    assert (await apis.http.post(f"{location}/hangup")).status_code == 200
+        assert (crashes, open_sessions(apis)) == ([], 1)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.slow
 async def test_calls_that_never_connect_or_whose_client_vanishes_are_ended(caplog):
     caplog.set_level("INFO", "tutti.requests")
     async with speaking(client_timeout_seconds=1) as apis, caller() as absent, caller() as vanishing:
