@@ -210,12 +210,13 @@ def _check_offer(offer: sdp.SessionDescription) -> None:
     if not set(kinds) <= {"audio", "video", "application"} or not (audio.port or audio.bundle_only):
         raise _bad_offer("must have an audio section that is in use, and otherwise only video and data")
     bundled = next((set(group.items) for group in offer.group if group.semantic == "BUNDLE"), set())
-    in_use = {x.rtp.muxId for x in offer.media if x.port or x.bundle_only}
-    if (bundled or len(kinds) > 1) and not in_use <= bundled <= {x.rtp.muxId for x in offer.media}:
+    in_use = [x for x in offer.media if x.port or x.bundle_only or x.kind == "application"]
+    needed, known = ({x.rtp.muxId for x in sections} for sections in (in_use, offer.media))
+    if (bundled or len(kinds) > 1) and not needed <= bundled <= known:
         raise _bad_offer("must have one BUNDLE group, which names its sections and no others")
     if audio.ice and audio.ice.iceLite:
         raise _bad_offer("is from an ICE Lite agent, but the client must start the checks. Use full ICE")
-    if not (audio.dtls and audio.dtls.fingerprints):
+    if not all(x.dtls and x.dtls.fingerprints for x in in_use):
         raise _bad_offer("has no DTLS fingerprint or role. Send the offer as the peer connection made it")
 
 
