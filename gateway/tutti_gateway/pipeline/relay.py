@@ -87,20 +87,20 @@ class Relay:
     async def say(self, text: str, more: AsyncIterator[str] | None = None) -> None:
         """Gives the talker its input, in place of a thinker. `more` is read while the reply runs."""
         self._more_text = more
-        await self._send_text(text)
+        await self._send_text(text, is_last=not more)
 
     async def _relay_text(self, more: AsyncIterator[str]) -> None:
         async for text in more:
-            await self._send_text(text)
-        await self.say("")
+            await self._send_text(text, is_last=False)
+        await self._send_text("", is_last=True)
 
-    async def _send_text(self, text: str) -> None:
+    async def _send_text(self, text: str, is_last: bool) -> None:
         self._empty_speech.add_text(text)
         frames = self._state.text_frames
         position = frames[-1].position + len(frames[-1].text) if frames else 0
-        frames.append(frame := Frame(position=position, text=text, ends_segment=not self._more_text))
+        frames.append(frame := Frame(position=position, text=text, ends_segment=is_last))
         await self._send("gateway", "talker", TalkRequest(frame=frame).SerializeToString())
-        if frame.ends_segment:
+        if is_last:
             self._end_input("talker")
 
     async def events(self) -> AsyncGenerator[ChatResponse, None]:
@@ -154,7 +154,7 @@ class Relay:
 
     def _begin(self, role: str) -> None:
         self._calls[role].stream.begin(self._state.first_messages(role))
-        if role == "talker" and self._more_text:
+        if role == "talker" and self._more_text and not self._has_all_text:
             return
         if _SOURCE[role] in self._dones or _SOURCE[role] not in self._calls:
             self._end_input(role)

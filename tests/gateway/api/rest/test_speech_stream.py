@@ -11,13 +11,14 @@ import websockets
 
 from tests.gateway.api.realtime.test_session import socket
 from tests.gateway.pipeline.test_omni import omni
-from tests.gateway.scripted import ACCEPTED, DONE, Stage, gateway, talk, until
+from tests.gateway.scripted import ACCEPTED, DONE, Stage, for_ever, gateway, talk, until
 from tutti.client import AsyncClient, Client
 from tutti.errors import InvalidRequestError, UnavailableError
-from tutti.v1.gateway_pb2 import SpeakStreamRequest
+from tutti.v1.gateway_pb2 import SpeakRequest, SpeakStreamRequest
 from tutti.v1.talker_pb2 import TalkResponse
 from tutti.v1.tensor_pb2 import Frame
 from tutti_gateway.pipeline import streamed_text
+from tutti_gateway.pipeline.call import Call
 
 PATH = "/v1/audio/speech/stream"
 TEXT = "Dr. Smith paid $12.50 for it, on 3 May. Was that too much? 😀 She thought so.\n\nWe did not"
@@ -181,6 +182,20 @@ async def test_another_talker_takes_over_in_mid_text_and_gets_the_rest_too():
         events = [event async for event in client.speak_stream(pieces())]
     assert received == [(0, "Hé ", False), (3, "there", False), (8, "", True)]
     assert events[-1].done.audio_seconds
+
+
+async def test_once_its_text_has_ended_a_stream_is_protected_like_any_listener():
+    async def talks_on(requests, write):
+        await write(ACCEPTED["talker"])
+        async for request in requests:
+            await write(TalkResponse(frame=request.frame))
+        await for_ever()
+
+    async with gateway(Stage("thinker"), Stage("talker", talks_on), Stage("code2wav")) as apis:
+        call, request = Call(), SpeakRequest(text="Hello")
+        async with apis.gateway.speak(request, call, each([" there"])) as events:
+            await anext(events)
+            await until(lambda: not call.listener.text_may_pause)
 
 
 async def test_an_omni_model_reads_sentence_by_sentence_into_one_file():
