@@ -152,6 +152,8 @@ def report(results):
             f"{within} of {len(turns)}{mark}",
         )
         print(f"| {name} | {' | '.join(cells)} | {cuts[name]} |")
+    for name in results:
+        targets.require(f"replies from {name}", medians[name] < math.inf)
     for name in TARGETS.keys() & results:
         ratio = medians[name] / medians[best]
         mark = targets.require(f"the median against {name}", ratio >= TARGETS[name])

@@ -4,16 +4,14 @@ import re
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
-from piper import PiperVoice
 
 from benchmarks.client import TOKENS, said, tokenizer
+from benchmarks.peers.piper_server import load_voice
 from benchmarks.report import timed
 from tutti.catalogue import PRESETS
 from tutti.settings import ModelSettings
 from tutti_runtime.media.audio import decode_audio
 
-_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _SENTENCE_END = re.compile(r"[^\d][.!?]$|\n")
 
 
@@ -66,11 +64,6 @@ class Stock:
             **inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS, **options
         )
         return tokenizer().batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-
-
-def load_voice():
-    hf_hub_download("rhasspy/piper-voices", f"{_VOICE}.json")
-    return PiperVoice.load(hf_hub_download("rhasspy/piper-voices", _VOICE))
 
 
 def _faster(kind, name, work):
