@@ -95,7 +95,7 @@ def test_a_schema_holds_beside_a_free_request_and_after_a_resume(pair):
 def test_a_tool_is_chosen_and_called_as_on_the_native_engine(pair):
     tool = {"function": {"name": "get_weather", "parameters": record(city=TEXT)}}
     prompt = ask("Get the weather in Oslo.") | {"tools": [json.dumps(tool)]}
-    (call,) = pair.agree(prompt=prompt, sampling={"temperature": 0})["delta"][-1].tool_calls
+    (call,) = pair.agree(prompt=prompt, sampling={"temperature": 0, "seed": 1})["delta"][-1].tool_calls
     assert (call.name, call.arguments) == ("get_weather", '{"city": "Oslo"}')
 
 

@@ -23,6 +23,8 @@ OVERFLOWED = -1
 _GREEDY_BELOW = 1e-5
 # The nucleus nearly always lies within this many ids, which avoids sorting the whole vocabulary.
 _LIKELY_NUCLEUS = 256
+# For each byte of a mask, the highest logit of its eight ids. A look-up is faster than `np.where`.
+_CEILINGS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, np.inf, -np.inf).astype(np.float32)
 
 # The ids whose logits change, and an amount for each.
 _Edit = tuple[Array, Array]
@@ -62,8 +64,7 @@ def _sample_with(chooser: Chooser, logits: Array, spec: SampleSpec) -> int:
     factors = _repetition_factors(spec)
     shifts = [edit for edit in (_penalty_shifts(spec), _bias_shifts(spec), _bans(spec)) if edit]
     if spec.allowed is not None:
-        allowed = np.unpackbits(spec.allowed, count=len(logits), bitorder="little").view(bool)
-        logits = np.where(allowed, logits, np.float32(-np.inf))
+        logits = np.minimum(logits, _CEILINGS.take(spec.allowed, axis=0).ravel()[: len(logits)])
     elif factors or shifts:
         logits = logits.copy()
     if factors:

@@ -41,7 +41,8 @@ def test_samples_follow_the_distribution_that_transformers_samples(width, spread
 
 @pytest.mark.parametrize("chooser", [None, choose])
 def test_a_mask_then_min_p_then_top_p_keep_what_transformers_keeps(chooser):
-    logits, allowed = logits_of(30, 1), np.arange(30) % 3 > 0
+    logits = logits_of(30, 1)
+    allowed = np.arange(30) != logits.argmax().item()
     scores = TemperatureLogitsWarper(0.7)(None, logits.masked_fill(torch.from_numpy(~allowed), -torch.inf))
     kept = TopPLogitsWarper(0.9)(None, MinPLogitsWarper(0.1)(None, scores))[0].isfinite()
     specs = [spec(i, allowed=allowed, temperature=0.7, min_p=0.1, top_p=0.9) for i in range(500)]

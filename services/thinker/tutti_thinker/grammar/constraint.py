@@ -1,6 +1,7 @@
 """Holds one reply to its grammar: which tokens may come next. Both engines use it."""
 
 import enum
+import functools
 import time
 from collections.abc import Sequence, Set
 
@@ -15,6 +16,7 @@ from tutti_thinker.prompt.tokenizer import LINE_BREAKS, ChatTokenizer
 # Masks are computed inside the step that all requests share. A usual one takes well under a millisecond.
 _MASK_SECONDS, _MASK_SECONDS_PER_TOKEN = 1.0, 0.02
 _FORCED_BYTES_READ = 16
+_SPELLINGS_CACHED, _SHORT_CHARACTERS = 4096, 100
 
 
 class Vocabulary:
@@ -29,11 +31,16 @@ class Vocabulary:
         self.special_token_ids = [i for i in range(size) if i in tags or tokenizer.is_special(i)]
         self.line_breaks = [token for token, data in enumerate(self.tokens) if data in LINE_BREAKS]
         self._special = set(self.special_token_ids)
+        # The same keys are forced in reply after reply, and the tokenizer would wake its threads for each.
+        self._spell_short = functools.lru_cache(_SPELLINGS_CACHED)(self._spell)
         self.trie = LLTokenizer(TokenizerWrapper(self))
         self.quotes = self.trie.greedy_tokenize('"')
 
     def __call__(self, text: str) -> list[int]:
         """The tokens of a text that the grammar forces, spelled as the model is used to."""
+        return self._spell_short(text) if len(text) <= _SHORT_CHARACTERS else self._spell(text)
+
+    def _spell(self, text: str) -> list[int]:
         ids = self.tokenizer.encode_text(text)
         is_ordinary = all(token < self.size and token not in self._special for token in ids)
         # A tokenizer may normalize the text, or put a space before it.

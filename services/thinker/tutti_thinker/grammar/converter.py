@@ -43,8 +43,10 @@ class Converter:
             return Converted(
                 error=f"it has {len(text)} characters, and may have {MAX_CHARACTERS}. Shorten it"
             )
-        found = self._cache.pop((kind, text), None)
-        found = found or await asyncio.wrap_future(self._threads.submit(self._ask, kind, text))
+        if (kind, text) in self._cache:
+            found = self._cache.pop((kind, text))
+        else:
+            found = await asyncio.wrap_future(self._threads.submit(self._ask, kind, text))
         self._cache[kind, text] = found
         if len(self._cache) > _CACHE_ENTRIES:
             self._cache.popitem(last=False)
