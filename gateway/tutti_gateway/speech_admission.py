@@ -69,6 +69,8 @@ class SpeechAdmission:
         if len(self._calls) > 1:
             for other in self._calls if len(self._calls) == 2 else [call]:
                 other.ran_alone = False
+        if len(self._calls) == 2 and self._timer:
+            self._review_in(0)  # The stages may not have heard of the first one's listener yet.
         try:
             yield
         finally:
@@ -76,7 +78,7 @@ class SpeechAdmission:
             self._listeners.pop(call.priority, None)
             call.listener = None  # It refers to the call, so this breaks a reference cycle.
             if self._timer:
-                self._review_soon()
+                self._review_in(0)
 
     def playing(self, queue: str) -> int:
         return sum(x.is_playing and bool(x.replicas) for x in self._listeners.values() if x.queue == queue)
@@ -100,24 +102,26 @@ class SpeechAdmission:
         self._admit(self._listeners.values())
         self._report()
         self._on_room()
-        if self._timer:
-            self._timer.cancel()
-        is_active = self._told or any(x.is_playing or x.is_waiting for x in self._listeners.values())
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_REPORT_SECONDS, self.review) if is_active else None
+        if self._told or any(x.is_playing or x.is_waiting for x in self._listeners.values()):
+            self._review_in(_REPORT_SECONDS)
+        else:
+            self._timer = None
 
     def _on_change(self, listener: Listener) -> None:
         if listener.is_waiting:
             self._admit([listener])
-            if listener.is_playing or not self._timer:
-                self._review_soon()
+            # With nobody to outrank, a report would only compete with the delivery of the first sound.
+            if listener.is_playing and (len(self._calls) > 1 or not self._is_alone(listener)):
+                self._review_in(0)
+            elif not self._timer:
+                self._review_in(_REPORT_SECONDS)
         elif listener in self._nearly_dry and not _is_nearly_dry(listener):
-            self._review_soon()
+            self._review_in(0)
 
-    def _review_soon(self) -> None:
+    def _review_in(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_soon(self.review)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self.review)
 
     def _admit(self, listeners: Iterable[Listener]) -> None:
         taken: dict[Replica, float] | None = None

@@ -85,7 +85,7 @@ class World:
         self.admission = SpeechAdmission(self, lambda: None, lambda: self.now)
 
     async def settle(self):
-        for _ in range(3):
+        for _ in range(4):
             await asyncio.sleep(0)
 
     async def advance(self, seconds):
@@ -135,9 +135,12 @@ async def test_each_replica_has_its_own_room_which_other_gateways_and_speed_use_
 async def test_a_nearly_dry_listener_pauses_its_own_machine_until_it_has_sound_again(world):
     own, beside, elsewhere = FakeReplica(world), FakeReplica(world), FakeReplica(world, "b")
     listener = await Reply(world, [own]).make(0.1)
+    near, far = Reply(world, [beside]), Reply(world, [elsewhere])
+    await world.settle()
+    await near.make(9)
+    await far.make(9)
     assert [own.last_report.pause_others, beside.last_report.pause_others] == [True, True]
-    assert elsewhere.last_report is None
-    near, far = [await Reply(world, [replica]).make(9) for replica in (beside, elsewhere)]
+    assert not elsewhere.last_report.pause_others
     assert (near.plays, far.plays) == (False, True)
     await listener.make(1)
     assert (near.plays, own.last_report.pause_others, beside.last_report.pause_others) == (True, False, False)
