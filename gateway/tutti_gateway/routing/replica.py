@@ -22,8 +22,8 @@ _LOADING = "is still loading its model"
 _DRAINING = "is shutting down"
 _STATE_OF = {"": "serving", _LOADING: "loading", _DRAINING: "draining"}
 _TOO_SLOW = (
-    "the %s is slower than real time: it works through %.2g s of speech a second. Streamed speech is "
-    "served, but will have gaps. Give it a faster device, or ask for whole replies"
+    "the %s is slower than real time so far: it works through %.2g s of speech a second. Streamed speech is "
+    "served, but has gaps at that rate. Give it a faster device, or ask for whole replies"
 )
 _POLL_SECONDS = 0.25
 _IDLE_POLL_SECONDS = 1.0
