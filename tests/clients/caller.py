@@ -6,6 +6,7 @@ The server's own TTS says their words, and its ASR checks what they hear.
 import asyncio
 import io
 import os
+import re
 import time
 import wave
 from typing import Literal
@@ -44,6 +45,11 @@ class WrongAnswerError(AssertionError):
 def expect(word, answer):
     if word.lower() not in str(answer).lower():
         raise WrongAnswerError(f"{word!r} is not in {answer!r}")
+
+
+def expect_exactly(text, transcript):
+    if re.findall(r"\w+", text.lower()) != re.findall(r"\w+", transcript.lower()):
+        raise WrongAnswerError(f"{text!r} was heard as {transcript!r}")
 
 
 def wav_file(pcm):

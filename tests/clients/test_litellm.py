@@ -7,7 +7,7 @@ import litellm
 import pytest
 
 from tests.clients import caller as calls
-from tests.clients.caller import FACT, QUESTION, WEATHER_QUESTION, Place, expect, wav_file
+from tests.clients.caller import FACT, QUESTION, WEATHER_QUESTION, Place, expect, expect_exactly, wav_file
 
 MODEL = f"openai/{calls.MODEL}"
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -57,7 +57,7 @@ def test_text_completion():
 def test_speech_and_its_transcription(tmp_path):
     litellm.speech("openai/gpt-4o-mini-tts", QUESTION, "alloy").stream_to_file(tmp_path / "question.mp3")
     with (tmp_path / "question.mp3").open("rb") as file:
-        assert litellm.transcription("openai/gpt-4o-mini-transcribe", file).text.strip() == QUESTION
+        expect_exactly(QUESTION, litellm.transcription("openai/gpt-4o-mini-transcribe", file).text)
 
 
 async def test_a_spoken_turn(caller):
