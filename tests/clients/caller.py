@@ -24,7 +24,8 @@ FRAME_SECONDS = 0.02
 QUESTION = "What is the capital of France?"
 STORY = "Tell me a long story about a dragon."
 WEATHER_QUESTION = "What is the weather in Paris?"
-FORECAST = "It is snowing in Paris."
+# The default model repeats a result reliably only if it is worded like an answer.
+FORECAST = "The weather in Paris is snowy."
 FACT = "Paris is a city in France. Give the city and its country."
 # These only stop a hang.
 _WAIT_SECONDS = 60
