@@ -195,6 +195,13 @@ async def test_refusals_name_the_field(served):
         assert (answer.status_code, error["param"]) == (400, param) and error["message"].startswith(param)
 
 
+async def test_references_cannot_make_a_conversation_larger_than_a_body(served):
+    served.deltas = [{"text": "a" * (1 << 20)}]
+    reference = {"id": (await served.responses.create(input="Hi")).output[0].id}
+    answer = await served.http.post("/v1/responses", json={"input": [reference] * 40})
+    assert (answer.status_code, answer.json()["error"]["param"]) == (413, "input")
+
+
 def test_the_store_counts_a_shared_item_once_and_evicts_the_least_recently_used():
     def response(*items):
         return StoredResponse("", items, ())

@@ -3,14 +3,17 @@
 import dataclasses
 from collections.abc import Iterator
 
+from tutti.errors import TooLargeError
 from tutti.v1.gateway_pb2 import ChatStart
 from tutti.v1.prompt_pb2 import Media, Message, Prompt
 from tutti.v1.stage_pb2 import MODALITY_TEXT
 from tutti_gateway.api.rest.chat.paths import PromptPaths
+from tutti_gateway.api.rest.exchange import MAX_BODY_BYTES
 from tutti_gateway.api.rest.responses.items import Item, input_item
 from tutti_gateway.api.rest.responses.store import ResponseStore, not_found
 from tutti_gateway.api.schemas.common import tools_for_prompt
 from tutti_gateway.api.schemas.errors import invalid
+from tutti_gateway.api.schemas.parsing import MAX_JSON_BYTES
 from tutti_gateway.api.schemas.text.responses import LOGPROBS, ResponsesMessage, ResponsesRequest
 from tutti_gateway.api.schemas.text.tools import tool_choice_for_prompt
 from tutti_gateway.media.uploads import Uploads
@@ -26,7 +29,9 @@ class ResponseInput:
         self.paths = PromptPaths("input", self._part_paths)
         if body.instructions:
             self.start.prompt.messages.add(role="system").parts.add(text=body.instructions)
-        for item, path in _conversation(body, store):
+        conversation = list(_conversation(body, store))
+        _check_size([item for item, _ in conversation])
+        for item, path in conversation:
             self._add(item, path)
 
     def items_to_store(self) -> tuple[Item, ...]:
@@ -60,6 +65,18 @@ class ResponseInput:
             self._part_paths[f"messages[{number}].content[{len(turn.parts) + n}]"] = f"{path}.{field}[{n}]"
         if added.tool_calls:
             self._part_paths[f"messages[{number}].tool_calls[{len(turn.tool_calls)}].function"] = path
+
+
+def _check_size(items: list[Item]) -> None:
+    """A short reference can stand for a large item, so the limits on a body hold for the conversation too."""
+    text, total = sum(len(item.message) for item in items), sum(item.size for item in items)
+    if text > MAX_JSON_BYTES or total > MAX_BODY_BYTES:
+        raise TooLargeError(
+            f"With its stored items, the conversation passes {MAX_JSON_BYTES >> 20} MiB of text or "
+            f"{MAX_BODY_BYTES >> 20} MiB in all. Send a shorter one as `input`.",
+            param="input",
+            code="request_too_large",
+        )
 
 
 def _is_same_turn(earlier: Message, later: Message) -> bool:
