@@ -34,8 +34,12 @@ class Captions:
         self._shown, self._last = self._shown[_covered(words, self._shown) :], []
         return "".join(rest)
 
-    def rest_of(self, final: str) -> str:
-        return "".join(self._unshown(_WORD.findall(final)))
+    def rest_of(self, final: str, settled: str = "") -> str:
+        """What the whole transcript adds. It may have heard the `settled` parts again, and differently."""
+        words = _WORD.findall(final.removeprefix(settled))
+        if not final.startswith(settled):
+            words = words[_covered(_WORD.findall(settled), words) :]
+        return "".join(self._unshown(words))
 
     def _unshown(self, words: list[str]) -> list[str]:
         return words[_covered(self._shown, words) :]

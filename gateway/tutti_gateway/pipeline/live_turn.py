@@ -104,7 +104,7 @@ class LiveTurn:
 
     def last_delta(self, transcript: str) -> str:
         """The words of the final transcript that `on_delta` has not had."""
-        return self._captions.rest_of(transcript.removeprefix(self._settled[-1].text))
+        return self._captions.rest_of(transcript, self._settled[-1].text)
 
     def _starts(self, context: ChatStart | None) -> list[tuple[Model, LiveStart]]:
         """One for the model that transcribes, and one for the model that replies, if that is another."""

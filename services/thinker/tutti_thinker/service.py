@@ -262,7 +262,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, None))) as responses:
                 await anext(responses)
 
-        return await self._workers.priority.run_if_idle(run())
+        return await self._workers.priority.run_if_idle(run)
 
     async def _transcribe_by_prompt(self, recording: Recording) -> AsyncGenerator[HearResponse, None]:
         """A model with its own audio encoder needs no ASR model: it is prompted for a transcript."""

@@ -39,3 +39,9 @@ def test_a_part_may_settle_before_or_after_the_last_word_shown(shown):
     deltas += [captions.add(" Four five six seven"), captions.add(" Four five six seven")]
     final = captions.rest_of(" Four five six seven.")
     assert "".join(deltas) + final == "One two three. Four five six seven."
+
+
+def test_a_settled_part_that_the_final_transcript_spells_differently_is_not_repeated():
+    captions = Captions()
+    settled = captions.settle("Hello there, Ann.")
+    assert captions.rest_of("Hello there Anne. Come in.", settled) == " Come in."

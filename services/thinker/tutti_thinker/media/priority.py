@@ -75,9 +75,11 @@ class Priority:
 
         return check
 
-    async def run_if_idle(self, work: Coroutine[Any, Any, None]) -> bool:
-        """For such work that cannot pause: live work cancels it. True if it finished."""
-        task = asyncio.create_task(work)
+    async def run_if_idle(self, work: Callable[[], Coroutine[Any, Any, None]]) -> bool:
+        """For such work that cannot pause: it starts when idle, and live work cancels it. True if it ends."""
+        while not self.is_idle:
+            await asyncio.sleep(_POLL_SECONDS)
+        task = asyncio.create_task(work())
         try:
             while self.is_idle and not task.done():
                 await asyncio.wait([task], timeout=_POLL_SECONDS)

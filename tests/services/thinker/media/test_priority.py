@@ -116,7 +116,7 @@ async def test_live_work_cancels_spare_work_that_cannot_pause(world):
         with world.priority.live():
             await asyncio.Event().wait()
 
-    assert await world.priority.run_if_idle(asyncio.sleep(0))
-    assert not await world.priority.run_if_idle(interrupted())
+    assert await world.priority.run_if_idle(lambda: asyncio.sleep(0))
+    assert not await world.priority.run_if_idle(interrupted)
     await asyncio.sleep(0)
     assert not world.priority._live
