@@ -17,5 +17,5 @@ RUN pip install --no-deps .
 
 USER 1000:1000
 WORKDIR /home/tutti
-EXPOSE 8000 50051
+EXPOSE 8000 8000/udp 50051
 CMD ["tutti", "gateway"]

@@ -9,7 +9,7 @@ import json
 import os
 import time
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from cryptography.exceptions import InvalidTag
@@ -31,9 +31,11 @@ _NONCE_BYTES = 12
 class ClientSecret:
     expires_at: int
     session: dict[str, Any]
+    # Tells apart two users' secrets that were made in the same second, with the same settings.
+    id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     def seal(self, api_key: str | None) -> str:
-        plain, nonce = json.dumps([self.expires_at, self.session]).encode(), os.urandom(_NONCE_BYTES)
+        plain, nonce = json.dumps([self.expires_at, self.session, self.id]).encode(), os.urandom(_NONCE_BYTES)
         sealed = nonce + _cipher(api_key).encrypt(nonce, zlib.compress(plain), None)
         value = PREFIX + base64.urlsafe_b64encode(sealed).decode().rstrip("=")
         if len(value) > MAX_LENGTH or len(plain) > _MAX_JSON_BYTES:
@@ -50,8 +52,8 @@ def unseal(value: bytes, api_key: str | None) -> ClientSecret:
     try:
         sealed = base64.urlsafe_b64decode(value[len(PREFIX) :] + b"==")
         packed = _cipher(api_key).decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None)
-        expires_at, session = json.loads(zlib.decompressobj().decompress(packed, _MAX_JSON_BYTES))
-        secret = ClientSecret(int(expires_at), dict(session))
+        expires_at, session, name = json.loads(zlib.decompressobj().decompress(packed, _MAX_JSON_BYTES))
+        secret = ClientSecret(int(expires_at), dict(session), str(name))
     except (InvalidTag, ValueError, TypeError, zlib.error):
         problem = "The client secret is damaged, or was made with another API key. Create a new one."
         raise UnauthenticatedError(problem, code="invalid_api_key") from None

@@ -17,6 +17,7 @@ from aiortc import (
 from aiortc.exceptions import OperationError
 
 from tutti.errors import DeadlineError, StalledError, TooLargeError, TuttiError, quoted
+from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
 from tutti_gateway.api.realtime.transport.ice import IceAgent, MediaPort, use_agent
 from tutti_gateway.api.realtime.transport.sessions import OpenSession
 from tutti_gateway.api.realtime.transport.tracks import ReplyTrack, read_microphone
@@ -31,9 +32,12 @@ _CHECK_SECONDS = 0.5
 # aiortc cannot slow a client down, so a client that gets this far ahead of its session is cut off.
 _MAX_UNREAD_BYTES = 32 << 20
 _MESSAGE_OVERHEAD_BYTES = 256
+_MAX_JOINED_BYTES = 500 * BYTES_PER_MS
 _GOODBYE_SECONDS = 1
 # The end of a reply is still in the client's jitter buffer when its last packet has been sent.
 _JITTER_SECONDS = 0.3
+
+_Handler = Callable[[bytes], Awaitable[None]]
 
 
 class Peer:
@@ -44,7 +48,9 @@ class Peer:
         self._timeout = opened.tasks.gateway.settings.client_timeout_seconds
         self._outcome: asyncio.Future[TuttiError | None] = asyncio.get_running_loop().create_future()
         # Events and audio share a queue, since the session takes one thing at a time.
-        self._inbox: asyncio.Queue[tuple[Callable[[bytes], Awaitable[None]], bytes]] = asyncio.Queue()
+        self._inbox: asyncio.Queue[tuple[_Handler, bytes | bytearray]] = asyncio.Queue()
+        # The queue's last entry, if that is audio.
+        self._last_audio: bytearray | None = None
         self._unread_bytes = 0
         self._audio_error: str | None = None
         self._channel: RTCDataChannel | None = None
@@ -53,7 +59,8 @@ class Peer:
         configuration = RTCConfiguration(iceServers=[], bundlePolicy=RTCBundlePolicy.MAX_BUNDLE)
         self._connection = RTCPeerConnection(configuration)
         assert opened.sender.track
-        self._audio = self._connection.addTransceiver(ReplyTrack(opened.sender.track))
+        self._track = ReplyTrack(opened.sender.track)
+        self._audio = self._connection.addTransceiver(self._track)
         codecs = RTCRtpSender.getCapabilities("audio").codecs
         self._audio.setCodecPreferences([x for x in codecs if x.mimeType == _OPUS])
         self._agent = IceAgent(port)
@@ -75,7 +82,9 @@ class Peer:
 
     async def run(self) -> TuttiError | None:
         """Returns at the end of the call, with the cause if that was not a hang-up."""
-        jobs = (self._handle_input, self._listen, self._deliver, self._watch, self._end_at_drain)
+        jobs = [self._handle_input, self._listen, self._deliver, self._watch, self._end_at_drain]
+        if self._audio.currentDirection not in ("sendrecv", "sendonly"):
+            jobs.append(self._discard_replies)
         tasks = [asyncio.create_task(self._guard(job)) for job in jobs]
         try:
             return await self._outcome
@@ -127,14 +136,26 @@ class Peer:
             self._is_flushed.set()
 
     def _on_message(self, message: str | bytes) -> None:
+        self._last_audio = None
         self._receive(self._opened.handle, message.encode() if isinstance(message, str) else message)
 
     async def _listen(self) -> None:
+        """Frames that wait are joined. On a busy machine, the session cannot take fifty a second."""
         if microphone := self._audio.receiver.track:
             async for pcm in read_microphone(microphone):
-                self._receive(self._hear, pcm)
+                if self._last_audio is not None and len(self._last_audio) < _MAX_JOINED_BYTES:
+                    self._last_audio += pcm
+                    self._unread_bytes += len(pcm)
+                else:
+                    self._last_audio = bytearray(pcm)
+                    self._receive(self._hear, self._last_audio)
 
-    def _receive(self, handler: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
+    async def _discard_replies(self) -> None:
+        """For a client that only sends. Its replies would otherwise wait for ever to be played."""
+        while True:
+            await self._track.recv()
+
+    def _receive(self, handler: _Handler, data: bytes | bytearray) -> None:
         self._unread_bytes += len(data) + _MESSAGE_OVERHEAD_BYTES
         if self._unread_bytes > _MAX_UNREAD_BYTES:
             self.hang_up(_too_fast())
@@ -145,7 +166,9 @@ class Peer:
         while True:
             handler, data = await self._inbox.get()
             self._unread_bytes -= len(data) + _MESSAGE_OVERHEAD_BYTES
-            await handler(data)
+            if data is self._last_audio:
+                self._last_audio = None
+            await handler(bytes(data))
 
     async def _hear(self, pcm: bytes) -> None:
         try:

@@ -14,6 +14,9 @@ from tutti_gateway.api.realtime.audio.output_buffer import OutputAudioBuffer
 
 _FRAME_SECONDS = 0.02
 _FRAME_SAMPLES = round(SAMPLE_RATE * _FRAME_SECONDS)
+_SILENCE = bytes(_FRAME_SAMPLES * SAMPLE_BYTES)
+# Encoding is a third of an idle call's cost. So once the encoder has settled, its last packet is repeated.
+_SETTLING_FRAMES = 10
 _BIT_RATE = 40_000
 # A sender that is later than this skips ahead, since a longer burst would overflow the client's buffer.
 _MAX_LATE_FRAMES = 10
@@ -30,7 +33,7 @@ class ReplyTrack(MediaStreamTrack):
         super().__init__()
         self._buffer = buffer
         self._started_at: float | None = None
-        self._frames = 0
+        self._frames = self._silent_frames = 0
         encoder = av.CodecContext.create("libopus", "w")
         assert isinstance(encoder, av.AudioCodecContext)
         encoder.sample_rate, encoder.layout, encoder.format = SAMPLE_RATE, "mono", "s16"
@@ -42,13 +45,19 @@ class ReplyTrack(MediaStreamTrack):
         due = (time.monotonic() - self._started_at) / _FRAME_SECONDS
         self._frames = max(self._frames, int(due) - _MAX_LATE_FRAMES)
         await asyncio.sleep((self._frames - due) * _FRAME_SECONDS)
-        frame = av.AudioFrame("s16", "mono", _FRAME_SAMPLES)
-        frame.planes[0].update(self._buffer.read(_FRAME_SAMPLES * SAMPLE_BYTES))
-        frame.sample_rate = SAMPLE_RATE
-        (packet,) = self._encoder.encode(frame)
+        packet = self._encode(self._buffer.read(len(_SILENCE)))
         packet.pts, packet.time_base = self._frames * _FRAME_SAMPLES, Fraction(1, SAMPLE_RATE)
         self._frames += 1
         return packet
+
+    def _encode(self, pcm: bytes) -> "av.Packet[av.AudioStream]":
+        self._silent_frames = self._silent_frames + 1 if pcm == _SILENCE else 0
+        if self._silent_frames <= _SETTLING_FRAMES:
+            frame = av.AudioFrame("s16", "mono", _FRAME_SAMPLES)
+            frame.planes[0].update(pcm)
+            frame.sample_rate = SAMPLE_RATE
+            (self._packet,) = self._encoder.encode(frame)
+        return self._packet
 
 
 async def read_microphone(track: MediaStreamTrack) -> AsyncIterator[bytes]:

@@ -37,6 +37,10 @@ class Microphone(AudioStreamTrack):
         super().__init__()
         self._frames, self._position = asyncio.Queue(), 0
 
+    @property
+    def is_idle(self):
+        return self._frames.empty()
+
     def say(self, pcm):
         for start in range(0, len(pcm), 960):
             self._frames.put_nowait(pcm[start : start + 960].ljust(960, b"\0"))

@@ -18,9 +18,11 @@ from tests.gateway.api.realtime.transport.caller import CALLS, SDP, caller, form
 from tests.gateway.scripted import HOST, Stage, gateway, until
 from tutti.errors import SetupError
 from tutti.settings import GatewaySettings
+from tutti_gateway.api.realtime.session import Session
 from tutti_gateway.api.realtime.transport.ice import offered_hosts
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.security import connections
+from tutti_gateway.security.client_secrets import ClientSecret
 from tutti_gateway.server import serve
 
 
@@ -66,8 +68,8 @@ async def test_a_spoken_question_through_openais_sdk_is_answered_on_the_track():
         assert np.abs(np.fft.rfft(tone)).argmax() == pytest.approx(400, abs=2)
 
         call_id = client.location.removeprefix(f"{CALLS}/")
-        other = await sdk(apis, "sesame").realtime.client_secrets.create()
-        for key, status in (("wrong", 401), (other.value, 404)):
+        twin = ClientSecret(secret.expires_at, settings).seal("sesame")
+        for key, status in (("wrong", 401), (twin, 404)):
             answer = await apis.http.post(
                 f"{client.location}/hangup", headers={"authorization": f"Bearer {key}"}
             )
@@ -217,6 +219,36 @@ async def test_a_drain_plays_the_reply_to_its_end_and_then_hangs_up():
         assert len(client.heard()) >= 50
 
 
+@pytest.mark.slow
+async def test_a_session_that_has_fallen_behind_gets_the_waiting_audio_at_once(monkeypatch):
+    sizes, is_free = [], asyncio.Event()
+
+    async def hear(_, pcm):
+        sizes.append(len(pcm))
+        await is_free.wait()
+
+    monkeypatch.setattr(Session, "hear", hear)
+    async with speaking() as apis, caller() as client:
+        await client.dial(apis)
+        await client.next("session.created")
+        client.microphone.say(bytes(2 * 48_000))
+        await until(lambda: sizes and client.microphone.is_idle)
+        is_free.set()
+        await until(lambda: sum(sizes) >= 2 * 48_000)
+    assert 24_000 <= max(sizes) < 30_000
+
+
+@pytest.mark.slow
+async def test_a_reply_to_a_client_that_only_sends_comes_to_an_end():
+    async with speaking() as apis, caller() as client:
+        client.peer.getTransceivers()[0].direction = "sendonly"
+        await client.dial(apis)
+        await client.next("session.created")
+        await client.ask("Count.")
+        await client.next("output_audio_buffer.stopped")
+
+
+@pytest.mark.slow
 async def test_an_event_that_the_channel_cannot_carry_becomes_an_error():
     async with speaking() as apis, caller() as client:
         await client.dial(apis, instructions="x" * 300_000)
