@@ -9,6 +9,7 @@ from tutti.rpc import REQUEST_ID_KEY
 from tutti_gateway.api.encoding import WARNINGS_HEADER, Json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, MAX_BODY_BYTES
 from tutti_gateway.api.schemas.audio import SpeechRequest, TranscriptionRequest
+from tutti_gateway.api.schemas.client_secrets import ClientSecretRequest
 from tutti_gateway.api.schemas.images import ChatImageRequest, ImageRequest
 from tutti_gateway.api.schemas.response_bodies import RESPONSE_SHAPES, json_schema
 from tutti_gateway.api.schemas.text.chat import ChatRequest
@@ -26,21 +27,23 @@ _REQUESTS = (
     ResponsesRequest,
     TokenizeBody,
     DetokenizeBody,
+    ClientSecretRequest,
 )
 _INPUT: JsonSchemaMode = "validation"
+_SDP = "application/sdp"
 _STRING, _NULL = json_schema(str), json_schema(None)
 _DESCRIPTION = (
     "OpenAI's REST API, with vLLM-Omni's extensions. A field that is null counts as absent. A demand that "
     "cannot be honoured is refused by name, and a hint that has no effect gives a warning. "
     "With `--api-key`, send `Authorization: Bearer KEY`. "
     "Input is checked before the 200. After it, a failure ends a stream of events with an `Error`, and "
-    "breaks the connection of a stream of raw audio. WebSockets and `/v1/realtime` are not described here."
+    "breaks the connection of a stream of raw audio. WebSockets and Realtime's events are not described here."
 )
 _ERRORS = {
     400: "Bad input, or something that the served model cannot do.",
     401: "A missing or wrong API key.",
     403: "The request came from a web page that is not among `--allowed-origins`.",
-    404: "The model is not served here, or the response is not stored.",
+    404: "The model, the stored response or the call is not here.",
     408: "The client stopped sending its body.",
     413: f"The body or its media pass {MAX_BODY_BYTES >> 20} MiB, or another limit on size.",
     429: "The server is past its capacity. `Retry-After` gives the seconds to wait.",
@@ -81,7 +84,7 @@ def openapi_document(needs_key: bool) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "Tutti", "version": __version__, "description": _DESCRIPTION},
         "security": [{"apiKey": []}] if needs_key else [],
-        "paths": _post_paths() | _text_paths() | _stored_paths() | _get_paths(),
+        "paths": _post_paths() | _text_paths() | _stored_paths() | _realtime_paths() | _get_paths(),
         "components": {
             "schemas": requests["$defs"] | {name: json_schema(x) for name, x in RESPONSE_SHAPES.items()},
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
@@ -182,6 +185,35 @@ def _stored_paths() -> Json:
         *({"name": x, "in": "query", "schema": query[x]} for x in query),
     ]
     return {"/v1/responses/{response_id}": response, "/v1/responses/{response_id}/input_items": items}
+
+
+def _realtime_paths() -> Json:
+    secret = _post(
+        "createClientSecret",
+        "Makes a short-lived key that opens only Realtime sessions and calls.",
+        _content("#ClientSecretRequest"),
+        "The secret, and the whole session that it opens.",
+        _content("#ClientSecret"),
+    )
+    call = _post(
+        "createCall",
+        "Starts a Realtime session over WebRTC. It also takes a client secret.",
+        _content(str, _SDP) | _content({"sdp": str, "session?": {}}, "multipart/form-data"),
+        "The SDP answer.",
+        _content(str, _SDP),
+        location={"schema": _STRING, "description": "Ends with the call's id."},
+    )
+    responses = call["post"]["responses"]
+    call["post"]["responses"] = {"201": responses.pop("200"), **responses}
+    call["post"]["parameters"] = [{"name": x, "in": "query", "schema": _STRING} for x in ("model", "intent")]
+    summary = "Ends a call. It also takes the client secret that started the call."
+    hang_up = _operation("hangUp", summary, _response("The call has ended.", {}), 401, 404)
+    hang_up["parameters"] = [{"name": "call_id", "in": "path", "required": True, "schema": _STRING}]
+    return {
+        "/v1/realtime/client_secrets": secret,
+        "/v1/realtime/calls": call,
+        "/v1/realtime/calls/{call_id}/hangup": {"post": hang_up},
+    }
 
 
 def _get_paths() -> Json:

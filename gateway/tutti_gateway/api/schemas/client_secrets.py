@@ -2,9 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-
-from tutti_gateway.api.schemas.base import Schema
+from tutti_gateway.api.schemas.base import Schema, about
 from tutti_gateway.api.schemas.fields import Integer, Range
 
 
@@ -16,4 +14,4 @@ class ExpiresAfter(Schema):
 class ClientSecretRequest(Schema):
     expires_after: ExpiresAfter = ExpiresAfter()
     # The session checks this itself, as it does a `session.update`.
-    session: dict[str, Any] = Field(default={})
+    session: dict[str, Any] = about("The settings, as in Realtime's `session.update`.", {})

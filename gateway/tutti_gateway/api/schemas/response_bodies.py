@@ -202,6 +202,12 @@ RESPONSE_SHAPES = {
         "total_bytes": int,
     },
     "Usage": {"prompt_tokens": int, "completion_tokens": int, "total_tokens": int},
+    "ClientSecret": {
+        "value": str,
+        "expires_at": _TIME,
+        "session": _Raw(type="object", description="As in Realtime's `session.created`."),
+        **_WARNINGS,
+    },
     "Logprobs": {"content": _LOGPROBS},
     "Completion": {
         "id": str,

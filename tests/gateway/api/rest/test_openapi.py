@@ -9,12 +9,14 @@ import pytest
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import validate
 
+from tests.gateway.api.realtime.transport.caller import CALLS, SDP, caller
 from tests.gateway.scripted import ACCEPTED, DONE, QUESTION, SPOKEN, Stage, chain, gateway, think
 from tutti.errors import InvalidRequestError, TuttiError
 from tutti.v1.prompt_pb2 import Segment, TranscriptDone
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Notice
 from tutti.v1.thinker_pb2 import HearResponse, TextDelta, ThinkResponse
 from tutti_gateway.api import rest
+from tutti_gateway.api.realtime.transport.routes import RealtimeRoutes
 from tutti_gateway.api.rest.chat.request import read_chat_request
 from tutti_gateway.api.rest.openapi import openapi_document
 from tutti_gateway.api.rest.transcripts import Transcripts
@@ -122,6 +124,12 @@ async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given
         for method, end in (("GET", ""), ("GET", "/input_items"), ("DELETE", "")):
             answer = await http.request(method, f"/v1/responses/{stored}{end}")
             seen.add(described(answer, f"/v1/responses/{{response_id}}{end}"))
+        seen.add(await post(http, "/v1/realtime/client_secrets", {"session": {"instructions": "Be brief."}}))
+        async with caller() as client:
+            seen.add(described(call := await http.post(CALLS, content=await client.offer(), headers=SDP)))
+        hang_up = f"{call.headers['location']}/hangup"
+        assert (await http.post(hang_up)).status_code == 200
+        assert described(await http.post(hang_up), f"{CALLS}/{{call_id}}/hangup")[1] == 404
         thinker.script = transcribe
         shapes = SCHEMAS["TranscriptionRequest"]["properties"]["response_format"]["anyOf"][0]["enum"]
         for form in ({"stream": "true"}, *({"response_format": shape} for shape in shapes)):
@@ -130,10 +138,11 @@ async def test_each_kind_of_answer_is_described_and_each_described_kind_is_given
         for path in ("/v1/models", "/v1/models/{name}", "/v1/audio/voices", "/health", "/metrics"):
             seen.add(described(await http.get(path.format(name="toy-thinker")), path))
     assert seen == {
-        (path, 200, kind)
+        (path, status, kind)
         for path, methods in DOCUMENT["paths"].items()
         for operation in methods.values()
-        for kind in operation["responses"]["200"]["content"]
+        for status in (200, 201)
+        for kind in operation["responses"].get(str(status), {}).get("content", ())
     }
 
 
@@ -144,7 +153,8 @@ def test_no_route_is_left_out():
     )
     routes = {path.removeprefix("/v1").replace(":path", "") for path in re.findall(r'"(/[^"]+)"', source)}
     documented = {path.removeprefix("/v1") for path in DOCUMENT["paths"]}
-    assert routes - {"", "/responses/", "/openapi.json", "/realtime"} == documented
+    routes |= {route.path.removeprefix("/v1") for route in RealtimeRoutes(None, None).routes()}
+    assert routes - {"", "/responses/", "/openapi.json"} == documented
 
 
 async def test_errors_are_described():

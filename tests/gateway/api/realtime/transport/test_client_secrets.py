@@ -13,8 +13,8 @@ import pytest
 
 from tests.gateway.api.realtime.client import connect
 from tests.gateway.api.realtime.test_session import refusal, socket
-from tests.gateway.api.realtime.transport.caller import sdk
-from tests.gateway.scripted import QUESTION, Stage, gateway
+from tests.gateway.api.realtime.transport.caller import CALLS, sdk
+from tests.gateway.scripted import Stage, gateway
 from tutti.errors import UnauthenticatedError
 from tutti.v1.gateway_pb2 import GatewayServiceDescribeRequest
 from tutti_gateway.security.client_secrets import PREFIX, ClientSecret, unseal
@@ -30,7 +30,7 @@ def hard_to_compress(length):
     return random.Random(0).randbytes(length // 2).hex()
 
 
-@pytest.mark.parametrize("api_key", ["sesame", None])
+@pytest.mark.parametrize("api_key", ["sesame", pytest.param(None, marks=pytest.mark.slow)])
 async def test_a_secret_opens_realtime_on_another_replica_and_nothing_else(api_key, caplog):
     caplog.set_level(logging.DEBUG, "tutti")
     settings = {"type": "realtime", "instructions": hard_to_compress(50_000), "max_output_tokens": 7}
@@ -45,9 +45,10 @@ async def test_a_secret_opens_realtime_on_another_replica_and_nothing_else(api_k
         async with socket(apis, subprotocols=["realtime", f"openai-insecure-api-key.{secret.value}"]) as page:
             assert json.loads(await page.recv())["session"]["max_output_tokens"] == 7
             assert page.subprotocol == "realtime"
-        for path in (SECRETS, "/v1/chat/completions", "/v1/audio/speech", "/v1/models"):
-            response = await apis.http.post(path, json=QUESTION, headers=bearer(secret.value))
-            assert (response.status_code, "only Realtime" in response.text) == (401, True)
+        for path, methods in (await apis.http.get("/openapi.json")).json()["paths"].items():
+            for method in () if path.startswith((CALLS, "/health", "/metrics")) else methods:
+                response = await apis.http.request(method, path, headers=bearer(secret.value))
+                assert (response.status_code, "only Realtime" in response.text) == (401, True), path
         key = {"additional_headers": bearer(secret.value)}
         assert await refusal(apis, "/v1/audio/speech/stream", **key) == (401, "invalid_api_key")
         short = ClientSecret(secret.expires_at, {}).seal(api_key)
