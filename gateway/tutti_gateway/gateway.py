@@ -228,7 +228,8 @@ class Gateway:
         unspeakable = None
         with contextlib.closing(Relay(self.stages, self.metrics, call, seed)) as relay:
             think = ThinkStart(say=request.text, sampling=Sampling(seed=seed))
-            _open_streams(relay, chain, think, request.speech, self.voice_map(model))
+            voice_map = self.voice_map(model)
+            _open_streams(relay, chain, think, request.speech, voice_map, include_words=request.include_words)
             if talker.takes:
                 relay.think(think)
             else:
@@ -238,7 +239,7 @@ class Gateway:
                     unspeakable = event.notice
                 elif unspeakable and not event.HasField("notice") and not relay.summary.audio_seconds:
                     raise InvalidRequestError(unspeakable.message, param="input", code=unspeakable.code)
-                if (kind := event.WhichOneof("kind")) in ("audio", "notice", "done"):
+                if (kind := event.WhichOneof("kind")) in ("audio", "words", "notice", "done"):
                     yield SpeakResponse(**{kind: getattr(event, kind)})
 
     async def _transcribe(

@@ -529,9 +529,12 @@ class SpeakRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
+    INCLUDE_WORDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the first model that can do it."""
     text: _builtins.str
+    include_words: _builtins.bool
+    """As in ChatStart."""
     @_builtins.property
     def speech(self) -> Global___SpeechOptions: ...
     def __init__(
@@ -540,10 +543,11 @@ class SpeakRequest(_message.Message):
         model: _builtins.str = ...,
         text: _builtins.str = ...,
         speech: Global___SpeechOptions | None = ...,
+        include_words: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "speech", b"speech", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_words", b"include_words", "model", b"model", "speech", b"speech", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -558,24 +562,30 @@ class SpeakResponse(_message.Message):
     AUDIO_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """The next bytes of one file in the format asked for."""
     @_builtins.property
     def notice(self) -> _stage_pb2.Notice: ...
     @_builtins.property
     def done(self) -> Global___ReplyDone: ...
+    @_builtins.property
+    def words(self) -> _talker_pb2.WordTimes:
+        """Only with `include_words`."""
+
     def __init__(
         self,
         *,
         audio: _builtins.bytes = ...,
         notice: _stage_pb2.Notice | None = ...,
         done: Global___ReplyDone | None = ...,
+        words: _talker_pb2.WordTimes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["audio", "notice", "done"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["audio", "notice", "done", "words"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -620,24 +630,30 @@ class SpeakStreamResponse(_message.Message):
     AUDIO_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    WORDS_FIELD_NUMBER: _builtins.int
     audio: _builtins.bytes
     """The next bytes of one file in the format asked for."""
     @_builtins.property
     def notice(self) -> _stage_pb2.Notice: ...
     @_builtins.property
     def done(self) -> Global___ReplyDone: ...
+    @_builtins.property
+    def words(self) -> _talker_pb2.WordTimes:
+        """Only with `include_words`."""
+
     def __init__(
         self,
         *,
         audio: _builtins.bytes = ...,
         notice: _stage_pb2.Notice | None = ...,
         done: Global___ReplyDone | None = ...,
+        words: _talker_pb2.WordTimes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["audio", b"audio", "done", b"done", "kind", b"kind", "notice", b"notice", "words", b"words"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["audio", "notice", "done"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["audio", "notice", "done", "words"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

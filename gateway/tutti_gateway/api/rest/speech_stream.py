@@ -16,6 +16,7 @@ from tutti.sound import SAMPLE_RATE, whole_file
 from tutti.v1.gateway_pb2 import SpeakResponse
 from tutti_gateway.api.encoding import Json, to_json, warnings_json
 from tutti_gateway.api.rest.speech import speak_request, without_notices
+from tutti_gateway.api.rest.timed_speech import TimedSpeech
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.parsing import parse_body
@@ -114,7 +115,9 @@ class _SpeechStream:
         message = validated(MESSAGE.validate_python, parse_body(data))
         if isinstance(message, StreamConfig):
             self._gateway.models.find(message.model, "speech")
-            format_name(message.response_format, "response_format")
+            name = format_name(message.response_format, "response_format")
+            if message.word_timestamps and not (message.stream_audio and name == "pcm"):
+                raise invalid("word_timestamps", 'needs `stream_audio: true` and `response_format: "pcm"`.')
             if message.speed is not None:
                 sampling.check_speed(message.speed)
         elif not self._config:
@@ -159,9 +162,11 @@ class _SpeechStream:
         """One sentence, from `audio.start` to `audio.done`. With `more`, `text` is only its beginning."""
         name, notices = format_name(config.response_format, "response_format"), config.ignored_hints()
         request = speak_request(config, text, name if config.stream_audio else "pcm")
-        request.speech.voice = config.voice or config.speaker
+        request.speech.voice, request.include_words = config.voice or config.speaker, config.word_timestamps
+        timed = TimedSpeech(text) if config.word_timestamps else None
+        more = timed.noting_text(more) if timed and more else more
         start = {"sentence_text": text, "format": config.response_format, "sample_rate": SAMPLE_RATE}
-        await self._send("audio.start", place | start)
+        await self._send("audio.start", place | start | ({"word_timestamps": True} if timed else {}))
         call, size = Call(f"{self._request_id}-{next(self._numbers)}"), 0
         call.is_streamed = config.stream_audio
         try:
@@ -169,9 +174,12 @@ class _SpeechStream:
             with self._gateway.metrics.request(call, "rest", "speech"):
                 async with self._gateway.speak(request, call, more) as events:
                     audio = without_notices(await anext(events), events, notices, not config.max_new_tokens)
+                    audio = timed.noting_words(audio) if timed else audio
                     async for frame in _frames(audio) if config.stream_audio else _file(audio, name):
-                        await self._socket.send_bytes(frame)
+                        await self._send_audio(frame, place, timed)
                         size += len(frame)
+            if timed:
+                await self._send("audio.chunk", place | timed.last_chunk(notices))
         except (WebSocketDisconnect, OSError):
             raise
         except Exception as error:
@@ -180,6 +188,12 @@ class _SpeechStream:
             await self.send_error(explained(error))
         done = {"total_bytes": size, "error": call.error is not None, **warnings_json(notices)}
         await self._send("audio.done", place | done)
+
+    async def _send_audio(self, frame: bytes, place: Json, timed: TimedSpeech | None) -> None:
+        if timed:
+            await self._send("audio.chunk", place | timed.chunk(frame))
+        else:
+            await self._socket.send_bytes(frame)
 
     async def _fail(self, error: TuttiError) -> None:
         self._failure, self._is_closing = error, True

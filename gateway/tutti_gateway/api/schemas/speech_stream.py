@@ -15,9 +15,9 @@ class StreamConfig(SpeechRequest):
     response_format: AudioFormat = "wav"
     stream_audio: bool = False
     split_granularity: Literal["none", "sentence", "clause"] | None = None
+    word_timestamps: bool = False
     speaker: Voice = ""  # Another name for `voice`.
     task_type: Annotated[object, Only("CustomVoice")] = None
-    word_timestamps: Annotated[object, Only(False)] = None
     x_vector_only_mode: Annotated[object, Only(False)] = None
     initial_codec_chunk_frames: Annotated[object, Hint()] = None
     non_streaming_mode: Annotated[object, Hint()] = None

@@ -1,6 +1,7 @@
 """Text that streams in to speech: the WebSocket, the gRPC call and the Python client."""
 
 import asyncio
+import base64
 import io
 import json
 import random
@@ -22,6 +23,7 @@ from tutti_gateway.pipeline.call import Call
 
 PATH = "/v1/audio/speech/stream"
 TEXT = "Dr. Smith paid $12.50 for it, on 3 May. Was that too much? 😀 She thought so.\n\nWe did not"
+TIMED = {"stream_audio": True, "response_format": "pcm", "word_timestamps": True}
 
 
 def cut(text, seed):
@@ -143,6 +145,17 @@ async def test_a_stream_is_bounded_in_length_and_time_and_a_client_that_leaves_f
         await until(lambda: not talker.open_calls and not apis.gateway.shutdown.open_calls)
 
 
+async def test_a_talker_without_word_times_says_so():
+    async with gateway(*omni(talker=talk)) as apis, socket(apis, PATH) as connection:
+        await send(connection, "session.config", **TIMED)
+        await send(connection, "session.config", word_timestamps=True)
+        assert "stream_audio" in (await read_until(connection, "error"))[0]["message"]
+        await send(connection, "input.text", text="One.")
+        await send(connection, "input.done")
+        *_, last, done = await read_until(connection, "audio.done")
+    assert (last["timestamps"], done["warnings"][0]["code"]) == (None, "no_word_timestamps")
+
+
 async def test_a_drain_lets_the_utterance_finish():
     async with (
         gateway(Stage("thinker"), Stage("talker"), Stage("code2wav")) as apis,
@@ -232,6 +245,7 @@ async def test_the_client_raises_the_servers_errors_and_those_of_its_text():
                 _ = [event async for event in client.speak_stream(pieces)]
 
 
+@pytest.mark.slow
 async def test_the_default_model_starts_early_and_gives_the_same_sound_however_the_text_is_cut(compact):
     with Client(compact.grpc_address) as client:
         whole = client.speak(TEXT, seed=1).audio
@@ -246,3 +260,17 @@ async def test_the_default_model_starts_early_and_gives_the_same_sound_however_t
         await send(connection, "input.done")
         seen += await read_until(connection, "session.done")
     assert b"".join(message.get("data", b"") for message in seen) == whole
+
+
+async def test_the_default_model_gives_each_words_time(compact):
+    async with websockets.connect(compact.url.replace("http", "ws") + PATH, proxy=None) as connection:
+        await send(connection, "session.config", **TIMED)
+        for piece in ("Café ti", "me. Come ", "in!"):
+            await send(connection, "input.text", text=piece)
+        await send(connection, "input.done")
+        _, *chunks, last, done = await read_until(connection, "audio.done")
+    assert sum(len(base64.b64decode(x["audio_b64"])) for x in chunks) == done["total_bytes"]
+    assert [x["word"] for x in last["timestamps"]] == ["Café", "time.", "Come", "in!"]
+    times = [x[end] for x in last["timestamps"] for end in ("start_ms", "end_ms")]
+    assert times == sorted(times)
+    assert last["chunk_end_ms"] / 2 < times[-1] <= last["chunk_end_ms"] == round(done["total_bytes"] / 48)
