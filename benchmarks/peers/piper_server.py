@@ -7,7 +7,11 @@ from fastapi.responses import StreamingResponse
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
 
+from tutti_gateway.api.realtime.audio.formats import Resampler
+
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+# The rate inside speech-to-speech. From Piper's own, its resampler takes many seconds for a sentence.
+RATE = 16_000
 
 app = FastAPI()
 
@@ -26,4 +30,5 @@ def health():
 @app.post("/v1/audio/speech")
 def speak(body: dict):
     chunks = load_voice().synthesize(body["input"])
-    return StreamingResponse((chunk.audio_int16_bytes for chunk in chunks), media_type="audio/pcm")
+    resampler = Resampler(load_voice().config.sample_rate, RATE)
+    return StreamingResponse((resampler.convert(x.audio_int16_bytes) for x in chunks), media_type="audio/pcm")

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 
+from benchmarks.peers.piper_server import RATE
 from benchmarks.peers.servers import FOLDER, Server, llama_cpp
 from tutti.settings import ModelSettings
 
@@ -38,7 +39,7 @@ def speech_to_speech(stack, max_tokens):
         "responses_api_base_url": f"{writer.ready().url}/v1",
         "tts": "openai",
         "openai_tts_base_url": f"{voice.ready().url}/v1",
-        "openai_tts_sample_rate": 22_050,
+        "openai_tts_sample_rate": RATE,
         "stream_batch_sentences": 1,
         "enable_live_transcription": "false",
         "speculative_reopen_ms": 400,
