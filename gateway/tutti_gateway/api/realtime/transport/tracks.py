@@ -15,7 +15,7 @@ from tutti_gateway.api.realtime.audio.output_buffer import OutputAudioBuffer
 _FRAME_SECONDS = 0.02
 _FRAME_SAMPLES = round(SAMPLE_RATE * _FRAME_SECONDS)
 _SILENCE = bytes(_FRAME_SAMPLES * SAMPLE_BYTES)
-# Encoding is a third of an idle call's cost. So once the encoder has settled, its last packet is repeated.
+# Encoding would be an idle call's largest cost. So once the encoder has settled, its last packet is repeated.
 _SETTLING_FRAMES = 10
 _BIT_RATE = 40_000
 # A sender that is later than this skips ahead, since a longer burst would overflow the client's buffer.
