@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 
 import numpy as np
 import pytest
 from pipecat.audio.vad.silero import SileroVADAnalyzer
-from pipecat.frames.frames import InputAudioRawFrame, InterruptionFrame, TranscriptionFrame
+from pipecat.frames.frames import InputAudioRawFrame, InterruptionFrame, LLMRunFrame, TranscriptionFrame
 from pipecat.observers.base_observer import BaseObserver
 from pipecat.pipeline.pipeline import Pipeline
 from pipecat.pipeline.worker import PipelineWorker
@@ -32,6 +33,7 @@ from examples.pipecat_bot import make_bot
 from tests.clients.caller import (
     FACT,
     MODEL,
+    QUESTION,
     RATE,
     REALTIME_URL,
     URL,
@@ -110,10 +112,10 @@ def responses(user):
     return [OpenAISTTService(), user, llm(OpenAIResponsesHttpLLMService), OpenAITTSService()]
 
 
-def realtime(user, **audio):
+def realtime(user, tools=None, **audio):
     """Pipecat shows no transcripts unless they are asked for."""
     heard = events.AudioInput(transcription=events.InputAudioTranscription(), **audio)
-    session = events.SessionProperties(audio=events.AudioConfiguration(input=heard))
+    session = events.SessionProperties(audio=events.AudioConfiguration(input=heard), tools=tools)
     settings = OpenAIRealtimeLLMService.Settings(session_properties=session)
     return [user, OpenAIRealtimeLLMService(api_key="none", base_url=REALTIME_URL, settings=settings)]
 
@@ -174,8 +176,18 @@ async def test_a_tool_call(caller, services):
         """
         await params.result_callback(caller.weather(city))
 
+    if services is realtime:  # It sends a context's tools only after the first turn has begun.
+        services = functools.partial(realtime, tools=[get_weather])
     async with running(bot(caller, services, tools=[get_weather]), caller):
         await tool_call(caller)
+
+
+@pytest.mark.parametrize("services", [cascade, realtime])
+async def test_the_bot_speaks_first(caller, services):
+    worker = bot(caller, services, messages=[{"role": "developer", "content": QUESTION}])
+    async with running(worker, caller):
+        await worker.queue_frame(LLMRunFrame())
+        await caller.hear("Paris")
 
 
 @pytest.mark.parametrize("service", [OpenAILLMService, OpenAIResponsesHttpLLMService])
