@@ -16,8 +16,10 @@ import psutil
 from benchmarks.report import machine
 from tests.support.processes import StageProcess
 from tests.support.schemas import SCHEMAS
-from tutti.v1.thinker_pb2 import ThinkRequest, TokenizeRequest
+from tutti.v1.prompt_pb2 import Prompt
+from tutti.v1.thinker_pb2 import ThinkRequest
 from tutti.v1.thinker_pb2_grpc import ThinkerServiceStub
+from tutti_thinker.prompt.format_hint import format_hint
 
 LEAST_SHARE = 0.9
 SAMPLING = {"temperature": 0.7, "seed": 1, "max_tokens": 64}
@@ -28,7 +30,7 @@ def think(stub, start):
     return last.done
 
 
-def request_pairs(stub):
+def request_pairs(stub, context):
     """For each schema, its request and a free one. Running each once also fills the prefix cache."""
     for schema, question in SCHEMAS.values():
         prompt = {
@@ -37,8 +39,9 @@ def request_pairs(stub):
         }
         held = {"prompt": prompt, "sampling": SAMPLING}
         length = {"max_tokens": think(stub, held).tokens, "ignore_eos": True}
-        ids = stub.Tokenize(TokenizeRequest(prompt=prompt)).token_ids
-        yield held, {"prompt": {"token_ids": ids}, "sampling": SAMPLING | length}
+        told = question + format_hint(Prompt(**prompt), context)
+        free = {"messages": [{"role": "user", "parts": [{"text": told}]}]}
+        yield held, {"prompt": free, "sampling": SAMPLING | length}
 
 
 def rates(stub, process, starts, concurrency):
@@ -59,7 +62,8 @@ def main():
     missed = False
     with StageProcess("thinker", "--asr-model", "none", *flags) as stage:
         stub = ThinkerServiceStub(grpc.insecure_channel(stage.ready().address))
-        process, kinds = psutil.Process(stage.popen.pid), list(zip(*request_pairs(stub), strict=True))
+        pairs = request_pairs(stub, stage.describe().info.max_model_len)
+        process, kinds = psutil.Process(stage.popen.pid), list(zip(*pairs, strict=True))
         for concurrency in options.concurrency:
             rounds = [[rates(stub, process, x, concurrency) for x in kinds] for _ in range(options.rounds)]
             for index, measure in enumerate(("tokens/s", "tokens/CPU s")):
