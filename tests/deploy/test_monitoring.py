@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from deploy.grafana.dashboard import BOTTLENECK, TARGET, dashboard
+from deploy.grafana.dashboard import BOTTLENECK, TARGET, dashboard, reply_time
 from tests.deploy.deployment import ROOT, SERVICES, STAGES, Deployment, in_this_environment
 from tests.deploy.resolver import resolver
 from tests.support.processes import Process
@@ -54,6 +54,29 @@ def test_the_first_panel_names_the_bottleneck(tmp_path, replicas, stage, value):
     samples = [{"labels": f'{{stage="{stage}"}}', "value": value}]
     check = {"expr": BOTTLENECK, "eval_time": "2m", "exp_samples": samples}
     test = {"interval": "5s", "input_series": series, "promql_expr_test": [check]}
+    (tmp_path / "test.yml").write_text(json.dumps({"tests": [test]}))
+    promtool("test", "rules", tmp_path / "test.yml")
+
+
+@pytest.mark.deploy
+def test_the_work_panel_leaves_out_waiting_and_shows_hearing_apart(tmp_path):
+    # One call every 5 s, with these seconds in each.
+    calls = {"thinker": {"hearing": 1, "work": 2}, "code2wav": {"hearing": 0, "work": 0.5, "input_wait": 4}}
+    series = []
+    for stage, spent in calls.items():
+        series.append({"series": f'tutti_stage_latency_seconds_count{{stage="{stage}"}}', "values": "0+1x30"})
+        for activity, seconds in spent.items():
+            labels = f'{{stage="{stage}", activity="{activity}"}}'
+            series.append({"series": f"tutti_stage_time_seconds_total{labels}", "values": f"0+{seconds}x30"})
+    (panel,) = (panel for panel in reply_time() if panel["title"] == "Work")
+    checks = []
+    for target, values in zip(
+        panel["targets"], ({"thinker": 1}, {"thinker": 2, "code2wav": 0.5}), strict=True
+    ):
+        samples = [{"labels": f'{{stage="{stage}"}}', "value": value} for stage, value in values.items()]
+        query = target["expr"].replace("$__rate_interval", "1m")
+        checks.append({"expr": query, "eval_time": "2m", "exp_samples": samples})
+    test = {"interval": "5s", "input_series": series, "promql_expr_test": checks}
     (tmp_path / "test.yml").write_text(json.dumps({"tests": [test]}))
     promtool("test", "rules", tmp_path / "test.yml")
 

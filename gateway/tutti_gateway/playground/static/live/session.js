@@ -15,6 +15,8 @@ const KEPT_MILLISECONDS = 5000;
 const RACES = ["response_cancel_not_active", "item_not_found", "item_retrieve_invalid_item_id"];
 const LOST = "The connection to the server ended. Press Live to go on.";
 
+const recordingOf = (turn) => turn.files.find((file) => file.type === "audio/wav");
+
 export class Session {
   #socket;
   #listeners;
@@ -90,7 +92,7 @@ export class Session {
     this.#socket.onmessage = this.#socket.onclose = null;
     this.interrupt();
     for (const turn of [this.#speaking?.turn, this.#waiting].filter(Boolean)) {
-      if (turn.state.text || turn.files.length) turn.end("stopped");
+      if (turn.state.text || recordingOf(turn)) turn.end("stopped");
       else conversation.removeTurn(turn);
     }
   }
@@ -159,7 +161,7 @@ export class Session {
     if (!turn) return;
     if (type.endsWith(".delta")) return turn.write("text", turn.state.text ? delta : delta.trimStart());
     if (error) return turn.note(error.message, "warning");
-    const recording = turn.files.find((file) => file.type === "audio/wav");
+    const recording = recordingOf(turn);
     if (recording) turn.hear(recording, transcript);
     turn.update({ text: recording ? "" : transcript.trim() });
     if (transcript.trim()) return;
