@@ -236,6 +236,7 @@ async def test_text_stays_text_and_fits_a_phone(playground):
         await write(ACCEPTED["thinker"])
         await write(ThinkResponse(notice=Notice(message=long)))
         await write(ThinkResponse(delta=TextDelta(text=long, reasoning=long)))
+        await write(ThinkResponse(frame=Frame(text=long)))
         await write(ThinkResponse(done=DONE))
 
     thinker = Stage("thinker", echo, model=long, inputs=SENSES)
