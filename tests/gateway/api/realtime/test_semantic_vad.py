@@ -46,13 +46,13 @@ async def test_a_finished_sentence_ends_its_turn_soon_and_an_unfinished_one_wait
         await client.append(start + silence(1000))
         assert [event.type for event in await client.settled()] == ["input_audio_buffer.speech_started"]
         await client.connection.input_audio_buffer.clear()
-        await client.append(whole + silence(150))
+        await client.append(whole + silence(200))
         assert not hasattr(await client.next(STOPPED), "warnings")
         assert (await client.next("response.done")).response.status == "completed"
 
 
 @pytest.mark.parametrize(
-    ("completeness", "silences"), [(0.99, [224, 224, 224, 512]), (0.01, [576, 2016, 2016, 4000])]
+    ("completeness", "silences"), [(0.99, [256, 256, 256, 576]), (0.01, [576, 2016, 2016, 4000])]
 )
 def test_eagerness_sets_the_silence(completeness, silences):
     def silence_ms(eagerness):

@@ -9,10 +9,11 @@ from tutti_gateway.api.schemas.realtime import TurnDetection
 # Asking again later does not help: given a long silence, the model calls nearly any turn complete.
 JUDGE_MS = 5 * WINDOW_MS
 # By eagerness: probabilities that the turn is complete, and the silence that then ends it. Linear in between.
+# Measure a change with benchmarks/turn_detection.py.
 _SILENCE_MS = {
-    "high": ((0.3, 0.5), (576, 224)),
-    "medium": ((0.3, 0.5, 0.7), (2000, 800, 224)),
-    "low": ((0.3, 0.5, 0.9), (4000, 2000, 512)),
+    "high": ((0.4, 0.7), (576, 256)),
+    "medium": ((0.3, 0.6, 0.85), (2000, 1000, 256)),
+    "low": ((0.3, 0.6, 0.95), (4000, 2000, 576)),
 }
 _EARLIEST_PAUSE_MS, _LATEST_PAUSE_MS = WINDOW_MS, 6 * WINDOW_MS
 # About how long a reply's first sound takes.
