@@ -114,10 +114,10 @@ def starts(pcm, during_reply):
 
 
 def report_interruptions(recordings, seconds):
-    tunes = [pcm_of(asterisk.music(seconds, name=name)) for name in MUSIC]
-    print(
-        f"\n| While | Turns in {sum(map(len, tunes)) / BYTES_PER_MS / 60_000:.0f} min of music | First word to turn |"
-    )
+    """Music is most like speech where it sets in, so it is cut into short clips."""
+    pieces, size = (pcm_of(asterisk.music(seconds, name=name)) for name in MUSIC), 2000 * BYTES_PER_MS
+    tunes = [hiss(320) + pcm[at : at + size] for pcm in pieces for at in range(0, len(pcm), size)]
+    print(f"\n| While | Turns in {len(tunes)} clips of music | From the first word to the turn's start |")
     print("| --- | --- | --- |")
     for name, during_reply in (("no reply plays", False), ("a reply plays", True)):
         false = sum(1 for tune in tunes for _ in starts(tune, during_reply))
@@ -129,7 +129,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="recordings of one turn each")
     parser.add_argument("--sentences", type=int, default=12, help="from each language")
-    parser.add_argument("--music-seconds", type=int, default=180, help="from each of four pieces")
+    parser.add_argument("--music-seconds", type=int, default=120, help="from each of four pieces")
     args = parser.parse_args()
     telemetry.opt_out()
     recordings = [*map(read, args.files)] or [*sentences(args.sentences)]

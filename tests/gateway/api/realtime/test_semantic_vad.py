@@ -52,7 +52,7 @@ async def test_a_finished_sentence_ends_its_turn_soon_and_an_unfinished_one_wait
 
 
 @pytest.mark.parametrize(
-    ("completeness", "silences"), [(0.99, [256, 256, 256, 576]), (0.01, [576, 2016, 2016, 4000])]
+    ("completeness", "silences"), [(0.99, [224, 256, 256, 576]), (0.01, [576, 2016, 2016, 4000])]
 )
 def test_eagerness_sets_the_silence(completeness, silences):
     def silence_ms(eagerness):

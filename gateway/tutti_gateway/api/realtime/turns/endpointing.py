@@ -11,7 +11,7 @@ JUDGE_MS = 5 * WINDOW_MS
 # By eagerness: probabilities that the turn is complete, and the silence that then ends it. Linear in between.
 # Measure a change with benchmarks/turn_detection.py.
 _SILENCE_MS = {
-    "high": ((0.4, 0.7), (576, 256)),
+    "high": ((0.4, 0.7), (576, 224)),
     "medium": ((0.3, 0.6, 0.85), (2000, 1000, 256)),
     "low": ((0.3, 0.6, 0.95), (4000, 2000, 576)),
 }

@@ -28,7 +28,7 @@ from tutti_gateway.api.realtime.turns.turn_model import UNAVAILABLE, turn_model
 MAX_APPEND_BYTES = 15 << 20
 # What the thinker reads in place of a turn that has no words, but needs an answer.
 AFTER_FALSE_INTERRUPTION = "Please continue."
-AFTER_IDLE_TIMEOUT = "(I have said nothing for a while. Ask me briefly whether I am still there.)"
+AFTER_IDLE_TIMEOUT = 'I have gone quiet. Ask me: "Are you still there?"'
 
 
 @dataclass(frozen=True)
