@@ -67,7 +67,7 @@ class Item:
 
 def _size(part: Content) -> int:
     if isinstance(part, AudioClip):
-        return len(part.file)
+        return part.size
     return len(part) if isinstance(part, str) else part.ByteSize()
 
 

@@ -17,6 +17,7 @@ from tutti_gateway.api.schemas.realtime import (
     ReplyConfig,
     SessionConfig,
     Transcription,
+    TurnDetection,
 )
 from tutti_gateway.api.schemas.text.tools import tool_choice_for_prompt
 from tutti_gateway.routing.model import Model, Task
@@ -53,10 +54,16 @@ class Options(SessionConfig):
         return self.audio.input.transcription
 
     @property
-    def answers_turns(self) -> bool:
-        """Whether the end of a turn starts a reply."""
+    def turn_detection(self) -> TurnDetection | None:
+        """As it applies: a transcription session creates no responses."""
         rule = self.audio.input.turn_detection
-        return self.type == "realtime" and rule is not None and rule.create_response
+        return (
+            rule if self.type == "realtime" else rule and rule.model_copy(update={"create_response": False})
+        )
+
+    @property
+    def answers_turns(self) -> bool:
+        return bool(self.turn_detection and self.turn_detection.create_response)
 
     @property
     def speaks(self) -> bool:

@@ -67,6 +67,18 @@ def test_eagerness_sets_the_silence(completeness, silences):
     assert [*map(silence_ms, ("high", "medium", "auto", "low"))] == silences
 
 
+async def test_a_transcription_session_keeps_more_of_the_silence_after_the_last_word():
+    ends = {}
+    for kind in ("realtime", "transcription"):
+        async with session(turn_model="none") as client:
+            await client.update(type=kind, **SEMANTIC)
+            await client.append(speech(QUESTION) + silence(800), size=1 << 20)
+            stopped = await client.next(STOPPED)
+            ends[kind] = stopped.audio_end_ms
+            assert stopped.warnings[0]["code"] == "turn_model_unavailable"
+    assert ends["transcription"] - ends["realtime"] == 128
+
+
 @pytest.mark.parametrize(("content", "cause"), [(None, "no file"), (b"text", "is not Smart Turn")])
 async def test_without_the_model_silence_decides_with_a_warning(tmp_path, caplog, content, cause):
     file = tmp_path / "model.onnx"

@@ -28,7 +28,6 @@ class AudioClip:
         live_turn: LiveTurn | None = None,
     ) -> None:
         self.seconds = 0.0 if is_file else seconds_of(sound)
-        self.file = sound if is_file else whole_file(sound, "wav")
         self.notices: list[Notice] = []
         # The transcript with the spaces around it, as the thinker gave it.
         self.text: str | None = None
@@ -38,8 +37,16 @@ class AudioClip:
         # Set if a thinker heard it while it was spoken, and so has less left to do.
         self.live_turn = live_turn
         self._pcm = sound if live_turn and (hints or self.is_sent_as_text) else b""
+        # A turn becomes a clip at each of its pauses, so no file is made that nothing would read.
+        self._file = b""
+        if not (live_turn and self.is_sent_as_text):
+            self._file = sound if is_file else whole_file(sound, "wav")
         self._tasks = tasks
         self._transcription: asyncio.Task[TuttiError | None] | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self._file) + len(self._pcm)
 
     @property
     def transcript(self) -> str | None:
@@ -57,7 +64,7 @@ class AudioClip:
     async def part(self, is_needed: bool) -> Part:
         """The clip as part of a prompt. A failed transcription fails only a reply that needs it."""
         if not self.is_sent_as_text:
-            return Part(media=Media(modality=MODALITY_AUDIO, data=self.file))
+            return Part(media=Media(modality=MODALITY_AUDIO, data=self._file))
         if is_needed and self.transcribe().done() and self.transcript is None:
             self._transcription = None
         failure = await asyncio.shield(self.transcribe())
@@ -76,14 +83,14 @@ class AudioClip:
         self.text, self._pcm = "".join(part.segment.text for part in parts), b""
         self.seconds, self.notices = self.seconds or last.done.duration_seconds, list(last.done.notices)
         if self.is_sent_as_text:
-            self.file = b""
+            self._file = b""
         return None
 
     def _request(self, call: Call) -> Operation[TranscribeResponse]:
         if self.live_turn:
             return self.live_turn.transcribe(self._pcm, call)
         recording = recording_options(self.hints, self._tasks)
-        recording.media.data = self.file
+        recording.media.data = self._file
         return self._tasks.gateway.transcribe(recording, call)
 
 

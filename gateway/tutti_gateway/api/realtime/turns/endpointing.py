@@ -29,6 +29,8 @@ def closing_silence_ms(rule: TurnDetection, completeness: float | None) -> float
 
 def pause_ms(rule: TurnDetection) -> int:
     """The silence after which the reply starts early. The sooner that is, the more replies are wasted."""
+    if not rule.create_response:  # No reply waits, and an early cut can lose a soft last consonant.
+        return JUDGE_MS if rule.is_semantic else _LATEST_PAUSE_MS
     if rule.is_semantic:
         return _EARLIEST_PAUSE_MS
     return min(max(rule.silence_duration_ms - _REPLY_MS, _EARLIEST_PAUSE_MS), _LATEST_PAUSE_MS)

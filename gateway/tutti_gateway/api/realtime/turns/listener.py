@@ -54,7 +54,7 @@ class Listener:
         self._tasks, self._sender, self._options = tasks, sender, options
         self._conversation, self._responder = conversation, responder
         self._turn_model = turn_model(tasks.gateway.settings.turn_model)
-        self._buffer = InputAudioBuffer(options.audio.input.turn_detection, self._turn_model.probability)
+        self._buffer = InputAudioBuffer(options.turn_detection, self._turn_model.probability)
         self._decoder = self._new_decoder()
         self._turn: OpenTurn | None = None
         self._pause: _Pause | None = None
@@ -62,7 +62,7 @@ class Listener:
     @property
     def may_be_speaking(self) -> bool:
         """Without turn detection, only the client knows."""
-        return bool(self._turn) or not self._options.audio.input.turn_detection
+        return bool(self._turn) or not self._options.turn_detection
 
     def configure(self, options: Options) -> None:
         old, new, self._options = self._options.audio.input, options.audio.input, options
@@ -70,7 +70,7 @@ class Listener:
             self._decoder = self._new_decoder()
         if new.turn_detection and new.turn_detection.is_semantic:
             self._turn_model.prepare()
-        self._buffer.set_turn_detection(new.turn_detection)
+        self._buffer.set_turn_detection(options.turn_detection)
         self._drop_pause()
         if self._turn and not self._buffer.has_turn:
             self._close_turn()
@@ -119,7 +119,10 @@ class Listener:
                 self._start_turn(mark)
                 continue
             try:
-                self._end_turn(mark) if isinstance(mark, SpeechStopped) else self._time_out(mark)
+                if isinstance(mark, SpeechStopped):
+                    self._end_turn(mark)
+                else:
+                    self._time_out(mark)
             except TuttiError as error:  # The audio after it is still heard.
                 self._close_turn()
                 self._sender.send_error(error, event_id)
@@ -128,7 +131,7 @@ class Listener:
         self._sender.send(
             "input_audio_buffer.speech_started", audio_start_ms=mark.at_ms, item_id=self.turn_id
         )
-        if (rule := self._options.audio.input.turn_detection) and rule.interrupt_response:
+        if (rule := self._options.turn_detection) and rule.interrupt_response:
             self._responder.barge_in()
 
     def _work_ahead(self) -> None:
