@@ -188,10 +188,10 @@ def main():
             name: lambda n, side=side: asyncio.run(measure(*side, rounds[n])) for name, side in sides.items()
         }
         results = take_turns(plays, len(sounds))
-    print(f"\n| recording | {' | '.join(results)} |\n{'|---' * (len(results) + 1)}|")
-    for name, *turns in zip(sounds, *results.values(), strict=True):
-        print(f"| {name} | {' | '.join(shown(x.seconds) + ', cut' * x.is_cut for x in turns)} |")
-    report(results)
+        print(f"\n| recording | {' | '.join(results)} |\n{'|---' * (len(results) + 1)}|")
+        for name, *turns in zip(sounds, *results.values(), strict=True):
+            print(f"| {name} | {' | '.join(shown(x.seconds) + ', cut' * x.is_cut for x in turns)} |")
+        report(results)
 
 
 if __name__ == "__main__":

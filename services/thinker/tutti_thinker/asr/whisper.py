@@ -48,11 +48,11 @@ _SETTLING_MARGIN = 2 * SAMPLE_RATE
 
 # A result below this is replaced by that of a beam search.
 _MIN_AVG_LOGPROB = -0.3
-# A short window's result must pass these three, or the last only where the VAD is in doubt. Otherwise the
-# full window is used, which takes four times as long.
-_MIN_SHORT_AVG_LOGPROB = -0.4
+# A short window's result must pass that and these two. Otherwise the full one, far slower, is used.
 _MIN_LANGUAGE_PROB = 0.5
 _MAX_NO_SPEECH_PROB = 0.4
+# For clear speech without timestamps, it need only pass the first of them and this.
+_MIN_SHORT_AVG_LOGPROB = -0.4
 # A word spoken alone often starts with the clip, and Whisper mishears it unless some silence comes first.
 _WORD_LENGTH, _WORD_LEAD = SAMPLE_RATE * 3 // 2, SAMPLE_RATE * 24 // 100
 # It gets no beam search: in so few tokens, a likely full stop would decide between the candidates.
@@ -224,12 +224,15 @@ class _Job:
     def _decode_short(self, span: Span, window: Window) -> DecodingResult | None:
         """The result, if it is English and Whisper is sure of it."""
         is_english = window.language == "en" and window.languages["en"] >= _MIN_LANGUAGE_PROB
-        if not is_english or (window.no_speech_prob > _MAX_NO_SPEECH_PROB and not self._is_clear(span)):
+        # A doubtful short window gives the right words more often than the right times.
+        is_strict = self.timed or not self._is_clear(span)
+        if not is_english or (is_strict and window.no_speech_prob > _MAX_NO_SPEECH_PROB):
             return None
         rng = generator(self.seed, "whisper", span.begin)
         result = window.decode(self.options.temperature, rng, _repeats)
         window.draft = result.tokens
-        is_likely = result.ended and result.avg_logprob >= _MIN_SHORT_AVG_LOGPROB
+        least = _MIN_AVG_LOGPROB if is_strict else _MIN_SHORT_AVG_LOGPROB
+        is_likely = result.ended and result.avg_logprob >= least
         if not is_likely or not self._is_speech(span, window, result):
             return None
         if result.avg_logprob >= _MIN_AVG_LOGPROB:

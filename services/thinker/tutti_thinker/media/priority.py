@@ -85,7 +85,9 @@ class Priority:
                 await asyncio.wait([task], timeout=_POLL_SECONDS)
         finally:
             was_cancelled = task.cancel()
-        return not was_cancelled and await task is None
+        if not was_cancelled:
+            await task  # For its error, if any.
+        return not was_cancelled
 
     def _wait(self) -> None:
         with self._changed:
