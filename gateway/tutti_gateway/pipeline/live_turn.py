@@ -9,7 +9,7 @@ import contextlib
 import logging
 import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from tutti import pieces
 from tutti.errors import TuttiError, UnavailableError
@@ -18,14 +18,15 @@ from tutti.v1.gateway_pb2 import ChatStart, TranscribeResponse
 from tutti.v1.prompt_pb2 import Media, Recording, Segment
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti.v1.thinker_pb2 import HearRequest, LiveSound, LiveStart, PartialTranscript
+from tutti_gateway.admission import Admission
+from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.captions import Captions
 from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.cache_affinity import CacheKeys, cache_keys
 from tutti_gateway.routing.model import Model
-
-if TYPE_CHECKING:
-    from tutti_gateway.gateway import Gateway
+from tutti_gateway.routing.models import Models
+from tutti_gateway.routing.stages import Stages
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,17 @@ _MAX_BYTES = 600_000 * _BYTES_PER_MS
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.25
 _PREVIOUS_CHARACTERS = 1000
+
+
+class _Gateway(Protocol):
+    stages: Stages
+    models: Models
+    metrics: Metrics
+    admission: Admission
+
+    def transcribe(
+        self, recording: Recording, call: Call
+    ) -> contextlib.AbstractAsyncContextManager[AsyncGenerator[TranscribeResponse, None]]: ...
 
 
 class _Settled(NamedTuple):
@@ -53,7 +65,7 @@ class _Settled(NamedTuple):
 
 
 class LiveTurn:
-    def __init__(self, gateway: "Gateway", options: Recording) -> None:
+    def __init__(self, gateway: _Gateway, options: Recording) -> None:
         # The requests that gain from its work have this among their wanted cache keys.
         self.cache_key = secrets.randbits(63)
         self._gateway, self._options = gateway, options
