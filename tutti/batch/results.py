@@ -7,11 +7,11 @@ import hashlib
 import json
 import os
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from pathlib import Path
 from typing import Self
 
-from tutti.batch.fields import LATER_FIELDS
+from tutti.batch.fields import LATER_FIELDS, is_empty, plain_name
 from tutti.batch.rows import Row
 from tutti.errors import SetupError, file_errors
 from tutti.rest import Json
@@ -74,11 +74,13 @@ class Results:
         """The user's own fields are read again from the input, since a label may have been corrected."""
         for row in rows:
             record = json.loads(self._line(row.number))
-            is_current = self._is_current(row, str(record.get("fingerprint")), fingerprint_of)
+            copied = _copied_not_sent(row, record)
+            as_sent = _without(row, set(map(plain_name, copied)))
+            is_current = self._is_current(as_sent, str(record.get("fingerprint")), fingerprint_of)
             if is_current and ("wav" not in record or _is_whole_wav(self._reply_file(row, "wav"))):
                 _restore(self._reply_file(row, "txt"), record.get("text", "").encode())
                 result = {name: x for name, x in record.items() if name in _OWN_FIELDS}
-                yield row.number, _line_of(row, result)
+                yield row.number, _line_of(row, copied | _with_warnings(result, copied))
             else:
                 self._offsets[row.number - 1] = -1
 
@@ -88,12 +90,8 @@ class Results:
         if request == request_now:
             # An answer stays valid if its files have been deleted.
             return not files or not files_now or files == files_now
-        for body in (row.released_body, row.body):
-            sent = (
-                body if row.is_openai else {name: x for name, x in body.items() if name not in LATER_FIELDS}
-            )
-            if fingerprint_of(dataclasses.replace(row, body=sent)).partition("-")[0] == request:
-                return False
+        if fingerprint_of(dataclasses.replace(row, body=row.released_body)).partition("-")[0] == request:
+            return False
         raise self._other_run_error(f"row {row.number} was another request")
 
     def _reply_file(self, row: Row, extension: str) -> Path:
@@ -157,6 +155,24 @@ class Results:
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return file_errors(f"Cannot write to {self._folder}", "Mend that and run the same command again.")
+
+
+def _copied_not_sent(row: Row, record: Json) -> Json:
+    """The request fields that an earlier release copied to this result as the user's own."""
+    later = LATER_FIELDS & row.body.keys()
+    return {name: x for name, x in record.items() if plain_name(name) in later and name not in row.extras}
+
+
+def _without(row: Row, names: Set[str]) -> Row:
+    return dataclasses.replace(row, body={name: x for name, x in row.body.items() if name not in names})
+
+
+def _with_warnings(result: Json, copied: Json) -> Json:
+    if not (names := [name for name, x in copied.items() if not is_empty(x)]):
+        return result
+    message = f"An earlier release gave this answer without {', '.join(names)}. Delete this line to redo it."
+    warning, earlier = {"code": "not_sent", "message": message}, result.get("warnings", [])
+    return result if warning in earlier else result | {"warnings": [*earlier, warning]}
 
 
 def _line_of(row: Row, fields: Json) -> bytes:

@@ -9,6 +9,7 @@ from typing import Any
 from tutti.batch.conversation import read_turns, without_reply
 from tutti.batch.fields import (
     CONVERSATION_FIELDS,
+    LATER_FIELDS,
     PROMPT_FIELDS,
     REQUEST_FIELDS,
     find,
@@ -129,7 +130,7 @@ def _completed(row: Row, body: Json, turns: list[Any], used: set[str]) -> Row:
 
 def _released_body(fields: Json) -> Json:
     names = REQUEST_FIELDS if isinstance(fields.get("audio"), dict) else REQUEST_FIELDS - {"audio"}
-    body = {name: item for name, item in fields.items() if name in names}
+    body = {name: item for name, item in fields.items() if name in names and name not in LATER_FIELDS}
     if body.get("messages") is not None:
         return body
     given = [(kind, fields[kind]) for kind in MEDIA_KINDS if kind not in names and fields.get(kind)]

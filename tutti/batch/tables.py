@@ -22,7 +22,14 @@ _COLUMN_NAME = re.compile(r"[\w .:()#/-]{0,40}")
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([,. ]\d{3}){1,6}")
 _TEXT_FIELDS = ("audio", "voice", "speaker", "stop")
-_FRACTION_FIELDS = ("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_FRACTION_FIELDS = (
+    "temperature",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 
 Lines = Callable[[], Iterator[str]]
 
@@ -119,7 +126,8 @@ def _fields(names: list[str], cells: list[str]) -> dict[str, Any] | InvalidReque
 
 def _value(name: str, cell: str | None) -> Any:
     """The user's own columns stay text, so an id keeps its zeros. The server refuses a wrong value."""
-    if not cell or name not in REQUEST_FIELDS:
+    # A regular expression such as [12] would be taken for a list.
+    if not cell or name not in REQUEST_FIELDS or name in ("guided_regex", "guided_grammar"):
         return cell or None
     if name in _TEXT_FIELDS:
         return unpacked(cell)

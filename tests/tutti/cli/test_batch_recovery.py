@@ -64,15 +64,27 @@ async def test_an_answer_that_the_first_release_gave_without_the_media_is_replac
     assert results_in(tmp_path)[0]["text"] == "Hello there."
 
 
-async def test_a_row_with_fields_that_were_not_sent_before_is_answered_again_with_them(tmp_path):
-    earlier = {"question": "a", "extra_body": {"n": 2}}
-    later = {"structured_outputs": {"choice": ["A"]}, "min_p": 0.5}
+async def test_an_answer_that_a_release_gave_without_a_later_field_is_kept(tmp_path):
+    (tmp_path / "input").write_text("prompt,Min P\na,0.5\nb,0.5\n")
+    sent = asking([{"type": "text", "text": "a"}]) | {"modalities": ["text"], "model": "toy-thinker"}
+    digest = fingerprint(sent | {"stream": False, "include_timings": True}, [])
+    record = {"row": 1, "line": 2, "prompt": "a", "Min P": "0.5", "text": "old", "fingerprint": digest}
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "results.jsonl").write_text(json.dumps(record) + "\n")
     async with gateway(thinker := Echo()) as apis:
-        for row in (earlier, earlier | later):
-            (tmp_path / "input").write_text(json.dumps(row))
+        for _ in range(2):
             assert await batch_here(tmp_path, apis) == 0
+    kept = results_in(tmp_path)[0]
+    assert [warning["code"] for warning in kept.pop("warnings")] == ["not_sent"]
+    assert (kept, [start.sampling.min_p for start in thinker.starts]) == (record, [0.5])
+
+
+async def test_formats_and_choices_are_sent_from_a_table(tmp_path):
+    (tmp_path / "input").write_text('prompt;min_p;guided_regex;extra_body\na;0,050;[12];{"n": 2}\n')
+    async with gateway(thinker := Echo()) as apis:
+        assert await batch_here(tmp_path, apis) == 0
     sent = thinker.starts[-1]
-    assert (sent.prompt.output_format.choice.texts, sent.sampling.min_p) == (["A"], 0.5)
+    assert (sent.prompt.output_format.regex, sent.sampling.min_p) == ("[12]", 0.05)
     assert [choice["index"] for choice in results_in(tmp_path)[0]["other_choices"]] == [1]
 
 
