@@ -31,7 +31,8 @@ def tool_choice(choice: str | Mapping[str, Any], parallel: bool) -> ToolChoice:
 
 
 def output_format(response_format: object, structured_outputs: Mapping[str, Any]) -> OutputFormat | None:
-    formats = [_vllm_format(kind, value) for kind, value in structured_outputs.items() if value is not None]
+    given = {kind: x for kind, x in structured_outputs.items() if x is not None and x is not False}
+    formats = [_vllm_format(kind, value) for kind, value in given.items()]
     if response_format not in (None, {"type": "text"}):
         formats.append(_openai_format(response_format))
     if len(formats) > 1:

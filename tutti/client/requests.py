@@ -237,6 +237,8 @@ def _as_turn(given: object) -> Message:
 def _part(content: Content) -> Part:
     if isinstance(content, str):
         return Part(text=content)
+    if isinstance(content, list | tuple):
+        raise TypeError("Only `chat` takes a list of prompts. Give the parts of one prompt as arguments.")
     return Part(media=content if isinstance(content, Media) else media(content))
 
 

@@ -40,7 +40,9 @@ async def all_choices(
                 yield event
 
 
-async def merged(sources: Iterable[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
+async def merged(
+    sources: Iterable[AsyncGenerator[T, None]], at_once: int = MAX_AT_ONCE
+) -> AsyncGenerator[T, None]:
     """The items of all sources as they come. The first failure is raised, and cancels the rest."""
     waiting = iter(sources)
     queue: asyncio.Queue[T | Exception | None] = asyncio.Queue(MAX_AT_ONCE)
@@ -56,7 +58,7 @@ async def merged(sources: Iterable[AsyncGenerator[T, None]]) -> AsyncGenerator[T
         else:
             await queue.put(None)
 
-    tasks = [asyncio.create_task(forward()) for _ in range(MAX_AT_ONCE)]
+    tasks = [asyncio.create_task(forward()) for _ in range(at_once)]
     try:
         for _ in tasks:
             while (item := await queue.get()) is not None:

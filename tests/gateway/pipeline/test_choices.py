@@ -78,8 +78,23 @@ async def test_the_others_wait_for_the_prompt_and_end_with_the_client():
     assert len(thinker.starts) == MAX_AT_ONCE
 
 
+async def test_a_list_of_prompts_runs_no_more_choices_at_once_than_one_prompt():
+    async def think(requests, write):
+        await write(ACCEPTED["thinker"])
+        await write(ThinkResponse(delta=TextDelta(text="A")))
+        await for_ever()
+
+    async with gateway(thinker := Stage("thinker", think)) as apis:
+        ask = {"model": "", "prompt": list("abcdef"), "n": MAX_AT_ONCE // 2, "stream": True}
+        async with await apis.openai().completions.create(**ask):
+            await until(lambda: thinker.open_calls >= MAX_AT_ONCE)
+            assert apis.gateway.admission.replies.running == 2
+        await until(lambda: not thinker.open_calls)
+    assert len(thinker.starts) == MAX_AT_ONCE
+
+
 async def test_completions_of_texts_and_tokens():
-    async with gateway(thinker := Parrot(), max_concurrent_requests=1) as apis:
+    async with gateway(thinker := Parrot(), max_concurrent_requests=1, max_queued_requests=0) as apis:
         completions, ask = apis.openai().completions, {"model": "", "seed": 1, "n": 2}
         raw = await completions.with_raw_response.create(**ask, prompt=["a", "b"], logprobs=0)
         whole = Completion.model_validate_json(raw.text, strict=True)
@@ -114,7 +129,11 @@ async def test_tokenize_and_detokenize_need_the_key():
             answer = (await apis.http.post("/tokenize", json=body)).json()
             assert answer == {"count": 2, "max_model_len": 99, "tokens": [72, 105], "token_strs": None}
         assert (await apis.http.post("/detokenize", json={"tokens": [72, 105]})).json() == {"prompt": "Hi"}
-        assert (await apis.http.post("/tokenize", json={})).json()["error"]["param"] == "prompt"
+        for body, param in (
+            ({}, "prompt"),
+            ({"prompt": "a", "tools": [{"function": {"name": "f"}}]}, "tools"),
+        ):
+            assert (await apis.http.post("/tokenize", json=body)).json()["error"]["param"] == param
 
 
 class City(BaseModel):
@@ -142,6 +161,10 @@ async def test_the_python_clients(kind):
         sent = thinker.starts[-1]
         assert '"name"' in sent.prompt.output_format.json_schema and sent.prompt.tool_choice.names == ["now"]
         assert (dict(sent.sampling.logit_bias), sent.sampling.min_p) == ({5: 1}, 0.5)
+        await call("chat", "a", structured_outputs={"json_object": False})
+        assert not thinker.starts[-1].prompt.HasField("output_format")
+        with pytest.raises(TypeError, match="list of prompts"):
+            await call("chat", [[["a"]]])
         assert await call("detokenize", await call("tokenize", "Hi")) == "Hi"
         with pytest.raises(InvalidRequestError, match="In prompt 1"):
             await call("chat", ["a", "bad"])

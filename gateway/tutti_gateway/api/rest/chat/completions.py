@@ -23,7 +23,7 @@ from tutti_gateway.api.rest.inline_files import read_with_files
 from tutti_gateway.api.schemas.text.completions import CompletionRequest
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.pipeline.choices import merged
+from tutti_gateway.pipeline.choices import MAX_AT_ONCE, merged
 
 
 @dataclass
@@ -59,7 +59,9 @@ async def answer_completions(gateway: Gateway, exchange: Exchange) -> None:
     shared = _shared_start(body, gateway.models.find(body.model, "chat").name)
     answer = _Answer(body, exchange, shared.model)
     replies = (_replies(gateway, exchange.call, shared, body, n) for n in range(len(body.prompts)))
-    async with contextlib.aclosing(merged(replies)) as events:
+    # Each prompt takes a slot. With more prompts than slots, the request would be queued behind itself.
+    at_once = min(max(MAX_AT_ONCE // body.n, 1), gateway.settings.max_concurrent_requests or MAX_AT_ONCE)
+    async with contextlib.aclosing(merged(replies, at_once)) as events:
         async for event in without_end_token(events):
             await answer.add(event)
     await answer.end()

@@ -80,6 +80,9 @@ class TokenizeBody(chat.Conversation, _TokenizerRequest):
     def _check_one_input(self) -> Self:
         if (self.prompt is None) != bool(self.messages):
             raise FieldError("or messages must be given, and only one of them.", at=("prompt",))
+        if self.tools and not self.messages:
+            problem = "cannot go with prompt, which has no chat template. Give messages."
+            raise FieldError(problem, "unsupported_parameter", ("tools",))
         if self.messages and self.add_special_tokens:
             problem = "cannot go with messages, whose chat template writes those tokens. Leave it out."
             raise FieldError(problem, "unsupported_parameter", ("add_special_tokens",))
