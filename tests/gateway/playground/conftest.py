@@ -29,12 +29,17 @@ async def launch():
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def visit(launch):
+async def browser(launch):
+    async with await launch() as launched:
+        yield launched
+
+
+@pytest.fixture(scope="module")
+def visit(browser):
     """Opens a page, and fails if it throws, breaks its security policy or asks another host for anything."""
-    shared = await launch()
 
     @contextlib.asynccontextmanager
-    async def visiting(url, browser=shared, **options):
+    async def visiting(url, browser=browser, **options):
         faults = []
 
         def on_request(request):
@@ -54,8 +59,7 @@ async def visit(launch):
             yield page
         assert not faults
 
-    yield visiting
-    await shared.close()
+    return visiting
 
 
 @pytest.fixture

@@ -3,12 +3,10 @@
 import numpy as np
 from playwright.async_api import expect
 
-from tests.gateway.scripted import ACCEPTED, DONE, for_ever
+from tests.gateway.scripted import ACCEPTED, for_ever
 from tutti import tensors
 from tutti.v1.code2wav_pb2 import VocodeResponse
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT, MODALITY_VIDEO
-from tutti.v1.tensor_pb2 import Frame
-from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse
 
 SENSES = [MODALITY_TEXT, MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_VIDEO]
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -68,16 +66,6 @@ async def downloaded(page, name):
         await page.get_by_role("link", name=name).click()
     download = await saving.value
     return download.suggested_filename, (await download.path()).read_bytes()
-
-
-def saying(text):
-    async def script(requests, write):
-        await write(ACCEPTED["thinker"])
-        await write(ThinkResponse(delta=TextDelta(text=text)))
-        await write(ThinkResponse(frame=Frame(text=text)))
-        await write(ThinkResponse(done=DONE))
-
-    return script
 
 
 async def drone(requests, write):

@@ -84,6 +84,37 @@ async def test_storage_that_is_full_or_blocked_is_said_and_not_fatal(playground)
             await page.reload()
 
 
+@pytest.mark.slow
+async def test_damaged_storage_is_said_and_the_rest_is_kept(playground):
+    damage = """async () => {
+      const { save } = await import("./playground/storage.js");
+      await Promise.all([save("turn/0", { words: null }), save("draft/files", 1)]);
+      localStorage.setItem("tutti:/", "{");
+    }"""
+    async with playground(thinker := Stage("thinker")) as page:
+        await ask(page, "One")
+        await page.evaluate(damage)
+        await reload(page)
+        await expect(page.locator("#unsaved")).to_contain_text("cannot be read")
+        await ask(page, "Two")
+    assert [text for _, text in said(thinker.starts[-1])] == ["One", "Hello there.", "Two"]
+
+
+@pytest.mark.slow
+async def test_a_tab_does_not_undo_the_settings_of_another(playground):
+    async with playground(Stage("thinker")) as page:
+        other = await page.context.new_page()
+        await other.goto(page.url)
+        await expect(other.get_by_label("Message")).to_be_visible()
+        await button(page, "Options").click()
+        await page.get_by_label("Instructions").fill("Be brief.")
+        await other.evaluate("async () => { while (!localStorage.length) await new Promise(setTimeout); }")
+        await other.get_by_label("Message").fill("Hi")
+        await reload(other)
+        await expect(other.get_by_label("Message")).to_have_value("Hi")
+        assert await other.get_by_label("Instructions").input_value() == "Be brief."
+
+
 async def test_a_stopped_question_is_sent_again_without_a_file_that_cannot_be_read(playground):
     async def refuse_files(requests, write):
         for index, message in enumerate(thinker.starts[-1].prompt.messages):

@@ -132,6 +132,7 @@ async def test_files_reach_the_model_and_others_are_refused(playground):
     assert words.text == "What are these?"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("roles", "inputs", "offered"),
     [
@@ -153,6 +154,7 @@ async def test_it_offers_only_what_is_served(playground, roles, inputs, offered)
         assert {name for name in controls if await page.locator(f"#{name}").is_visible()} == offered
 
 
+@pytest.mark.slow
 async def test_it_waits_for_a_model_that_loads(playground):
     thinker = Stage("thinker")
     thinker.state = "loading"
@@ -212,7 +214,7 @@ async def test_it_asks_for_the_key_once(playground):
         await expect(page.locator(".words")).to_have_text("Hello there.")
 
 
-@pytest.mark.parametrize("has_begun", [False, True])
+@pytest.mark.parametrize("has_begun", [pytest.param(False, marks=pytest.mark.slow), True])
 async def test_a_failed_turn_is_shown_given_back_and_forgotten(playground, has_begun):
     async def fail(requests, write):
         if has_begun:
@@ -289,12 +291,14 @@ async def test_the_timeline_shows_work_apart_from_waiting_and_names_the_bottlene
     assert thinker["x"] == pytest.approx(hearing["x"] + hearing["width"], abs=1)
 
 
+@pytest.mark.slow
 async def test_a_blocked_microphone_is_explained(playground):
     async with playground(Stage("thinker", inputs=SENSES), browser={"permissions": []}) as page:
         await button(page, "Record a question").click()
         await expect(page.get_by_role("alert")).to_contain_text("microphone")
 
 
+@pytest.mark.slow
 async def test_the_reference_shows_every_route(playground):
     async with playground(Stage("thinker")) as page:
         paths = (await (await page.request.get(f"{page.url}openapi.json")).json())["paths"]
@@ -332,6 +336,7 @@ async def test_a_spoken_question_gets_a_spoken_answer(launch, visit, compact, tm
     assert played[-1]["state"] == "running"
 
 
+@pytest.mark.slow
 async def test_it_works_over_tls(visit, tmp_path):
     async with (
         serving(certified(tmp_path), *chain()) as apis,
@@ -341,12 +346,12 @@ async def test_it_works_over_tls(visit, tmp_path):
         await expect(page.locator(".reply")).to_contain_text("Hello there.")
 
 
-async def test_another_origins_page_needs_to_be_allowed(launch):
+async def test_another_origins_page_needs_to_be_allowed(browser):
     send = """([url, body, headers]) => fetch(url, { method: "POST", body, headers })
       .then((answer) => answer.headers.has("x-request-id") && answer.status, () => "blocked")"""
     body = '{"messages": [{"role": "user", "content": "Hi"}]}'
-    async with gateway(Stage("thinker")) as site, await launch() as browser:
-        page = await browser.new_page()
+    async with gateway(Stage("thinker")) as site, await browser.new_context() as context:
+        page = await context.new_page()
         await page.goto(f"{(origin := site.gateway.settings.url)}/health")
         for allowed, outcome, served in (((), "blocked", 0), ((origin,), 200, 2)):
             async with gateway(thinker := Stage("thinker"), allowed_origins=allowed) as apis:
@@ -357,6 +362,7 @@ async def test_another_origins_page_needs_to_be_allowed(launch):
             assert len(thinker.starts) == served
 
 
+@pytest.mark.slow
 async def test_a_model_that_loads_at_first_use_shows_its_progress(playground):
     is_loaded = asyncio.Event()
 

@@ -12,7 +12,7 @@ from playwright.async_api import expect
 from tests.gateway.api.realtime.client import silence, speech
 from tests.gateway.api.realtime.test_session import Thinker, lasts, says
 from tests.gateway.api.realtime.test_transcription import LiveThinker
-from tests.gateway.playground.page import LISTEN, ask, button, first_sound, said
+from tests.gateway.playground.page import LISTEN, SENSES, ask, button, first_sound, said
 from tests.gateway.scripted import Stage, gateway, until
 from tests.support import smart_turn
 from tutti.sound import whole_file
@@ -158,6 +158,36 @@ async def test_a_model_with_its_own_audio_encoder_gets_the_sound_again_and_what_
     typed, spoken = with_typed()[:2]
     assert MODALITY_AUDIO in kinds_in(typed)
     assert spoken.prompt.messages[-1].parts[0].media.modality == MODALITY_AUDIO
+
+
+async def test_the_devices_close_when_the_page_is_left_or_the_model_changes_while_it_connects(talk_to):
+    hold = """() => {
+      const open = navigator.mediaDevices.getUserMedia;
+      const allowed = new Promise((resolve) => (window.allow = resolve));
+      navigator.mediaDevices.getUserMedia = (wanted) => allowed.then(() => open(wanted));
+    }"""
+    stages = [Stage("thinker", model=name, inputs=SENSES) for name in ("one", "two")]
+    async with gateway(*stages) as apis, talk_to(apis.gateway.settings.url) as page:
+
+        async def tracks_are(*states):
+            check = """async (states) => {
+              const agree = () => `${tracks.map((x) => x.readyState)}` === states;
+              for (let n = 0; n < 600 && !agree(); n++) await new Promise((done) => setTimeout(done, 100));
+              return agree();
+            }"""
+            assert await page.evaluate(check, ",".join(states))
+
+        await page.evaluate(hold)
+        await button(page, "Live").click()
+        await page.get_by_label("Model", exact=True).select_option("two")
+        await page.evaluate("allow()")
+        await tracks_are("ended")
+
+        await button(page, "Live").click()
+        await button(page, "Camera").click()
+        await tracks_are("ended", "live", "live")
+        await page.evaluate("dispatchEvent(new Event('pagehide'))")
+        await tracks_are("ended", "ended", "ended")
 
 
 async def test_the_default_model_answers_hands_free(talk_to, compact):

@@ -1,12 +1,14 @@
 """A reply's Markdown is rendered, and can make the page neither run nor load anything."""
 
+import asyncio
 import random
 
 import pytest
 from playwright.async_api import expect
 
-from tests.gateway.playground.page import ask, saying
-from tests.gateway.scripted import Stage
+from tests.gateway.playground.page import type_in
+from tests.gateway.scripted import ACCEPTED, DONE, Stage
+from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -30,6 +32,10 @@ RENDERED = {
         '<p>A:</p><ol><li value="2"><p>b</p><ul><li><p>c</p></li></ul></li><li value="3"><p>d</p></li></ol>'
     ),
     "```py\n# a\n\n  *b*\n```\nc": "<pre><code># a\n\n  *b*</code></pre><p>c</p>",
+    "1.\ta\n\t+ b\n\t\t```\n\t\t\tc\n\t\t```": (
+        '<ol><li value="1"><p>a</p><ul><li><p>b</p><pre><code>\tc</code></pre></li></ul></li></ol>'
+    ),
+    "|`a\\|b`|\n|-|": "<table><tr><th><code>a|b</code></th></tr></table>",
     "```\nstill open": "<pre><code>still open</code></pre>",
     "| a | b |\n|---|:-:|\n| `c` | d\\|e |": (
         "<table><tr><th>a</th><th>b</th></tr><tr><td><code>c</code></td><td>d|e</td></tr></table>"
@@ -51,9 +57,22 @@ async def test_markdown_is_rendered_and_stays_harmless(playground):
     pieces = [*"*_`~[]()!|\\>#-\n a", "1. ", "```", "](https://a.test)", "](javascript:a)", "<img src=a>"]
     noise = ["".join(chance.choices(pieces, k=40)) for _ in range(300)]
     floods = [piece * 5000 for piece in ("> ", "- ", "*a ", "[", "_a *b ", "`a``")]
-    async with playground(Stage("thinker", saying("**Bold** ![a](http://127.0.0.1:1/a.png)"))) as page:
-        await ask(page, "**Plain**")
-        await expect(page.locator("strong")).to_have_text(["Bold"])
+    is_selected = asyncio.Event()
+
+    async def think(requests, write):
+        await write(ACCEPTED["thinker"])
+        await write(ThinkResponse(delta=TextDelta(text="**Bold** ![a](a.png)\n\n*Half")))
+        await is_selected.wait()
+        await write(ThinkResponse(delta=TextDelta(text=" done*")))
+        await write(ThinkResponse(done=DONE))
+
+    async with playground(Stage("thinker", think)) as page:
+        await type_in(page, "**Plain**")
+        await page.locator("strong").select_text()
+        is_selected.set()
+        await expect(page.locator(".words em")).to_have_text("Half done")
+        await expect(page.locator(".words p")).to_have_count(2)
+        assert await page.evaluate("getSelection().toString()") == "Bold"
         assert await page.evaluate(RENDER, list(RENDERED)) == list(RENDERED.values())
         assert await page.evaluate(RENDER, UNCHANGED) == [f"<p>{text}</p>" for text in UNCHANGED]
         for html in await page.evaluate(RENDER, noise + floods):

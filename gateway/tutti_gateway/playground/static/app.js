@@ -56,9 +56,13 @@ function stop() {
   pauseAll();
 }
 
-function clear() {
+function closeDevices() {
   endLive();
   composer.endRecording();
+}
+
+function clear() {
+  closeDevices();
   conversation.clear();
   show(problem, "");
   text.focus();
@@ -116,6 +120,8 @@ onSingleClick(byId("go-live"), () => {
     if (error instanceof KeyError) askForKey(true);
   });
 });
+// The browser may keep the page for its Back button, and must not then listen again.
+addEventListener("pagehide", closeDevices);
 document.onkeydown = (event) => {
   if (event.key !== "Escape") return;
   stop();

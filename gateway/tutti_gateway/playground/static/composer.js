@@ -3,7 +3,7 @@ import { inputs } from "./controls.js";
 import { byId, element, onSingleClick, show } from "./dom.js";
 import { identified, refusal } from "./media/files.js";
 import { record } from "./media/recorder.js";
-import { load, save, saveSettings, settings } from "./storage.js";
+import { load, reportDamage, save, saveSettings, settings } from "./storage.js";
 
 const FILES_KEY = "draft/files";
 const TOO_SHORT = "The recording was too short. Press the microphone once, speak, and press it again.";
@@ -11,7 +11,9 @@ const [text, problem] = ["text", "problem"].map(byId);
 
 let attached = [];
 // Settles once every file that was offered is attached or refused.
-let attaching = load(FILES_KEY).then((saved) => showFiles(saved.get(FILES_KEY) ?? []));
+let attaching = load(FILES_KEY)
+  .then((saved) => showFiles(saved.get(FILES_KEY) ?? []))
+  .catch(reportDamage);
 // A promise of the recording in progress. It is set before the browser asks for the microphone.
 let recording = null;
 
@@ -40,8 +42,8 @@ function setFiles(files) {
 }
 
 function showFiles(files) {
-  attached = files;
   byId("attachments").replaceChildren(...files.map(chip));
+  attached = files;
 }
 
 function chip(file) {

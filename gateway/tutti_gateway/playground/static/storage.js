@@ -7,6 +7,7 @@ const NAME = `tutti:${location.pathname}`;
 const STORE = "values";
 const FULL = "The browser's storage is full, so a reload will lose the latest changes. New chat frees space.";
 const BLOCKED = "The browser does not let this page save, so a reload will lose the conversation.";
+const DAMAGED = "Some saved data cannot be read, and is left out. Erase saved data, under Options, removes it.";
 
 function report(error) {
   show(byId("unsaved"), error?.name === "QuotaExceededError" ? FULL : BLOCKED);
@@ -21,11 +22,23 @@ export function attempt(action) {
   }
 }
 
-export const settings = { ...attempt(() => JSON.parse(localStorage.getItem(NAME))) };
+export const reportDamage = () => show(byId("unsaved"), DAMAGED);
+
+function savedSettings() {
+  try {
+    return JSON.parse(attempt(() => localStorage.getItem(NAME)) ?? "{}");
+  } catch {
+    reportDamage();
+  }
+}
+
+export const settings = { ...savedSettings() };
 
 // This writes at once, so that a reload just after a key press loses nothing.
+// It writes only the changes, since another tab may have saved others.
 export function saveSettings(changes) {
-  attempt(() => localStorage.setItem(NAME, JSON.stringify(Object.assign(settings, changes))));
+  Object.assign(settings, changes);
+  attempt(() => localStorage.setItem(NAME, JSON.stringify({ ...savedSettings(), ...changes })));
 }
 
 const database = new Promise((resolve, reject) => {

@@ -1,6 +1,6 @@
 // The turns on the page, which typed chat, Live mode and drawing share.
 import { byId } from "../dom.js";
-import { load, remove } from "../storage.js";
+import { load, remove, reportDamage } from "../storage.js";
 import { CLOSED, KEY_PREFIX, Turn } from "./turn.js";
 
 // A reader who is this near the end is taken to follow it.
@@ -38,7 +38,13 @@ export function clear() {
 
 export async function restore() {
   const saved = await load(KEY_PREFIX);
-  for (const key of saved.keys()) if (!key.includes("/", KEY_PREFIX.length)) append(Turn.restored(key, saved));
+  for (const key of saved.keys()) {
+    try {
+      if (!key.includes("/", KEY_PREFIX.length)) append(Turn.restored(key, saved));
+    } catch {
+      reportDamage();
+    }
+  }
 }
 
 function append(turn) {

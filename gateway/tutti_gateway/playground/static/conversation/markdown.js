@@ -3,11 +3,11 @@ import { element } from "../dom.js";
 
 // Deeper nesting stays text, so that no reply can exhaust the stack.
 const MAX_DEPTH = 12;
-const FENCE = /^(\s*)(`{3,}|~{3,})[^`]*$/;
+const FENCE = /^\s*(`{3,}|~{3,}(?!~))[^`]*$/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+•]|(\d{1,9})[.)]) +/;
+const ITEM = /^[ \t]*(?:[-*+•]|(\d{1,9})[.)])[ \t]+/;
 const DIVIDER_CELL = /^:?-+:?$/;
 
 // Each search for a closing mark is bounded, so that the time stays linear in the length of the text.
@@ -37,7 +37,7 @@ function blocks(lines, depth) {
   const nodes = [];
   while (lines.length) {
     if (lines[0].trim()) nodes.push(READERS.reduce((node, read) => node ?? read(lines, depth), null));
-    else lines.shift();
+    else takeWhile(lines, (line) => !line.trim());
   }
   return nodes;
 }
@@ -48,17 +48,26 @@ function takeWhile(lines, test, from = 0) {
   return lines.splice(0, end < 0 ? lines.length : end);
 }
 
-const indentOf = (line) => line.search(/\S|$/);
-const dedented = (line, width) => line.slice(Math.min(indentOf(line), width));
+// In columns. Some models indent their lists with tabs.
+const widthOf = (text) => text.replaceAll("\t", "    ").length;
+const indentOf = (line) => widthOf(line.match(/^\s*/)[0]);
+
+// Tabs beyond `width` stay, since code may need them.
+function dedented(line, width) {
+  let [at, left] = [0, Math.min(indentOf(line), width)];
+  while (left > 0) left -= widthOf(line[at++]);
+  return " ".repeat(-left) + line.slice(at);
+}
 
 // One that is not closed yet runs to the end, as it does while the reply streams.
 function codeBlock(lines) {
-  const [, indent, fence] = lines[0].match(FENCE) ?? [];
+  const [, fence] = lines[0].match(FENCE) ?? [];
   if (!fence) return null;
+  const indent = indentOf(lines[0]);
   const closes = (line) => line.trim().startsWith(fence) && !line.trim().replaceAll(fence[0], "");
   const code = takeWhile(lines, (line) => !closes(line), 1).slice(1);
   lines.shift();
-  const text = code.map((line) => dedented(line, indent.length)).join("\n");
+  const text = code.map((line) => dedented(line, indent)).join("\n");
   return element("pre", { dir: "ltr", tabIndex: 0 }, element("code", {}, text));
 }
 
@@ -79,21 +88,22 @@ function quote(lines, depth) {
 }
 
 function list(lines, depth) {
-  const [, indent, number] = lines[0].match(ITEM) ?? [];
-  if (indent === undefined) return null;
+  const [marker, number] = lines[0].match(ITEM) ?? [];
+  if (!marker) return null;
+  const indent = indentOf(marker);
   const made = element(number ? "ol" : "ul");
-  for (let item; (item = lines[0]?.match(ITEM)) && Boolean(item[2]) === Boolean(number); ) {
-    const [first, ...rest] = takeWhile(lines, (line) => !line.trim() || indentOf(line) > indent.length + 1, 1);
-    const inner = [first.slice(item[0].length), ...rest.map((line) => dedented(line, item[0].length))];
+  for (let item; (item = lines[0]?.match(ITEM)) && Boolean(item[1]) === Boolean(number); ) {
+    const [first, ...rest] = takeWhile(lines, (line) => !line.trim() || indentOf(line) > indent + 1, 1);
+    const inner = [first.slice(item[0].length), ...rest.map((line) => dedented(line, widthOf(item[0])))];
     // The model's own numbers, since they are the ones that are spoken.
-    made.append(element("li", number ? { value: item[2] } : {}, ...blocks(inner, depth + 1)));
+    made.append(element("li", number ? { value: item[1] } : {}, ...blocks(inner, depth + 1)));
   }
   return made;
 }
 
 function cellsOf(line) {
   const inner = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim());
+  return inner.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
 }
 
 const isTable = (head, divider = "") =>

@@ -27,7 +27,7 @@ export class TurnView {
     this.#showQuestion(state, files);
     this.#thinking.hidden = !state.thinking;
     show(this.#thinking.lastChild, state.thinking);
-    if (changed("words")) this.#words.replaceChildren(...markdown(state.words));
+    if (changed("words")) this.#showWords(state.words);
     if (changed("notes")) this.#notes.replaceChildren(...state.notes.map(noteLine));
     if (changed("output") && output) this.#words.after(view(output, state.kind === "draw" ? state.text : SPEECH));
     if (changed("chart") && state.chart) this.#reply.append(timeline(state.chart));
@@ -35,6 +35,15 @@ export class TurnView {
     if (state.status !== "open") this.#progress.hidden = true;
     this.element.classList.toggle("forgotten", state.isForgotten);
     this.#shown = now;
+  }
+
+  // Finished blocks stay, so that they can be selected and clicked while the reply grows.
+  #showWords(words) {
+    const [blocks, shown] = [markdown(words), [...this.#words.children]];
+    let same = 0;
+    while (blocks[same]?.isEqualNode(shown[same] ?? null)) same++;
+    for (const block of shown.slice(same)) block.remove();
+    for (const block of blocks.slice(same)) this.#words.append(block);
   }
 
   #showQuestion({ text, heard }, files) {

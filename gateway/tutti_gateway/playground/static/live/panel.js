@@ -14,9 +14,11 @@ export let live = null;
 let microphone = null;
 // Set from the start of Live mode to its end. Aborting it frees what has been opened so far.
 let running = null;
+let modelId = "";
 
 export async function startLive(onFailure) {
   const { signal } = (running = new AbortController());
+  modelId = choices().model.id;
   const fail = (error) => {
     if (signal.aborted) return;
     endLive();
@@ -35,7 +37,7 @@ export async function startLive(onFailure) {
   try {
     microphone = await owned(openMicrophone(() => fail(new Error("The microphone was disconnected."))));
     microphone.setMuted(isPressed(mute));
-    const socket = await owned(openRealtime(choices().model.id));
+    const socket = await owned(openRealtime(modelId));
     const session = (live = new Session(socket, choices(), { onChange: showStatus, onLost: fail }));
     signal.addEventListener("abort", () => session.close());
     await session.ready;
@@ -94,7 +96,7 @@ mute.onclick = () => {
 camera.onclick = () => setCamera(!isPressed(camera));
 byId("end-live").onclick = endLive;
 document.addEventListener("change", () => {
-  // A session cannot change its model.
-  if (live && choices().model.id !== live.model.id) endLive();
+  // A session cannot change its model, even while it is still connecting.
+  if (choices().model.id !== modelId) endLive();
   live?.configure(choices());
 });
