@@ -12,6 +12,7 @@ MAX_ITEMS = 4096
 MAX_BYTES = 256 << 20
 # As `previous_item_id`: before every other item.
 ROOT = "root"
+_NOT_FOUND = "item_not_found"
 
 
 class Conversation:
@@ -33,9 +34,10 @@ class Conversation:
     def find(self, item_id: str, param: str = "item_id") -> Item:
         return self.items[self._index(item_id, param)]
 
-    def retrieve(self, item_id: str) -> None:
-        # Pipecat stops reading after an error with any other code.
-        index = self._index(item_id, code="item_retrieve_invalid_item_id")
+    def retrieve(self, item_id: str, event_id: str | None) -> None:
+        # Pipecat, which names its event so, stops reading after an error with any code but OpenAI's.
+        code = "item_retrieve_invalid_item_id" if event_id == f"rci_{item_id}" else _NOT_FOUND
+        index = self._index(item_id, code=code)
         self._sender.send("conversation.item.retrieved", item=self.items[index].json())
 
     def check(self, item: Item) -> None:
@@ -88,7 +90,7 @@ class Conversation:
         self._sender.send("conversation.item.truncated", item_id=item_id, content_index=0, audio_end_ms=ms)
         return heard != item.playback.text or not item.playback.is_whole
 
-    def _index(self, item_id: str, param: str = "item_id", code: str = "item_not_found") -> int:
+    def _index(self, item_id: str, param: str = "item_id", code: str = _NOT_FOUND) -> int:
         for index, item in enumerate(self.items):
             if item.id == item_id:
                 return index

@@ -7,14 +7,16 @@ from pydantic import Field
 from tutti.errors import InvalidRequestError, quoted
 from tutti.v1.gateway_pb2 import ChatStart, SpeechOptions
 from tutti.v1.prompt_pb2 import Message, Part, Prompt
-from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Sampling
+from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_TEXT, Notice, Sampling
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas.common import tools_for_prompt
 from tutti_gateway.api.schemas.errors import invalid
+from tutti_gateway.api.schemas.fields import ignored_hints
 from tutti_gateway.api.schemas.realtime import (
     NO_THINKING,
     ReplyConfig,
+    ResponseConfig,
     SessionConfig,
     Transcription,
     TurnDetection,
@@ -32,6 +34,15 @@ _COMMITTED_BY_CLIENT = ("gpt-live-transcribe", "gpt-realtime-whisper")
 class Options(SessionConfig):
     # Shown until the client names a voice. It is not sent, so that each language gets a voice that knows it.
     default_voice: str | None = Field(None, exclude=True)
+    # For one response: it is a task of its own, and not the next turn of a conversation.
+    is_standalone: bool = Field(False, exclude=True)
+
+    def for_response(self, asked: ResponseConfig, has_history: bool) -> "Options":
+        options = self.updated(asked)
+        # LiveKit puts the session's instructions before those of a response.
+        follows_session = bool(self.instructions) and self.instructions in options.instructions
+        is_standalone = asked.input is not None or not (has_history or follows_session)
+        return options.model_copy(update={"is_standalone": is_standalone})
 
     def after(self, update: SessionConfig) -> "Options":
         options, given = self.updated(update), update.audio.input
@@ -72,6 +83,10 @@ class Options(SessionConfig):
     @property
     def max_tokens(self) -> int | None:
         return None if self.max_output_tokens == "inf" else self.max_output_tokens
+
+    def warnings(self) -> list[Notice]:
+        _, unused_keywords = (self.transcription or Transcription()).whole_prompt()
+        return ignored_hints(self) + unused_keywords
 
     def chat_start(self, messages: list[Message]) -> ChatStart:
         system = [Message(role="system", parts=[Part(text=self.instructions)])] if self.instructions else []

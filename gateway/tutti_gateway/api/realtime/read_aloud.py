@@ -16,15 +16,18 @@ from tutti_gateway.api.realtime.options import Options
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 
-# Only the first sentence counts, and it may ask for nothing else. "When asked, read the number back
+# The command is the first sentence, and may ask for nothing else. "When asked, read the number back
 # verbatim" and "Repeat the user's text verbatim. Then answer it" are for the model.
 _VERB = r"\s*(?:please )?(?:read|say|speak|repeat|recite)"
 _MANNER = r"(?:,? (?:aloud|out loud|out|back))*+"
 _EXACTLY = rf"{_MANNER},? (?:verbatim|word[ -]for[ -]word|exactly(?: as (?:written|given|it is))?){_MANNER}"
 _USERS_TEXT = r"the (?:user(?:'s|\u2019s)? )?(?:text|message|input|words)"
-_READ_MESSAGE = re.compile(
-    rf"{_VERB}{_MANNER} {_USERS_TEXT}{_EXACTLY}(?:[.!\n](?!\s*+(?:then|after|next)\b)|\s*+\Z)", re.IGNORECASE
-)
+_COMMAND = rf"{_VERB}{_MANNER} {_USERS_TEXT}{_EXACTLY}"
+_READ_MESSAGE = re.compile(rf"{_COMMAND}(?:[.!\n](?!\s*+(?:then|after|next)\b)|\s*+\Z)", re.IGNORECASE)
+# In a conversation, any later sentence could ask for an answer. So only a plain prohibition may follow.
+_CONDITION = r"\b(?:unless|until|except|but|if|when|before|instead)\b"
+_PROHIBITION = rf"(?:do not|don't|never|add no|say nothing)\b(?:(?!{_CONDITION})[^.!;:\n])*+"
+_ONLY_READ_MESSAGE = re.compile(rf"{_COMMAND}(?:[.!\n]\s*+{_PROHIBITION})?[.!]?\s*+\Z", re.IGNORECASE)
 _THIS = r" (?:this|the following)(?: text| words| sentence)?"
 _READ_REST = re.compile(rf"{_VERB}(?:{_EXACTLY}(?:{_THIS})?|{_MANNER}{_THIS}{_EXACTLY}):", re.IGNORECASE)
 
@@ -41,14 +44,15 @@ def text_to_read(options: Options, items: Sequence[Item]) -> str:
     """The text that a response must speak verbatim, or "" if the model should write the reply."""
     if not options.speaks or options.tool_choice not in ("auto", "none"):
         return ""
-    # With a conversation, what follows the colon may be only the first of several instructions.
     if not items:
-        command = _READ_REST.match(options.instructions)
+        # In a conversation, what follows the colon may be only the first of several instructions.
+        command = _READ_REST.match(options.instructions) if options.is_standalone else None
         return options.instructions[command.end() :].strip() if command else ""
     last = items[-1]
     texts = [part for part in last.content if isinstance(part, str)]
     is_users_text = last.role == "user" and len(texts) == len(last.content)
-    return "\n".join(texts) if is_users_text and _READ_MESSAGE.match(options.instructions) else ""
+    rule = _READ_MESSAGE if options.is_standalone and len(items) == 1 else _ONLY_READ_MESSAGE
+    return "\n".join(texts) if is_users_text and rule.match(options.instructions) else ""
 
 
 async def speak(text: str, options: Options, tasks: SessionTasks, output: ByteQueue[ChatResponse]) -> None:

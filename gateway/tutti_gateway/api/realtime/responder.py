@@ -148,7 +148,7 @@ class Responder:
         return EarlyResponse(self._tasks, options, items)
 
     def _respond(self, asked: realtime.ResponseConfig, items: list[Item], event_id: str | None) -> None:
-        early = self._response_for(self.options.updated(asked), items).claimed()
+        early = self._response_for(self.options.for_response(asked, bool(items)), items).claimed()
         history = None if asked.conversation == "none" else self._conversation
         self.was_interrupted &= history is None
         self._playing = {key: x for key, x in self._playing.items() if x.seconds_played() < x.seconds}

@@ -18,7 +18,6 @@ from tutti_gateway.api.realtime.early_response import EarlyResponse
 from tutti_gateway.api.realtime.event_sender import EventSender, new_id
 from tutti_gateway.api.realtime.items import NO_SPEECH, Item
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
-from tutti_gateway.api.schemas.fields import ignored_hints
 
 # A client that falls further behind slows its own stages.
 _UNSENT_BYTES = 256 << 10
@@ -56,7 +55,7 @@ class Response:
         self._encoder = Encoder(output.format.type, output.format.sample_rate)
         self._output: list[Item] = []
         self._calls: list[ToolCall] = []
-        self._notices = ignored_hints(self._options)
+        self._notices = self._options.warnings()
         self._summary = ReplyDone()
         sender.send("response.created", response=self._json("in_progress"))
         self._task = tasks.start(self._run())
@@ -202,10 +201,15 @@ class Response:
             self._end("completed")
 
     def _fail(self, error: TuttiError) -> None:
+        status = "failed"
         # A turn without words, such as a cough, is not the client's error.
         if error.code != NO_SPEECH:
             self._sender.send_error(error, self._event_id)
-        self._end("failed", error=error_json(error)["error"])
+        elif (rule := self._options.turn_detection) and rule.is_semantic:
+            # Frameworks report each failed response as an error. Programs written for the other kinds of
+            # turn detection rely on that status.
+            status = "cancelled"
+        self._end(status, error=error_json(error)["error"])
 
     def _end(self, status: str, **details: object) -> None:
         self._early_response.discard()

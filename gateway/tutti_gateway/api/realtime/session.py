@@ -14,7 +14,6 @@ from tutti_gateway.api.realtime.turns.listener import Listener
 from tutti_gateway.api.schemas import realtime
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid
-from tutti_gateway.api.schemas.fields import ignored_hints
 from tutti_gateway.api.schemas.parsing import parse_body
 from tutti_gateway.media.fetch import decode_base64
 
@@ -67,14 +66,14 @@ class Session:
                 listener.clear()
             case "session.update":
                 self._apply(event.session)
-                warnings = warnings_json(ignored_hints(self._options))
+                warnings = warnings_json(self._options.warnings())
                 self._sender.send("session.updated", session=self.json(), **warnings)
             case "output_audio_buffer.clear":
                 responder.clear_output(listener.may_be_speaking)
             case "conversation.item.create":
                 self._create_item(event)
             case "conversation.item.retrieve":
-                self._conversation.retrieve(event.item_id)
+                self._conversation.retrieve(event.item_id, event_id)
             case "conversation.item.truncate":
                 item = self._conversation.find(event.item_id)
                 responder.truncate(item, event.audio_end_ms, listener.may_be_speaking)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import math
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
@@ -18,7 +17,7 @@ from tutti.v1.prompt_pb2 import Media, Recording, Segment, TranscriptDone, Word
 from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.encoding import Json, json_response, warnings_header, warnings_json
 from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
-from tutti_gateway.api.schemas.audio import TranscriptionRequest
+from tutti_gateway.api.schemas.audio import TranscriptionRequest, prompt_with_keywords
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.gateway import Gateway
@@ -29,8 +28,6 @@ _TIMED_FORMATS = (*_SUBTITLE_TYPES, "verbose_json")
 _LIST_FIELDS = ("timestamp_granularities", "keywords", "languages")
 # Each keyword is a field.
 _MAX_FIELDS = 1000
-# About as much as Whisper reads of a prompt: 223 tokens.
-_PROMPT_BYTES = 600
 _PIECE_BYTES = 1 << 20
 # A larger form goes through a temporary file. Requests are parsed before they wait, so a file for every form
 # could use up the open files. The limit on all bodies together leaves room for only 64 of these.
@@ -48,7 +45,7 @@ async def answer_transcription(gateway: Gateway, exchange: Exchange, translates:
     if asks_for_words and shape not in _TIMED_FORMATS:
         problem = f"cannot give words in {shape}. Set response_format to verbose_json."
         raise invalid("timestamp_granularities", problem, "unsupported_parameter")
-    prompt, notices = _prompt_with_keywords(form)
+    prompt, notices = prompt_with_keywords(form.prompt, form.keywords)
     notices += form.ignored_hints()
     recording = Recording(
         media=Media(data=exchange.call.uploads.add(form.file)),
@@ -68,18 +65,6 @@ async def answer_transcription(gateway: Gateway, exchange: Exchange, translates:
             *parts, last = [event async for event in events]
             segments = [part.segment for part in parts]
             await exchange.respond(await _response(form, translates, segments, last.done, notices))
-
-
-def _prompt_with_keywords(form: TranscriptionRequest) -> tuple[str, list[Notice]]:
-    """Whisper spells a word as its prompt does. The keywords take the room that the client's own leaves."""
-    keywords, room = [*filter(None, form.keywords)], _PROMPT_BYTES - len(form.prompt.encode())
-    ends = itertools.accumulate(len(f"{keyword}, ".encode()) for keyword in keywords)
-    used = keywords[: sum(end <= room for end in ends)]
-    prompt = f"{', '.join(used)}. {form.prompt}".rstrip() if used else form.prompt
-    if used == keywords:
-        return prompt, []
-    message = f"keywords from {quoted(keywords[len(used)])} on have no effect. Send fewer, or less prompt."
-    return prompt, [Notice(code="parameter_ignored", message=message)]
 
 
 async def _read_form(exchange: Exchange) -> TranscriptionRequest:

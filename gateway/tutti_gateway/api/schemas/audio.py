@@ -1,13 +1,20 @@
 """The bodies of POST /v1/audio/speech and POST /v1/audio/transcriptions, which translations share."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from tutti.errors import quoted
+from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.schemas.base import Items, about
 from tutti_gateway.api.schemas.common import AudioFormat, JsonRequest, RestRequest, Seed, Speed, Voice
 from tutti_gateway.api.schemas.fields import AnyHint, Count, Hint, Ignored, Number, Rule
 from tutti_gateway.pipeline.validation import MAX_SPEECH_CHARACTERS
+
+# About as much as Whisper reads of a prompt: 223 tokens.
+_PROMPT_BYTES = 600
 
 
 class SpeechRequest(JsonRequest):
@@ -43,3 +50,15 @@ class TranscriptionRequest(RestRequest):
     known_speaker_names: AnyHint = None
     known_speaker_references: AnyHint = None
     user: Ignored = None
+
+
+def prompt_with_keywords(own: str, given: Sequence[str]) -> tuple[str, list[Notice]]:
+    """Whisper spells a word as its prompt does. The keywords take the room that the client's own leaves."""
+    keywords, room = [*filter(None, given)], _PROMPT_BYTES - len(own.encode())
+    ends = itertools.accumulate(len(f"{keyword}, ".encode()) for keyword in keywords)
+    used = keywords[: sum(end <= room for end in ends)]
+    prompt = f"{', '.join(used)}. {own}".rstrip() if used else own
+    if used == keywords:
+        return prompt, []
+    message = f"keywords from {quoted(keywords[len(used)])} on have no effect. Send fewer, or less prompt."
+    return prompt, [Notice(code="parameter_ignored", message=message)]

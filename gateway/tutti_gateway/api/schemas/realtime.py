@@ -9,8 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag,
 from tutti.errors import InvalidRequestError
 from tutti.sampling import RANGES
 from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE
+from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.encoding import Json
 from tutti_gateway.api.schemas import common
+from tutti_gateway.api.schemas.audio import prompt_with_keywords
 from tutti_gateway.api.schemas.base import UNION, Items, Schema
 from tutti_gateway.api.schemas.errors import FieldError, not_a_choice, unsupported_value
 from tutti_gateway.api.schemas.fields import Count, Hint, Ignored, Integer, Number, Range, Unsigned
@@ -73,8 +75,12 @@ class Transcription(Schema):
     language: Annotated[str | None, _EMPTY_IS_ABSENT] = None
     prompt: Annotated[str | None, _EMPTY_IS_ABSENT] = None
     languages: _Hint = None
-    keywords: _Hint = None
+    keywords: Items[str] = Field(default=[], exclude=True)
     delay: _Hint = None
+
+    def whole_prompt(self) -> tuple[str, list[Notice]]:
+        """With a warning if some keywords do not fit."""
+        return prompt_with_keywords(self.prompt or "", self.keywords)
 
     @pydantic.model_validator(mode="before")
     @classmethod

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.gateway.api.realtime.client import sound_of
-from tests.gateway.api.realtime.test_session import session
+from tests.gateway.api.realtime.client import silence, sound_of, speech
+from tests.gateway.api.realtime.test_session import QUESTION, Thinker, session
 from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, ToolChoice
 from tutti_gateway.api.realtime.items import Item
 from tutti_gateway.api.realtime.options import Options
@@ -82,6 +82,8 @@ async def test_harmless_errors_have_the_words_and_codes_that_clients_look_for():
         await client.send("response.cancel")
         assert (await client.next("error")).error.message.startswith("Cancellation failed")
         await client.send("conversation.item.retrieve", item_id="gone")
+        assert (await client.next("error")).error.code == "item_not_found"
+        await client.send("conversation.item.retrieve", item_id="gone", event_id="rci_gone")
         assert (await client.next("error")).error.code == "item_retrieve_invalid_item_id"
         item = {"id": "a", "role": "assistant", "content": [{"type": "input_text", "text": "Hi"}]}
         await client.send("conversation.item.create", item=item)
@@ -126,5 +128,38 @@ async def test_a_verbatim_reading_goes_to_the_talker():
 )
 def test_which_instructions_ask_for_a_reading(instructions, role, expected):
     items = [Item("a", role, ("Hi",))] if role else []
-    assert text_to_read(Options(instructions=instructions, output_modalities=["audio"]), items) == expected
-    assert not text_to_read(Options(instructions=instructions, output_modalities=["text"]), items)
+    for modality, read in (("audio", expected), ("text", "")):
+        options = Options(instructions=instructions, output_modalities=[modality], is_standalone=True)
+        assert text_to_read(options, items) == read
+
+
+GREETING = "Say exactly this: Hello. Later, answer each question."
+
+
+@pytest.mark.parametrize(
+    ("instructions", "asked", "has_question", "is_read"),
+    [
+        (GREETING, {}, False, False),
+        (GREETING, {"instructions": f"{GREETING}\nGreet the user."}, False, False),
+        ("Be brief.", {"instructions": "Say exactly this: Hello."}, False, True),
+        ("Be brief.", {"instructions": "Say exactly this: Hello.", "input": []}, True, True),
+        (VERBATIM, {}, True, True),
+        ("Repeat the user's message verbatim. Answer it on the next line.", {}, True, False),
+        ("Repeat the user's message verbatim. Add no words unless it is a question.", {}, True, False),
+    ],
+)
+async def test_a_conversation_is_not_taken_for_a_reading(instructions, asked, has_question, is_read):
+    async with session() as client:
+        await client.update(instructions=instructions)
+        if has_question:
+            await client.write("Hi")
+        assert (await client.respond(**asked)).status == "completed"
+    assert bool(client.thinker.replies) != is_read
+
+
+async def test_with_semantic_vad_a_turn_without_words_is_no_failure():
+    async with session(Thinker(words=[""]), turn_model="none") as client:
+        await client.update(audio={"input": {"turn_detection": {"type": "semantic_vad"}}})
+        await client.append(speech(QUESTION) + silence(800), size=1 << 20)
+        response = (await client.next("response.done")).response
+    assert (response.status, response.status_details.error.code) == ("cancelled", "no_speech")

@@ -67,6 +67,13 @@ def test_eagerness_sets_the_silence(completeness, silences):
     assert [*map(silence_ms, ("high", "medium", "auto", "low"))] == silences
 
 
+def test_a_change_to_server_vad_holds_for_a_pause_that_was_judged():
+    buffer = InputAudioBuffer(TurnDetection(type="semantic_vad"), lambda _: 0.01)
+    assert len(buffer.add(speech(QUESTION)[: 48 * 32 * 30] + silence(400))) == 1
+    buffer.set_turn_detection(TurnDetection())
+    assert buffer.add(silence(400))
+
+
 async def test_a_transcription_session_keeps_more_of_the_silence_after_the_last_word():
     ends = {}
     for kind in ("realtime", "transcription"):

@@ -144,3 +144,17 @@ async def test_a_transcription_session_never_fills_its_history(monkeypatch):
             await client.append(silence(100))
             await client.connection.input_audio_buffer.commit()
             assert (await client.next(TRANSCRIBED)).transcript == "Hi"
+
+
+async def test_keywords_go_before_the_prompt_and_only_those_that_do_not_fit_get_a_warning():
+    async with transcription(thinker := LiveThinker(), **INTENT) as client:
+        for keywords, warned in ((["Tutti", "gRPC"], 0), (["Tutti", "gRPC", "x" * 600], 1)):
+            hints = {"transcription": {"prompt": "A talk.", "keywords": keywords}, "turn_detection": None}
+            shown = await client.update(type="transcription", audio={"input": hints})
+            assert shown.audio.input.transcription.model_fields_set == {"model", "language", "prompt"}
+            assert len(getattr(client.seen[-1], "warnings", ())) == warned
+        await client.append(silence(200))
+        await client.next(DELTA)
+        await client.connection.input_audio_buffer.commit()
+        await client.next(TRANSCRIBED)
+    assert thinker.starts[-1].prompt == thinker.live_starts[0].transcription.prompt == "Tutti, gRPC. A talk."

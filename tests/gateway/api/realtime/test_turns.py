@@ -168,6 +168,13 @@ async def test_the_idle_timeout_starts_a_reply_and_does_not_run_while_one_plays(
         assert 4050 < (await client.next(triggered)).audio_start_ms <= 4100
 
 
+async def test_one_long_append_gives_one_idle_timeout():
+    async with session(Thinker(says(STORY), words=[""]), lasts(30)) as client:
+        await client.update(audio={"input": {"turn_detection": {"idle_timeout_ms": 100}}})
+        await client.append(silence(2000), size=1 << 20)
+        assert kinds(await client.settled()).count("input_audio_buffer.timeout_triggered") == 1
+
+
 async def test_a_file_as_an_items_audio_is_read_as_a_file_with_its_warnings():
     file, thinker, received = clips.encode(np.zeros(8000), 8000, "flac"), Thinker(), []
     others = thinker.script

@@ -97,4 +97,5 @@ class AudioClip:
 def recording_options(hints: Transcription | None, tasks: SessionTasks) -> Recording:
     hints = hints or Transcription()
     model = transcriber_name(hints.model or "", tasks)
-    return Recording(model=model, language=hints.language or "", prompt=hints.prompt or "")
+    prompt, _ = hints.whole_prompt()
+    return Recording(model=model, language=hints.language or "", prompt=prompt)

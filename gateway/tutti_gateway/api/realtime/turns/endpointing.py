@@ -22,7 +22,7 @@ _REPLY_MS = 9 * WINDOW_MS
 
 def closing_silence_ms(rule: TurnDetection, completeness: float | None) -> float:
     """`completeness` is the turn model's probability, if it gave one."""
-    if completeness is None:
+    if completeness is None or not rule.is_semantic:
         return max(rule.silence_duration_ms, JUDGE_MS if rule.is_semantic else WINDOW_MS)
     return float(np.interp(completeness, *_SILENCE_MS.get(rule.eagerness, _SILENCE_MS["medium"])))
 

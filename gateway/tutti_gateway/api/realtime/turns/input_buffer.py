@@ -103,6 +103,8 @@ class InputAudioBuffer:
                 if isinstance(event, SpeechStopped):
                     # Having just heard a voice, the model is far readier to take music for one.
                     self._vad.forget()
+                if isinstance(event, SpeechStopped | IdleTimeout):
+                    during_reply |= self._rule.create_response  # It starts before the next window is heard.
         if self._start_ms is None:
             self._drop_until(self._scored_ms - _KEPT_SILENCE_MS)
         return [event for event in events if event]

@@ -12,7 +12,7 @@ const TRANSCRIPTION = "conversation.item.input_audio_transcription";
 // A turn's sound begins a little before the server reports it.
 const KEPT_MILLISECONDS = 5000;
 // The server may end a reply, or delete an item, while the page's event about it is on its way.
-const RACES = ["response_cancel_not_active", "item_not_found", "item_retrieve_invalid_item_id"];
+const RACES = ["response_cancel_not_active", "item_not_found"];
 const LOST = "The connection to the server ended. Press Live to go on.";
 
 const recordingOf = (turn) => turn.files.find((file) => file.type === "audio/wav");
