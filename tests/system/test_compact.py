@@ -201,7 +201,7 @@ def sound_part(data):
             "messages[0].content[0]: The file is not a picture",
         ),
         ({"audio": {"voice": "nobody", "format": "wav"}}, 400, "no voice 'nobody'"),
-        ({"model": "gpt-j"}, 404, "gpt-j"),
+        ({"model": "gpt-9"}, 404, "gpt-9"),
         ({"messages": typed("word " * 9000)}, 400, "context holds 8192"),
         ({"messages": typed("word " * 400_000)}, 400, "context holds 8192"),
         ({"extra_body": {"stop_token_ids": [10**6]}}, 400, "stop_token_ids"),

@@ -10,8 +10,8 @@ _PATTERNS: dict[Task, str] = {
     "transcription": r"whisper-1|gpt-(.*-)?(transcribe|whisper)(-.*)?",
     "speech": r"tts-1(-.*)?|gpt-(.*-)?tts(-.*)?",
     "images": r"dall-e-[0-9]|(chat)?gpt-image(-.*)?",
-    "chat": r"gpt-(realtime|audio|live)(-.*)?|(chat)?gpt-([3-9]|[1-9][0-9])([.o-].*)?|"
-    r"o[1-9](-.*)?|codex-mini-latest|(davinci|babbage)-002",
+    "chat": r"gpt-(realtime|audio|live)(-.*)?|(chat)?gpt-[3-8]([.o-].*)?|o[1-9](-.*)?|"
+    r"codex-mini-latest|(davinci|babbage)-002",
 }
 _LONGEST_NAME = 100
 

@@ -12,7 +12,6 @@ from tutti_gateway.routing.openai_names import openai_task
     ("task", "names"),
     [
         ("chat", [*get_args(ChatModel), "gpt-realtime-2.1-mini", "gpt-audio", "gpt-7-mini", "davinci-002"]),
-        ("chat", ["gpt-9-mini", "gpt-10.1", "gpt-35-turbo"]),
         ("transcription", [*get_args(AudioModel), "gpt-realtime-whisper", "gpt-live-transcribe"]),
         ("speech", [*get_args(SpeechModel), "gpt-6-tts"]),
         ("images", [*get_args(ImageModel), "gpt-image-3"]),
