@@ -100,7 +100,8 @@ class StepLoop:
         spans, start = self._engine.schedule(), time.monotonic()
         self._record_activities(spans)
         # Send before sleeping, before a prefill (it may be slow), or if one more step would be too late.
-        if not spans or len(spans[-1]) > 1 or start + self._step_seconds >= self._send_by:
+        has_prefill = any(len(span) > 1 for span in spans)
+        if not spans or has_prefill or start + self._step_seconds >= self._send_by:
             self._send()
         if not spans:
             return False

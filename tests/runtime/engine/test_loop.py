@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import time
 
 import pytest
@@ -9,6 +10,7 @@ from tests.support.golden import CASE, MINIMIND
 from tutti.v1.stage_pb2 import PrioritizeRequest
 from tutti_runtime.engine.loop import StepLoop
 from tutti_runtime.engine.request import MAX_UNREAD
+from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.stage.priorities import priorities
 
 
@@ -71,6 +73,22 @@ async def test_a_token_does_not_wait_through_a_slow_step(thinker, monkeypatch):
     monkeypatch.setattr(thinker.engine, "run", lambda spans: (time.sleep(0.05), run(spans)))
     reply = thinker.reply([5, 6, 7], takes_further=True, max_tokens=6, ignore_eos=True)
     assert len(await tokens_of(StepLoop(thinker.engine).stream(reply, updates()))) == 6
+
+
+async def test_tokens_are_sent_before_a_prefill_that_ranks_first(thinker, monkeypatch):
+    monkeypatch.setattr("tutti_runtime.engine.loop._COALESCE_SECONDS", 600)
+    engine, steps = thinker.engine, itertools.count()
+    old = thinker.reply([5], takes_further=True, max_tokens=12, ignore_eos=True)
+    newcomer = thinker.reply([5, 6, 7], max_tokens=1)
+    schedule, run = engine.schedule, engine.run
+
+    def with_newcomer():
+        spans = schedule()
+        return [Span(newcomer, 0, 3), *spans] if next(steps) == 6 else spans
+
+    monkeypatch.setattr(engine, "schedule", with_newcomer)
+    monkeypatch.setattr(engine, "run", lambda spans: run(spans[-1:]))
+    assert len([message async for message in StepLoop(engine).stream(old, updates())]) == 3
 
 
 async def test_closing_a_stream_frees_its_blocks(thinker):
