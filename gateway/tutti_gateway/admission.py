@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 
-from tutti.errors import OverloadedError
+from tutti.errors import DeadlineError, OverloadedError
 from tutti.settings import GatewaySettings
 from tutti_gateway.allocator import return_memory
 from tutti_gateway.metrics import Metrics
@@ -160,9 +160,9 @@ class Queue:
         try:
             self.admit_waiting()
             if not waiter.turn.is_set():
-                await self._wait(waiter.turn, call)
+                await self._wait(call, waiter.turn)
             began = time.monotonic()
-            with self._speech.running(call, self._name, functools.partial(self._wait, call=call)):
+            with self._speech.running(call, self._name, functools.partial(self._wait, call)):
                 yield
             self._mean_hold_seconds += (time.monotonic() - began - self._mean_hold_seconds) / 8
         finally:
@@ -181,13 +181,16 @@ class Queue:
                 self.waiting.remove(waiter)
                 waiter.turn.set()
 
-    async def _wait(self, turn: asyncio.Event, call: Call) -> None:
-        seconds = self._settings.max_queue_seconds
+    async def _wait(self, call: Call, turn: asyncio.Event, may_refuse: bool = True) -> None:
+        seconds = self._settings.max_queue_seconds if may_refuse else call.remaining()
         began = time.monotonic()
         try:
             async with asyncio.timeout(seconds):
                 await turn.wait()
         except TimeoutError:
+            if not may_refuse:
+                message = "The deadline passed while the speech waited for other listeners. Allow more time."
+                raise DeadlineError(message) from None
             raise self._refusal("timeout", f"no turn came in {seconds} s (--max-queue-seconds)") from None
         finally:
             waited = time.monotonic() - began

@@ -32,7 +32,7 @@ _USABLE_SHARE = 0.7
 _MIN_LEAD_SECONDS, _MAX_LEAD_SECONDS = 0.5, 10.0
 # With less than this share of a safe lead, a listener is nearly dry.
 _NEARLY_DRY = 0.75
-# A listener that has been silent this long (its client or its text has stalled) must be admitted again.
+# A listener that has been dry this long pauses no other work. If its client is the cause, it loses its room.
 _SILENT_SECONDS = 2.0
 # Text from a client has paused if no sound has come for this long.
 _TEXT_PAUSE_SECONDS = 0.3
@@ -96,7 +96,7 @@ class SpeechAdmission:
     def review(self) -> None:
         """Admits the newcomers that can be sustained, and reports to the stages."""
         for listener in self._listeners.values():
-            if listener.is_playing and self._now() - listener.dry_at > _SILENT_SECONDS:
+            if _is_silent(listener) and (listener.text_may_pause or listener.client_is_stalled()):
                 listener.is_playing = False
         self._nearly_dry = set(filter(_is_nearly_dry, self._listeners.values()))
         self._admit(self._listeners.values())
@@ -197,12 +197,17 @@ def _listening(listener: Listener) -> Listening:
     )
 
 
+def _is_silent(listener: Listener) -> bool:
+    return listener.dry_seconds > _SILENT_SECONDS
+
+
 def _is_nearly_dry(listener: Listener) -> bool:
     """False if pausing other work would not help it."""
     if not listener.is_playing or listener.text_may_pause or not listener.replicas:
         return False
-    is_too_slow = any(0 < replica.speech.single_rate < listener.speed for replica in listener.replicas)
-    return not is_too_slow and listener.slack < _NEARLY_DRY * _safe_lead(listener)
+    if listener.stages_are_too_slow or _is_silent(listener):
+        return False
+    return listener.slack < _NEARLY_DRY * _safe_lead(listener)
 
 
 def _competes(call: Call) -> bool:

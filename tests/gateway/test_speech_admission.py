@@ -12,7 +12,7 @@ from tests.gateway.api.realtime.client import connect
 from tests.gateway.scripted import ACCEPTED, DONE, QUESTION, SPOKEN, Stage, chain, events, gateway, until
 from tutti import tensors
 from tutti.client import AsyncClient
-from tutti.errors import UnavailableError
+from tutti.errors import DeadlineError
 from tutti.v1.code2wav_pb2 import VocodeResponse
 from tutti.v1.gateway_pb2 import SpeakRequest
 from tutti.v1.stage_pb2 import SpeechLoad, StageInfo
@@ -22,6 +22,7 @@ from tutti_runtime.stage.priorities import Priorities, Tier
 from tutti_runtime.stage.speech_meter import SpeechMeter
 
 SPEECH = "/v1/audio/speech"
+LONG_SOUND = VocodeResponse(audio={"samples": tensors.encode(np.zeros(20 * 16_000, np.float32))})
 
 
 class FakeReplica:
@@ -44,7 +45,7 @@ class Reply:
         self.world, self.call = world, Call()
         self.call.is_live = self.call.speaks_live = is_live
         self._running = world.open.enter_context(contextlib.ExitStack())
-        self._running.enter_context(world.admission.running(self.call, "replies", asyncio.Event.wait))
+        self._running.enter_context(world.admission.running(self.call, "replies", lambda x, _: x.wait()))
         self.listener, self._player = self.call.listener, None
         self.priority, self.created_at, self.speech_seconds = self.call.priority, world.now, 0
         self.due, self.underruns = world.now, 0
@@ -149,11 +150,23 @@ async def test_a_nearly_dry_listener_pauses_its_own_machine_until_it_has_sound_a
 async def test_a_listener_that_stalls_gives_up_its_room_and_must_be_admitted_again(world):
     stage = [FakeReplica(world, rate=2)]
     stalled, newcomer = [await Reply(world, stage).make(9) for _ in range(2)]
+    stalled.listener.client_is_stalled = lambda: True
     await world.advance(10)
     assert not newcomer.plays
     await world.advance(2)
     assert list(stage[0].last_report.listeners) == [newcomer.priority]
     assert not (await stalled.make(9)).plays
+
+
+async def test_a_listener_that_its_stages_leave_silent_keeps_its_room_and_stops_pausing_others(world):
+    stage = [FakeReplica(world, rate=2)]
+    silent, newcomer = [await Reply(world, stage).make(9) for _ in range(2)]
+    await world.advance(10)
+    assert stage[0].last_report.pause_others
+    await world.advance(2)
+    assert (silent.plays, newcomer.plays, stage[0].last_report.pause_others) == (True, False, False)
+    await silent.end()
+    assert newcomer.plays
 
 
 async def test_text_that_pauses_is_heard_without_a_lead_and_pauses_nobody(world):
@@ -215,21 +228,21 @@ async def test_such_a_load_stutters_on_stages_that_measure_nothing(world):
 class Vocoder(Stage):
     """It has room for one listener. Each call gives 20 s of sound, and ends when `finish` is released."""
 
-    def __init__(self):
+    def __init__(self, rate=2):
         super().__init__("code2wav", self._script)
-        self.load.speech.CopyFrom(SpeechLoad(rate=2, single_rate=2))
+        self.load.speech.CopyFrom(SpeechLoad(rate=rate, single_rate=rate))
         self.finish = asyncio.Semaphore(0)
 
     async def _script(self, requests, write):
         await write(ACCEPTED["code2wav"])
-        await write(VocodeResponse(audio={"samples": tensors.encode(np.zeros(20 * 16_000, np.float32))}))
+        await write(LONG_SOUND)
         await self.finish.acquire()
         await write(VocodeResponse(done=DONE))
 
 
 @contextlib.asynccontextmanager
-async def one_listener(**settings):
-    vocoder = Vocoder()
+async def one_listener(rate=2, **settings):
+    vocoder = Vocoder(rate)
     async with gateway(*chain()[:2], vocoder, **settings) as apis, apis.stream(SPOKEN) as response:
         apis.vocoder, apis.speech = vocoder, apis.gateway.admission.speech
         reading = asyncio.create_task(response.aread())
@@ -239,14 +252,17 @@ async def one_listener(**settings):
         await reading
 
 
+async def chat(apis):
+    async with apis.stream(SPOKEN) as response:
+        return [event async for event in events(response)][-1] == "[DONE]"
+
+
+async def speech(apis):
+    response = await apis.http.post(SPEECH, json={"input": "Hi", "response_format": "pcm"})
+    return response.raise_for_status().content
+
+
 async def test_every_streaming_api_waits_for_room_and_is_then_served():
-    async def chat(apis):
-        async with apis.stream(SPOKEN) as response:
-            return [event async for event in events(response)][-1] == "[DONE]"
-
-    async def speech(apis):
-        return (await apis.http.post(SPEECH, json={"input": "Hi", "response_format": "pcm"})).content
-
     async def over_grpc(apis):
         return any([event.audio async for event in apis.grpc.Speak(SpeakRequest(text="Hi"))])
 
@@ -284,20 +300,54 @@ async def test_past_a_backlog_speech_gets_429_and_the_rest_still_runs():
             assert all(words in response.text for words in ("listeners", flag))
 
 
-async def test_a_chat_that_is_held_too_long_fails_without_a_retry_and_a_whole_one_is_not_held():
+@pytest.mark.parametrize(("ask", "rate"), [(chat, 2), (speech, 0.5)])
+async def test_a_chat_that_has_begun_and_speech_on_a_slow_model_wait_and_are_not_refused(ask, rate):
+    async with one_listener(rate, max_queue_seconds=0.01) as apis:
+        newcomer = asyncio.create_task(ask(apis))
+        await until(lambda: apis.speech.waiting("replies") or newcomer.done())
+        await asyncio.sleep(0.1)
+        assert not newcomer.done()
+        apis.vocoder.finish.release()
+        apis.vocoder.finish.release()
+        assert await newcomer
+
+
+async def test_a_held_chat_ends_at_its_deadline():
+    async with one_listener() as apis:
+        call = Call(seconds=0)
+        call.speaks_live = call.is_live = True
+        async with apis.gateway.admission.replies.slot(call):
+            call.listener.set_replicas(apis.gateway.stages.replicas)
+            with pytest.raises(DeadlineError, match="other listeners"):
+                await call.listener.wait_to_play(has_sent_text=True)
+
+
+async def test_a_client_that_stops_reading_gives_up_its_room(monkeypatch):
+    monkeypatch.setattr("tutti_gateway.speech_admission._SILENT_SECONDS", -1)
+
+    async def endless(requests, write):
+        await write(ACCEPTED["code2wav"])
+        while True:
+            await write(LONG_SOUND)
+
+    async with gateway(*chain()[:2], Stage("code2wav", endless)) as apis:
+        call = Call()
+        async with apis.gateway.speak(SpeakRequest(text="Hi"), call) as unread:
+            await anext(unread)
+            await until(lambda: not call.listener.is_playing)
+
+
+async def test_a_whole_reply_over_grpc_is_not_held():
     async with (
-        one_listener(max_queue_seconds=0.1) as apis,
+        one_listener() as apis,
         AsyncClient(f"127.0.0.1:{apis.gateway.settings.grpc_port}") as client,
     ):
-        with pytest.raises(UnavailableError, match="--max-queue-seconds") as caught:
-            _ = [event async for event in client.stream("Hi", speak=True)]
-        assert (caught.value.code, len(apis.vocoder.starts)) == ("overloaded", 2)
         whole = asyncio.create_task(client.speak("Hi"))
-        await until(lambda: len(apis.vocoder.starts) == 3)
+        await until(lambda: len(apis.vocoder.starts) == 2)
         apis.vocoder.finish.release()
         apis.vocoder.finish.release()
         assert (await whole).audio
-        assert apis.vocoder.metadata[2]["tutti-priority"] == "background"
+        assert apis.vocoder.metadata[1]["tutti-priority"] == "background"
 
 
 async def test_whole_replies_are_background_work_and_live_ones_go_first_in_the_queue():
@@ -324,3 +374,14 @@ async def test_a_stage_that_is_slower_than_real_time_is_named_at_the_start(rate,
         assert (await apis.chat(SPOKEN)).is_success
     warnings = [x.getMessage() for x in caplog.records if x.levelno == logging.WARNING]
     assert [("code2wav" in x, "0.4 s of speech" in x) for x in warnings] == [(True, True)] * (rate == 0.4)
+
+
+async def test_a_slow_stage_that_loads_at_first_use_is_named_once_it_has_loaded(caplog):
+    stages = chain()
+    stages[2].info.unloaded, stages[2].load.speech.single_rate = True, 0.1
+    async with gateway(*stages) as apis:
+        stages[2].info.unloaded, stages[2].load.speech.single_rate = False, 0.4
+        for _ in range(3):
+            await apis.gateway.stages.refresh()
+    (warning,) = (x.getMessage() for x in caplog.records if x.levelno == logging.WARNING)
+    assert "0.4 s of speech" in warning

@@ -25,14 +25,17 @@ class ByteQueue(Generic[T]):
 
     async def put(self, item: T, size: int) -> None:
         """Waits while the queue is full. A closed queue drops the item."""
-        while self._free_bytes <= 0 and not self._closed:
+        while self.is_full() and not self._closed:
             await self._wait_for_change()
         if not self._closed:
             self._items.append((item, size + _OVERHEAD_BYTES))
             self._free_bytes -= size + _OVERHEAD_BYTES
-            if self._free_bytes <= 0:
+            if self.is_full():
                 self._full_since = time.monotonic()
             self._changed.set()
+
+    def is_full(self) -> bool:
+        return self._free_bytes <= 0
 
     def close(self) -> None:
         """The reader gets what is already in the queue, and then its end."""

@@ -8,8 +8,8 @@ from tutti_gateway.routing.replica import Replica
 # Any player buffers at least this much before it starts.
 _BUFFER_SECONDS = 0.05
 
-# Waits for the event, or raises if that takes too long.
-Waiter = Callable[[asyncio.Event], Awaitable[None]]
+# Waits for the event. If the flag allows it, a long wait ends in a refusal.
+Waiter = Callable[[asyncio.Event, bool], Awaitable[None]]
 
 
 class Playback:
@@ -40,6 +40,7 @@ class Listener:
         self.speed = 1.0
         # Its text comes from the client, so a lack of sound may be no fault of the stages.
         self.text_may_pause = False
+        self.client_is_stalled: Callable[[], bool] = lambda: False
         # The sound that the gateway holds, and the sound that it has passed on.
         self.held_seconds = self.sent_seconds = 0.0
         self.last_sound_at = self.dry_at = 0.0
@@ -55,9 +56,19 @@ class Listener:
         return max(self.dry_at - self._now(), 0)
 
     @property
+    def dry_seconds(self) -> float:
+        """How long ago it played the last of its sound."""
+        return max(self._now() - self.dry_at, 0)
+
+    @property
     def slack(self) -> float:
         """How long it could play if the stages made nothing more."""
         return self.buffered_seconds + self.held_seconds
+
+    @property
+    def stages_are_too_slow(self) -> bool:
+        """It would run dry even if it were alone."""
+        return any(0 < replica.speech.single_rate < self.speed for replica in self.replicas)
 
     def add_sound(self, seconds: float) -> None:
         self.held_seconds += seconds
@@ -68,14 +79,16 @@ class Listener:
         self.replicas = replicas
         self._on_change(self)
 
-    async def wait_to_play(self) -> None:
+    async def wait_to_play(self, has_sent_text: bool = False) -> None:
         """Returns without suspending if it plays already, or is admitted at once."""
         if not self.is_playing:
             self.is_waiting = True
             self._admitted.clear()
             self._on_change(self)
             if self.is_waiting:
-                await self._wait(self._admitted)
+                # A refusal invites a retry. That would repeat what was sent, or be just as slow.
+                may_refuse = not (has_sent_text or self.sent_seconds or self.stages_are_too_slow)
+                await self._wait(self._admitted, may_refuse)
 
     def admit(self) -> None:
         self.is_playing, self.is_waiting = True, False

@@ -9,7 +9,7 @@ from typing import Any
 
 from tutti import pieces, tensors
 from tutti.activities import bottleneck
-from tutti.errors import OverloadedError, UnavailableError
+from tutti.errors import UnavailableError
 from tutti.v1.code2wav_pb2 import VocodeRequest, VocodeStart
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS, StageDone
@@ -21,7 +21,7 @@ from tutti_gateway.metrics import Hop, Metrics
 from tutti_gateway.pipeline.byte_queue import ByteQueue
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.pipeline.empty_speech import EmptySpeech
-from tutti_gateway.pipeline.playback import Listener, Playback
+from tutti_gateway.pipeline.playback import Playback
 from tutti_gateway.pipeline.resume import ResumeState
 from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.replica import Replica
@@ -80,7 +80,7 @@ class Relay:
         """`stretch` is the speed that the gateway must give the audio itself."""
         self._audio_format, self._stretch, self._state.vocode = audio_format, stretch, start
         if self._listener:
-            self._listener.speed = stretch
+            self._listener.speed, self._listener.client_is_stalled = stretch, self._events.is_full
         self.open(replica)
         self._begin("code2wav")
 
@@ -260,24 +260,15 @@ class Relay:
         self._sound.close()
 
     async def _play(self) -> None:
+        is_chat = "thinker" in self._calls and not self._state.think.say
         async for data, seconds in self._sound:
             if self._listener and seconds:
-                await self._wait_to_play(self._listener)
+                await self._listener.wait_to_play(has_sent_text=is_chat)
                 self._listener.send(seconds)
             self._count_speech(seconds)
             await self._emit_audio(data)
         if self.summary.audio_seconds and not self._call.is_paced_by_client:
             self._metrics.real_time_factor.observe(self._server_seconds() / self.summary.audio_seconds)
-
-    async def _wait_to_play(self, listener: Listener) -> None:
-        try:
-            await listener.wait_to_play()
-        except OverloadedError as error:
-            is_chat = "thinker" in self._calls and not self._state.think.say
-            if not (is_chat or listener.sent_seconds):
-                raise
-            # A client would retry after a refusal, and so get the start of this reply twice.
-            raise UnavailableError(error.message, code=error.code) from None
 
     def _count_speech(self, seconds: float) -> None:
         self.summary.audio_seconds += seconds

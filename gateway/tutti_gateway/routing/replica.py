@@ -150,9 +150,12 @@ class Replica:
         if answer.info.role != self.role:
             self._set_state(f"is a {answer.info.role}, so --{self.role} has the wrong address")
             return
+        is_new = (self.problem or self.info.unloaded) and not (answer.draining or answer.info.unloaded)
         self.info, self.speech = answer.info, answer.load.speech
         self._other_gateways_requests = max(answer.load.streams - max(own_before, len(self.open_requests)), 0)
         self._set_state(_DRAINING if answer.draining else "", answer.load)
+        if is_new and 0 < self.speech.single_rate < 1:
+            logger.warning(_TOO_SLOW, self, self.speech.single_rate)
 
     async def _record_timeout(self) -> None:
         """A timeout alone proves nothing: the stage may be short of CPU, or the gateway just out of sleep."""
@@ -183,8 +186,6 @@ class Replica:
             self.cache_affinity = CacheAffinity()  # It comes back as a new process.
         elif self.problem and not problem:
             logger.info("the %s serves", self)
-            if 0 < (rate := self.speech.single_rate) < 1:
-                logger.warning(_TOO_SLOW, self, rate)
         self.problem, self.load, self._timeouts = problem, load, 0
 
 
