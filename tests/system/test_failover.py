@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import json
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from tests.gateway.scripted import HOST, gateway, until
 from tests.support import clips
 from tests.support.golden import CASE, MINIMIND
 from tests.support.mimi import tiny_mimi
-from tests.support.processes import ServerProcess
+from tests.support.processes import ServerProcess, StageProcess
 from tests.support.qwen import OMNI_KINDS, tiny
 from tests.support.qwen_media import picture
+from tests.support.schemas import SCHEMAS, validate
 from tutti import tensors
 from tutti.v1.gateway_pb2 import ChatRequest, SpeakRequest
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_CODES, MODALITY_IMAGE
@@ -144,6 +146,26 @@ async def test_compact_reads_aloud_and_transcribes(compact):
         text = speak("One, two. Привет. Three and four. Five, six and seven.")
         await same_when_cut(text, same_reply, ROLES[1:], (0.2, 0.5, 0.9))
         await same_when_cut(transcribe, equal, ["thinker"], (0.9,))
+
+
+@pytest.mark.slow
+async def test_a_schema_holds_when_its_thinker_is_killed():
+    schema = {"type": "array", "items": SCHEMAS["number"][0], "minItems": 200, "maxItems": 200}
+    prompt = about({"text": "Count."}) | {"output_format": {"json_schema": json.dumps(schema)}}
+    request = ChatRequest(start={"prompt": prompt, "sampling": {"seed": 1, "temperature": 1}})
+    flags = ["--model", tiny(OMNI_KINDS[0]), "--asr-model", "none", "--max-model-len", 2048, "--threads", 1]
+    with StageProcess("thinker", *flags) as one, StageProcess("thinker", *flags) as other:
+        async with gateway(thinker=(one.ready().address, other.ready().address)) as apis:
+            await until(lambda: not any(x.problem for x in apis.gateway.stages.replicas))
+            steps, text = one.describe().load.steps, ""
+            async for event in apis.grpc.Chat(iter([request])):
+                if event.delta.text and not text:
+                    (one if one.describe().load.steps > steps else other).popen.kill()
+                text += event.delta.text
+            assert (await apis.metrics())["tutti_retries_total", "thinker"] == 1
+            undisturbed = await collected(apis.grpc.Chat(iter([request])))
+    validate(text, schema)
+    assert text == "".join(delta.text for delta in undisturbed["delta"])
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import functools
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -195,6 +196,28 @@ def test_the_end_token_is_not_spoken(serve, kind):
     assert tokens[4] not in tokens[:4]
     events = serve(kind).chat(**request(conversation, "codes", thinker={"stop_token_ids": tokens[4:]}))
     assert codes_of(events) == expected_codes(kind, conversation, tokens=4)
+
+
+@each(*OMNI_KINDS)
+def test_a_reply_under_a_grammar_is_spoken_as_a_free_one_with_the_same_tokens(serve, kind):
+    server, conversation = serve(kind), conversations(kind)["text"]
+    job = request(conversation, "codes")
+    job["prompt"]["output_format"] = {"regex": "[a-z]{6}"}
+    held = server.chat(**job)
+    assert re.fullmatch("[a-z]{6}", "".join(delta.text for delta in held["delta"]))
+    tokens = tokens_of(held)
+    free = request(conversation, "codes", thinker={"max_tokens": len(tokens)}, resume_token_ids=tokens)
+    assert (
+        codes_of(held)
+        == codes_of(server.chat(**free))
+        != codes_of(server.chat(**request(conversation, "codes")))
+    )
+
+
+@each(QWEN3)
+def test_the_talker_refuses_logit_bias(serve, kind):
+    with pytest.raises(grpc.RpcError, match="talker cannot honour logit_bias"):
+        serve(kind).chat(**request(conversations(kind)["text"], "codes", talker={"logit_bias": {1: 5}}))
 
 
 @each(*OMNI_KINDS)

@@ -174,7 +174,7 @@ def test_default_voice_and_sampling(kind, voices, defaults):
 @both
 def test_a_request_changes_the_sampling(kind):
     talker, expected = LocalTalker(kind), case(kind)
-    for narrow in ({"top_k": 1}, {"top_p": 0}):
+    for narrow in ({"top_k": 1}, {"top_p": 0}, {"min_p": 1}):
         assert talker.say(expected, temperature=2, **narrow).codes[0][0] == expected.codes[0][0]
     for penalty in ({"repetition_penalty": 10}, {"presence_penalty": 2, "frequency_penalty": 2}):
         firsts = [frame[0] for frame in talker.say(expected, max_tokens=20, **penalty).codes]
