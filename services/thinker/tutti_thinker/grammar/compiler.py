@@ -51,7 +51,7 @@ class GrammarCompiler:
         parts = _Parts(self._converter)
         if has_format:
             await parts.add_format(output, param)
-        for tool in tools:
+        for tool in sorted(tools, key=lambda tool: not tool.strict):  # The others get the time that is left.
             await parts.add_tool(tool, is_forced)
         if tools:
             text = None if is_forced else "@format" if has_format else "TEXT"
@@ -99,23 +99,30 @@ class _Parts:
             "regex": ("regex", output.regex),
             "grammar": ("grammar", output.grammar),
         }[str(kind)]
-        self._add("format", await self._converter.convert(*source), param)
+        self._add("format", await self._convert(*source), param)
 
     async def add_tool(self, tool: Tool, is_forced: bool) -> None:
         """A tool that is not strict is never refused for its schema. It gets as much of it as compiles."""
-        param = f"tools[{tool.index}].function.parameters"
+        name, param = f"tool{tool.index}", f"tools[{tool.index}].function.parameters"
         if tool.strict or is_forced:
             kind = "arguments" if tool.strict else "loose arguments"
-            converted = await self._converter.convert(kind, json.dumps(tool.parameters, ensure_ascii=False))
+            converted = await self._convert(kind, json.dumps(tool.parameters, ensure_ascii=False))
             if tool.strict or not converted.error:
-                return self._add(f"tool{tool.index}", converted, param)
-            self._seconds += converted.seconds
+                return self._add(name, converted, param)
             self._warn(param, f"the whole schema ({converted.error[:300]})")
-        return self._add(f"tool{tool.index}", await self._converter.convert("schema", _ANY_OBJECT), param)
+        return self._add(name, await self._converter.convert("schema", _ANY_OBJECT), param)
+
+    async def _convert(self, kind: str, text: str) -> Converted:
+        """Under the time limit that the request's parts share."""
+        if self._seconds < MAX_SECONDS:
+            converted = await self._converter.convert(kind, text)
+            self._seconds += converted.seconds
+            if self._seconds < MAX_SECONDS:
+                return converted
+        return Converted(error=TOO_COMPLEX)
 
     def _add(self, name: str, converted: Converted, param: str) -> None:
-        self._seconds += converted.seconds
-        if error := converted.error or (TOO_COMPLEX if self._seconds > MAX_SECONDS else ""):
+        if error := converted.error:
             raise InvalidRequestError(
                 f"{param} cannot be compiled: {error[:450].rstrip('.')}.", param=param, code="invalid_grammar"
             )

@@ -133,7 +133,7 @@ class Constraint:
         return wanted if wanted.any() else mask
 
     def add(self, token: int, ends_reply: bool) -> None:
-        self._seconds_left += _MASK_SECONDS_PER_TOKEN
+        self._seconds_left = min(self._seconds_left + _MASK_SECONDS_PER_TOKEN, _MASK_SECONDS)
         if self.phase is Phase.THINKING:
             self.phase = Phase.AFTER_THINKING if token == self._end_think else Phase.THINKING
         elif self.phase is Phase.MAY_THINK and token == self._think:

@@ -183,6 +183,7 @@ def _close_objects(root: Json) -> None:
     if not any("oneOf" in node for node in nodes):
         for node in filter(_is_closable, nodes):
             node["additionalProperties"] = False
+            node.setdefault("type", "object")  # Without it, any number or string would fit too.
 
 
 def _describes_twice(node: Json, root: Json) -> bool:

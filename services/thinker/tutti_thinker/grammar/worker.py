@@ -2,6 +2,7 @@
 
 A short schema can take llguidance gigabytes or overflow its stack, and a thread cannot be stopped. So the
 stage compiles only what has passed here, under limits. Each line in and out is one JSON value.
+Its argument is the CPU time that one line may take.
 """
 
 import contextlib
@@ -126,7 +127,6 @@ def _in_our_words(problem: str) -> str:
 
 
 def _answer(kind: str, text: str) -> dict[str, Any]:
-    started = time.process_time()
     try:
         grammar, skipped = convert(kind, text)
     except ValueError as error:
@@ -135,13 +135,15 @@ def _answer(kind: str, text: str) -> dict[str, Any]:
         return {"error": "a keyword has a value of the wrong type"}
     except (RecursionError, MemoryError):
         return {"error": "it is too large, or nests too deep"}
-    return {"grammar": grammar, "skipped": skipped, "seconds": time.process_time() - started}
+    return {"grammar": grammar, "skipped": skipped}
 
 
-def _serve() -> None:
+def _serve(seconds: float) -> None:
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # Its signal ends the process.
-        print(json.dumps(_answer(*json.loads(line))), flush=True)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
+        started = time.process_time()
+        answer = _answer(*json.loads(line))
+        print(json.dumps(answer | {"seconds": time.process_time() - started}), flush=True)
 
 
 def main() -> None:
@@ -150,7 +152,7 @@ def main() -> None:
     with contextlib.suppress(ValueError, OSError):  # macOS has no such limit.
         resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve).start()
+    threading.Thread(target=_serve, args=[float(sys.argv[1])]).start()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """Replies under a grammar, from models with random weights, which would write anything without one."""
 
+import asyncio
+import itertools
 import json
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +15,13 @@ from tests.support.schemas import INTEGER, TEXT, record, validate
 from tests.support.tiny import save_tiny
 from tests.support.tool_templates import LLAMA_3, QWEN, save_tokenizer
 from tutti.errors import InvalidRequestError
-from tutti.v1.prompt_pb2 import TOOL_MODE_REQUIRED
+from tutti.v1.prompt_pb2 import TOOL_MODE_REQUIRED, Prompt
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_TOOL_CALLS
 from tutti.v1.thinker_pb2 import FrameRequest
 from tutti_runtime.families.minimind_o.config import BRIDGE
+from tutti_thinker.grammar import constraint
+from tutti_thinker.grammar.converter import TOO_COMPLEX, Converted, Converter
+from tutti_thinker.grammar.worker import MAX_SECONDS
 from tutti_thinker.prompt.tokenizer import Turn
 
 SCHEMA = record(name=TEXT | {"maxLength": 6}, age=INTEGER | {"minimum": 0, "maximum": 99})
@@ -171,6 +177,49 @@ def test_a_required_call_fits_its_function(request, model):
         assert (reply.text, reply.done.finish_reason) == ("", FINISH_REASON_TOOL_CALLS)
         names.add(name)
     assert names == {"add", "now"}
+
+
+def test_a_tool_that_is_not_strict_is_accepted_however_slow_its_schema(qwen, monkeypatch):
+    convert, slow = Converter.convert, []
+
+    async def slow_unless_strict(self, kind, text):
+        if kind != "loose arguments":
+            return await convert(self, kind, text)
+        slow.append(text)
+        return Converted(error=TOO_COMPLEX, seconds=MAX_SECONDS)
+
+    monkeypatch.setattr(Converter, "convert", slow_unless_strict)
+    form = tools(mode=TOOL_MODE_REQUIRED)
+    form["tools"].append(json.dumps({"name": "exact", "parameters": SCHEMA, "strict": True}))
+    _, notices = asyncio.run(qwen.grammars.compile(Prompt(**form)))
+    assert [notice.code for notice in notices] == ["schema_not_enforced"] * 2
+    assert len(slow) == 1
+
+
+def test_tools_that_are_not_strict_leave_the_reply_free_whatever_their_schemas(qwen):
+    odd = json.dumps({"function": {"name": "odd", "parameters": {"type": "dict", "$ref": 3}}})
+    assert asyncio.run(qwen.grammars.compile(Prompt(tools=[odd]))) == (None, [])
+
+
+def test_slow_masks_end_a_reply_however_many_quick_ones_came_before(qwen, monkeypatch):
+    reply, token = qwen.reply(prompt(qwen), form=regex("a+")), qwen.tokenizer.find_token("a")
+    for _ in range(100):
+        reply.write(token, [])
+    monkeypatch.setattr(constraint, "time", SimpleNamespace(thread_time=itertools.count(0, 1.5).__next__))
+    assert allows(reply, token)
+    with pytest.raises(InvalidRequestError, match="takes too long"):
+        reply.write(token, [])
+
+
+def test_a_grammar_that_fails_in_mid_reply_spoils_no_step(qwen):
+    stuck = {"output_format": {"grammar": 'start: /[ab]/ /[ab]/ x\nx: x "c"'}}
+    replies = qwen.reply(prompt(qwen), form=stuck), qwen.reply(prompt(qwen), max_tokens=8)
+    with pytest.raises(InvalidRequestError, match="cannot be enforced"):
+        qwen.run(*replies)
+    qwen.engine.remove(replies[0])
+    qwen.engine.settle(replies[1])
+    qwen.run()
+    assert replies[1].tokens == qwen.answer(prompt(qwen), max_tokens=8).tokens
 
 
 def tagged(*bodies):

@@ -6,6 +6,7 @@ import random
 import re
 
 import numpy as np
+import psutil
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
@@ -59,13 +60,14 @@ def test_pydantic_parses_every_text(model):
         (record(a=INTEGER), '{"a": 1}', '{"a": 1, "b": 2}'),
         (record(a=INTEGER) | {"additionalProperties": True}, '{"a": 1, "b": 2}', '{"b": 2}'),
         (record(a=INTEGER) | {"x-guidance": {"whitespace_pattern": " +"}}, '{"a": 1}', '{ "a": 1}'),
+        ({"properties": {"a": INTEGER}}, '{"a": 1}', "1"),
         (Owner.model_json_schema(), '{"pet": {"kind": "dog"}}', '{"pet": {}}'),
         (Event.model_json_schema()["properties"]["day"], '"2028-02-29"', '"2100-02-29"'),
         ({"type": "array", "maxItems": 2**31 - 1, "items": INTEGER}, "[1, 2]", "[1, true]"),
         (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, "-5", str(2**63)),
         ({"type": "number", "exclusiveMinimum": 0, "maximum": 1.7e308}, "2.5", "-1"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_is_narrowed(schema, good, bad):
     assert accepts("schema", json.dumps(schema), good)
@@ -153,9 +155,18 @@ async def test_a_grammar_that_exhausts_its_worker_is_refused_and_holds_up_no_oth
     converter = Converter()
     deep = "start: A0\n" + "".join(f"A{n}: A{n + 1}\n" for n in range(15_000)) + 'A15000: "a"'
     large = 'start: %json {"type": "array", "maxItems": 1000000000}'
-    hard = [asyncio.ensure_future(converter.convert("grammar", text)) for text in (large, deep)]
+    texts = [large] * 4 + [deep, f"{large}\n"]
+    hard = [asyncio.ensure_future(converter.convert("grammar", text)) for text in texts]
     assert (await converter.convert("regex", "a")).grammar
-    assert not hard[0].done()
+    assert not any(x.done() for x in hard[:4])
     assert all("Simplify it" in converted.error for converted in await asyncio.gather(*hard))
     assert all(x.grammar for x in await asyncio.gather(*(converter.convert("regex", c) for c in "bcde")))
     assert "may have 250000" in (await converter.convert("regex", "a" * 250_001)).error
+
+
+async def test_the_death_of_a_worker_fails_no_request():
+    converter, before = Converter(), set(psutil.Process().children())
+    await converter.convert("regex", "a")
+    (worker,) = set(psutil.Process().children()) - before
+    worker.kill()
+    assert (await converter.convert("regex", "b")).grammar
