@@ -50,11 +50,12 @@ class Converter:
             )
         async with self._locks.setdefault((kind, text), asyncio.Lock()):
             found = self._cache[kind, text] = (
-                self._cache.pop((kind, text), None)
+                self._cache.get((kind, text))
                 or await self._quick.convert(kind, text)
                 or await self._slow.convert(kind, text)
                 or Converted(error=TOO_COMPLEX, seconds=worker.MAX_SECONDS)
             )
+        self._cache.move_to_end((kind, text))
         if len(self._cache) > _CACHE_ENTRIES:
             self._cache.popitem(last=False)
         return found
