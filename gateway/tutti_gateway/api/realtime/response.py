@@ -178,6 +178,7 @@ class Response:
         self._close(replace(message, content=(text,), status=status))
 
     def _send_calls(self) -> None:
+        # A thinker of an earlier release does not know `single_call`.
         if len(self._calls) > 1 and not self._options.parallel_tool_calls:
             del self._calls[1:]
             dropped = "Only the first call is given, since parallel_tool_calls is false."

@@ -407,6 +407,21 @@ async def test_pcm_at_another_rate_both_ways(rate):
     assert (len(said), np.abs(np.fft.rfft(said)).argmax()) == (rate, 400)
 
 
+async def test_one_call_is_kept_if_an_older_thinker_writes_two_against_parallel_tool_calls():
+    async def calls(requests, write):
+        await write(ACCEPTED["thinker"])
+        made = [ToolCall(id=name, name="weather", arguments="{}") for name in "ab"]
+        await write(ThinkResponse(delta=TextDelta(tool_calls=made)))
+        await write(ThinkResponse(done=DONE))
+
+    async with session(Thinker(calls)) as client:
+        await client.update(tools=[{"type": "function", "name": "weather"}])
+        await client.write("Is it cold?")
+        response = await client.respond(parallel_tool_calls=False)
+    assert [item.call_id for item in response.output] == ["a"]
+    assert "tool_call_dropped" in response.model_dump_json()
+
+
 async def test_a_tool_is_called_and_its_output_goes_back():
     call = ToolCall(id="call_1", name="weather", arguments='{"city": "Oslo"}')
 
