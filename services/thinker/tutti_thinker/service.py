@@ -241,9 +241,9 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         await self.wait_until_loaded()
         encoder = None if self._only_transcribes else self._prompts.encoder
         prefill = functools.partial(self._prefill, start) if encoder and start.HasField("context") else None
-        turn = LiveTurn(start, self._workers, self._asr, encoder, prefill)
+        turn = LiveTurn(start, self._workers, self._asr, encoder, prefill, self.shutdown.begun)
         sounds = rpc.read_each(requests, "sound")
-        async with contextlib.aclosing(turn.responses(sounds, self.shutdown.begun)) as responses:
+        async with contextlib.aclosing(turn.responses(sounds)) as responses:
             async for response in responses:
                 yield response
 

@@ -43,6 +43,7 @@ class LiveTurn:
         transcriber: Transcriber | None,
         encoder: MediaEncoder | None,
         prefill: Prefill | None,
+        draining: asyncio.Event,
     ) -> None:
         self._workers, self._encoder, self._prefill = workers, encoder, prefill
         asked = start.transcription
@@ -54,35 +55,38 @@ class LiveTurn:
             previous_text=asked.previous_text,
         )
         self._transcriber = transcriber if start.HasField("transcription") else None
+        audio = encoder.audio if encoder and not self._transcriber else None
+        self._audio = audio if isinstance(audio, AudioEncoder) else None
+        # The sound after the final text, if anything here reads it.
         self._pcm = bytearray()
         self._changed = asyncio.Event()
+        self._draining = draining
         self._is_busy = self._is_closed = False
-        # In bytes: where the final text ends, and where the last partial transcript did.
-        self._settled = self._transcribed = 0
+        # In bytes: where the sound ends, where the final text does, and where the last partial one did.
+        self._received = self._settled = self._transcribed = 0
         self._settled_text = ""
         self._encoded_windows = 0
         # The start of the turn as the prompt will have it, and the same as it was last prefilled.
         self._heard: str | Features = ""
         self._prefilled: str | Features | None = None
 
-    async def responses(
-        self, sounds: AsyncIterator[LiveSound], draining: asyncio.Event
-    ) -> AsyncGenerator[HearResponse, None]:
-        reading, drain = asyncio.create_task(self._read(sounds)), asyncio.create_task(draining.wait())
+    async def responses(self, sounds: AsyncIterator[LiveSound]) -> AsyncGenerator[HearResponse, None]:
+        reading, drain = asyncio.create_task(self._read(sounds)), asyncio.create_task(self._draining.wait())
         for task in (reading, drain):
             task.add_done_callback(lambda _: self._changed.set())
         try:
             while not reading.done() or self._changed.is_set():
                 await self._changed.wait()
                 self._changed.clear()
-                if draining.is_set():  # A turn may stay open for any time, so a drain does not wait for it.
+                # A turn may stay open for any time, so a drain does not wait for it.
+                if self._draining.is_set():
                     raise UnavailableError("The thinker is shutting down. Ask another.", code=DRAINING)
                 with contextlib.suppress(CancelledError):
                     if not self._is_busy:
                         async for partial in self._work():
                             yield HearResponse(partial=partial)
             await reading
-            yield HearResponse(done=TranscriptDone(duration_seconds=len(self._pcm) / _BYTES_PER_MS / 1000))
+            yield HearResponse(done=TranscriptDone(duration_seconds=self._received / _BYTES_PER_MS / 1000))
         finally:
             self._is_closed = True
             reading.cancel()
@@ -90,23 +94,26 @@ class LiveTurn:
 
     async def _read(self, sounds: AsyncIterator[LiveSound]) -> None:
         async for sound in sounds:
-            self._pcm += sound.pcm[: _MAX_BYTES - len(self._pcm)]
+            pcm = sound.pcm[: _MAX_BYTES - self._received]
+            self._received += len(pcm)
+            if self._transcriber or self._audio:
+                self._pcm += pcm
             self._is_busy = sound.is_busy
             self._changed.set()
 
     def _is_cancelled(self) -> bool:
-        return self._is_closed or self._is_busy
+        return self._is_closed or self._is_busy or self._draining.is_set()
 
     async def _work(self) -> AsyncIterator[PartialTranscript]:
         """Takes all the sound that has come, so a thinker that falls behind just does fewer steps."""
-        while self._transcriber and len(self._pcm) - self._transcribed >= _PARTIAL_STEP_BYTES:
+        while self._transcriber and self._received - self._transcribed >= _PARTIAL_STEP_BYTES:
             partial = await self._transcribe(self._transcriber)
             if partial.text or partial.settled_ms:
                 yield partial
             if not partial.settled_ms:
                 break
-        if self._encoder and isinstance(self._encoder.audio, AudioEncoder):
-            await self._encode(self._encoder, self._encoder.audio)
+        if self._encoder and self._audio:
+            await self._encode(self._encoder, self._audio)
         if self._prefill and self._has_grown():
             try:
                 self._prefilled = self._heard if await self._prefill(self._heard) else self._prefilled
@@ -114,10 +121,11 @@ class LiveTurn:
                 self._prefill = None
 
     async def _transcribe(self, transcriber: Transcriber) -> PartialTranscript:
-        pcm = self._pcm[self._settled : self._settled + _PARTIAL_BYTES]
+        pcm = self._pcm[:_PARTIAL_BYTES]
         partial = await transcriber.partial(await self._decoded(pcm), self._options, self._is_cancelled)
         self._heard = (self._settled_text + partial.text).strip()
         if partial.settled_ms:
+            del self._pcm[: partial.settled_ms * _BYTES_PER_MS]
             self._settled = self._transcribed = self._settled + partial.settled_ms * _BYTES_PER_MS
             partial.settled_ms = self._settled // _BYTES_PER_MS
             self._settled_text += partial.text
