@@ -51,7 +51,7 @@ from tutti_gateway.media.fetch import Fetcher
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline import choices, images, validation
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.pipeline.live_turn import LiveTurn
+from tutti_gateway.pipeline.hearing.live_turn import LiveTurn
 from tutti_gateway.pipeline.relay import Relay
 from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.pipeline.streamed_text import speak_by_sentence
@@ -173,6 +173,7 @@ class Gateway:
         call.cache_keys = cache_keys(start.prompt, call.cache_keys.wanted)
         chain = model.choose(roles, call.cache_keys)
         validation.check_prompt(start.prompt)
+        validation.fit_to_thinkers(start, model)
         for media in pieces.media_of(start.prompt):
             validation.check_input(media.modality, model, self.models, "messages")
         # Every choice goes to the same replica, whose cache has the prompt.

@@ -115,7 +115,8 @@ class Stage:
         self.script = (
             script or {"thinker": think, "talker": talk, "code2wav": vocode, "diffusion": draw}[role]
         )
-        self.info = StageInfo(**{"role": role, "model": f"toy-{role}", "inputs": [MODALITY_TEXT], **info})
+        info = {"inputs": [MODALITY_TEXT], "constrains_output": role == "thinker", **info}
+        self.info = StageInfo(**{"role": role, "model": f"toy-{role}", **info})
         self.port = port or unused_port(host)
         self.address = f"{host}:{self.port}"
         self.load = StageLoad()

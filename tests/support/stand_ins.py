@@ -61,9 +61,8 @@ class StandIn(Stage):
         await context.write(response(done=clock.done(rows)))
 
 
-class Thinker(StandIn):
+class Thinker(StandIn, thinker_pb2_grpc.ThinkerServiceServicer):
     role, service_name = "thinker", "tutti.v1.ThinkerService"
-    Hear = thinker_pb2_grpc.ThinkerServiceServicer.Hear
 
     def attach(self, server):
         thinker_pb2_grpc.add_ThinkerServiceServicer_to_server(self, server)

@@ -149,6 +149,7 @@ class StageInfo(_message.Message):
     SAMPLE_RATE_FIELD_NUMBER: _builtins.int
     ASR_MODEL_FIELD_NUMBER: _builtins.int
     HEARS_LIVE_FIELD_NUMBER: _builtins.int
+    CONSTRAINS_OUTPUT_FIELD_NUMBER: _builtins.int
     LEAD_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     ALIASES_FIELD_NUMBER: _builtins.int
     VISION_MODEL_FIELD_NUMBER: _builtins.int
@@ -179,6 +180,8 @@ class StageInfo(_message.Message):
     """The model that a thinker uses for speech recognition (ASR), if it has one."""
     hears_live: _builtins.bool
     """The thinker's Hear takes a LiveStart."""
+    constrains_output: _builtins.bool
+    """The thinker reads Prompt.output_format, .tool_choice and .text, and Sampling.min_p and .logit_bias."""
     vision_model: _builtins.str
     """The model to which a thinker hands conversations that have pictures or video, if there is one."""
     stands_alone: _builtins.bool
@@ -239,6 +242,7 @@ class StageInfo(_message.Message):
         sample_rate: _builtins.int = ...,
         asr_model: _builtins.str = ...,
         hears_live: _builtins.bool = ...,
+        constrains_output: _builtins.bool = ...,
         lead_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         aliases: _abc.Iterable[_builtins.str] | None = ...,
         vision_model: _builtins.str = ...,
@@ -250,7 +254,7 @@ class StageInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draw_limits", b"draw_limits", "speeds", b"speeds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "device", b"device", "draw_limits", b"draw_limits", "dtype", b"dtype", "family", b"family", "gives", b"gives", "hears_live", b"hears_live", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "speeds", b"speeds", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "unloaded", b"unloaded", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aliases", b"aliases", "asr_model", b"asr_model", "constrains_output", b"constrains_output", "device", b"device", "draw_limits", b"draw_limits", "dtype", b"dtype", "family", b"family", "gives", b"gives", "hears_live", b"hears_live", "inputs", b"inputs", "lead_token_ids", b"lead_token_ids", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "role", b"role", "sample_rate", b"sample_rate", "speeds", b"speeds", "stands_alone", b"stands_alone", "takes", b"takes", "tts_model", b"tts_model", "unloaded", b"unloaded", "version", b"version", "vision_model", b"vision_model", "voices", b"voices"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,7 +6,8 @@ from tutti.errors import InvalidRequestError
 from tutti.pieces import media_of
 from tutti.settings import DEFAULT_MODEL, DEFAULT_VISION_MODEL
 from tutti.v1 import stage_pb2
-from tutti.v1.prompt_pb2 import Prompt
+from tutti.v1.gateway_pb2 import ChatStart
+from tutti.v1.prompt_pb2 import TOOL_MODE_NONE, TOOL_MODE_REQUIRED, Prompt
 from tutti.v1.stage_pb2 import Modality
 from tutti_gateway.routing.model import Model
 from tutti_gateway.routing.models import Models
@@ -29,6 +30,28 @@ def check_prompt(prompt: Prompt) -> None:
     for media in media_of(prompt):
         if media.modality not in _MEDIA_NAMES:
             raise InvalidRequestError("Set each file's modality to AUDIO, IMAGE or VIDEO.", param="messages")
+
+
+def fit_to_thinkers(start: ChatStart, model: Model) -> None:
+    """An older thinker ignores the fields that it does not know. A failover may choose any replica."""
+    prompt, asked = start.prompt, start.sampling
+    if all(x.info.constrains_output for x in model.stages["thinker"].replicas if not x.problem):
+        return
+    demands = {
+        prompt.output_format.param or "output_format": prompt.output_format.WhichOneof("kind"),
+        "tool_choice": prompt.tool_choice.mode == TOOL_MODE_REQUIRED or prompt.tool_choice.names,
+        "prompt": prompt.text,
+        "min_p": asked.min_p,
+        "logit_bias": asked.logit_bias,
+    }
+    if name := next((name for name, value in demands.items() if value), None):
+        raise InvalidRequestError(
+            f"A thinker of {model.name} is too old for {name}. Update all of its thinkers.",
+            param=name,
+            code="unsupported_parameter",
+        )
+    if prompt.tool_choice.mode == TOOL_MODE_NONE:
+        del prompt.tools[:]
 
 
 def check_input(modality: Modality.ValueType, model: Model, models: Models, param: str) -> None:

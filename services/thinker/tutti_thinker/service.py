@@ -68,6 +68,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
     def unloaded_info(self) -> StageInfo:
         """Only the model's files say what it takes, so a request is checked against them after the load."""
         info = StageInfo(model=self.settings.model, inputs=[MODALITY_TEXT, MODALITY_IMAGE, MODALITY_VIDEO])
+        info.constrains_output = True
         if self.settings.asr_model != "none":
             info.asr_model = self.settings.asr_model
             info.inputs.append(MODALITY_AUDIO)
@@ -117,6 +118,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
             max_num_seqs=engine.max_num_seqs,
             asr_model=asr_model,
             hears_live=True,
+            constrains_output=True,
             vision_model="" if own.vision else catalogue.vision_model(model, settings),
         )
 

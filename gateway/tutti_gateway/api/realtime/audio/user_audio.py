@@ -13,7 +13,7 @@ from tutti_gateway.api.realtime.session_tasks import SessionTasks
 from tutti_gateway.api.schemas.realtime import Transcription
 from tutti_gateway.gateway import Operation
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.pipeline.live_turn import LiveTurn
+from tutti_gateway.pipeline.hearing.live_turn import LiveTurn
 
 
 class AudioClip:

@@ -21,7 +21,7 @@ from tutti.v1.thinker_pb2 import HearRequest, LiveSound, LiveStart, PartialTrans
 from tutti_gateway.admission import Admission
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
-from tutti_gateway.pipeline.captions import Captions
+from tutti_gateway.pipeline.hearing.captions import Captions
 from tutti_gateway.pipeline.stage_call import StageCall
 from tutti_gateway.routing.cache_affinity import CacheKeys, cache_keys
 from tutti_gateway.routing.model import Model

@@ -1,6 +1,6 @@
 import pytest
 
-from tutti_gateway.pipeline.captions import Captions
+from tutti_gateway.pipeline.hearing.captions import Captions
 
 
 @pytest.mark.parametrize(
