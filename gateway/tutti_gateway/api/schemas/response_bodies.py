@@ -50,6 +50,9 @@ def _of_message(message: Descriptor) -> Json:
 
 def _of_field(field: FieldDescriptor) -> object:
     shape: object
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        values = _of_field(field.message_type.fields_by_name["value"])
+        return _Raw(type="object", additionalProperties=json_schema(values))
     if field.message_type:
         shape = _of_message(field.message_type)
     else:
