@@ -23,26 +23,17 @@ import transformers
 
 from benchmarks.gpu.chain import Chain
 from benchmarks.gpu.peer import Peer
+from benchmarks.gpu.weights import random_weights
 from benchmarks.report import Table, machine
 from tests.support.qwen import OMNI_KINDS, tiny
-from tests.support.qwen_sizes import PUBLISHED
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.backends.cuda import CudaBackend
 from tutti_runtime.doctor.conformance import CHECKS, Mismatch, attempt, run_checks
 from tutti_runtime.doctor.conformance.harness import share_of_tolerance
-from tutti_runtime.families.qwen_omni.tiny import save_checkpoint
-from tutti_runtime.families.qwen_omni.tiny_configs import merged
 
 SPEED_UP, FIRST_AUDIO_SECONDS = 3, 0.3
-# The prompts are text, so the encoders never run.
-SHALLOW_ENCODERS = {
-    "thinker_config": {
-        "audio_config": {"encoder_layers": 1},
-        "vision_config": {"depth": 1, "fullatt_block_indexes": [0]},
-    }
-}
 
 
 def new_backend(device, dtype):
@@ -123,6 +114,7 @@ def main():
     parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float32"], help="of the checks")
     parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10), metavar="1..9")
     parser.add_argument("--tiny", action="store_true", help="tiny weights, whose figures mean nothing")
+    parser.add_argument("--weights", type=Path, help="keeps the random weights in this folder, for next time")
     options = parser.parse_args()
     if options.device == "cpu" and not options.tiny:
         parser.error("--device cpu only rehearses. Add --tiny.")
@@ -132,12 +124,10 @@ def main():
     torch.set_grad_enabled(False)
     began, backend = time.monotonic(), new_backend(options.device, "auto")
     print(f"{machine()}\n{backend.summary()}\n", flush=True)
-    kind, sizes = PUBLISHED["Qwen2.5-Omni-7B"]
-    sizes = merged({} if options.tiny else sizes, SHALLOW_ENCODERS)
     pool = ProcessPoolExecutor(1, get_context("spawn"), transformers.logging.set_verbosity_error)
     with tempfile.TemporaryDirectory() as root, pool:
         # Making the weights takes about as long as the checks.
-        saving = pool.submit(save_checkpoint, Path(root) / kind, kind, sizes, torch.bfloat16)
+        saving = pool.submit(random_weights, options.weights or Path(root), options.tiny)
         passed = check(options)
         table = compare(saving.result(), backend, options)
     print(f"All this took {time.monotonic() - began:.0f} s.")

@@ -10,6 +10,7 @@ import json
 import re
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -95,7 +96,9 @@ def _save_shards(folder: Path, shapes: Shapes, dtype: torch.dtype) -> Json:
     weight_map: dict[str, str] = {}
     for number, names in enumerate(shards.values(), 1):
         shard = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        weights = {name: _weight(name, shapes[name]).to(_stored_as(name, dtype)) for name in names}
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # `randn` uses one core.
+            made = pool.map(lambda name: _weight(name, shapes[name]).to(_stored_as(name, dtype)), names)
+            weights = dict(zip(names, made, strict=True))
         save_file(weights, folder / shard, {"format": "pt"})
         weight_map |= dict.fromkeys(names, shard)
     return {"metadata": {"total_size": total}, "weight_map": weight_map}
