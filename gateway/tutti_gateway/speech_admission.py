@@ -28,8 +28,10 @@ from tutti_gateway.routing.stages import Stages
 _REPORT_SECONDS = 0.2
 # The share of a stage's measured rate that listeners may take. The rest refills their buffers.
 _USABLE_SHARE = 0.7
-# A safe lead is this much, plus two of each stage's longest steps: another request's, and then its own.
+# A safe lead is this much, plus some of each stage's longest steps.
 _MIN_LEAD_SECONDS, _MAX_LEAD_SECONDS = 0.5, 10.0
+# Two steps: another request's, and then its own. But a thinker needs many to write the next phrase.
+_STEPS, _THINKER_STEPS = 2, 6
 # With less than this share of a safe lead, a listener is nearly dry.
 _NEARLY_DRY = 0.75
 # A listener that has been dry this long pauses no other work. If its client is the cause, it loses its room.
@@ -184,8 +186,11 @@ def _room(replica: Replica) -> float:
 
 
 def _safe_lead(listener: Listener) -> float:
-    steps = sum(replica.speech.longest_step_seconds for replica in listener.replicas)
-    return min(_MIN_LEAD_SECONDS + 2 * steps, _MAX_LEAD_SECONDS)
+    steps = sum(
+        (_THINKER_STEPS if replica.role == "thinker" else _STEPS) * replica.speech.longest_step_seconds
+        for replica in listener.replicas
+    )
+    return min(_MIN_LEAD_SECONDS + steps, _MAX_LEAD_SECONDS)
 
 
 def _listening(listener: Listener) -> Listening:
