@@ -26,7 +26,8 @@ LONG_SOUND = VocodeResponse(audio={"samples": tensors.encode(np.zeros(20 * 16_00
 
 
 class FakeReplica:
-    def __init__(self, world, machine="a", **speech):
+    def __init__(self, world, machine="a", role="code2wav", **speech):
+        self.role = role
         self.address, self.info = f"replica-{len(world.replicas)}", StageInfo(device="cpu")
         self.speech = SpeechLoad(machine=machine, **{"rate": 3, "single_rate": 3} | speech)
         self.open_requests, self.request_count = (), 0
@@ -101,12 +102,13 @@ async def world():
         yield made
 
 
-async def test_alone_the_first_sound_passes_at_once_and_beside_others_it_needs_a_lead(world):
-    stage = [FakeReplica(world, rate=30, longest_step_seconds=1)]
+@pytest.mark.parametrize(("role", "lead"), [("code2wav", 2.5), ("thinker", 6.5)])
+async def test_alone_the_first_sound_passes_at_once_and_beside_others_it_needs_a_lead(world, role, lead):
+    stage = [FakeReplica(world, role=role, rate=30, longest_step_seconds=1)]
     first = await Reply(world, stage).make(0.1)
     assert first.plays
     await first.make(60)
-    second = await Reply(world, stage).make(2.4)
+    second = await Reply(world, stage).make(lead - 0.1)
     assert not second.plays
     assert (await second.make(0.2)).plays
 
