@@ -68,6 +68,8 @@ class ChatTemplate:
             )
         if self.call_format is None:
             messages, tools = without_tool_syntax(messages, tools), ()
+        if not messages:
+            raise InvalidRequestError("messages has only tool calls. Add a user's message.", param="messages")
         self._check_thinking(enable_thinking)
         variables = {} if enable_thinking is None else _thinking_variables(enable_thinking)
         try:

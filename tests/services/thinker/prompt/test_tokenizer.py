@@ -96,6 +96,13 @@ def test_where_the_template_has_no_calls_they_are_told_in_words(tmp_path, templa
     assert sum(map(tokenizer.is_special, with_specials)) == sum(map(tokenizer.is_special, asking))
 
 
+def test_calls_alone_leave_such_a_template_nothing_to_answer(tmp_path):
+    tokenizer, _ = save_tokenizer(tmp_path, PLAIN, tags=())
+    (turns, _), _ = with_a_call("Bern")
+    with pytest.raises(InvalidRequestError, match="only tool calls"):
+        tokenizer.encode_chat(turns[1:2])
+
+
 def test_thinking_is_switched(tmp_path):
     tokenizer, reference = save_tokenizer(tmp_path, QWEN)
     unset, on, off = (tokenizer.encode_chat(HELLO, enable_thinking=value) for value in (None, True, False))
