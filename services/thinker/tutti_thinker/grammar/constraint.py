@@ -1,4 +1,7 @@
-"""Holds one reply to its grammar: which tokens may come next. Both engines use it."""
+"""Holds one reply to its grammar: which tokens may come next. Both engines use it.
+
+A free reply must run without llguidance, as under `make check-gpu`, so it is imported only where it is used.
+"""
 
 import enum
 import functools
@@ -6,11 +9,9 @@ import time
 from collections.abc import Sequence, Set
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from tutti.errors import InvalidRequestError
 from tutti.tensors import Array
-from tutti_thinker.grammar.worker import LIMITS
 from tutti_thinker.prompt.tokenizer import LINE_BREAKS, ChatTokenizer
 
 # Masks are computed inside the step that all requests share. A usual one takes well under a millisecond.
@@ -23,6 +24,8 @@ class Vocabulary:
     """A model's tokens in llguidance's form. It takes up to a second to build."""
 
     def __init__(self, tokenizer: ChatTokenizer, size: int, end_ids: Set[int]) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         self.tokenizer, self.size, self.end_ids = tokenizer, size, end_ids
         # The rest is what TokenizerWrapper reads.
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
@@ -74,6 +77,10 @@ class Grammar:
 
     def __init__(self, vocabulary: Vocabulary, source: str, content: Content, param: str = "") -> None:
         """`param` is the request's field, for errors."""
+        from llguidance import LLMatcher
+
+        from tutti_thinker.grammar.worker import LIMITS
+
         self.vocabulary, self.source, self.content, self.param = vocabulary, source, content, param
         self.matcher = LLMatcher(vocabulary.trie, source, log_level=0, limits=LIMITS)
         if self.matcher.is_error():
