@@ -28,7 +28,7 @@ def draw_limits(model: Capabilities, max_pixels: int) -> DrawLimits:
     """What `with_defaults` accepts, for a client that offers a choice."""
     return DrawLimits(
         default_side=model.side,
-        side_multiple=model.multiple,
+        side_multiple=model.multiple or 0,
         max_side=_MAX_SIDE,
         max_pixels=min(max_pixels, _MAX_SIDE**2),
         default_steps=model.default_steps,
