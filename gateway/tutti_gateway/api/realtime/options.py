@@ -118,7 +118,7 @@ class Options(SessionConfig):
             hints = shown["audio"]["input"]["transcription"]
             hints["model"] = hints["model"] or model
             return {**shown, "object": "realtime.transcription_session"}
-        tools = [{"type": "function", **tool.in_chat_shape()["function"]} for tool in self.tools]
+        tools = [tool.in_flat_shape() for tool in self.tools]
         shown = self.model_dump(exclude={"tools", "reasoning"})
         return {**self._completed(shown), "tools": tools, "object": "realtime.session", "model": model}
 

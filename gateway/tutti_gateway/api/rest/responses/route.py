@@ -126,7 +126,7 @@ def _settings_json(body: ResponsesRequest) -> Json:
     choice = body.tool_choice
     return {
         **body.model_dump(include=_ECHOED),
-        "tools": [{"type": "function", **tool.in_chat_shape()["function"]} for tool in body.tools],
+        "tools": [tool.in_flat_shape() for tool in body.tools],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_none=True),
         "text": {"format": body.text.format.model_dump(by_alias=True, exclude_unset=True)},
         "reasoning": {"effort": body.reasoning.effort or None, "summary": None},

@@ -23,6 +23,10 @@ class FlatTool(common.Function, common.Tool):
         function = {key: x for key, x in self._as_sent.items() if key in names and x is not None}
         return {"type": "function", "function": function}
 
+    def in_flat_shape(self) -> Json:
+        """As a session or a response shows it."""
+        return {"type": "function", **self.in_chat_shape()["function"]}
+
 
 class FunctionName(OpenSchema):
     name: str
