@@ -10,7 +10,7 @@ from tutti_gateway.api.realtime.items import read_item
 from tutti_gateway.api.realtime.options import check_update, default_options
 from tutti_gateway.api.realtime.responder import Responder
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
-from tutti_gateway.api.realtime.turns.listener import Listener
+from tutti_gateway.api.realtime.turns.user_turns import UserTurns
 from tutti_gateway.api.schemas import realtime
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid
@@ -26,7 +26,7 @@ class Session:
         self._options = default_options(tasks)
         self._conversation = Conversation(sender)
         self._responder = Responder(tasks, sender, self._conversation, self._options)
-        self._listener = Listener(tasks, sender, self._conversation, self._responder, self._options)
+        self._turns = UserTurns(tasks, sender, self._conversation, self._responder, self._options)
         for session in settings:
             update = {"type": "session.update", "session": session}
             self._apply(validated(realtime.SessionUpdate.model_validate, update).session)
@@ -47,36 +47,36 @@ class Session:
 
     async def hear(self, pcm: bytes) -> None:
         """Takes a moment of audio from a media track, which is PCM whatever the session's format."""
-        await self._listener.hear(pcm)
+        await self._turns.hear(pcm)
 
     async def finish(self) -> None:
         """Waits for the reply and the transcripts that are in progress."""
         if response := self._responder.response:
             await response.ended.wait()
-        await self._listener.transcripts.wait_until_sent()
+        await self._turns.transcripts.wait_until_sent()
 
     async def _dispatch(self, event: realtime.ClientEvent, event_id: str | None) -> None:
-        listener, responder = self._listener, self._responder
+        turns, responder = self._turns, self._responder
         match event.type:
             case "input_audio_buffer.append":
-                await listener.append(decode_base64(event.audio, "audio"), event_id)
+                await turns.append(decode_base64(event.audio, "audio"), event_id)
             case "input_audio_buffer.commit":
-                listener.commit()
+                turns.commit()
             case "input_audio_buffer.clear":
-                listener.clear()
+                turns.clear()
             case "session.update":
                 self._apply(event.session)
                 warnings = warnings_json(self._options.warnings())
                 self._sender.send("session.updated", session=self.json(), **warnings)
             case "output_audio_buffer.clear":
-                responder.clear_output(listener.may_be_speaking)
+                responder.clear_output(turns.may_be_speaking)
             case "conversation.item.create":
                 self._create_item(event)
             case "conversation.item.retrieve":
                 self._conversation.retrieve(event.item_id, event_id)
             case "conversation.item.truncate":
                 item = self._conversation.find(event.item_id)
-                responder.truncate(item, event.audio_end_ms, listener.may_be_speaking)
+                responder.truncate(item, event.audio_end_ms, turns.may_be_speaking)
             case "conversation.item.delete":
                 responder.delete(self._conversation.find(event.item_id))
             case "response.create":
@@ -95,13 +95,13 @@ class Session:
             self._tasks.task = self._options.task
             raise
         self._options = self._responder.options = options
-        self._listener.configure(options)
+        self._turns.configure(options)
 
     def _create_item(self, event: realtime.ItemCreate) -> None:
         item = read_item(event.item, "item", self._options.audio.input, self._tasks)
-        if item.id == self._listener.turn_id:
+        if item.id == self._turns.turn_id:
             raise invalid("item.id", f"{quoted(item.id)} is the open turn's. Give another, or none.")
         self._conversation.check(item)
         self._conversation.add(item, event.previous_item_id)
         self._conversation.finish(item)
-        self._listener.transcripts.add_item(item)
+        self._turns.transcripts.add_item(item)

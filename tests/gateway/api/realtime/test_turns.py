@@ -17,7 +17,7 @@ from tutti.v1.thinker_pb2 import HearResponse
 from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
 from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS, VoiceActivity
 from tutti_gateway.api.realtime.turns.input_buffer import InputAudioBuffer
-from tutti_gateway.api.realtime.turns.listener import AFTER_FALSE_INTERRUPTION, AFTER_IDLE_TIMEOUT
+from tutti_gateway.api.realtime.turns.user_turns import AFTER_FALSE_INTERRUPTION, AFTER_IDLE_TIMEOUT
 from tutti_gateway.api.schemas.realtime import TurnDetection
 
 # Silero's probabilities for two notes of a jazz recording.

@@ -39,7 +39,7 @@ class _Pause:
     item: Item
 
 
-class Listener:
+class UserTurns:
     def __init__(
         self,
         tasks: SessionTasks,
