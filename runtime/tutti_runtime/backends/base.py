@@ -4,7 +4,6 @@ from tutti_runtime.backends.codec_ops import CodecOps
 from tutti_runtime.backends.decoder_ops import Angles as Angles
 from tutti_runtime.backends.decoder_ops import BlocksOp as BlocksOp
 from tutti_runtime.backends.decoder_ops import Chooser as Chooser
-from tutti_runtime.backends.decoder_ops import DecoderOps
 from tutti_runtime.backends.decoder_ops import DenseBlock as DenseBlock
 from tutti_runtime.backends.decoder_ops import GroupedOp as GroupedOp
 from tutti_runtime.backends.decoder_ops import Kv as Kv
@@ -13,9 +12,10 @@ from tutti_runtime.backends.decoder_ops import Plan as Plan
 from tutti_runtime.backends.decoder_ops import integers as integers
 from tutti_runtime.backends.device import Op as Op
 from tutti_runtime.backends.device import Step as Step
+from tutti_runtime.backends.quantized_ops import QuantizedOps
 
 
-class Backend(DecoderOps, CodecOps):
+class Backend(QuantizedOps, CodecOps):
     """Every member has a working default. Override only what your device does faster, or cannot do that way.
 
     Start with these ten:

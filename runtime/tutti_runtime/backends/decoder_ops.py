@@ -104,12 +104,15 @@ class DecoderOps(Device):
     def experts(
         self, gate_up: Tensor, down: Tensor, per_token: int, normalized: bool
     ) -> Callable[[Tensor, Tensor], Tensor]:
-        """Takes x [T, hidden] and the router's logits [T, experts]. Weights are [experts, out, in].
+        """Takes x [T, hidden] and the router's logits [T, experts]. Weights are [experts, out, in]."""
+        products = self.grouped_linear(gate_up), self.grouped_linear(down)
+        return self.mixture(*products, len(down), per_token, normalized)
 
-        Rows are sorted by expert, so two grouped products serve all experts, with static shapes.
-        """
-        project_up, project_down = self.grouped_linear(gate_up), self.grouped_linear(down)
-        expert_ids = self.place(torch.arange(len(down)))
+    def mixture(
+        self, project_up: GroupedOp, project_down: GroupedOp, count: int, per_token: int, normalized: bool
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """Rows are sorted by expert, so two grouped products serve all experts, with static shapes."""
+        expert_ids = self.place(torch.arange(count))
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
             weights, chosen = logits.softmax(dim=-1, dtype=torch.float32).topk(per_token)

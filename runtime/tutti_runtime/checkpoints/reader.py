@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tutti.errors import SetupError
 from tutti.hub import ModelFiles, read_json
+from tutti_runtime.checkpoints.quantized.weights import Weight
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -59,6 +60,10 @@ class Checkpoint:
         self._left.discard(name)
         self.bytes_taken += tensor.nbytes
         return tensor
+
+    def take_weight(self, layer: str, outputs: int | None, inputs: int) -> Weight:
+        """The weight of a linear layer or an embedding, which may be quantized."""
+        return self.take(f"{layer}.weight", outputs, inputs)
 
     def finish(self, unused: Callable[[str], bool] = lambda name: False) -> None:
         """Fails on any tensor that was not taken, unless `unused` says that this stage has no use for it."""
