@@ -12,10 +12,10 @@ from tutti_runtime.backends.decoder_ops import Plan as Plan
 from tutti_runtime.backends.decoder_ops import integers as integers
 from tutti_runtime.backends.device import Op as Op
 from tutti_runtime.backends.device import Step as Step
-from tutti_runtime.backends.quantized_ops import QuantizedOps
+from tutti_runtime.backends.packed_ops import PackedOps
 
 
-class Backend(QuantizedOps, CodecOps):
+class Backend(PackedOps, CodecOps):
     """Every member has a working default. Override only what your device does faster, or cannot do that way.
 
     Start with these ten:
