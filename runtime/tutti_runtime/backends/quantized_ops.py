@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tutti.quantization import Quantization
+from tutti.settings import ComputeSettings
 from tutti_runtime.backends.decoder_ops import DecoderOps, GroupedOp
 from tutti_runtime.backends.device import Op
 from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight
@@ -18,6 +20,14 @@ _WIDENED_AT_ONCE = 1 << 22
 
 
 class QuantizedOps(DecoderOps):
+    @classmethod
+    def quantization_refusal(cls, quantization: Quantization, settings: ComputeSettings) -> str | None:
+        """Why this device cannot run such a checkpoint, with the editions that it can run; or None.
+
+        It is asked before any weight is downloaded.
+        """
+        return None
+
     def quantized_embedding(self, weight: QuantizedWeight) -> Op:
         table = weight.moved(self.upload)
         return lambda ids: table[ids.flatten()].dequantized().to(self.dtype).view(*ids.shape, table.inputs)
