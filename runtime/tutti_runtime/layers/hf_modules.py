@@ -8,6 +8,7 @@ from transformers.initialization import no_init_weights
 
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.layers.linear import fused_linear
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -42,8 +43,8 @@ def _fill(module: nn.Module, checkpoint: Checkpoint, prefix: str, backend: Backe
         setattr(module, key, buffer.to(backend.device))
     for key, child in list(module.named_children()):
         if type(child) is nn.Linear:
-            weight = checkpoint.take(f"{prefix}{key}.weight", *child.weight.shape)
-            bias = None if child.bias is None else checkpoint.take(f"{prefix}{key}.bias", len(weight))
-            setattr(module, key, PackedLinear(backend.linear(weight, bias), backend))
+            outputs, inputs = {prefix + key: child.out_features}, child.in_features
+            linear = fused_linear(checkpoint, backend, outputs, inputs, bias=child.bias is not None)
+            setattr(module, key, PackedLinear(linear, backend))
         else:
             _fill(child, checkpoint, f"{prefix}{key}.", backend)

@@ -1,12 +1,16 @@
 """A block's feed-forward half: one MLP, or a mixture of them."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from tutti_runtime.backends.base import Backend, Op
+from tutti_runtime.backends.base import Backend, GroupedOp, Op
+from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig, ExpertsConfig
-from tutti_runtime.layers.linear import fused_linear
+from tutti_runtime.layers.linear import fused_linear, fused_weights, joined_linear
 
 
 def feed_forward(
@@ -41,15 +45,14 @@ class Experts:
     def __init__(
         self, hidden: int, config: ExpertsConfig, checkpoint: Checkpoint, name: str, backend: Backend
     ) -> None:
-        def stacked(parts: tuple[str, ...], outputs: int, inputs: int) -> Tensor:
-            names = [f"{name}.experts.{i}.{part}_proj.weight" for i in range(config.count) for part in parts]
-            weights = torch.cat([checkpoint.take(n, outputs, inputs) for n in names])
-            return weights.view(config.count, -1, inputs)
-
         self._config = config
         self._router = fused_linear(checkpoint, backend, {f"{name}.gate": config.count}, hidden)
-        gate_up, down = stacked(("gate", "up"), config.ffn, hidden), stacked(("down",), hidden, config.ffn)
-        self._mix = backend.experts(gate_up, down, config.per_token, config.normalized)
+        gate_up, down = [], []
+        for expert in (f"{name}.experts.{i}" for i in range(config.count)):
+            halves = {f"{expert}.gate_proj": config.ffn, f"{expert}.up_proj": config.ffn}
+            gate_up.append(fused_weights(checkpoint, backend, halves, hidden))
+            down.append(fused_weights(checkpoint, backend, {f"{expert}.down_proj": hidden}, config.ffn))
+        self._mix = _mixture(backend, gate_up, down, config)
         if config.shared_ffn:
             self._shared = Mlp(hidden, config.shared_ffn, checkpoint, f"{name}.shared_expert", backend)
             self._shared_gate = fused_linear(checkpoint, backend, {f"{name}.shared_expert_gate": 1}, hidden)
@@ -57,3 +60,29 @@ class Experts:
     def __call__(self, x: Tensor) -> Tensor:
         out = self._mix(x, self._router(x))
         return out + self._shared_gate(x).sigmoid() * self._shared(x) if self._config.shared_ffn else out
+
+
+def _mixture(
+    backend: Backend, gate_up: list[list[Weight]], down: list[list[Weight]], config: ExpertsConfig
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """Each expert has a list of weights for each product, as `fused_weights` gives them."""
+    routing = config.per_token, config.normalized
+    if all(len(weights) == 1 for weights in gate_up):
+        ups: list[Any] = [weight for (weight,) in gate_up]
+        downs: list[Any] = [weight for (weight,) in down]
+        if all(isinstance(weight, Tensor) for weight in ups + downs):
+            return backend.experts(torch.stack(ups), torch.stack(downs), *routing)
+        if all(isinstance(weight, QuantizedWeight) for weight in ups + downs):
+            return backend.quantized_experts(ups, downs, *routing)
+    return backend.mixture(_one_by_one(backend, gate_up), _one_by_one(backend, down), config.count, *routing)
+
+
+def _one_by_one(backend: Backend, experts: Sequence[Sequence[Weight]]) -> GroupedOp:
+    """For a layer that is quantized in part: tools spare the experts that their calibration never reached."""
+    layers = [joined_linear(backend, weights) for weights in experts]
+
+    def multiply(x: Tensor, ends: Tensor) -> Tensor:
+        pieces = zip(layers, x.tensor_split(ends[:-1].tolist()), strict=True)
+        return torch.cat([layer(rows) for layer, rows in pieces if len(rows)])
+
+    return multiply

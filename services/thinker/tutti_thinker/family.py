@@ -16,6 +16,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
+from tutti_runtime.layers.linear import embedding, fused_linear
 from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
 from tutti_thinker.media.vision_encoder import VisionEncoderProtocol
 from tutti_thinker.prompt.layout import Timeline
@@ -59,7 +60,7 @@ class ThinkerFamily(ABC):
         stored = Sampling(**{name: generation.get(name) for name in _GENERATION_DEFAULTS})
         self.sampling = with_defaults(stored, self.sampling)
         tied = any(part.get("tie_word_embeddings") for part in (own, text))
-        self.head_is_tied = tied and f"{self.prefix}lm_head.weight" not in checkpoint
+        self.head_is_tied = tied and not checkpoint.count(f"{self.prefix}lm_head")
         self.sizes, self.keep = self.read_decoder(whole)
         if with_decoder:
             self.decoder = Decoder(
@@ -102,14 +103,14 @@ class ThinkerFamily(ABC):
         return self._head(hidden)[:, None]
 
     def _load_embeddings(self, config: dict[str, Any], checkpoint: Checkpoint, with_head: bool) -> None:
-        shape = config.get("vocab_size"), self.sizes.hidden
-        table = checkpoint.take(f"{self.prefix}{self.decoder_name}.embed_tokens.weight", *shape)
+        name, hidden = f"{self.prefix}{self.decoder_name}.embed_tokens", self.sizes.hidden
+        table = checkpoint.take_weight(name, config.get("vocab_size"), hidden)
         self.vocabulary_size = len(table)
         if with_head or self.states_name:
-            self.embedding = self.backend.embedding(table)
+            self.embedding = embedding(self.backend, table)
         if with_head:
-            head = table if self.head_is_tied else checkpoint.take(f"{self.prefix}lm_head.weight", *shape)
-            self._head = self.backend.linear(head)
+            head = name if self.head_is_tied else f"{self.prefix}lm_head"
+            self._head = fused_linear(checkpoint, self.backend, {head: len(table)}, hidden)
 
 
 def is_decoders(weight: str, prefix: str) -> bool:

@@ -14,8 +14,10 @@ from tutti.catalogue import Model
 from tutti.v1.stage_pb2 import Sampling
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, DATA_TYPE_INT32, TensorSpec
 from tutti_runtime.backends.base import Backend, Op
+from tutti_runtime.checkpoints.quantized.weights import Weight
 from tutti_runtime.engine.request import Inputs, Predictor
 from tutti_runtime.layers.decoder import Decoder
+from tutti_runtime.layers.linear import linear
 
 POSITIONS = TensorSpec(name=tensors.POSITIONS, dtype=DATA_TYPE_FLOAT32, width=3)
 TOKEN_IDS = TensorSpec(name=tensors.TOKEN_IDS, dtype=DATA_TYPE_INT32, width=1)
@@ -76,9 +78,9 @@ def default_first(voices: Mapping[str, int], default: str) -> dict[str, int]:
     return dict(sorted(voices.items(), key=lambda voice: voice[0].casefold() != default))
 
 
-def guarded_head(weight: Tensor, allowed: Collection[int], backend: Backend) -> Op:
+def guarded_head(weight: Weight, allowed: Collection[int], backend: Backend) -> Op:
     """An output head whose logits are -inf outside `allowed`. One addition does it, not the sampler."""
     mask = torch.full((len(weight),), -math.inf)
     mask[list(allowed)] = 0
-    linear, mask = backend.linear(weight), backend.place(mask)
-    return lambda hidden: linear(hidden) + mask
+    head, mask = linear(backend, weight), backend.place(mask)
+    return lambda hidden: head(hidden) + mask

@@ -18,7 +18,7 @@ from tutti_runtime.engine.request import Inputs
 from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
-from tutti_runtime.layers.linear import fused_linear
+from tutti_runtime.layers.linear import fused_linear, plain_weight
 from tutti_talker.autoregressive.engine_talker import EngineTalker
 from tutti_talker.autoregressive.network import (
     POSITIONS,
@@ -67,12 +67,12 @@ class Network(TalkerNetwork):
         )
 
         checkpoint = Checkpoint(files)
-        table = checkpoint.take("talker.model.embed_tokens.weight", vocabulary, width)
+        table = plain_weight(checkpoint, "talker.model.embed_tokens", vocabulary, width)
         self._embedding = backend.embedding(F.pad(table, (0, 0, 1, 0)))
         self._projection = fused_linear(
             checkpoint, backend, {"talker.thinker_to_talker_proj": sizes.hidden}, width, bias=True
         )
-        head = checkpoint.take("talker.codec_head.weight", vocabulary, sizes.hidden)
+        head = checkpoint.take_weight("talker.codec_head", vocabulary, sizes.hidden)
         self._head = guarded_head(head, {*range(codebook_size), self.pad, end} - {start}, backend)
         self.decoder = Decoder(sizes, checkpoint, "talker.model", backend)
         checkpoint.finish(lambda name: not name.startswith("talker."))

@@ -1,15 +1,18 @@
 """SigLIP's vision transformer, on a back end's operations. It reads square tiles of one size."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tutti.errors import SetupError, quoted
 from tutti_runtime.backends.base import Backend, Op
+from tutti_runtime.checkpoints.quantized.weights import concatenated
 from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.layers.linear import fused_bias, joined_linear
 
 _ACTIVATION = "gelu_pytorch_tanh"
 # A config.json leaves out the values that are transformers' defaults.
@@ -30,13 +33,23 @@ def _norm(config: Mapping[str, Any], checkpoint: Checkpoint, name: str, backend:
     return backend.layer_norm(weight, bias, config["layer_norm_eps"])
 
 
-def _stacked(
-    checkpoint: Checkpoint, prefix: str, outputs: int, inputs: int, *names: str
-) -> tuple[Tensor, Tensor]:
-    """The weight and the bias of one product for the named layers."""
-    weights = [checkpoint.take(f"{prefix}{name}.weight", outputs, inputs) for name in names]
-    biases = [checkpoint.take(f"{prefix}{name}.bias", outputs) for name in names]
-    return torch.cat(weights), torch.cat(biases)
+def _linear(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    prefix: str,
+    outputs: int,
+    inputs: int,
+    *names: str,
+    gelu: bool = False,
+) -> Callable[..., Tensor]:
+    """One `encoder_linear` for the named layers."""
+    sizes = {prefix + name: outputs for name in names}
+    weights = concatenated([checkpoint.take_weight(name, outputs, inputs) for name in sizes])
+    bias = fused_bias(checkpoint, sizes)
+    if len(weights) == 1 and isinstance(weights[0], Tensor):
+        return backend.encoder_linear(weights[0], bias, gelu=gelu)
+    linear = joined_linear(backend, weights, bias)
+    return lambda x, *addends: sum(addends, F.gelu(linear(x), approximate="tanh") if gelu else linear(x))
 
 
 class _Block:
@@ -45,14 +58,14 @@ class _Block:
     ) -> None:
         width, inner = config["hidden_size"], config["intermediate_size"]
         self._heads, self._backend = config["num_attention_heads"], backend
-        attention = functools.partial(_stacked, checkpoint, f"{prefix}self_attn.", width, width)
-        mlp = functools.partial(_stacked, checkpoint, f"{prefix}mlp.")
+        attention = functools.partial(_linear, checkpoint, backend, f"{prefix}self_attn.", width, width)
+        mlp = functools.partial(_linear, checkpoint, backend, f"{prefix}mlp.")
         self._attention_norm = _norm(config, checkpoint, f"{prefix}layer_norm1", backend)
-        self._qkv = backend.encoder_linear(*attention("q_proj", "k_proj", "v_proj"))
-        self._out = backend.encoder_linear(*attention("out_proj"))
+        self._qkv = attention("q_proj", "k_proj", "v_proj")
+        self._out = attention("out_proj")
         self._mlp_norm = _norm(config, checkpoint, f"{prefix}layer_norm2", backend)
-        self._up = backend.encoder_linear(*mlp(inner, width, "fc1"), gelu=True)
-        self._down = backend.encoder_linear(*mlp(width, inner, "fc2"))
+        self._up = mlp(inner, width, "fc1", gelu=True)
+        self._down = mlp(width, inner, "fc2")
 
     def __call__(self, x: Tensor) -> Tensor:
         fused = self._qkv(self._attention_norm(x))

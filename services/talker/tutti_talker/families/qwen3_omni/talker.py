@@ -65,7 +65,7 @@ class Network(TalkerNetwork):
         self._media = _projection(checkpoint, "talker.hidden_projection", width, sizes, backend)
         self._codes = CodeEmbedding(talker, checkpoint, backend)
         self.predictor = CodePredictor(talker, self._codes, checkpoint, backend)
-        head = checkpoint.take("talker.codec_head.weight", profile.vocabulary_size, sizes.hidden)
+        head = checkpoint.take_weight("talker.codec_head", profile.vocabulary_size, sizes.hidden)
         codes = range(min(profile.vocabulary_size - _SPECIAL_IDS, profile.codebook_size))
         self._head = guarded_head(head, [*codes, *profile.end_ids], backend)
         self.decoder = Decoder(sizes, checkpoint, "talker.model", backend)
