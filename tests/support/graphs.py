@@ -115,7 +115,7 @@ class RecordedGraphs(Graphs):
 class ReplayingBackend(Backend):
     """Does what a card's back end does: pads to buckets, records each shape once, and replays that."""
 
-    fixed_shapes = True
+    fixed_shapes = is_asynchronous = True
     capture = Accelerator.capture
 
     def __init__(self, **settings):

@@ -35,6 +35,8 @@ class Layout:
     tables: list[list[int]]
     # For each new row: block * block_size + offset.
     slots: list[int]
+    # Asks for a plan whose tensors are still on the host, to be uploaded with the step's other inputs.
+    on_host: bool = False
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,8 @@ class DecoderOps(Device):
         tables = np.zeros((len(layout.tables), self.table_width(max(map(len, layout.tables)))), np.int64)
         for padded, blocks in zip(tables, layout.tables, strict=True):
             padded[: len(blocks)] = blocks
-        slots, table, lengths = (self.upload(integers(x)) for x in (layout.slots, tables, layout.total))
+        tensors = map(integers, (layout.slots, tables, layout.total))
+        slots, table, lengths = tensors if layout.on_host else map(self.upload, tensors)
         chunks = tuple(pair for pair in zip(layout.new, layout.total, strict=True) if pair[0] > 1)
         return Plan(slots, table, lengths, chunks)
 

@@ -23,6 +23,9 @@ class Device:
     vocoder_batch = 16
     # Whether it supports `--quantization int8`, and whether int8 is certain to be faster.
     has_int8 = prefers_int8 = False
+    # Whether its work runs beside the host's. If so, a decode step has one copy each way (see bundle.py),
+    # and the host prepares the next step meanwhile.
+    is_asynchronous = False
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
         self.settings = settings
@@ -109,6 +112,10 @@ class Device:
     def place(self, tensor: Tensor) -> Tensor:
         """The tensor on this device, in this dtype if it is floating-point."""
         return self.upload(tensor, self.dtype if tensor.is_floating_point() else None)
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        """A host tensor in the dtype that `place` would give it."""
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
     def _place_optional(self, tensor: Tensor | None) -> Tensor | None:
         return None if tensor is None else self.place(tensor)

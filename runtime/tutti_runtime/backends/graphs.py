@@ -8,7 +8,7 @@ import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from torch import Tensor
 from tutti.errors import SetupError
 
 logger = logging.getLogger(__name__)
+
+Leaf = TypeVar("Leaf")
 
 
 class RecordingError(SetupError):
@@ -132,14 +134,18 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     """A copy of nested tuples, lists, dicts and dataclasses, with each tensor changed."""
-    if isinstance(tree, Tensor):
+    return map_leaves(change, tree, Tensor)
+
+
+def map_leaves(change: Callable[[Leaf], object], tree: Any, kind: type[Leaf]) -> Any:
+    if isinstance(tree, kind):
         return change(tree)
     if isinstance(tree, dict):
-        return {name: map_tensors(change, value) for name, value in tree.items()}
+        return {name: map_leaves(change, value, kind) for name, value in tree.items()}
     if isinstance(tree, tuple | list):
-        return getattr(tree, "_make", type(tree))(map_tensors(change, value) for value in tree)
+        return getattr(tree, "_make", type(tree))(map_leaves(change, value, kind) for value in tree)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        return dataclasses.replace(tree, **map_tensors(change, _compared_fields(tree)))
+        return dataclasses.replace(tree, **map_leaves(change, _compared_fields(tree), kind))
     return tree
 
 

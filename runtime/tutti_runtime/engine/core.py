@@ -2,10 +2,9 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from tutti.errors import TuttiError
 from tutti.v1.stage_pb2 import StageLoad
@@ -14,8 +13,9 @@ from tutti_runtime.engine.block_pool import BlockPool
 from tutti_runtime.engine.cache_sizing import size_cache
 from tutti_runtime.engine.model_runner import ModelRunner
 from tutti_runtime.engine.request import AnyRequest, Model, Predictor
-from tutti_runtime.engine.sampler import OVERFLOWED, SampleSpec, sample
+from tutti_runtime.engine.sample_spec import OVERFLOWED
 from tutti_runtime.engine.scheduler import Scheduler, Span
+from tutti_runtime.engine.step_sampler import StepSampler
 from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.speech_meter import speech_meter
 
@@ -30,11 +30,13 @@ def max_sequences(backend: Backend) -> int:
 class Engine:
     def __init__(self, model: Model, backend: Backend, predictor: Predictor | None = None) -> None:
         self.backend = backend
-        self._predictor, self._chooser = predictor, backend.chooser()
+        # Called while an asynchronous device runs a step.
+        self.meanwhile: Callable[[], None] = lambda: None
         self.max_num_seqs = max_sequences(backend)
         max_rows = backend.settings.max_num_batched_tokens or backend.step_tokens
         blocks, self.max_model_len = size_cache(model, backend, self.max_num_seqs, max_rows)
-        self._runner = ModelRunner(model, backend, blocks)
+        self._sampler = StepSampler(model, backend, predictor)
+        self._runner = ModelRunner(model, backend, blocks, self._sampler)
         self.scheduler: Scheduler[AnyRequest] = Scheduler(
             BlockPool(blocks), backend.block_size, self.max_num_seqs, max_rows
         )
@@ -57,11 +59,7 @@ class Engine:
             span.sequence.clock.mark_work()
         began = time.monotonic()
         with meter.working(len(spans)):
-            logits, hidden = self._runner.run(spans)
-            self._steps += 1
-            for span in spans:
-                self.scheduler.commit(span)
-            self._choose([span.sequence for span in spans], logits, hidden)
+            self._step(spans)
         only_decodes = all(len(span) == 1 for span in spans)
         speech = sum(span.sequence.step_speech_seconds for span in spans) if only_decodes else 0
         speech_meter.add(time.monotonic() - began, speech, len(spans))
@@ -101,36 +99,18 @@ class Engine:
             prefix_hits=self.scheduler.prefix_hits,
         )
 
-    def _choose(self, requests: list[AnyRequest], logits: Tensor, hidden: Tensor) -> None:
-        """`logits` and `hidden` have one row for each request: its last."""
-        ready = ((row, r.draws()) for row, r in enumerate(requests) if r.computed == len(r.keys))
-        specs = {row: own for row, own in ready if own}
-        choices = self._sample(specs, logits)
-        for row in [row for row, own in choices.items() if OVERFLOWED in own]:
-            requests[row].overflowed = True
-            del specs[row], choices[row]
-        if self._predictor and (further := {row: spec for row, own in specs.items() if (spec := own[-1])}):
-            first = [choices[row][0] or 0 for row in further]
-            predicted = self._predictor(self._select(hidden, list(further)), first, list(further.values()))
-            for row, ids in zip(further, predicted, strict=True):
-                choices[row] += ids
-        for row, own in choices.items():
-            requests[row].choose(own, logits[row])
-
-    def _sample(
-        self, specs: dict[int, Sequence[SampleSpec | None]], logits: Tensor
-    ) -> dict[int, list[int | None]]:
-        codebooks = logits.shape[1]
-        flat = {
-            row * codebooks + i: s for row, own in specs.items() for i, s in enumerate(own[:codebooks]) if s
-        }
-        if not flat:
-            return {row: [None] * codebooks for row in specs}
-        ids = sample(self._select(logits.flatten(0, 1), list(flat)), list(flat.values()), self._chooser)
-        chosen = dict(zip(flat, ids, strict=True))
-        return {row: [chosen.get(row * codebooks + i) for i in range(codebooks)] for row in specs}
-
-    def _select(self, rows: Tensor, indices: list[int]) -> Tensor:
-        if len(indices) == len(rows):
-            return rows
-        return rows.index_select(0, self.backend.place(torch.tensor(indices)))
+    def _step(self, spans: list[Span[AnyRequest]]) -> None:
+        specs = [span.sequence.draws() if span.stop == len(span.sequence.keys) else () for span in spans]
+        outputs = self._runner.launch(spans, specs)
+        if self.backend.is_asynchronous:
+            self.meanwhile()
+            self._sampler.prepare_next(specs)
+        drawn = self._runner.read(spans, outputs)
+        self._steps += 1
+        for span in spans:
+            self.scheduler.commit(span)
+        for row, ids in self._sampler.choose(specs, drawn, outputs.logits, outputs.hidden).items():
+            if OVERFLOWED in ids:
+                spans[row].sequence.overflowed = True
+            else:
+                spans[row].sequence.choose(ids, outputs.logits[row])

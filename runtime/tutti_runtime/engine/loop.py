@@ -50,6 +50,8 @@ class StepLoop:
         self._pending: dict[_Reader, _Delivery] = defaultdict(_Delivery)
         self._send_by = math.inf
         self._step_seconds = 0.0
+        # Sending wakes the event loop, which would take the GIL while a card waits for its next step.
+        engine.meanwhile = self._send_if_due
         threading.Thread(target=self._run, name="step", daemon=True).start()
 
     async def stream(
@@ -99,10 +101,10 @@ class StepLoop:
     def _step(self) -> bool:
         spans, start = self._engine.schedule(), time.monotonic()
         self._record_activities(spans)
-        # Send before sleeping, before a prefill (it may be slow), or if one more step would be too late.
-        has_prefill = any(len(span) > 1 for span in spans)
-        if not spans or has_prefill or start + self._step_seconds >= self._send_by:
+        if not spans or any(len(span) > 1 for span in spans):  # Before sleeping, or a slow prefill.
             self._send()
+        elif not self._engine.backend.is_asynchronous:
+            self._send_if_due()
         if not spans:
             return False
         run_batch(self._engine.backend, spans, self._engine.run, self._fail)
@@ -152,6 +154,11 @@ class StepLoop:
         """The request's next delivery, which will be sent within `seconds`."""
         self._send_by = min(self._send_by, time.monotonic() + seconds)
         return self._pending[self._readers[request]]
+
+    def _send_if_due(self) -> None:
+        """Sends if one more step would be too late."""
+        if time.monotonic() + self._step_seconds >= self._send_by:
+            self._send()
 
     def _send(self) -> None:
         for reader, delivery in self._pending.items():

@@ -1,52 +1,102 @@
 """The device's side of a step: the cache's tensors, the batch, and the forward pass."""
 
+import dataclasses
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Layout, Plan, integers
+from tutti_runtime.backends.bundle import Bundle
+from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.engine.block_pool import SCRATCH_BLOCK
 from tutti_runtime.engine.request import AnyRequest, Inputs, Model
 from tutti_runtime.engine.scheduler import Span
+from tutti_runtime.engine.step_sampler import Specs, StepDraws, StepSampler
 from tutti_runtime.layers.decoder import CachedDecoder
+
+_HOST = torch.device("cpu")
+
+
+class Outputs(NamedTuple):
+    """Of each span's last row, and then of any padding. A card may still be computing them."""
+
+    logits: Tensor
+    hidden: Tensor
+    # What the host reads: the ids that were drawn in the step, and the kept rows. Either may be None.
+    for_host: Bundle
 
 
 class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, blocks: int) -> None:
-        self._model = model
-        self._backend = backend
+    def __init__(self, model: Model, backend: Backend, blocks: int, sampler: StepSampler) -> None:
+        self._model, self._backend, self._sampler = model, backend, sampler
         self._block_size = backend.block_size
         self._decoder = CachedDecoder(model.decoder, blocks)
-        # Kept hidden states use the same slots as keys and values, so a prefix-cache hit finds them too.
+        # Kept rows use the same slots as keys and values, so a prefix-cache hit finds them too.
         self._states = backend.zeros(blocks * self._block_size, model.decoder.kept_width)
+        # Those that came with the last step's read, by slot.
+        self._host_states: dict[int, Tensor] = {}
         self._decode = self._forward if backend.further_parts else backend.capture(self._forward)
 
-    def run(self, spans: list[Span[AnyRequest]]) -> tuple[Tensor, Tensor]:
-        """The logits and the hidden state of each span's last row. Spans of one row must come first."""
-        place, upload = self._backend.place, self._backend.upload
-        decoding = len(spans[-1]) == 1
-        padding = self._backend.bucket(len(spans)) - len(spans) if decoding else 0
+    def launch(self, spans: list[Span[AnyRequest]], specs: Specs) -> Outputs:
+        """Starts a step, without waiting for the device. Spans of one row must come first."""
+        backend, decoding = self._backend, len(spans[-1]) == 1
+        self._host_states = {}
+        padding = backend.bucket(len(spans)) - len(spans) if decoding else 0
         inputs = {name: pad_rows(rows, padding) for name, rows in _gather(spans).items()}
-        # Positions keep their dtype: 16 bits cannot tell neighbouring positions apart.
-        inputs = {name: upload(x) if name == "positions" else place(x) for name, x in inputs.items()}
         layout = self._layout(spans, padding)
-        plans = self._decoder.plans(layout)
+        draws = self._sampler.draws([*specs, *[()] * padding])
+        further_plans = [part.plan(layout) for part in backend.further_parts]
         if decoding:
-            logits, hidden = self._decode(inputs, None, *plans)
-            return (logits[: len(spans)], hidden[: len(spans)]) if padding else (logits, hidden)
-        return self._forward(inputs, place(torch.tensor(layout.new).cumsum(0) - 1), *plans)
+            return self._decode(self._upload(inputs, layout, draws), None, *further_plans)
+        last_rows = backend.upload(integers(layout.new).cumsum(0) - 1)
+        return self._forward(self._upload_each(inputs, layout, draws), last_rows, *further_plans)
+
+    def read(self, spans: list[Span[AnyRequest]], outputs: Outputs) -> list[list[int]] | None:
+        """Waits for the step, and returns the ids that it drew, if it drew any."""
+        ids, states = outputs.for_host.moved(Tensor.cpu).opened()
+        if states is not None:
+            slots = (self._slots(span.sequence.blocks, span.stop - 1, span.stop)[0] for span in spans)
+            self._host_states = dict(zip(slots, states.split(1), strict=False))
+        return None if ids is None else ids.tolist()
 
     def states(self, request: AnyRequest, start: int, stop: int) -> Tensor:
-        slots = torch.tensor(self._slots(request.blocks, start, stop))
-        return self._states.index_select(0, self._backend.place(slots))
+        slots = self._slots(request.blocks, start, stop)
+        if len(slots) == 1 and slots[0] in self._host_states:
+            return self._host_states[slots[0]]
+        return self._states.index_select(0, self._backend.upload(integers(slots))).cpu()
 
-    def _forward(self, inputs: Inputs, last_rows: Tensor | None, *plans: Plan) -> tuple[Tensor, Tensor]:
-        x = self._model.embed(inputs)
-        hidden, kept = self._decoder(x, inputs["positions"], plans, inputs.get("additions"))
+    def _upload(self, inputs: Inputs, layout: Layout, draws: StepDraws | None) -> Bundle:
+        backend = self._backend
+        if not backend.is_asynchronous:
+            return self._upload_each(inputs, layout, draws)
+        # Positions keep their dtype: 16 bits cannot tell neighbouring positions apart.
+        inputs = {name: x if name == "positions" else backend.cast(x) for name, x in inputs.items()}
+        plan = backend.plan(dataclasses.replace(layout, on_host=True))
+        return Bundle.of((inputs, plan, draws), _HOST).moved(backend.upload)
+
+    def _upload_each(self, inputs: Inputs, layout: Layout, draws: StepDraws | None) -> Bundle:
+        place, upload = self._backend.place, self._backend.upload
+        inputs = {name: upload(x) if name == "positions" else place(x) for name, x in inputs.items()}
+        return Bundle((inputs, self._backend.plan(layout), draws and map_tensors(upload, draws)))
+
+    def _forward(self, uploaded: Bundle, last_rows: Tensor | None, *further_plans: Plan) -> Outputs:
+        def last(rows: Tensor) -> Tensor:
+            return rows if last_rows is None else rows.index_select(0, last_rows)
+
+        model, (inputs, plan, draws) = self._model, uploaded.opened()
+        plans = plan, *further_plans
+        hidden, kept = self._decoder(model.embed(inputs), inputs["positions"], plans, inputs.get("additions"))
         if kept is not None:
-            self._states.index_copy_(0, plans[0].slots, kept)
-        last = hidden if last_rows is None else hidden.index_select(0, last_rows)
-        return self._model.head(last), last
+            kept = model.kept_rows(kept, inputs)
+            self._states.index_copy_(0, plan.slots, kept)
+        hidden = last(hidden)
+        logits = model.head(hidden)
+        ids = draws and self._sampler.draw(logits, hidden, draws)
+        if not self._backend.is_asynchronous:
+            return Outputs(logits, hidden, Bundle((ids, None)))
+        return Outputs(logits, hidden, Bundle.of((ids, None if kept is None else last(kept)), hidden.device))
 
     def _layout(self, spans: list[Span[AnyRequest]], padding: int) -> Layout:
         slots = [slot for s in spans for slot in self._slots(s.sequence.blocks, s.start, s.stop)]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence as Items
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ Inputs = dict[str, Tensor]
 
 class States(Protocol):
     def __call__(self, start: int, stop: int) -> Tensor:
-        """The request's kept hidden states for those computed rows, [rows, width]."""
+        """What `Model.kept_rows` gave for those computed rows of the request, on the host."""
 
 
 class Request(Sequence, ABC, Generic[Out]):
@@ -103,7 +103,7 @@ class Request(Sequence, ABC, Generic[Out]):
 
 
 class Model(Protocol):
-    """`embed` and `head` are pure functions of tensors on the device. They never read one on the host."""
+    """Its methods are pure functions of tensors on the device. They never read one on the host."""
 
     @property
     def decoder(self) -> Decoder: ...
@@ -114,10 +114,27 @@ class Model(Protocol):
     def head(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to logits [rows, codebooks, vocabulary]. Text has one codebook."""
 
+    def kept_rows(self, kept: Tensor, inputs: Inputs) -> Tensor:
+        """What to store for `States`, in the shape of `kept`: the output of the decoder's block `keep`."""
+
 
 class Predictor(Protocol):
     def __call__(self, hidden: Tensor, first: list[int], draws: list[SampleSpec]) -> list[list[int]]:
         """Further ids for each row, which depend on the id just chosen and so cannot come from `head`."""
+
+
+@runtime_checkable
+class DevicePredictor(Predictor, Protocol):
+    """A `Predictor` that can also run inside the step's graph."""
+
+    def inputs(self, draws: Items[SampleSpec | None]) -> Any:
+        """Host tensors for `forward`. A row without a draw only fills the batch."""
+
+    def forward(self, hidden: Tensor, first: Tensor, inputs: Any) -> Tensor:
+        """The further ids [rows, n], as a pure function of tensors on the device."""
+
+    def prepare_next(self, draws: Items[SampleSpec | None]) -> None:
+        """Does ahead what it can of the next step's `inputs`."""
 
 
 AnyRequest = Request[Any]

@@ -102,6 +102,11 @@ class ThinkerFamily(ABC):
     def head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)[:, None]
 
+    def kept_rows(self, kept: Tensor, inputs: Inputs) -> Tensor:
+        ids = inputs["ids"]
+        is_media = inputs["is_media"] if "is_media" in inputs else torch.zeros_like(ids, dtype=torch.bool)
+        return self.talker_rows(kept, ids, is_media[:, None])
+
     def _load_embeddings(self, config: dict[str, Any], checkpoint: Checkpoint, with_head: bool) -> None:
         name, hidden = f"{self.prefix}{self.decoder_name}.embed_tokens", self.sizes.hidden
         table = checkpoint.take_weight(name, config.get("vocab_size"), hidden)

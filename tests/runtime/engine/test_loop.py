@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.engines import LocalThinker
 from tests.support.golden import CASE, MINIMIND
+from tests.support.graphs import ReplayingBackend
 from tutti.v1.stage_pb2 import PrioritizeRequest
 from tutti_runtime.engine.loop import StepLoop
 from tutti_runtime.engine.request import MAX_UNREAD
@@ -158,3 +159,16 @@ async def test_a_paused_request_runs_once_the_pause_is_over(thinker):
     assert (
         time.monotonic() - began > 0.9
     )  # The request for it lapses. A busy machine cannot break this bound.
+
+
+async def test_on_a_card_tokens_are_sent_while_the_next_step_runs():
+    thinker, events = LocalThinker(MINIMIND, ReplayingBackend()), []
+    runner, loop = thinker.engine._runner, StepLoop(thinker.engine)
+    for owner, name in [(runner, "launch"), (runner, "read"), (loop, "_send")]:
+        method = getattr(owner, name)
+        setattr(owner, name, lambda *given, name=name, method=method: events.append(name) or method(*given))
+    assert (
+        len(await tokens_of(loop.stream(thinker.reply([5, 6], max_tokens=2, ignore_eos=True), updates())))
+        == 2
+    )
+    assert events[events.index("read") :][:4] == ["read", "launch", "_send", "read"]

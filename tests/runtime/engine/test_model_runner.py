@@ -18,6 +18,7 @@ from tutti_runtime.backends.base import Backend
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.model_runner import ModelRunner
 from tutti_runtime.engine.scheduler import Span
+from tutti_runtime.engine.step_sampler import StepSampler
 from tutti_runtime.stage.frames import from_wire
 from tutti_talker.families.minimind_o.talker import MiniMindSpeechRequest, Network
 
@@ -62,8 +63,8 @@ def test_minimind_talker_replays(variant):
     assert backend.graphs.replays > backend.graphs.count
 
 
-@pytest.mark.parametrize(("kind", "predictor_runs"), [(QWEN2_5, 0), (QWEN3, STEPS)])
-def test_qwen_talkers_replay(kind, predictor_runs):
+@pytest.mark.parametrize("kind", [QWEN2_5, QWEN3])
+def test_qwen_talkers_replay(kind):
     backend = ReplayingBackend()
     talker, cases = LocalTalker(kind, backend), [case(kind), case(kind, voice="chelsie", tokens=12)]
     *greedy, drawn = talker.run(*map(talker.speech, cases), talker.speech(cases[0], temperature=1, seed=3))
@@ -71,7 +72,7 @@ def test_qwen_talkers_replay(kind, predictor_runs):
         assert_as_the_reference(speech, expected)
     assert drawn.codes == LocalTalker(kind).say(cases[0], temperature=1, seed=3).codes
     assert backend.graphs.count <= 3
-    assert backend.graphs.count + backend.graphs.replays == STEPS - 1 + predictor_runs
+    assert backend.graphs.count + backend.graphs.replays == STEPS - 1
 
 
 @pytest.mark.parametrize("name", ["dense", "moe", *KINDS])
@@ -107,8 +108,8 @@ def assert_runs_on_device(model, request, backend):
         return checked
 
     backend.capture, request.blocks = capture, [1]
-    logits = ModelRunner(model, backend, 2).run([Span(request, 0, 1)])
-    assert (logits[0] if isinstance(logits, tuple) else logits).is_meta
+    runner = ModelRunner(model, backend, 2, StepSampler(model, backend))
+    assert runner.launch([Span(request, 0, 1)], [request.draws()]).logits.is_meta
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ from tutti import seeds
 from tutti.sampling import with_defaults
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends.cpu.sampling import choose
-from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, SampleSpec, race_noise, sample, sample_on_device
+from tutti_runtime.engine.device_sampler import sample_on_device
+from tutti_runtime.engine.sample_spec import RaceNoise
+from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, SampleSpec, sample
 
 
 def spec(position=0, repeated=None, chosen=None, banned=(), allowed=None, **settings):
@@ -53,7 +55,7 @@ def test_a_mask_then_min_p_then_top_p_keep_what_transformers_keeps(chooser):
 def test_samples_on_the_device_follow_it_too(top_k, top_p):
     logits, count = logits_of(30, 1), 8000
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits)).softmax(-1)[0]
-    noise = race_noise([spec()], 30, count)[0]
+    noise = torch.from_numpy(RaceNoise(30, count).of(spec()))
     ids = sample_on_device(logits.expand(count, -1), top_k, torch.full((count, 1), top_p), noise)
     seen = ids.bincount(minlength=30) / count
     assert torch.equal(seen > 0, expected > 0)

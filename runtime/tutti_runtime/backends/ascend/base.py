@@ -53,6 +53,7 @@ class AscendBackend(Accelerator, ABC):
     )
     # On boards that share the host's memory, an upload that does not block can race with its first use.
     pins_memory = False
+    is_asynchronous = True
     block_size = 128
 
     # Its name in --device.
@@ -109,10 +110,10 @@ class AscendBackend(Accelerator, ABC):
         if not tensor.is_cpu:
             return super().upload(tensor, dtype)
         dtype = dtype or (torch.float32 if tensor.dtype == torch.float64 else tensor.dtype)
-        converted = tensor.to(dtype)
-        if dtype == torch.float16 != tensor.dtype and converted.isinf().any():
-            _refuse_overflow(tensor, converted)
-        return super().upload(converted)
+        return super().upload(_converted(tensor, dtype))
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        return _converted(tensor, self.dtype) if tensor.is_floating_point() else tensor
 
     # The cache
 
@@ -296,6 +297,13 @@ def joined(parts: list[Tensor]) -> Tensor:
 def causal_mask(masked: float, dtype: torch.dtype) -> Tensor:
     """A host tensor, with `masked` above the diagonal."""
     return torch.full((MASK_SIDE, MASK_SIDE), masked, dtype=dtype).triu_(1)
+
+
+def _converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    converted = tensor.to(dtype)
+    if dtype == torch.float16 != tensor.dtype and converted.isinf().any():
+        _refuse_overflow(tensor, converted)
+    return converted
 
 
 def _refuse_overflow(tensor: Tensor, converted: Tensor) -> None:

@@ -22,6 +22,7 @@ _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 class CudaBackend(Accelerator):
     device_type = "cuda"
+    is_asynchronous = True
     requirements = "NVIDIA's driver and a CUDA build of torch (make install DEVICE=cuda)"
 
     def __new__(cls, device: str, settings: ComputeSettings, core_share: float = 1.0) -> "CudaBackend":

@@ -66,6 +66,9 @@ class TalkerNetwork(ABC):
     @abstractmethod
     def head(self, hidden: Tensor) -> Tensor: ...
 
+    def kept_rows(self, kept: Tensor, inputs: Inputs) -> Tensor:
+        return kept
+
 
 Net = TypeVar("Net", bound=TalkerNetwork)
 

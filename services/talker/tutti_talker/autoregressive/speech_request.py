@@ -1,21 +1,20 @@
 """A talker's request in the engine: sampling codes, sending codec frames, resuming and finishing."""
 
-import functools
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Generic
 
 import numpy as np
 from torch import Tensor
 
-from tutti import sampling, seeds, tensors
+from tutti import sampling, tensors
 from tutti.errors import InvalidRequestError
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FinishReason
 from tutti.v1.talker_pb2 import TalkResponse, TalkResume, TalkStart
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.engine.request import States
-from tutti_runtime.engine.sampler import NEUTRAL, SampleSpec
+from tutti_runtime.engine.sample_spec import IdCounts, Noise, SampleSpec
+from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.stage.frames import RowReader
 from tutti_runtime.stage.voices import choose_voice
 from tutti_talker.autoregressive.network import Net, TalkerSpec
@@ -33,8 +32,8 @@ class SpeechRequest(StreamingInputRequest, Generic[Net]):
         # The ids that each step sampled.
         self.steps: list[Ids] = []
         # The first codebook's ids so far. The repetition penalty applies once to each.
-        self.history: dict[int, int] = {}
-        self._chosen: list[Counter[int]] = [Counter() for _ in range(profile.lanes)]
+        self.history = IdCounts()
+        self._chosen = [IdCounts() for _ in range(profile.lanes)]
         stop_ids = (i for i in self.sampling.stop_token_ids if i < profile.vocabulary_size)
         self._end_ids = {*profile.end_ids, *stop_ids}
         self._banned_early = list(self._end_ids)
@@ -64,7 +63,7 @@ class SpeechRequest(StreamingInputRequest, Generic[Net]):
         step, settings = len(self.steps), self.sampling
         return SampleSpec(
             settings,
-            functools.partial(seeds.generator, settings.seed, "talker", step, lane),
+            Noise(settings.seed, "talker", step, (lane,)),
             repeated,
             chosen=self._chosen[lane] if lane < len(self._chosen) else {},
             banned=self._banned_early if step < settings.min_tokens else self._banned,
@@ -76,9 +75,9 @@ class SpeechRequest(StreamingInputRequest, Generic[Net]):
     def record(self, ids: Ids) -> None:
         self.steps.append(ids)
         self.unpaired.append(ids)
-        self.history[ids[0]] = 1
+        self.history.add(ids[0], once=True)
         for counts, chosen in zip(self._chosen, ids, strict=False):
-            counts[chosen] += 1
+            counts.add(chosen)
 
     def settle(self, states: States) -> None:
         codes = self.frame(self._frames)

@@ -13,6 +13,7 @@ from tutti.v1.stage_pb2 import (
     FinishReason,
 )
 from tutti.v1.thinker_pb2 import TextDelta, ThinkResponse, ThinkStart, TokenLogprob
+from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.engine.request import Inputs, Request, States
 from tutti_runtime.engine.sampler import SampleSpec, top_logprobs
 from tutti_runtime.stage.clock import Clock
@@ -112,6 +113,12 @@ class Reply(Request[ThinkResponse]):
 
     def inputs(self, start: int, stop: int) -> Inputs:
         return self.prompt.inputs(start, stop, self.keys)
+
+    def kept_rows(self, kept: Tensor, start: int, stop: int) -> Tensor:
+        """What `States` gives for those rows, for an engine that has only the decoder's hidden states."""
+        inputs = self.prompt.text_inputs(start, stop, self.keys)
+        known = {"ids": inputs["ids"], "is_media": self.prompt.is_media(start, stop)}
+        return self._family.kept_rows(kept, map_tensors(self._family.backend.place, known)).cpu()
 
     def draws(self) -> Sequence[SampleSpec]:
         return [self.sampling_state.sample_spec()] if self._reason is None else ()
@@ -217,7 +224,7 @@ class Reply(Request[ThinkResponse]):
             self._fed = stop = min(end, start + FRAME_ROWS)
             inputs = self.prompt.text_inputs(start, stop, self.keys)
             spoken = [self._is_sent(row) for row in range(start, stop)]
-            self.outbox += feed.rows(states(start, stop), inputs, self.prompt.is_media(start, stop), spoken)
+            self.outbox += feed.rows(states(start, stop), inputs, spoken)
 
     def _send_text(self, text: str) -> None:
         if self._feed:

@@ -1,12 +1,9 @@
 """A reply's sampling state: its seed, position, grammar and counts for penalties. Both engines use it."""
 
-import functools
-from collections import Counter
 from collections.abc import Sequence
 
-from tutti import seeds
 from tutti.v1.stage_pb2 import Sampling
-from tutti_runtime.engine.sampler import SampleSpec
+from tutti_runtime.engine.sample_spec import IdCounts, Noise, SampleSpec
 from tutti_thinker.grammar.constraint import Constraint, Content, Phase
 from tutti_thinker.output.loops import StringLoopDetector
 
@@ -17,8 +14,7 @@ class SamplingState:
     ) -> None:
         self.sampling, self.end_ids, self.constraint = sampling, end_ids, constraint
         self.count = 0
-        self._seen = dict.fromkeys(prompt, 1)
-        self._chosen: Counter[int] = Counter()
+        self._seen, self._chosen = IdCounts(prompt), IdCounts()
         # JSON is never cut, since it would not parse. A string that loops is closed, and the JSON goes on.
         self.strings: StringLoopDetector | None = None
         may_loop = sampling.max_tokens or sampling.ignore_eos
@@ -29,8 +25,8 @@ class SamplingState:
         """Says whether the token ends the reply, and so is no part of it."""
         is_end = self._may_end and token in self.end_ids
         self.count += 1
-        self._seen[token] = 1
-        self._chosen[token] += 1
+        self._seen.add(token, once=True)
+        self._chosen.add(token)
         if self.constraint is None:
             return is_end
         self.constraint.add(token, is_end)
@@ -39,7 +35,7 @@ class SamplingState:
         return is_end or self.constraint.is_exit(token)
 
     def sample_spec(self) -> SampleSpec:
-        noise = functools.partial(seeds.generator, self.sampling.seed, "thinker", self.count)
+        noise = Noise(self.sampling.seed, "thinker", self.count)
         if self.constraint is None:
             return SampleSpec(
                 self.sampling, noise, self._seen, self._chosen, () if self._may_end else self.end_ids

@@ -35,17 +35,14 @@ class TalkerFeed:
     def text(self, text: str) -> list[ThinkResponse]:
         return self._send(Frame(text=text), len(text)) if text and not self.takes_rows else []
 
-    def rows(
-        self, kept: Tensor, inputs: Inputs, is_media: Tensor, spoken: Sequence[bool]
-    ) -> list[ThinkResponse]:
+    def rows(self, states: Tensor, inputs: Inputs, spoken: Sequence[bool]) -> list[ThinkResponse]:
         """The frames for a range of computed rows. Only the `spoken` ones are sent."""
-        family, ids = self._family, inputs["ids"]
-        states = family.talker_rows(
-            kept, family.backend.place(ids), family.backend.place(is_media[:, None])
-        ).cpu()
+        ids = inputs["ids"]
         positions = inputs.get("positions", torch.zeros(len(ids), 3))
-        wanted = torch.tensor(spoken)
-        return self._lead() + self._tensors(states[wanted], ids[wanted], positions[wanted])
+        if not all(spoken):
+            wanted = torch.tensor(spoken)
+            states, ids, positions = states[wanted], ids[wanted], positions[wanted]
+        return self._lead() + self._tensors(states, ids, positions)
 
     def _lead(self) -> list[ThinkResponse]:
         if self.position or not self._request.lead_token_ids:

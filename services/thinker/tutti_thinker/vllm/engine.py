@@ -87,7 +87,7 @@ class VllmEngine:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
         buffer = _StateBuffer(self._backend.place)
-        reply.settle(buffer.take)
+        reply.settle(lambda start, stop: reply.kept_rows(buffer.take(start, stop), start, stop))
         running = None
         if not reply.finished:
             running = asyncio.run_coroutine_threadsafe(self._generate(reply, send), self._loop)

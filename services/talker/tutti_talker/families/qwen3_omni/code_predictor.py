@@ -1,16 +1,20 @@
 """Qwen3-Omni's code predictor: a small decoder that predicts a codec frame's other codes from its first."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.base import Backend, Layout, Plan
+from tutti_runtime.backends.base import Backend, Layout, Plan, integers
+from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import max_sequences
+from tutti_runtime.engine.device_sampler import sample_on_device
 from tutti_runtime.engine.model_runner import pad_rows
-from tutti_runtime.engine.sampler import SampleSpec, race_noise, sample_on_device
+from tutti_runtime.engine.sample_spec import RaceNoise, SampleSpec
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import CachedDecoder, Decoder
 from tutti_runtime.layers.linear import fused_linear, plain_weight
@@ -64,19 +68,26 @@ class CodePredictor:
         self._decoder = CachedDecoder(decoder, blocks)
         # For each batch size: the positions and the plan of every pass.
         self._passes: dict[int, list[tuple[Tensor, Plan]]] = {}
-        self._run = backend.capture(self._forward)
+        self._noise = RaceNoise(self._codebook_size, len(self._heads))
+        self._run = backend.capture(self.forward)
 
     def __call__(self, hidden: Tensor, first: list[int], draws: list[SampleSpec]) -> list[list[int]]:
-        size = self._backend.bucket(len(first))
-        if size not in self._passes:
+        padding = self._backend.bucket(len(first)) - len(first)
+        inputs = integers(first + [0] * padding), self.inputs([*draws, *[None] * padding])
+        codes = self._run(pad_rows(hidden, padding), *map_tensors(self._backend.upload, inputs))
+        return codes.tolist()[: len(first)]
+
+    def inputs(self, draws: Sequence[SampleSpec | None]) -> tuple[Tensor, Tensor]:
+        """Each row's top-p and noise."""
+        if (size := len(draws)) not in self._passes:
             # The first pass reads two rows: the talker's state and the first code.
             positions = [[0, 1], *([i] for i in range(2, len(self._heads) + 1))]
             self._passes[size] = [self._plan(size, each) for each in positions]
-        top_p = torch.tensor([[0.0 if draw.greedy else _TOP_P] for draw in draws])
-        noise = race_noise(draws, self._codebook_size, len(self._heads))
-        inputs = (hidden, torch.tensor(first), top_p, noise)
-        codes = self._run(*(self._backend.upload(pad_rows(x, size - len(first))) for x in inputs))
-        return codes.tolist()[: len(first)]
+        top_p = torch.tensor([[_TOP_P if draw and not draw.greedy else 0.0] for draw in draws])
+        return top_p, torch.from_numpy(np.array([self._noise.of(draw) for draw in draws]))
+
+    def prepare_next(self, draws: Sequence[SampleSpec | None]) -> None:
+        self._noise.make_ahead(draws)
 
     def _plan(self, size: int, positions: list[int]) -> tuple[Tensor, Plan]:
         """Every row is planned as a sequence with one new row, so that all take the batched decode path."""
@@ -90,8 +101,8 @@ class CodePredictor:
         )
         return backend.place(torch.tensor(positions).repeat_interleave(size)), backend.plan(layout)
 
-    def _forward(self, hidden: Tensor, code: Tensor, top_p: Tensor, noise: Tensor) -> Tensor:
-        size, codes = len(code), []
+    def forward(self, hidden: Tensor, first: Tensor, inputs: tuple[Tensor, Tensor]) -> Tensor:
+        (top_p, noise), code, size, codes = inputs, first, len(first), []
         for codebook, (positions, plan) in enumerate(self._passes[size]):
             x = self._embedding.of_codebook(codebook, code)
             x, _ = self._decoder(x if codebook else torch.cat((hidden, x)), positions, [plan])
