@@ -72,7 +72,8 @@ def test_the_code_predictor_in_the_graph_gives_the_cpus_codes(candidates):
 def test_a_steps_noise_is_made_while_the_step_before_it_runs(monkeypatch):
     thinker, events = LocalThinker(MINIMIND, ReplayingBackend()), []
     generator, read = seeds.generator, thinker.engine._runner.read
+    reply = thinker.reply([5, 6], temperature=1, max_tokens=3, ignore_eos=True)
     monkeypatch.setattr(seeds, "generator", lambda *key: events.append(key[2]) or generator(*key))
     thinker.engine._runner.read = lambda *arguments: events.append("read") or read(*arguments)
-    thinker.answer([5, 6], temperature=1, max_tokens=3, ignore_eos=True)
+    thinker.run(reply)
     assert events == [0, 1, "read", 2, "read", 3, "read"]
