@@ -44,7 +44,7 @@ class Chain:
         backend = new_backend(dtype)
         self._network, self._speech_type = talker.network_type(model, backend), talker.speech_type
         self._talker = Engine(self._network, backend, self._network.predictor)
-        self._vocoder = vocoder(model, new_backend("float32"), StageSettings())
+        self._vocoder = vocoder(model, new_backend("float32"), StageSettings(dtype=dtype))
 
     def rates(self, prompts, tokens, steps):
         """The seconds of the thinker alone, then of the talker alone, with all the prompts at once."""

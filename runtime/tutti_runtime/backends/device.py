@@ -1,5 +1,6 @@
 """The device part of `Backend`: discovery, dtype, threads, memory and graph capture."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
@@ -85,6 +86,15 @@ class Device:
     def convolution_precision(self) -> str:
         return self.precision
 
+    @property
+    def fast_precision(self) -> str:
+        """`precision` inside `fast_float32`."""
+        return self.precision
+
+    def fast_float32(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, products may round float32 factors to TF32. It holds for every thread of the process."""
+        return contextlib.nullcontext()
+
     # Threads
 
     def auto_threads(self, core_share: float) -> int:
@@ -149,6 +159,9 @@ class Device:
     def fixed_shapes(self) -> bool:
         """Whether each new shape costs a compilation or a graph. If so, vocoders pad to a few shapes."""
         return self.device.type != "cpu"
+
+    def expect_repeated_shapes(self) -> None:
+        """Allows kernels that are faster, but take long to prepare for each new shape."""
 
     def bucket(self, size: int) -> int:
         """The batch size that a decode step is padded to, because replay needs few distinct shapes."""

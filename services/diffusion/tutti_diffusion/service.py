@@ -71,6 +71,7 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
 
     def load(self, family: type[DiffusionFamily], model: catalogue.Model, backend: "Backend") -> StageInfo:
         backend.enter_thread()
+        backend.expect_repeated_shapes()
         pipeline = family(model, backend, self.settings)
         scheduler = Scheduler(pipeline.batch_size, _STEP_SCALE * backend.step_tokens)
         self._loop = StepLoop(pipeline, scheduler, backend)

@@ -253,9 +253,17 @@ class AscendBackend(Accelerator, ABC):
         return upsample
 
     def adapt(self, module: nn.Module) -> None:
-        from tutti_runtime.backends.ascend.hf_adapter import adapt  # transformers is slow to import.
+        from tutti_runtime.backends.hf_encoders import adapt_encoder  # transformers is slow to import.
 
-        adapt(module, self, self.chip, self.attend_windows)
+        def attend(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
+            return self.attend_windows(q, k, v, [length for length in bounds.cpu().diff().tolist() if length])
+
+        adapt_encoder(module, self, self.chip, attend)
+        if type(module).__name__ == "QwenImageTransformer2DModel":
+            # Not at the top: it imports diffusers, which only the diffusion stage has.
+            from tutti_runtime.backends.ascend.qwen_image_attention import use_real_numbers
+
+            use_real_numbers(module, self)
 
     # Operations
 

@@ -1,11 +1,15 @@
 """NVIDIA's cards: our Triton kernels and graph replay where they can run, else plain PyTorch."""
 
+import contextlib
 import logging
 import re
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import torch
+from torch import Tensor, nn
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.accelerator import Accelerator
@@ -37,6 +41,27 @@ class CudaBackend(Accelerator):
         super().__init__(device, settings, core_share)
         # By default, float32 convolutions keep only 10 bits of each factor.
         torch.backends.cudnn.allow_tf32 = False
+        # cuDNN plans attention anew for each shape, and every token that Whisper decodes is a new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def expect_repeated_shapes(self) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+    @property
+    def fast_precision(self) -> str:
+        has_tf32 = _major_capability(self.device.index) >= _AMPERE
+        return "tf32" if has_tf32 and self.dtype == torch.float32 else self.precision
+
+    @contextlib.contextmanager
+    def fast_float32(self) -> Iterator[None]:
+        switches = torch.backends.cuda.matmul, torch.backends.cudnn
+        for switch in switches:
+            switch.allow_tf32 = True
+        try:
+            yield
+        finally:
+            for switch in switches:
+                switch.allow_tf32 = False
 
     @classmethod
     def device_count(cls) -> int:
@@ -63,6 +88,22 @@ class TunedCudaBackend(TritonBackend, CudaBackend):
 
     def summary(self) -> str:
         return f"{super().summary()}, Triton kernels, {'graphs' if self.graphs else 'eager'}"
+
+    def adapt(self, module: nn.Module) -> None:
+        from tutti_runtime.backends.hf_encoders import adapt_encoder  # transformers is slow to import.
+
+        if self.dtype != torch.float32:  # FlashAttention has only 16 bits.
+            adapt_encoder(module, self, self.device_type, _attend_windows)
+
+
+def _attend_windows(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds, size = bounds.int(), q.shape[-1]
+    if padding := -size % 8:  # It takes no other size of head, and scales by the size that it is given.
+        q = q * ((size + padding) / size) ** 0.5
+        q, k, v = (nn.functional.pad(x, (0, padding)) for x in (q, k, v))
+    return cast(Tensor, varlen_attn(q, k, v, bounds, bounds, longest, longest))[..., :size]
 
 
 def _major_capability(index: int) -> int:

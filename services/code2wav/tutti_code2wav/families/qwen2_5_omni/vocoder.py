@@ -4,6 +4,7 @@ Only the transformer's short look-ahead makes the stream differ from the whole r
 BigVGAN waits until all the mel that a sample depends on is final, so chunk boundaries do not change it.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,6 +67,9 @@ class Qwen25OmniVocoder(VocoderFamily[_Job]):
         dit, bigvgan = _configs(files)
         weights = Weights(Checkpoint(files), backend, "token2wav")
         self._backend = backend
+        # A user who names float32 expects exactly that.
+        may_round = settings.dtype == "auto"
+        self._precision = backend.fast_float32 if may_round else contextlib.nullcontext
         self._block_frames, self._block_codes = dit.block_size, dit.block_size // dit.repeats
         self._repeats, self._bins, self._code_count = dit.repeats, dit.mel_dim, dit.num_embeds + 1
         self._dit = Dit(dit, weights / "code2wav_dit_model")
@@ -77,6 +81,7 @@ class Qwen25OmniVocoder(VocoderFamily[_Job]):
             takes=[TensorSpec(name=QWEN2_5_CODES, dtype=DATA_TYPE_INT32, width=1)],
             voices=sorted(self._voices, key=lambda name: name != _DEFAULT_VOICE),
             sample_rate=_SAMPLE_RATE,
+            dtype=backend.fast_precision if may_round else backend.precision,
         )
 
     def open(self, start: VocodeStart) -> CodeStream[_State]:
@@ -85,6 +90,10 @@ class Qwen25OmniVocoder(VocoderFamily[_Job]):
         return CodeStream(self.info, self._code_count, sizes, state, self._shape, after)
 
     def decode(self, jobs: list[_Job]) -> list[Tensor]:
+        with self._precision():
+            return self._decode(jobs)
+
+    def _decode(self, jobs: list[_Job]) -> list[Tensor]:
         mels, after = self._mel(jobs)
         windows = []
         for job, mel, past in zip(jobs, mels.flatten(1, 2), split_pasts(after), strict=True):

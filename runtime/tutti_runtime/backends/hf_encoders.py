@@ -1,4 +1,4 @@
-"""Adapts our instances of transformers and diffusers modules to Ascend chips."""
+"""Gives our instances of transformers' encoders a back end's attention and norm."""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from transformers.masking_utils import sdpa_mask
 
 from tutti_runtime.backends.base import Backend
 
-# As `AscendBackend.attend_windows`.
-WindowAttention = Callable[[Tensor, Tensor, Tensor, list[int]], Tensor]
+# Attention inside each window of q, k and v [rows, heads, D]. It also takes the windows' bounds, as running
+# totals from 0 on the device, and the longest window's length.
+WindowAttention = Callable[[Tensor, Tensor, Tensor, Tensor, int], Tensor]
 
 _ENCODER_TYPES = {
     "fun_asr_nano_encoder",
@@ -25,19 +26,15 @@ _ENCODER_TYPES = {
 _RMS_NORM_CLASSES = {"Qwen2_5_VLRMSNorm", "Qwen2_5OmniRMSNorm"}
 
 
-def adapt(module: nn.Module, backend: Backend, chip: str, attend_windows: WindowAttention) -> None:
+def adapt_encoder(module: nn.Module, backend: Backend, kind: str, attend_windows: WindowAttention) -> None:
+    """`kind` names the back end in transformers' registry. Any other module is left as it is."""
     config: Any = getattr(module, "config", None)
     if getattr(config, "model_type", None) in _ENCODER_TYPES:
         # An encoder passes all its windows in one call only if the attention's name has "flash" in it.
-        name = f"tutti_flash_{chip}"
+        name = f"tutti_flash_{kind}"
         AttentionInterface.register(name, functools.partial(_attention, backend, attend_windows))
         AttentionMaskInterface.register(name, sdpa_mask)
         config._attn_implementation = name
-    if type(module).__name__ == "QwenImageTransformer2DModel":
-        # Not at the top: it imports diffusers, which only the diffusion stage has.
-        from tutti_runtime.backends.ascend.qwen_image_attention import use_real_numbers
-
-        use_real_numbers(module, backend)
     for parent in list(module.modules()):
         for key, child in list(parent.named_children()):
             if type(child).__name__ in _RMS_NORM_CLASSES:
@@ -53,14 +50,14 @@ def _attention(
     v: Tensor,
     attention_mask: Tensor | None,
     cu_seq_lens_q: Tensor | None = None,
+    max_length_q: int = 0,
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """From [B, heads, length, D] to [B, length, heads, D]. All these encoders scale by the head's size."""
     if cu_seq_lens_q is None:
         return backend.attend_all(q, k, v, attention_mask).transpose(1, 2), None
-    lengths = [length for length in cu_seq_lens_q.cpu().diff().tolist() if length]
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-    return attend_windows(q, k, v, lengths)[None], None
+    return attend_windows(q, k, v, cu_seq_lens_q, max_length_q)[None], None
 
 
 class _FusedNorm(nn.Module):
