@@ -5,6 +5,7 @@ DEVICE ?= $(if $(NPU),ascend$(NPU),$(if $(shell nvidia-smi -L 2>/dev/null | grep
 ASCEND := $(filter ascend910 ascend310p,$(DEVICE))
 # torch-npu is built for one version of torch.
 TORCH ?= torch==$(if $(ASCEND),2.10.0,2.13.0)
+TORCH_INDEX := $(or $(TORCH_INDEX_URL),https://download.pytorch.org/whl/cpu)
 
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -16,7 +17,7 @@ DEV_INSTALLED := $(VENV)/installed-dev
 PROTOS := $(wildcard protos/tutti/v1/*.proto)
 STUBS ?= .
 
-.PHONY: run install install-dev test test-unit test-slow test-vllm test-clients test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
+.PHONY: run install install-dev install-vllm test test-unit test-slow test-vllm test-clients test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
 
 run: $(INSTALLED)
 	$(BIN)/tutti serve $(ARGS)
@@ -24,6 +25,23 @@ run: $(INSTALLED)
 install: $(INSTALLED)
 
 install-dev: $(DEV_INSTALLED)
+
+# Adds vLLM to the environment that `make install` made. docs/vllm.md explains each step.
+ASCEND_VLLM := services/thinker/vllm-ascend.txt
+ASCEND_INDEX := $(or $(ASCEND_INDEX_URL),https://mirrors.huaweicloud.com/ascend/repos/pypi)
+SOC_VERSION ?= $(if $(filter ascend310p,$(DEVICE)),ascend310p1)
+install-vllm:
+ifeq ($(DEVICE),cuda)
+	$(PIP) vllm==0.32.0
+else ifneq ($(ASCEND),)
+	$(PIP) --no-deps torchvision==0.25.0 torchaudio==2.10.0 --index-url $(TORCH_INDEX)
+	$(PIP) --no-deps -r $(ASCEND_VLLM)
+	$(if $(SOC_VERSION),SOC_VERSION=$(SOC_VERSION) $(PIP) --no-deps --no-build-isolation --force-reinstall \
+		--no-cache-dir --no-binary vllm-ascend -c $(ASCEND_VLLM) vllm-ascend)
+	$(if $(filter ascend910,$(DEVICE)),$(PIP) triton-ascend==3.2.2 --extra-index-url $(ASCEND_INDEX))
+else
+	@echo "vLLM is for DEVICE=cuda, ascend910 or ascend310p. On a CPU, use Tutti's own engine." >&2; exit 1
+endif
 
 # Much of the time goes to starting processes, which uses one core and needs cached bytecode.
 # `ARGS="-n 0"` runs the tests one at a time.
@@ -57,7 +75,7 @@ test-vllm: .venv-vllm/installed
 
 .venv-vllm/installed: tests/vllm/requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv-vllm
-	$(VLLM_PIP) '$(TORCH)+cpu' 2>/dev/null || $(VLLM_PIP) '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu
+	$(VLLM_PIP) '$(TORCH)+cpu' 2>/dev/null || $(VLLM_PIP) '$(TORCH)' --index-url $(TORCH_INDEX)
 	$(VLLM_PIP) --no-deps -r tests/vllm/requirements.txt
 	$(VLLM_PIP) --no-warn-conflicts '$(TORCH)' -e .
 	@touch $@
@@ -119,11 +137,15 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # PyPI's torch for Linux is the CUDA build, several GB larger than the CPU one. So without a GPU, look
-# first for a CPU build that pip already knows of, then in PyTorch's own index. torch-npu wants it too.
+# first for a CPU build that pip already knows of, then in PyTorch's own index. On x86, torch-npu accepts
+# no other build. On Arm, PyPI's torch 2.10 is the CPU one.
+NEEDS_CPU_TORCH := $(and $(ASCEND),$(filter x86_64,$(shell uname -m)))
+NO_CPU_TORCH := torch-npu needs $(TORCH)+cpu, which PyPI lacks, and $(TORCH_INDEX) did not supply it. \
+	Set TORCH_INDEX_URL to a mirror of that index, or PIP_FIND_LINKS to a page or folder that has the wheel.
 $(VENV)/torch-cpu $(VENV)/torch-ascend910 $(VENV)/torch-ascend310p: | $(BIN)/python
 	$(PIP) '$(TORCH)+cpu' 2>/dev/null \
-		|| $(PIP) '$(TORCH)' --index-url https://download.pytorch.org/whl/cpu \
-		|| $(PIP) '$(TORCH)'
+		|| $(PIP) '$(TORCH)$(if $(NEEDS_CPU_TORCH),+cpu)' --index-url $(TORCH_INDEX) \
+		|| $(if $(NEEDS_CPU_TORCH),{ echo "$(NO_CPU_TORCH)" >&2; exit 1; },$(PIP) '$(TORCH)')
 	@rm -f $(VENV)/torch-* && touch $@
 
 $(VENV)/torch-cuda: | $(BIN)/python
