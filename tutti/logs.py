@@ -30,13 +30,25 @@ def start(process: str, log_format: str = "text", log_requests: bool = True) -> 
 
 
 def request(request_id: str, error: BaseException | None, fields: Fields) -> None:
-    """Logs one line for a request, without the error's message and parameter, which may quote the user."""
-    outcome = outcome_of(error)
-    head = {"id": request_id, "outcome": outcome, "cause": cause_of(error)}
+    """Logs one line for a request."""
+    level = logging.WARNING if outcome_of(error) == "error" else logging.INFO
+    _requests.log(level, "request", extra={"fields": request_fields(request_id, error, fields)})
+
+
+def request_fields(request_id: str, error: BaseException | None, fields: Fields) -> Fields:
+    """They leave out the error's message and parameter, which may quote the user."""
+    head = {"id": request_id, "outcome": outcome_of(error), "cause": cause_of(error)}
     if isinstance(error, TuttiError):
         head |= {"code": error.code, "failed_stage": error.stage}
-    level = logging.WARNING if outcome == "error" else logging.INFO
-    _requests.log(level, "request", extra={"fields": _compact(head | fields)})
+    return _compact(head | fields)
+
+
+def flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{name}.")
+        else:
+            yield prefix + name, value
 
 
 def timings(done: StageDone) -> Fields:
@@ -83,9 +95,6 @@ class _Text(logging.Formatter):
         return "\n".join([" ".join([first, *_pairs(getattr(record, "fields", {}))]), *rest])
 
 
-def _pairs(fields: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in fields.items():
-        if isinstance(value, dict):
-            yield from _pairs(value, f"{name}.")
-        else:
-            yield f"{prefix}{name}={value if _BARE_VALUE.fullmatch(str(value)) else json.dumps(value)}"
+def _pairs(fields: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in flattened(fields):
+        yield f"{name}={value if _BARE_VALUE.fullmatch(str(value)) else json.dumps(value)}"

@@ -143,6 +143,10 @@ def request_id(given: str) -> str:
     return _UNSAFE_IN_ID.sub("_", given[:_MAX_ID_LENGTH]) or uuid.uuid4().hex
 
 
+def headers_of(context: Context) -> dict[str, str]:
+    return {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
+
+
 def metadata_value(context: Context, key: str) -> str:
     return next((str(value) for name, value in context.invocation_metadata() or () if name == key), "")
 

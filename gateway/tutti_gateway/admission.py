@@ -196,6 +196,7 @@ class Queue:
             waited = time.monotonic() - began
             call.log_fields["queue_seconds"] = call.log_fields.get("queue_seconds", 0) + waited
             self._waits.observe(waited)
+            call.span.add("gateway queue", began, began + waited)
 
     def _refusal(self, reason: str, cause: str) -> OverloadedError:
         self._metrics.admission_refused.labels(self._name, reason).inc()

@@ -107,7 +107,8 @@ class Metrics:
 
     @contextlib.contextmanager
     def request(self, call: Call, api: str, route: str) -> Iterator[None]:
-        """Wraps a request. Counts and logs it when it ends."""
+        """Wraps a request. Counts, logs and traces it when it ends."""
+        call.span.begin(f"{api} {route}")
         try:
             with self._in_flight.track_inprogress() if route in _ROUTES else contextlib.nullcontext():
                 yield
@@ -136,6 +137,7 @@ class Metrics:
         stages = {role: call.stages[role] for role in self._stages.roles if role in call.stages}
         fields = {"door": api, "route": route, "seconds": seconds, **call.log_fields, "stages": stages}
         logs.request(call.id, error, fields)
+        call.span.end(call.id, error, fields)
 
     def _count(self, flag: str, state: str) -> int:
         return sum(replica.state == state for replica in self._stages.pools[flag].replicas)

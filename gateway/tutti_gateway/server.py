@@ -11,7 +11,7 @@ from collections.abc import Generator
 import uvicorn
 from starlette.types import ASGIApp
 
-from tutti import logs, rpc
+from tutti import logs, rpc, tracing
 from tutti.errors import SetupError
 from tutti.settings import DEFAULT_GRPC_PORT, GatewaySettings, is_loopback
 from tutti.shutdown import DRAINING
@@ -51,7 +51,8 @@ _UNSENT_IN_KERNEL_BYTES = 128 << 10
 def run_gateway(settings: GatewaySettings) -> None:
     """Serves until Ctrl-C or SIGTERM."""
     logs.start("gateway", settings.log_format, not settings.disable_log_requests)
-    rpc.run(_run(settings))
+    with tracing.exporting("gateway"):
+        rpc.run(_run(settings))
 
 
 async def _run(settings: GatewaySettings) -> None:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import wave
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +14,9 @@ import pytest
 import torch
 
 from tests.support import golden, qwen_media
+from tests.support.collector import PARENT, TRACEPARENT, Collector
 from tests.support.mimi import reference_waveform, tiny_mimi
-from tests.support.processes import ServerProcess
+from tests.support.processes import ServerProcess, wait_for
 from tutti import tensors
 
 
@@ -25,8 +27,11 @@ def server(request, tmp_path_factory):
         tmp_path_factory.mktemp("encoders"),
     )
     flags = ["--codec-model", tiny_mimi(), "--audio-encoder", encoders, "--vision-encoder", encoders]
-    with ServerProcess("serve", model, "--image-model", "none", *flags) as server:
-        server.cases, server.encoders = golden.CASES[request.param], encoders
+    with (
+        Collector("http/protobuf") as collector,
+        ServerProcess("serve", model, "--image-model", "none", *flags, env=collector.variables) as server,
+    ):
+        server.cases, server.encoders, server.collector = golden.CASES[request.param], encoders, collector
         yield server.ready()
 
 
@@ -127,3 +132,31 @@ def test_the_talker_reads_the_thinking_in_silence(server):
         modalities=["MODALITY_CODES"],
     )
     assert len(events["codes"]) == 20 - len(thought) - 8
+
+
+def test_one_trace_runs_from_the_client_through_every_phase_of_every_stage(server):
+    reply = server.client().chat.completions.create(
+        model=server.client().models.list().data[0].id,
+        messages=[{"role": "user", "content": "Say xylophone"}],
+        modalities=["text", "audio"],
+        audio={"voice": "plain", "format": "wav"},
+        max_tokens=12,
+        temperature=0,
+        extra_headers=TRACEPARENT,
+    )
+    roles = ["thinker", "talker", "code2wav"]
+    wait_for(lambda: {"rest chat", *roles} <= server.collector.named().keys(), 30)
+    spans = server.collector.named()
+    whole = spans["rest chat"]
+    assert whole.parent == PARENT
+    assert whole.attributes["gen_ai.usage.output_tokens"] == reply.usage.completion_tokens
+    for role in roles:
+        assert (spans[role].parent, spans[role].attributes["service.name"]) == (whole.id, f"tutti-{role}")
+        names = ["encode"] * (role == "thinker") + ["queue", "prefill", "decode"]
+        phases = [spans[f"{role} {name}"] for name in names]
+        assert {phase.parent for phase in phases} == {spans[role].id}
+        assert whole.start < phases[0].start < phases[-1].end < spans[role].end + 0.05
+        assert all(
+            a.start <= a.end == pytest.approx(b.start, abs=0.05) for a, b in itertools.pairwise(phases)
+        )
+    assert b"xylophone" not in server.collector.received

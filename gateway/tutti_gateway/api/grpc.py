@@ -106,7 +106,8 @@ class GatewayService:
     @contextlib.asynccontextmanager
     async def _open(self, context: rpc.Context, route: str) -> AsyncIterator["_Stream"]:
         gateway = self._gateway
-        call = Call(rpc.metadata_value(context, rpc.REQUEST_ID_KEY), context.time_remaining())
+        headers = rpc.headers_of(context)
+        call = Call(headers.get(rpc.REQUEST_ID_KEY, ""), context.time_remaining(), headers)
         call.is_streamed = rpc.metadata_value(context, PRIORITY_KEY) != BACKGROUND
         async with rpc.reporting_errors(context, call.id):
             await context.send_initial_metadata(((rpc.REQUEST_ID_KEY, call.id),))

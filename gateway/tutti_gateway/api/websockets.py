@@ -41,7 +41,7 @@ class WebSocketRouter:
             await self._app(scope, receive, send)
 
     async def _serve(self, socket: WebSocket, path: str) -> None:
-        call = Call(socket.headers.get(REQUEST_ID_KEY, ""))
+        call = Call(socket.headers.get(REQUEST_ID_KEY, ""), headers=socket.headers)
         try:
             with self._gateway.open_request(call, "realtime" if path == REALTIME_PATH else "rest", "session"):
                 await refuse_if_excess(socket.scope, socket.receive)

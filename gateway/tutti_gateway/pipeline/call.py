@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
 
-from tutti import logs, rpc
+from tutti import logs, rpc, tracing
 from tutti.errors import TuttiError
 from tutti.priority import BACKGROUND
 from tutti.v1.stage_pb2 import Loading
@@ -20,8 +20,11 @@ LoadingListener = Callable[[Loading], Awaitable[None]]
 
 
 class Call:
-    def __init__(self, client_id: str = "", seconds: float | None = None) -> None:
-        self.id = rpc.request_id(client_id)
+    def __init__(
+        self, client_id: str = "", seconds: float | None = None, headers: tracing.Headers | None = None
+    ) -> None:
+        """`headers` may name the client's trace."""
+        self.id, self.span = rpc.request_id(client_id), tracing.Span(headers)
         self.uploads = Uploads()
         self.cache_keys = CacheKeys()
         # Set if the request failed or was cancelled.

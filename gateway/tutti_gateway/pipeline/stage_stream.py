@@ -50,7 +50,7 @@ class StageStream:
         start: Any = replica.channel.stream_stream(f"/{service.full_name}/{method_name}")
         self._parse = GetMessageClass(method.output_type).FromString
         self._last = b""
-        metadata = (REQUEST_ID_KEY, call.id), (PRIORITY_KEY, call.priority)
+        metadata = (REQUEST_ID_KEY, call.id), (PRIORITY_KEY, call.priority), *call.span.headers().items()
         self._stream = start(timeout=call.remaining(), metadata=metadata)
         self._status = _StageStatus(self._stream)
         # Unlike `read()`, the iterator still yields the messages that were in transit when a write failed.

@@ -95,6 +95,13 @@ class Clock:
             self._spent[activity] += now - max(self._counted_until, self._input)
         self._counted_until = now
 
+    def phases(self) -> Iterator[tuple[str, float, float]]:
+        """The name, start and end of each phase that it has reached."""
+        marks = {"encode": self._prepared and self._input, "queue": self._prepared or self._input}
+        marks |= {"prefill": self._work, "decode": self._output}
+        starts = {name: start for name, start in marks.items() if start}
+        yield from zip(starts, starts.values(), [*starts.values(), time.monotonic()][1:], strict=True)
+
     @property
     def due(self) -> float:
         """When a listener would run out of this stage's speech. See also `Priorities.rank`."""

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 import grpc
 import psutil
 
-from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls, telemetry
+from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls, telemetry, tracing
 from tutti.errors import SetupError, TuttiError, UnavailableError, explained
 from tutti.metrics import Reading
 from tutti.priority import PRIORITY_KEY
@@ -255,7 +255,8 @@ def run_stage(role: str, settings: StageSettings) -> None:
 
 def host(stage: Stage) -> NoReturn:
     logs.start(stage.label, stage.settings.log_format, not stage.settings.disable_log_requests)
-    rpc.run(_serve(stage))
+    with tracing.exporting(stage.label):
+        rpc.run(_serve(stage))
     # The interpreter's own exit would abort a worker thread that is still inside torch.
     logging.shutdown()
     os._exit(0)

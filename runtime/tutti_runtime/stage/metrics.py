@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from prometheus_client import start_http_server
 
-from tutti import logs, rpc
+from tutti import logs, rpc, tracing
 from tutti.errors import CAUSES, OUTCOMES, cause_of, outcome_of
 from tutti.metrics import LoadCollector, Reading, Registry, StageTimes
 from tutti.v1.stage_pb2 import StageDone
@@ -37,6 +37,8 @@ class Monitor:
     def call(self, call_id: str, context: rpc.Context) -> Iterator[None]:
         clocks: list[Clock] = []
         call_clocks.set(clocks)  # Each call runs in a task, and so in a context, of its own.
+        span = tracing.Span(rpc.headers_of(context))
+        span.begin(self._role)
         began, failure = time.monotonic(), None
         try:
             yield
@@ -44,10 +46,19 @@ class Monitor:
             failure = asyncio.CancelledError() if rpc.caller_left(context, error) else error
             raise
         finally:
-            self._ended(call_id, failure, clocks[0].result if clocks else None, time.monotonic() - began)
+            for phase, start, stop in clocks[0].phases() if clocks else ():
+                span.add(f"{self._role} {phase}", start, stop)
+            self._ended(
+                call_id, span, failure, clocks[0].result if clocks else None, time.monotonic() - began
+            )
 
     def _ended(
-        self, call_id: str, error: BaseException | None, done: StageDone | None, seconds: float
+        self,
+        call_id: str,
+        span: tracing.Span,
+        error: BaseException | None,
+        done: StageDone | None,
+        seconds: float,
     ) -> None:
         if done:
             self._times.add(self._role, done)
@@ -56,4 +67,6 @@ class Monitor:
         self._requests.labels(self._role, outcome_of(error)).inc()
         if cause := cause_of(error):
             self._errors.labels(self._role, cause).inc()
-        logs.request(call_id, error, {"seconds": seconds, **logs.timings(done or StageDone())})
+        fields = {"seconds": seconds, **logs.timings(done or StageDone())}
+        logs.request(call_id, error, fields)
+        span.end(call_id, error, fields)

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
-from tutti import logs
+from tutti import logs, tracing
 from tutti.errors import TuttiError, explained
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
@@ -19,7 +19,7 @@ _MAX_CONCURRENT_TRANSCRIPTIONS = 4
 
 
 class SessionTasks:
-    def __init__(self, gateway: Gateway, request_id: str, model_name: str) -> None:
+    def __init__(self, gateway: Gateway, request_id: str, model_name: str, headers: tracing.Headers) -> None:
         self.gateway = gateway
         # Empty for the default model, which a rolling update may replace during the session.
         self.model_name = model_name
@@ -27,7 +27,7 @@ class SessionTasks:
         able = {model.task for model in gateway.models.all if not model_name or model_name in model.names}
         self.task: Task = "transcription" if "transcription" in able and "chat" not in able else "chat"
         self.transcription_slots = asyncio.Semaphore(_MAX_CONCURRENT_TRANSCRIPTIONS)
-        self.request_id = request_id
+        self.request_id, self._headers = request_id, headers
         self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -44,9 +44,13 @@ class SessionTasks:
 
     @contextlib.contextmanager
     def request(self, route: str) -> Iterator[Call]:
-        call = Call(f"{self.request_id}-{next(self._numbers)}")
+        call = Call(f"{self.request_id}-{next(self._numbers)}", headers=self._headers)
         with self.gateway.open_request(call, API_NAME, route):
             yield call
+
+    def uncounted_call(self) -> Call:
+        """For work that is part of the session, and no request of its own."""
+        return Call(self.request_id, headers=self._headers)
 
     def explained(self, error: Exception) -> TuttiError:
         if not isinstance(error, TuttiError):

@@ -105,7 +105,7 @@ class _Middleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gateway, headers = self._gateway, Headers(scope=scope)
-        call = scope.setdefault("state", {})["call"] = Call(headers.get(REQUEST_ID_KEY, ""))
+        call = scope.setdefault("state", {})["call"] = Call(headers.get(REQUEST_ID_KEY, ""), headers=headers)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

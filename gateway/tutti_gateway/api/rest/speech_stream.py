@@ -167,7 +167,7 @@ class _SpeechStream:
         more = timed.noting_text(more) if timed and more else more
         start = {"sentence_text": text, "format": config.response_format, "sample_rate": SAMPLE_RATE}
         await self._send("audio.start", place | start | ({"word_timestamps": True} if timed else {}))
-        call, size = Call(f"{self._request_id}-{next(self._numbers)}"), 0
+        call, size = Call(f"{self._request_id}-{next(self._numbers)}", headers=self._socket.headers), 0
         call.is_streamed = config.stream_audio
         try:
             # Not `open_request`, which would refuse the rest of an utterance during a drain.

@@ -84,7 +84,10 @@ class LiveTurn:
             self._pushed.set()
 
     async def run(
-        self, request_id: str, on_delta: Callable[[str], None] | None = None, context: ChatStart | None = None
+        self,
+        new_call: Callable[[], Call],
+        on_delta: Callable[[str], None] | None = None,
+        context: ChatStart | None = None,
     ) -> None:
         """Streams the sound until it is cancelled, or no thinker takes it. A stage's failure is not raised.
 
@@ -94,7 +97,7 @@ class LiveTurn:
         try:
             async with asyncio.TaskGroup() as group:
                 for model, start in self._starts(context):
-                    group.create_task(self._stream_with_retries(model, start, request_id, on_delta))
+                    group.create_task(self._stream_with_retries(model, start, new_call, on_delta))
         finally:
             self._has_ended, self._pcm = True, bytearray()
 
@@ -134,14 +137,19 @@ class LiveTurn:
         return list(starts.values())
 
     async def _stream_with_retries(
-        self, model: Model, start: LiveStart, request_id: str, on_delta: Callable[[str], None] | None
+        self,
+        model: Model,
+        start: LiveStart,
+        new_call: Callable[[], Call],
+        on_delta: Callable[[str], None] | None,
     ) -> None:
         for _ in range(_ATTEMPTS):
+            call = new_call()
             try:
-                await self._stream(model, HearRequest(live=start), Call(request_id), on_delta)
+                await self._stream(model, HearRequest(live=start), call, on_delta)
                 return
             except TuttiError as error:
-                logger.debug("the live turn of %s lost its thinker: %s", request_id, error.code)
+                logger.debug("the live turn of %s lost its thinker: %s", call.id, error.code)
                 if not isinstance(error, UnavailableError):
                     return
             await asyncio.sleep(_RETRY_SECONDS)

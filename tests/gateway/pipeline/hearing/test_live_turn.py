@@ -47,7 +47,7 @@ async def listening(*thinkers):
     async with gateway(*thinkers) as served:
         await served.health_is(200)
         turn, deltas = served.gateway.listen(Recording(language="en")), []
-        task = asyncio.create_task(turn.run("turn", deltas.append, ChatStart()))
+        task = asyncio.create_task(turn.run(Call, deltas.append, ChatStart()))
         yield served.gateway, turn, deltas
         task.cancel()
 

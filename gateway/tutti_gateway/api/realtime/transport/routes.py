@@ -92,7 +92,7 @@ class RealtimeRoutes:
         port = await self._media_port()
         from tutti_gateway.api.realtime.transport.peer import Peer
 
-        call, call_id = Call(request.state.call.id), new_id("rtc")
+        call, call_id = Call(request.state.call.id, headers=request.headers), new_id("rtc")
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._limit.counting())
             opening = open_session(self._gateway, call.id, request, asked, has_track=True)

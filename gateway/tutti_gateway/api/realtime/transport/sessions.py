@@ -58,7 +58,7 @@ async def open_session(
     names = [x for x in (*(x.get("model") for x in settings), query.get("model")) if x and isinstance(x, str)]
     # The first name decides, so that a client cannot leave the model that its secret is for.
     first, *others = [served_name(name, gateway.models) for name in names] or [""]
-    tasks, sender = SessionTasks(gateway, request_id, first), EventSender(has_track)
+    tasks, sender = SessionTasks(gateway, request_id, first, client.headers), EventSender(has_track)
     _check_same_model(others, tasks)
     tasks.model.choose(["thinker"])
     try:

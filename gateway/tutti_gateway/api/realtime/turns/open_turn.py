@@ -56,7 +56,7 @@ class OpenTurn:
                 context.model = self._tasks.model_name
         self._live.push(self._waiting or b"")
         self._waiting = None
-        await self._live.run(self._tasks.request_id, self._send if self._hints else None, context)
+        await self._live.run(self._tasks.uncounted_call, self._send if self._hints else None, context)
 
     def _send(self, delta: str) -> None:
         self._on_delta(delta if self._has_deltas else delta.lstrip())
