@@ -162,7 +162,7 @@ class DecoderOps(Device):
         tables = np.zeros((len(layout.tables), self.table_width(max(map(len, layout.tables)))), np.int64)
         for padded, blocks in zip(tables, layout.tables, strict=True):
             padded[: len(blocks)] = blocks
-        tensors = map(integers, (layout.slots, tables, layout.total))
+        tensors = integers(layout.slots), integers(tables), integers(layout.total)
         slots, table, lengths = tensors if layout.on_host else map(self.upload, tensors)
         chunks = tuple(pair for pair in zip(layout.new, layout.total, strict=True) if pair[0] > 1)
         return Plan(slots, table, lengths, chunks)

@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,7 +20,8 @@ _GREEDY_BELOW = 1e-5
 Edit = tuple[Array, Array]
 
 
-class Noise(NamedTuple):
+@dataclass(frozen=True)
+class Noise:
     """The source of one draw's random numbers. As a value, it lets the next step's be made ahead."""
 
     seed: int
@@ -128,7 +128,7 @@ class RaceNoise:
     def make_ahead(self, specs: Iterable[SampleSpec | None]) -> None:
         """Makes the noise of the step after these draws."""
         known = (spec.noise for spec in specs if spec and not spec.greedy and isinstance(spec.noise, Noise))
-        following = (noise._replace(step=noise.step + 1) for noise in known)
+        following = (replace(noise, step=noise.step + 1) for noise in known)
         self._ahead = {noise: self._make(noise) for noise in following}
 
     def _make(self, noise: Callable[[], np.random.Generator]) -> Array:
