@@ -73,6 +73,10 @@ class FamilySpec:
     weight_files: Mapping[str, Callable[[str], "ModelFiles"]] = field(default_factory=dict)
     sizes: Sequence[ModelSize] = ()
     tiny_model: TinyModel | None = None
+    # Under `tutti serve`, `--dtype` passes over these stages. Only a flag such as --code2wav-dtype sets them.
+    float32_stages: Sequence[str] = ()
+    # If so, `--dtype auto` means float32 on a card that has no bfloat16.
+    overflows_float16: bool = False
 
 
 @dataclass

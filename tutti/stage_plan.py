@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tutti import catalogue, rpc
 from tutti.errors import SetupError, quoted
+from tutti.families import installed
 from tutti.settings import (
     DEFAULT_IMAGE_MODEL,
     DEFAULT_MEMORY_SHARE,
@@ -130,8 +131,14 @@ def _settings(stage: _Stage, compute: ComputeSettings, overrides: Overrides) -> 
     if stage.role != "thinker":
         # Only a thinker can be split. Its first card also holds its encoders, so other stages take the last.
         values["device"] = compute.device.rpartition(",")[2].strip()
+    if stage.model and stage.role in _own_float32_stages(stage.model):
+        values["dtype"] = "auto"
     values |= overrides.get(stage.role, {})
     return StageSettings(**dataclasses.asdict(stage.served), **values, background=stage.model is None)
+
+
+def _own_float32_stages(model: catalogue.Model) -> Sequence[str]:
+    return () if model.needs_tts else installed().spec(model.model_type).float32_stages
 
 
 def _memory_weights(stages: Mapping[str, _Stage]) -> dict[str, float]:

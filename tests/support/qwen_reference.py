@@ -18,6 +18,7 @@ import transformers
 from PIL import Image
 
 from tests.support.qwen import reference_model, tiny
+from tutti_thinker.families.qwen3_omni import Qwen3OmniThinker
 
 SPEECH_PROMPT = (
     "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory "
@@ -120,10 +121,21 @@ def _text(kind, conversation):
     )
 
 
+def spoken(kind, conversation):
+    """The conversation that a spoken reply is written for."""
+    (role, parts), *rest = conversation
+    if role != "system":
+        prompt = SPEECH_PROMPT if kind == "qwen2_5_omni" else Qwen3OmniThinker.speech_system_prompt
+        return [("system", [prompt]), *conversation]
+    if kind == "qwen2_5_omni":
+        return [("system", [SPEECH_PROMPT]), ("user", [*parts, "\n\n", *rest[0][1]]), *rest[1:]]
+    return [("system", [f"{''.join(parts)}\n\n{Qwen3OmniThinker.speech_system_addition}"]), *rest]
+
+
 def inputs(kind, conversation, speech=False):
     """The arguments of the thinker's `generate`."""
-    if speech and kind == "qwen2_5_omni" and conversation[0][0] != "system":
-        conversation = [("system", [SPEECH_PROMPT]), *conversation]
+    if speech:
+        conversation = spoken(kind, conversation)
     files = [part for _, parts in conversation for part in parts if isinstance(part, File)]
     pictures = [Image.open(io.BytesIO(file.data)) for file in files if file.medium == "image"]
     videos = [file for file in files if file.medium == "video"]

@@ -272,8 +272,9 @@ def test_a_resumed_reply_goes_on_as_it_would_have(serve, kind, tokens, frames):
 
 @each(*OMNI_KINDS)
 def test_speech_that_outruns_the_talkers_context_ends_with_length(serve, kind):
-    conversation = [("system", ["Speak."]), ("user", ["x" * (TALKER_CONTEXT - 60)])]
-    tokens, _ = reference.write(kind, reference.inputs(kind, conversation), 2)
+    fixed = len(reference.SPEECH_PROMPT) if kind == QWEN2_5 else 0  # Qwen3-Omni's talker skips system turns.
+    conversation = [("system", ["Speak."]), ("user", ["x" * (TALKER_CONTEXT - 60 - fixed)])]
+    tokens, _ = reference.write(kind, reference.inputs(kind, conversation, speech=True), 2)
     ends = {"stop_token_ids": tokens[1:], "min_tokens": 1}
     job = request(conversation, "codes", thinker=ends, talker={"ignore_eos": True, "max_tokens": 500})
     events = serve(kind).chat(**job)
@@ -462,7 +463,7 @@ def test_a_qwen3_omni_without_a_talker_borrows_pipers_voice():
 def test_a_live_turn_is_prefilled_window_by_window_and_gives_the_logits_of_the_whole_clip(serve, kind):
     # Two of Qwen3-Omni's windows, or eight of Qwen2.5-Omni's, and a short end.
     pcm = np.random.default_rng(3).integers(-3000, 3000, 393_600).astype("<i2").tobytes()
-    history = [("user", ["Listen."]), ("assistant", ["I will."])]
+    history = [("system", ["Be brief."]), ("user", ["Listen."]), ("assistant", ["I will."])]
     hear_live(serve(kind), pcm[:-9600], context=request(history)["prompt"], speaks=True)
     conversation = [*history, ("user", [File("audio", whole_file(pcm, "wav"))])]
     events = serve(kind).chat(**request(conversation, "codes"))

@@ -102,3 +102,13 @@ def test_each_model_needs_its_own_names(names, words):
 def test_a_model_after_the_served_names_is_not_taken_for_a_name():
     result = run_tutti("serve", "--device", "nothing", "--served-model-name", "main", "org/model")
     assert "took 'org/model' as a name" in result.stderr
+
+
+def test_only_its_own_flag_narrows_qwen2_5_omnis_vocoder(folder):
+    def dtypes(model, **overrides):
+        stages = plan(model, compute={"dtype": "bfloat16"}, overrides=overrides, image_model="none")
+        return [stage.dtype for stage in stages.values()]
+
+    assert dtypes(omni := folder("omni", "qwen2_5_omni")) == ["bfloat16", "bfloat16", "auto"]
+    assert dtypes(omni, code2wav={"dtype": "float16"}) == ["bfloat16", "bfloat16", "float16"]
+    assert dtypes(folder("text")) == ["bfloat16"] * 3

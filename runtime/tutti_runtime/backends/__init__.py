@@ -6,6 +6,7 @@ from typing import Any
 
 from tutti import plugins
 from tutti.errors import SetupError, quoted
+from tutti.families import installed
 from tutti.settings import ComputeSettings, listed
 from tutti_runtime.backends.base import Backend
 
@@ -42,6 +43,9 @@ def select_backend(
         raise SetupError(reason)
     kind = plugins.load("backends", name, "device")
     parts: list[Backend] = [kind(device.removeprefix("torch:"), settings, core_share) for device in devices]
+    if settings.dtype == "auto" and parts[0].dtype_name == "float16" and _overflows_float16(stage):
+        logger.info("%s has no bfloat16, and this model overflows float16, so it runs in float32", devices[0])
+        return select_backend(replace(settings, dtype="float32"), core_share, stage)
     if len({part.device for part in parts}) < len(parts):
         raise SetupError(f"--device {quoted(settings.device)} names a device twice. Name each once.")
     if len({part.dtype for part in parts}) > 1:
@@ -63,6 +67,10 @@ def found_cards() -> dict[str, int]:
     """How many devices each installed back end finds, for those that find any."""
     counts = {name: _device_count(name) for name in plugins.names("backends")}
     return {name: count for name, count in counts.items() if count}
+
+
+def _overflows_float16(stage: tuple[str, str] | None) -> bool:
+    return stage is not None and installed().spec(stage[1]).overflows_float16
 
 
 def _device_count(name: str) -> int:

@@ -33,12 +33,17 @@ class ThinkerFamily(ABC):
     borrows_ears = True
     # Sampling defaults, for the fields that the checkpoint's generation_config.json does not set.
     sampling = Sampling()
+    # The defaults that take the place of those when a request turns thinking off.
+    sampling_without_thinking: Sampling | None = None
     # The tensor name of the hidden states that it sends to its talker. None if it sends only text.
     states_name: str | None = None
     # Token ids to run after the text while the talker grants credit for more rows. The last one repeats.
     fillers: tuple[int, ...] = ()
     # Added to a conversation that is to be spoken and has no system message.
     speech_system_prompt = ""
+    # Added to the system message of such a conversation. Without it, `speech_system_prompt` is the only
+    # one that the talker speaks behind, and system messages move into the user's turns.
+    speech_system_addition = ""
     # The separator between a picture and the parts of the message next to it.
     around_pictures = ""
     # A family that takes media sets these as it loads.

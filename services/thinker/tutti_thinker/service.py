@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from tutti_thinker.output.reply import Reply
     from tutti_thinker.prompt.layout import Features, PromptRows
     from tutti_thinker.prompt.processor import ProcessedPrompt
+    from tutti_thinker.prompt.speech_prompt import SpeechPrompt
 
 _MAX_MESSAGE_BYTES = 4 << 20
 
@@ -190,18 +191,28 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
                 code="unsupported_modality",
             )
 
-    async def _prepare(self, prompt: Prompt) -> tuple["ProcessedPrompt", "Grammar | None"]:
+    def _speech_prompt(self, is_spoken: bool, is_read_aloud: bool = False) -> "SpeechPrompt | None":
+        from tutti_thinker.prompt.speech_prompt import SpeechPrompt
+
+        speech = SpeechPrompt(self._family.speech_system_prompt, self._family.speech_system_addition)
+        # Advice on what to write has no place where the text is given.
+        is_needless = is_read_aloud and speech.addition
+        return speech if is_spoken and self._family.states_name and not is_needless else None
+
+    async def _prepare(
+        self, prompt: Prompt, speech: "SpeechPrompt | None"
+    ) -> tuple["ProcessedPrompt", "Grammar | None"]:
         from tutti_thinker.prompt.tools.router import needs_routing, route
 
         processed = None
         if needs_routing(prompt, self._tokenizer):
             await self._grammars.check_strict_tools(prompt)
             # First, so that an error names the caller's own message. The router finds its audio in the cache.
-            processed = await self._prompts.process(prompt)
+            processed = await self._prompts.process(prompt, speech=speech)
             await route(prompt, self._tokenizer, self._first_token)
         grammar, notices = await self._grammars.compile(prompt)
         if processed is None or prompt.tool_choice.mode == TOOL_MODE_REQUIRED:
-            processed = await self._prompts.process(prompt)
+            processed = await self._prompts.process(prompt, speech=speech)
         processed.notices += notices
         return processed, grammar
 
@@ -217,9 +228,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         clock.mark_input()
         if start.say:
             task_prompts.read_aloud(start, self._tokenizer, self._family.end_ids)
-        if start.frames.tensors:
-            task_prompts.prepare_for_speech(start.prompt, self._family.speech_system_prompt)
-        processed, grammar = await self._prepare(start.prompt)
+        speech = self._speech_prompt(bool(start.frames.tensors), bool(start.say))
+        processed, grammar = await self._prepare(start.prompt, speech)
         clock.mark_prepared()
         start.prompt.ClearField("messages")
         if start.say:
@@ -256,9 +266,8 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
         start = self._checked(ThinkStart(prompt=live.context, sampling=Sampling(max_tokens=1)))
         text, audio = (heard, None) if isinstance(heard, str) else ("", heard)
         start.prompt.messages.add(role="user").parts.add(text=text)
-        if live.speaks:
-            task_prompts.prepare_for_speech(start.prompt, self._family.speech_system_prompt)
-        reply = self._reply((await self._prompts.process(start.prompt, audio)).rows, start, Clock())
+        processed = await self._prompts.process(start.prompt, audio, self._speech_prompt(live.speaks))
+        reply = self._reply(processed.rows, start, Clock())
 
         async def run() -> None:
             async with contextlib.aclosing(self._engine.stream(reply, _credit(reply, None))) as responses:
@@ -283,10 +292,14 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
 
     def _checked(self, start: ThinkStart) -> ThinkStart:
         from tutti_thinker.output.logprob_tokens import resolve_logprob_tokens
+        from tutti_thinker.prompt.processor import turns_thinking_off
 
         sampling.check(start.sampling)
         start.sampling.seed = seed_of(start.sampling)
-        start.sampling.CopyFrom(sampling.with_defaults(start.sampling, self._defaults))
+        defaults, direct = [self._defaults], self._family.sampling_without_thinking
+        if direct and self._tokenizer.can_toggle_thinking and turns_thinking_off(start.prompt):
+            defaults.insert(0, direct)
+        start.sampling.CopyFrom(sampling.with_defaults(start.sampling, *defaults))
         self._prompts.check_ids(start.resume_token_ids, "resume_token_ids")
         self._prompts.check_ids(start.sampling.stop_token_ids, "stop_token_ids")
         self._prompts.check_ids(list(start.sampling.logit_bias), "logit_bias")

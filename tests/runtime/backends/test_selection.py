@@ -4,12 +4,13 @@ import logging
 import sys
 
 import pytest
+import torch
 
 from tests.support.engines import LocalThinker
 from tests.support.golden import CASE, MINIMIND
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends import found_cards, select_backend
+from tutti_runtime.backends import Backend, found_cards, select_backend
 
 OUTSIDE = """
 from tutti_runtime.backends import Backend
@@ -97,3 +98,17 @@ def test_a_bad_list_is_refused(device, role, message):
 
 def test_a_list_gives_one_part_for_each_device():
     assert [str(part.device) for part in select("torch:cpu, torch:meta").parts] == ["cpu", "meta"]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "expected"),
+    [
+        ("QwenImagePipeline", "auto", "float32"),
+        ("QwenImagePipeline", "float16", "float16"),
+        ("DiffusionPipeline", "auto", "float16"),
+    ],
+)
+def test_a_model_that_overflows_float16_gets_it_only_by_name(monkeypatch, family, dtype, expected):
+    monkeypatch.setattr(Backend, "auto_dtype", lambda _: torch.float16)
+    settings = ComputeSettings(device="torch:cpu", dtype=dtype)
+    assert select_backend(settings, stage=("diffusion", family)).dtype_name == expected

@@ -28,7 +28,7 @@ COFFEE = {
 }
 OTHERS = [
     COFFEE | {"prompt": "一只猫 asleep on a long red sofa, in the sun", "seed": 1, "true_cfg_scale": 2.5},
-    COFFEE | {"prompt": "x", "negative_prompt": None, "seed": 2**64 - 1, "steps": 7},
+    COFFEE | {"prompt": "x", "negative_prompt": None, "true_cfg_scale": 1.0, "seed": 2**64 - 1, "steps": 7},
     COFFEE | {"negative_prompt": "blurred, dark and badly framed", "steps": 3},
 ]
 LCM = {"prompt": "a cup of coffee", "width": 40, "height": 24, "steps": 4, "seed": 7, "guidance_scale": 3.0}
@@ -105,6 +105,23 @@ def test_the_prompt_and_the_guidance_show_in_the_pixels(loop):
 def test_a_scale_without_a_negative_prompt_guides_against_one_space(loop):
     fields = COFFEE | {"true_cfg_scale": 4.0}
     check(draw(loop, fields | {"negative_prompt": None}), fields)
+
+
+def test_by_default_it_guides_as_its_card_does(loop):
+    check(draw(loop, COFFEE | {"negative_prompt": None}), COFFEE | {"true_cfg_scale": 4.0})
+
+
+@pytest.mark.parametrize(
+    ("shifts", "flag", "scale"), [((1.1, 1.1), None, 1.0), ((0.5, 0.9), 1.0, 1.0), ((1.1, 1.1), 2.5, 2.5)]
+)
+def test_a_distilled_edition_is_not_guided_unless_asked(tmp_path, shifts, flag, scale):
+    folder = shutil.copytree(tiny_qwen_image(), tmp_path / "edition")
+    path = folder / "scheduler/scheduler_config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"base_shift": shifts[0], "max_shift": shifts[1]})
+    )
+    loop, fields = open_loop(folder, family_flags={"true_cfg_scale": flag}), COFFEE | {"steps": 2}
+    check(draw(loop, fields | {"negative_prompt": None}), fields | {"true_cfg_scale": scale}, folder)
 
 
 def test_a_special_token_in_a_prompt_stays_text(loop):

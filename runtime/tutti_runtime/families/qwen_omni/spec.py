@@ -9,6 +9,8 @@ QWEN2_5_VL = FamilySpec(
     tiny_model=TinyModel("Qwen2.5-VL", {"model": f"{_TINY}:save_qwen2_5_vl"}, ["image"]),
 )
 QWEN2_5_OMNI = FamilySpec(
+    # The vocoder is stored in float32, and its sound changes by some percent in bfloat16.
+    float32_stages=["code2wav"],
     sizes=[ModelSize("Qwen/Qwen2.5-Omni-3B", 9.4, 2.6), ModelSize("Qwen/Qwen2.5-Omni-7B", 17.9, 4.5)],
     tiny_model=TinyModel(
         "Qwen2.5-Omni", {"model": f"{_TINY}:save_qwen2_5_omni"}, ["image", "audio"], codec_frames=(65, 40)

@@ -2,11 +2,19 @@
 
 from typing import Any
 
+from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_thinker.family import ThinkerFamily
+
+# Qwen3's card has values for both modes, but its generation_config.json holds only those for thinking.
+_QWEN3_THINKING = Sampling(temperature=0.6, top_k=20, top_p=0.95)
+_QWEN3_DIRECT = Sampling(temperature=0.7, top_k=20, top_p=0.8)
 
 
 class DenseThinker(ThinkerFamily):
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
         kind = config["model_type"]
+        # A file with other values was written for a fine-tune, or by the user.
+        if kind == "qwen3" and self.sampling in (_QWEN3_THINKING, Sampling()):
+            self.sampling_without_thinking = _QWEN3_DIRECT
         return DecoderConfig.read(config, qkv_bias=kind == "qwen2", qk_norm=kind == "qwen3"), None

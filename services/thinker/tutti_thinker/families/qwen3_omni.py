@@ -21,6 +21,16 @@ from tutti_thinker.prompt.layout import Timeline, marker_ids
 class Qwen3OmniThinker(QwenOmniThinker):
     vision_type = Qwen3OmniMoeVisionEncoder
     audio_type = Qwen3OmniMoeAudioEncoder
+    # The authors advise short, plain speech, on which the talker is steadier. A client with instructions of
+    # its own decides on the length itself.
+    speech_system_addition = (
+        "Unless told otherwise, write only words to be said aloud, in the user's language: no lists, "
+        "symbols or stage directions."
+    )
+    speech_system_prompt = (
+        "You are a voice assistant. Answer as in a conversation, in at most 50 words unless asked for more. "
+        + speech_system_addition
+    )
 
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
         sizes = DecoderConfig.read(config["thinker_config"]["text_config"], qk_norm=True, moe=True)

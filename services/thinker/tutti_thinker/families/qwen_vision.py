@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from tutti_thinker.media.video.probe import VideoInfo
 
 _PROBE_TOKENS_A_SIDE = 32
+# As in vLLM, a little below the largest float16.
+_FLOAT16_LIMIT = torch.finfo(torch.float16).max - 1000
 
 
 class QwenVisionEncoder:
@@ -46,6 +48,7 @@ class QwenVisionEncoder:
         weight = checkpoint.take(f"{stored}.weight", *conv.weight.shape).flatten(1)
         embed = backend.linear(weight, None if conv.bias is None else checkpoint.take(f"{stored}.bias", None))
         self._module.patch_embed = PackedLinear(embed, backend)
+        self._module.merger.register_forward_pre_hook(_clamp_float16)
         # Memory is linear in the pixels, so a small picture shows what the largest will need.
         side = _PROBE_TOKENS_A_SIDE * self.spec.side
         blank, plan = np.zeros((side, side, 3), np.uint8), self.spec.plan(1, (side, side))
@@ -86,3 +89,9 @@ class QwenVisionEncoder:
         place = self._backend.place
         output = self._module(place(patches), place(torch.tensor([[1, *plan.grid[1:]]])))
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())], dim=1).cpu()
+
+
+def _clamp_float16(merger: object, inputs: tuple[Tensor]) -> Tensor:
+    """The last block overflows float16 on some large pictures, and the merger's norm would make that NaN."""
+    (x,) = inputs
+    return x.clamp(-_FLOAT16_LIMIT, _FLOAT16_LIMIT) if x.dtype == torch.float16 else x

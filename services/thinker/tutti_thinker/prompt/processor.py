@@ -1,6 +1,7 @@
 """Validates a prompt, tokenizes it, encodes its media and fits them into the context."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from tutti_thinker.prompt.format_hint import format_hint
 from tutti_thinker.prompt.headers import errors_at, path_of
 from tutti_thinker.prompt.layout import Features, MediaItem, PromptRows, Timeline, lay_out
 from tutti_thinker.prompt.media_encoder import MediaEncoder, MediaFile
+from tutti_thinker.prompt.speech_prompt import SpeechPrompt
 from tutti_thinker.prompt.tokenizer import ChatTokenizer, ItemTexts, Turn
 from tutti_thinker.prompt.tools.choice import shown_tools
 
@@ -22,6 +24,8 @@ _ROLES = ("system", "user", "assistant", "tool")
 _KINDS = {MODALITY_AUDIO: "audio", MODALITY_IMAGE: "image", MODALITY_VIDEO: "video"}
 _DEFAULT_ITEM_LIMIT = 256
 _MARKERS_PER_ITEM = 4
+_NO_EFFORT = ("none", "minimal")
+_THINKING_SWITCH = re.compile(r"/(?:no_)?think\b")
 _SOUND_TRACK = 'In the video, someone says: "{}"\n\n'
 
 
@@ -61,7 +65,9 @@ class PromptProcessor:
         takes = {*own, "audio"} if self.encoder.transcriber else own
         return [MODALITY_TEXT, *(modality for modality, kind in _KINDS.items() if kind in takes)]
 
-    async def process(self, prompt: Prompt, last_audio: Features | None = None) -> ProcessedPrompt:
+    async def process(
+        self, prompt: Prompt, last_audio: Features | None = None, speech: SpeechPrompt | None = None
+    ) -> ProcessedPrompt:
         """`last_audio` is encoded already, and takes the place of the last message's parts."""
         self._check_prompt(prompt)
         self.check_length(len(prompt.messages), "over ")
@@ -74,6 +80,7 @@ class PromptProcessor:
         if last_audio:
             turns[-1] = Turn(turns[-1].role, [len(result.attachments)])
             result.attachments.append(_Attachment("", MediaFile(b"", b"", MediaOptions()), False, last_audio))
+        turns = speech.apply(turns) if speech else turns
         slots = await self._slots(prompt, turns, {})
         self.check_length(len(slots))
         plans = await self._plans(len(slots), result)
@@ -296,7 +303,7 @@ def follow_reasoning_effort(prompt: Prompt, tokenizer: ChatTokenizer) -> list[No
     """Sets the prompt's thinking switch from the hint. Warns of what a switch cannot do."""
     if not prompt.reasoning_effort:
         return []
-    wanted = prompt.reasoning_effort not in ("none", "minimal")
+    wanted = prompt.reasoning_effort not in _NO_EFFORT
     if tokenizer.can_toggle_thinking and not prompt.HasField("enable_thinking"):
         prompt.enable_thinking = wanted
     thinks = prompt.enable_thinking or tokenizer.always_thinks
@@ -309,6 +316,17 @@ def follow_reasoning_effort(prompt: Prompt, tokenizer: ChatTokenizer) -> list[No
     )
     message = f"The reasoning effort {quoted(prompt.reasoning_effort)} is not followed. {cause}"
     return [Notice(code="parameter_ignored", message=message)]
+
+
+def turns_thinking_off(prompt: Prompt) -> bool:
+    """By the template's switch, by the effort, or by Qwen3's /no_think, of which the last one counts."""
+    if prompt.HasField("enable_thinking"):
+        if not prompt.enable_thinking:
+            return True
+    elif prompt.reasoning_effort in _NO_EFFORT:
+        return True
+    texts = (part.text for x in prompt.messages if x.role in ("system", "user") for part in x.parts)
+    return [switch for text in texts for switch in _THINKING_SWITCH.findall(text)][-1:] == ["/no_think"]
 
 
 def _characters(turn: Turn) -> int:

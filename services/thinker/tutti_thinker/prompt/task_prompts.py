@@ -14,11 +14,6 @@ if TYPE_CHECKING:
 _TRANSCRIPT_TOKENS_PER_SECOND = 20
 
 
-def prepare_for_speech(prompt: Prompt, system_prompt: str) -> None:
-    if system_prompt and prompt.messages and all(message.role != "system" for message in prompt.messages):
-        prompt.messages.insert(0, Message(role="system", parts=[Part(text=system_prompt)]))
-
-
 def read_aloud(start: ThinkStart, tokenizer: "ChatTokenizer", model_end_ids: set[int]) -> None:
     """Makes `start.say` the forced answer to a question that asks for just that."""
     if start.HasField("prompt") or start.resume_token_ids:

@@ -24,6 +24,7 @@ from tutti_diffusion.loading.offload import Offloading
 from tutti_diffusion.loading.portable_layers import make_portable
 from tutti_diffusion.request import Capabilities
 from tutti_runtime.backends import Backend
+from tutti_runtime.families.qwen_image.spec import TRUE_CFG_SCALE
 from tutti_runtime.layers.hf_modules import load_module
 
 _PATCH = 2
@@ -49,6 +50,9 @@ class QwenImage(DiffusionFamily):
         self._schedule = files.read_json("scheduler/scheduler_config.json")
         self._prompts = PromptEncoder(folder, backend if offload == "none" else Offloading(backend))
         config, checkpoint = files.read_json("transformer/config.json"), part_weights(folder / "transformer")
+        given = settings.value_of(TRUE_CFG_SCALE)
+        self._guides_by_default = not _is_distilled(config, self._schedule) if given is None else given > 1
+        self._default_scale = given if given and given > 1 else _DEFAULT_CFG_SCALE
         self._denoiser: Any = load_module(
             lambda: QwenImageTransformer2DModel.from_config(config),
             checkpoint,
@@ -69,16 +73,16 @@ class QwenImage(DiffusionFamily):
         notices = []
         if order.HasField("guidance_scale"):
             notices.append(unused("guidance_scale", "this model takes true_cfg_scale"))
-        if order.HasField("negative_prompt") and not _is_guided(order):
+        if order.HasField("negative_prompt") and not self._is_guided(order):
             notices.append(unused("negative_prompt", "true_cfg_scale is not above 1"))
-        if any(map(self._prompts.is_cut, _prompts(order))):
+        if any(map(self._prompts.is_cut, self._texts(order))):
             notices.append(
                 Notice(code="prompt_cut", message=f"Only a prompt's first {MAX_TOKENS} tokens are read.")
             )
         return notices
 
     def rows(self, order: DrawStart) -> int:
-        return len(_prompts(order)) * order.width * order.height // self._patch_side**2
+        return len(self._texts(order)) * order.width * order.height // self._patch_side**2
 
     def advance(self, batch: list[Picture]) -> None:
         if stepping := [picture for picture in batch if picture.step < picture.order.steps]:
@@ -97,7 +101,7 @@ class QwenImage(DiffusionFamily):
             picture.begin_step()
         velocities = self._predict(batch).split([len(picture.state.texts) for picture in batch])
         for picture, velocity in zip(batch, velocities, strict=True):
-            state, guided = picture.state, _guide(velocity, _cfg_scale(picture.order))
+            state, guided = picture.state, _guide(velocity, self._cfg_scale(picture.order))
             time = state.scheduler.timesteps[picture.step]
             state.latents = state.scheduler.step(guided, time, state.latents).prev_sample
         velocities[0][0, 0, 0].item()  # Waits for the device, so that the step is over when it is reported.
@@ -114,7 +118,7 @@ class QwenImage(DiffusionFamily):
         generator = torch.Generator().manual_seed(picture.seed)
         noise = torch.randn(shape, generator=generator, dtype=self._backend.dtype)
         latents = self._backend.place(F.pixel_unshuffle(noise, _PATCH).flatten(1).T.contiguous())
-        texts = [self._backend.place(self._prompts.encode(text)) for text in _prompts(picture.order)]
+        texts = [self._backend.place(self._prompts.encode(text)) for text in self._texts(picture.order)]
         return _State(latents, texts, self._scheduler(picture.order.steps, len(latents)))
 
     def _scheduler(self, steps: int, patches: int) -> Any:
@@ -144,20 +148,22 @@ class QwenImage(DiffusionFamily):
         ).sample
         return velocities
 
+    def _cfg_scale(self, order: DrawStart) -> float:
+        return order.true_cfg_scale if order.HasField("true_cfg_scale") else self._default_scale
 
-def _cfg_scale(request: DrawStart) -> float:
-    return request.true_cfg_scale if request.HasField("true_cfg_scale") else _DEFAULT_CFG_SCALE
+    def _is_guided(self, order: DrawStart) -> bool:
+        """Either field asks for guidance. diffusers ignores a scale that comes without a negative prompt."""
+        is_asked_for = order.HasField("negative_prompt") or order.HasField("true_cfg_scale")
+        return (is_asked_for or self._guides_by_default) and self._cfg_scale(order) > 1
+
+    def _texts(self, order: DrawStart) -> list[str]:
+        negative = order.negative_prompt if order.HasField("negative_prompt") else _DEFAULT_NEGATIVE_PROMPT
+        return [order.prompt, negative] if self._is_guided(order) else [order.prompt]
 
 
-def _is_guided(request: DrawStart) -> bool:
-    """Either field asks for guidance. diffusers ignores a scale that comes without a negative prompt."""
-    is_asked_for = request.HasField("negative_prompt") or request.HasField("true_cfg_scale")
-    return is_asked_for and _cfg_scale(request) > 1
-
-
-def _prompts(request: DrawStart) -> list[str]:
-    negative = request.negative_prompt if request.HasField("negative_prompt") else _DEFAULT_NEGATIVE_PROMPT
-    return [request.prompt, negative] if _is_guided(request) else [request.prompt]
+def _is_distilled(denoiser: dict[str, Any], schedule: dict[str, Any]) -> bool:
+    """Such an edition has learnt the guidance. Lightning's mark is one shift for pictures of every size."""
+    return bool(denoiser.get("guidance_embeds")) or schedule.get("base_shift", 0) == schedule.get("max_shift")
 
 
 def _guide(velocities: Tensor, scale: float) -> Tensor:
