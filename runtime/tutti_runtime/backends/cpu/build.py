@@ -17,13 +17,16 @@ from tutti.hub import cache_folder
 
 logger = logging.getLogger(__name__)
 
-_SOURCES = [Path(__file__).with_name("kernels.c"), *sorted(Path(__file__).parent.glob("*.h"))]
+_FOLDER = Path(__file__).with_name("kernels")
+_SOURCES = [_FOLDER / "kernels.c", *sorted(_FOLDER.glob("*.h"))]
 _NATIVE = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
 _FLAGS = (_NATIVE, "-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", "-pthread")
 
 # Each function's arguments: p is a pointer, n an integer, and d a double.
 _SIGNATURES = {
     "use_threads": "n",
+    "weight_bytes": "p",
+    "pack_quantized": "ppnnpp",
     "multiply": "pppnnpn",
     "multiply_groups": "ppppn",
     "write_kv": "ppnpnpnnnn",
@@ -53,8 +56,13 @@ def load_kernels(*extra_flags: str) -> ctypes.CDLL | None:
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes = [_TYPES[letter] for letter in signature]
-        function.restype = _check if name in _MAY_FAIL else None
+        function.restype = _check if name in _MAY_FAIL else ctypes.c_long if name == "weight_bytes" else None
     return library
+
+
+def digest_of(kernels: ctypes.CDLL) -> str:
+    """It names the sources, the compiler and the CPU's features."""
+    return Path(kernels._name).name.split("-")[1]
 
 
 def _check(failed: int) -> None:

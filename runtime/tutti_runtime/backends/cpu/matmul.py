@@ -1,82 +1,37 @@
-"""Linear layers and convolutions on our own kernels, with their weights packed once for matmul.h."""
+"""Linear layers and convolutions on our own kernels, on weights that packing.py has prepared."""
 
 import copy
 import ctypes
-import enum
-import threading
 from collections.abc import Sequence
 from typing import Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.cpu.torch_backend import shrink_exactly
-
-_Format = enum.IntEnum("_Format", "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INT8", start=0)
-_FLOAT_FORMATS = {
-    torch.float32: _Format.FLOAT32,
-    torch.bfloat16: _Format.BFLOAT16,
-    torch.float16: _Format.FLOAT16,
-}
-# Inputs are rounded in groups of this many.
-_GROUP = 32
-# Weights are rounded this many outputs at a time, so that a vocabulary is never in float32 all at once.
-_ROUNDED_AT_ONCE = 1024
-_ARENA_BYTES = 64 << 20
-
-
-class _Layer(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("weight", "bias", "scale")),
-        *((name, ctypes.c_long) for name in ("format", "inputs", "outputs", "taps", "dilation", "padding")),
-        ("slope", ctypes.c_double),
-        ("gelu", ctypes.c_long),
-    )
-
-
-class _HugePages:
-    """Stores weights one after another in large arenas. On small pages they are read more slowly."""
-
-    def __init__(self) -> None:
-        self._lock, self._free = threading.Lock(), torch.empty(0, dtype=torch.uint8)
-
-    def copy_of(self, weight: Tensor) -> Tensor:
-        size = weight.nbytes + -weight.nbytes % 64
-        with self._lock:
-            if size > len(self._free):
-                # numpy asks the system for huge pages. Those that are never written cost nothing.
-                piece = np.empty(max(size, _ARENA_BYTES) + 64, np.uint8)
-                self._free = torch.from_numpy(piece[-piece.ctypes.data % 64 :])
-            own, self._free = self._free[: weight.nbytes], self._free[size:]
-        return own.view(weight.dtype).view(weight.shape).copy_(weight)
-
-
-_huge_pages = _HugePages()
+from tutti_runtime.backends.cpu.packing import Format, Layer, layer_of, on_huge_pages, pack_floats
+from tutti_runtime.backends.packed_ops import PackedWeight
 
 
 class Matmul:
-    """A weight [outputs, taps, inputs]. `precision` is float32, bfloat16 or int8."""
-
-    def __init__(
-        self,
-        kernels: ctypes.CDLL,
-        precision: str,
-        weight: Tensor,
-        bias: Tensor | None,
-        dilation: int = 1,
-        padding: int = 0,
-    ) -> None:
-        self._outputs, taps, self._inputs = weight.shape
-        padded_outputs = -self._outputs % kernels.panel_width()
-        bias = F.pad(torch.zeros(self._outputs) if bias is None else bias.float(), (0, padded_outputs))
-        form, packed, scale = _packed(kernels, precision, F.pad(weight, (0, 0, 0, 0, 0, padded_outputs)))
-        self._parts = _huge_pages.copy_of(packed), bias, scale
-        pointers = [None if part is None else part.data_ptr() for part in self._parts]
-        self.layer = _Layer(*pointers, form, self._inputs, self._outputs, taps, dilation, padding, 1.0)
-        self.address = ctypes.addressof(self.layer)
+    def __init__(self, kernels: ctypes.CDLL, layer: Layer, owners: object) -> None:
+        """`owners` keep alive what the layer points at."""
+        self.layer, self.address, self._owners = layer, ctypes.addressof(layer), owners
+        self._inputs, self._outputs = layer.inputs, layer.outputs
         self._multiply = kernels.multiply
+
+    @classmethod
+    def of(cls, kernels: ctypes.CDLL, weight: PackedWeight, bias: Tensor | None) -> Self:
+        return cls(kernels, *_with_bias(kernels, weight, bias))
+
+    @classmethod
+    def joined(cls, kernels: ctypes.CDLL, products: Sequence[Self]) -> Self:
+        parts = (Layer * len(products))(*(product.layer for product in products))
+        if any(part.inputs != parts[0].inputs or part.format == Format.JOINED for part in parts):
+            raise ValueError("Only plain layers on the same input can be joined.")
+        layer = Layer(format=Format.JOINED, inputs=parts[0].inputs, outputs=sum(x.outputs for x in parts))
+        layer.parts, layer.part_count = ctypes.addressof(parts), len(parts)
+        return cls(kernels, layer, (parts, tuple(products)))
 
     def __call__(self, x: Tensor, *addends: Tensor) -> Tensor:
         """[..., inputs] to [..., outputs]."""
@@ -94,6 +49,20 @@ class Matmul:
 
 
 class Convolution(Matmul):
+    def __init__(
+        self,
+        kernels: ctypes.CDLL,
+        precision: str,
+        weight: Tensor,
+        bias: Tensor | None,
+        dilation: int = 1,
+        padding: int = 0,
+    ) -> None:
+        """`weight` is [outputs, taps, inputs]. `precision` is float32 or bfloat16."""
+        packed = on_huge_pages(pack_floats(kernels, weight, in_bfloat16=precision == "bfloat16"))
+        super().__init__(kernels, *_with_bias(kernels, packed, bias))
+        self.layer.dilation, self.layer.padding = dilation, padding
+
     def __call__(self, x: Tensor, *addends: Tensor) -> Tensor:
         """Over [B, channels, time]. The result has its channels last in memory, as x should."""
         x, layer = self._checked(x.mT), self.layer
@@ -108,7 +77,7 @@ class Convolution(Matmul):
 
     def after_leaky_relu(self, slope: float) -> Self:
         other = copy.copy(self)
-        other.layer = _Layer.from_buffer_copy(self.layer)
+        other.layer = Layer.from_buffer_copy(self.layer)
         other.layer.slope, other.address = slope, ctypes.addressof(other.layer)
         return other
 
@@ -138,10 +107,13 @@ class TransposedConvolution(Convolution):
 
 
 class GroupedMatmul:
-    def __init__(self, kernels: ctypes.CDLL, precision: str, weights: Tensor) -> None:
-        self._count, self._outputs, self._inputs = weights.shape
-        self._matmuls = [Matmul(kernels, precision, weight[:, None], None) for weight in weights]
-        self._layers = (_Layer * self._count)(*(product.layer for product in self._matmuls))
+    def __init__(self, kernels: ctypes.CDLL, weights: Sequence[PackedWeight]) -> None:
+        self._count, self._owners = len(weights), tuple(weights)
+        self._layers = (Layer * self._count)(*map(layer_of, weights))
+        shapes = {(layer.outputs, layer.inputs) for layer in self._layers}
+        if len(shapes) != 1:
+            raise ValueError(f"Experts must have one shape, not {sorted(shapes)}.")
+        self._outputs, self._inputs = shapes.pop()
         self._multiply = kernels.multiply_groups
 
     def __call__(self, x: Tensor, ends: Tensor) -> Tensor:
@@ -163,29 +135,9 @@ def addresses(tensors: Sequence[Tensor]) -> "ctypes.Array[ctypes.c_void_p]":
     return (ctypes.c_void_p * len(tensors))(*map(Tensor.data_ptr, tensors))
 
 
-def _packed(kernels: ctypes.CDLL, precision: str, weight: Tensor) -> tuple[int, Tensor, Tensor | None]:
-    """The format, the weights in the order in which they are read, and for int8 each output's scale."""
-    width = kernels.panel_width()
-    if precision == "int8":
-        values, scales = zip(*map(_rounded_to_int8, weight.split(_ROUNDED_AT_ONCE)), strict=True)
-        fours = _in_steps(torch.cat(values), width, 4).view(torch.uint8)
-        return _Format.INT8, fours.add_(kernels.int8_offset()), torch.cat(scales)
-    if precision == "bfloat16":
-        weight = weight.bfloat16()
-        if kernels.multiplies_bfloat16():
-            return _Format.BFLOAT16_PAIRS, _in_steps(weight, width, 2), None
-    weight = shrink_exactly(weight) if kernels.reads_float16() else shrink_exactly(weight, (torch.bfloat16,))
-    halves = weight.reshape(-1, 2, width // 2, weight[0].numel())
-    order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-    return _FLOAT_FORMATS[weight.dtype], halves.permute(order), None
-
-
-def _rounded_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    scale = weight.abs().amax(dim=(1, 2)).float().clamp(min=1e-30) / 127
-    return (weight / scale[:, None, None]).round_().to(torch.int8), scale
-
-
-def _in_steps(weight: Tensor, width: int, step: int) -> Tensor:
-    """[panels, steps, width, step]: one instruction multiplies a step's inputs."""
-    whole_groups = F.pad(weight, (0, -weight.shape[2] % _GROUP))
-    return whole_groups.reshape(len(weight) // width, width, -1, step).transpose(1, 2)
+def _with_bias(kernels: ctypes.CDLL, weight: PackedWeight, bias: Tensor | None) -> tuple[Layer, object]:
+    layer = layer_of(weight)
+    if bias is not None:
+        bias = F.pad(bias.float(), (0, -len(weight) % kernels.panel_width())).contiguous()
+        layer.bias = bias.data_ptr()
+    return layer, (weight, bias)

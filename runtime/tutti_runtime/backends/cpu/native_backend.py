@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Angles, BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
+from tutti_runtime.backends.cpu.build import digest_of
 from tutti_runtime.backends.cpu.matmul import (
     Convolution,
     GroupedMatmul,
@@ -22,7 +23,10 @@ from tutti_runtime.backends.cpu.matmul import (
     addresses,
     contiguous,
 )
+from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int8, pack_quantized
 from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend
+from tutti_runtime.backends.packed_ops import PackedWeight
+from tutti_runtime.checkpoints.quantized.weights import Weight
 
 # A long chunk's attention is split into runs of this many rows, which are the threads' tasks.
 _RUN_ROWS = 12
@@ -95,6 +99,9 @@ class NativeCpuBackend(TorchCpuBackend):
         self.dtype = torch.float32
         self.prefers_int8 = not kernels.emulates_int8()
         self._kernels = kernels
+        # Whether the inputs of quantized weights are rounded to int8.
+        is_exact = settings.dtype == "float32" or settings.quantization == "none"
+        self._rounds_inputs = settings.quantization == "int8" or (self.prefers_int8 and not is_exact)
         # Whether attention multiplies in bfloat16, and so stores the KV cache in bfloat16.
         self._packed_bf16 = self.precision != "float32" and bool(kernels.multiplies_bfloat16())
         self._uses_amx = self._packed_bf16 and bool(kernels.multiplies_tiles())
@@ -131,19 +138,49 @@ class NativeCpuBackend(TorchCpuBackend):
             row += new
         return RunPlan(**vars(super().plan(layout)), runs=integers(runs))
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
-        return Matmul(self._kernels, self.precision, weight[:, None], bias)
+    @property
+    def packing(self) -> str:
+        return f"{digest_of(self._kernels)} {self.precision} {'rounded' if self._rounds_inputs else 'exact'}"
+
+    def pack(self, weight: Weight) -> PackedWeight:
+        if not isinstance(weight, Tensor):
+            return pack_quantized(self._kernels, weight, rounds_inputs=self._rounds_inputs)
+        if self.precision == "int8":
+            return pack_int8(self._kernels, weight)
+        return pack_floats(self._kernels, weight[:, None], in_bfloat16=self.precision == "bfloat16")
+
+    def packed_linear(self, weight: PackedWeight, bias: Tensor | None = None) -> Matmul:
+        return Matmul.of(self._kernels, weight, bias)
+
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Matmul:
+        return self.packed_linear(on_huge_pages(self.pack(weight)), bias)
+
+    quantized_linear = linear
+
+    def joined_linear(self, layers: Sequence[Op]) -> Op:
+        return Matmul.joined(self._kernels, cast(Sequence[Matmul], layers))
 
     def encoder_linear(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Callable[..., Tensor]:
         # On many rows, AMX in bfloat16 is faster than int8, and more exact.
-        product = Matmul(
-            self._kernels, "bfloat16" if self._uses_amx else self.precision, weight[:, None], bias
+        packed = (
+            pack_floats(self._kernels, weight[:, None], in_bfloat16=True)
+            if self._uses_amx
+            else self.pack(weight)
         )
+        product = self.packed_linear(on_huge_pages(packed), bias)
         product.layer.gelu = gelu
         return product
 
-    def grouped_linear(self, weights: Tensor) -> GroupedOp:
-        return GroupedMatmul(self._kernels, self.precision, weights)
+    def grouped_linear(self, weights: Iterable[Weight]) -> GroupedOp:
+        return GroupedMatmul(self._kernels, [on_huge_pages(self.pack(weight)) for weight in weights])
+
+    quantized_grouped_linear = grouped_linear
+
+    def packed_experts(
+        self, gate_up: Sequence[PackedWeight], down: Sequence[PackedWeight], per_token: int, normalized: bool
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        products = GroupedMatmul(self._kernels, gate_up), GroupedMatmul(self._kernels, down)
+        return self.mixture(*products, len(down), per_token, normalized)
 
     def fuse(self, blocks: list[DenseBlock]) -> BlocksOp | None:
         return FusedBlocks(self._kernels, blocks, self._packed_bf16)

@@ -6,13 +6,13 @@
 #include "attention.h"
 #include "matmul.h"
 #include "norm_activation_rope.h"
+#include "quantized_packing.h"
 
 long panel_width(void) { return PANEL; }
 long reads_float16(void) { return READS_FLOAT16; }
 long multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
 long multiplies_tiles(void) { return has_amx; }
 long emulates_int8(void) { return EMULATES_INT8; }
-long int8_offset(void) { return INT8_OFFSET; }
 
 // Whole decoder blocks. In Python, the calls between their matmuls would take as long as a small model's step.
 
@@ -73,7 +73,8 @@ static long inside_mlp(const void *job, long task) {
 }
 
 static long multiply_prefetching(const layer *next, const layer *l, const float *x, float *out, long rows) {
-    if (next) hint_next_read(next->weight, CEIL_DIV(next->outputs, PANEL) * panel_bytes_of(next));
+    if (next && next->format == JOINED) next = next->parts;
+    if (next) hint_next_read(next->weight, weight_bytes(next));
     return multiply(l, x, out, 1, rows, NULL, 0);
 }
 

@@ -120,8 +120,8 @@ static long in_parallel(task_fn run, const void *job, long tasks) {
     return failed;
 }
 
-// Working memory that a thread keeps from call to call: one buffer for a task, and one for the caller of tasks.
-enum purpose { FOR_TASK, FOR_CALLER, PURPOSES };
+// Working memory that a thread keeps from call to call: one buffer for a task, and the others for callers of tasks.
+enum purpose { FOR_TASK, FOR_CALLER, FOR_STAGING, PURPOSES };
 typedef struct { void *memory; long bytes; } scratch;
 static _Thread_local scratch scratches[PURPOSES];
 static pthread_key_t at_thread_exit;

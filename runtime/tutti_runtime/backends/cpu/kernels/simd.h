@@ -35,16 +35,17 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
-// Runs `call(n)` with n = count as a constant, so that each size's sums are kept in registers.
-#define SIZE_CASE(n, most, call) case n: if (n <= most) { call(n); } break;
-#define FOR_SIZE(count, most, call)                                                                  \
-    switch (count) {                                                                                 \
-        SIZE_CASE(1, most, call) SIZE_CASE(2, most, call) SIZE_CASE(3, most, call) SIZE_CASE(4, most, call) \
-        SIZE_CASE(5, most, call) SIZE_CASE(6, most, call) SIZE_CASE(7, most, call) SIZE_CASE(8, most, call) \
+// Runs `call(n, ...)` with n = count as a constant, so that each size's sums are kept in registers.
+#define SIZE_CASE(n, most, call, ...) case n: if (n <= most) { call(n, ##__VA_ARGS__); } break;
+#define FOR_SIZE(count, ...)                                                                                   \
+    switch (count) {                                                                                           \
+        SIZE_CASE(1, __VA_ARGS__) SIZE_CASE(2, __VA_ARGS__) SIZE_CASE(3, __VA_ARGS__) SIZE_CASE(4, __VA_ARGS__) \
+        SIZE_CASE(5, __VA_ARGS__) SIZE_CASE(6, __VA_ARGS__) SIZE_CASE(7, __VA_ARGS__) SIZE_CASE(8, __VA_ARGS__) \
     }
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
 INLINE vec load(const void *from) { vec v; memcpy(&v, from, sizeof v); return v; }
 INLINE void store(float *to, vec v) { memcpy(to, &v, sizeof v); }
@@ -95,6 +96,35 @@ INLINE float max_lanes(vec v) {
         top = (quad)((mask & (iquad)top) | (~mask & (iquad)parts.quads[i]));
     }
     return MAX(MAX(top[0], top[1]), MAX(top[2], top[3]));
+}
+
+#if X86_LANES == 16
+INLINE ivec integer_max(ivec a, ivec b) { return (ivec)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+#elif X86_LANES == 8
+INLINE ivec integer_max(ivec a, ivec b) { return (ivec)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+#else
+INLINE ivec integer_max(ivec a, ivec b) { return (ivec)blend(a > b, (vec)a, (vec)b); }
+#endif
+
+INLINE int32_t max_integer_lanes(ivec v) {
+#if X86_LANES == 16
+    return _mm512_reduce_max_epi32((__m512i)v);
+#elif X86_LANES == 8
+    v = integer_max(v, (ivec)_mm256_permute4x64_epi64((__m256i)v, 0x4e));
+    v = integer_max(v, (ivec)_mm256_shuffle_epi32((__m256i)v, 0x4e));
+    return MAX(v[0], v[1]);
+#else
+    int32_t top = v[0];
+    for (int i = 1; i < LANES; i++) top = MAX(top, v[i]);
+    return top;
+#endif
+}
+
+INLINE iquad sum_quads(ivec v) {
+    quartered parts = {(vec)v};
+    iquad sum = (iquad)parts.quads[0];
+    UNROLLED for (int i = 1; i < LANES / 4; i++) sum += (iquad)parts.quads[i];
+    return sum;
 }
 
 // e^x as 2^n e^r with |r| <= ln(2) / 2, within two units in the last place. It is 0 below -87.7.

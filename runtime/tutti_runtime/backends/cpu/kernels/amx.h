@@ -9,7 +9,7 @@
 // The weights that are read next, which are fetched a little with each step.
 typedef struct { const char *at; long stride; } lookahead;
 
-#if MULTIPLIES_BFLOAT16 && defined(__AMX_BF16__) && defined(__linux__)
+#if MULTIPLIES_BFLOAT16 && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
 #define COMPILES_AMX 1
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -22,11 +22,17 @@ __attribute__((constructor)) static void ask_for_amx(void) {
     has_amx = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
 }
 
+typedef struct { uint8_t palette, unused[15]; uint16_t row_bytes[16]; uint8_t rows[16]; } tile_shapes;
+
 // Each task sets the tiles' shapes again, since torch may have set others on this thread.
+INLINE void amx_configure(const tile_shapes *shapes) {
+    __asm__ volatile("" :: "r"(shapes) : "memory");  // GCC believes that only their first bytes are read.
+    _tile_loadconfig(shapes);
+}
+
 INLINE void amx_begin(void) {
-    static const struct { uint8_t palette, unused[15]; uint16_t row_bytes[16]; uint8_t rows[16]; } shapes = {
-        1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    _tile_loadconfig(&shapes);
+    static const tile_shapes whole = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
+    amx_configure(&whole);
 }
 
 INLINE void amx_end(void) { _tile_release(); }

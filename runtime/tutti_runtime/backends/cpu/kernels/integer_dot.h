@@ -1,0 +1,68 @@
+// Exact dot products of int8 inputs and integer weights, with the instructions that this CPU has for them.
+#pragma once
+#include "simd.h"
+
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+
+// The int8 in one of each lane's four bytes.
+INLINE ivec byte_of(ivec v, int index) { return (ivec)((uvec)v << (24 - 8 * index)) >> 24; }
+
+// `dot_int8` adds the products of four int8 to each lane. Where the instruction wants one side unsigned,
+// weights are stored with INT8_OFFSET added. An input is never -128, so no variant overflows.
+#if X86_LANES == 16 && defined(__AVX512VNNI__)
+#define INT8_OFFSET 128
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return (ivec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
+#elif X86_LANES == 8 && defined(__AVXVNNI__)
+#define INT8_OFFSET 128
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return (ivec)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x); }
+#elif X86_LANES == 16 && defined(__AVX512BW__)
+#define SUMS_IN_HALVES 1
+INLINE ivec dot_halves(ivec w, ivec x) { return (ivec)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+INLINE ivec sum_halves(ivec v) { return (ivec)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
+    __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
+    return sum + sum_halves(dot_halves((ivec)_mm512_abs_epi8((__m512i)w), (ivec)signed_x));
+}
+#elif X86_LANES == 8
+#define SUMS_IN_HALVES 1
+INLINE ivec dot_halves(ivec w, ivec x) { return (ivec)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE ivec sum_halves(ivec v) { return (ivec)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
+    return sum + sum_halves(dot_halves((ivec)_mm256_abs_epi8((__m256i)w), (ivec)_mm256_sign_epi8((__m256i)x, (__m256i)w)));
+}
+#elif LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
+#else
+#define EMULATES_INT8 1
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
+    UNROLLED for (int i = 0; i < 4; i++) sum += byte_of(w, i) * byte_of(x, i);
+    return sum;
+}
+#endif
+#ifndef INT8_OFFSET
+#define INT8_OFFSET 0
+#endif
+#ifndef EMULATES_INT8
+#define EMULATES_INT8 0
+#endif
+
+// A sum begins at `first_sum`, which cancels the offset of the weights' levels. `dot` adds to it, and `last_sum`
+// is the result. `totals` are the sums of the inputs, by their place in a lane.
+#ifdef SUMS_IN_HALVES
+// Without VNNI, weights of fewer than 8 bits are summed in the two int16 of a lane, in half of the instructions.
+// Those may wrap on the way, but a piece's result fits: it is at most 16 * 16 * 127 in 5 bits, and 8 * 32 * 127 in 6.
+typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
+
+INLINE int32_t first_sum(iquad totals, int offset) {
+    return (uint16_t)(-offset * (totals[0] + totals[1])) | (uint32_t)(-offset * (totals[2] + totals[3])) << 16;
+}
+INLINE ivec dot(ivec sum, ivec w, ivec x, int bits) {
+    return bits == 8 ? dot_int8(sum, w, x) : (ivec)((halves)sum + (halves)dot_halves(w, x));
+}
+INLINE ivec last_sum(ivec sum, int bits) { return bits == 8 ? sum : sum_halves(sum); }
+#else
+INLINE int32_t first_sum(iquad totals, int offset) { return -offset * (totals[0] + totals[1] + totals[2] + totals[3]); }
+INLINE ivec dot(ivec sum, ivec w, ivec x, int bits) { return dot_int8(sum, w, x); }
+INLINE ivec last_sum(ivec sum, int bits) { return sum; }
+#endif

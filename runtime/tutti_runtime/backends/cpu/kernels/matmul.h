@@ -1,0 +1,100 @@
+// Splits matrix products into tasks for the threads.
+#pragma once
+#include "float_matmul.h"
+#include "integer_matmul.h"
+#include "widened_matmul.h"
+
+#define TASK_WEIGHTS 32768             // Enough to repay a task's overhead, and few enough to balance the threads.
+#define TASK_INPUTS 8192               // The same for a task that rounds inputs.
+#define STAGED_BYTES (192 * 1024)      // A task's inputs stay in the second-level cache.
+#define AMX_STAGED_BYTES (768 * 1024)  // That cache is larger in a CPU with AMX, which needs more rows for each weight.
+
+long weight_bytes(const layer *l) {
+    return CEIL_DIV(l->outputs, PANEL) * (l->format < INTEGERS ? float_panel_bytes(l) : quantized_panel_bytes(l));
+}
+
+static product plan_matmul(const layer *l, const float *x, float *out, long width, long items, long x_rows) {
+    static atomic_long count;
+    long period = x_rows + 2 * l->padding, rows = items * period - receptive_span(l);
+    product p = {l, x, NULL, out, width, period, MAX(1, rows), .number = ++count, .row_bytes = staged_row_bytes(l)};
+    p.tile_rows = l->format == INTEGERS ? integer_tile_rows(&p) : tile_rows_of(l);
+    if (l->format == INTEGERS) {
+        p.tile_bytes = staged_tile_bytes(l, p.tile_rows), p.row_bytes = p.tile_bytes / p.tile_rows;
+        p.tiles_per_staging = CEIL_DIV(TASK_INPUTS, p.tile_rows * l->inputs);
+    }
+    long staged_rows = (uses_amx(l) || (l->format == INTEGERS && is_on_amx(&p)) ? AMX_STAGED_BYTES : STAGED_BYTES) / p.row_bytes;
+    long blocks = CEIL_DIV(p.rows, MIN(256, MAX(4 * TILE, staged_rows)));
+    p.rows_per_task = ROUND_UP(CEIL_DIV(p.rows, blocks), p.tile_rows);
+    p.panels_per_task = CEIL_DIV(TASK_WEIGHTS, l->taps * l->inputs * PANEL);
+    p.tasks_across = CEIL_DIV(l->outputs, PANEL * p.panels_per_task);
+    p.rows = MAX(0, rows);
+    return p;
+}
+
+static long matmul_task(const product *p, long task) {
+    long first_row = task / p->tasks_across * p->rows_per_task, first_panel = task % p->tasks_across * p->panels_per_task;
+    long end_panel = MIN(CEIL_DIV(p->layer->outputs, PANEL), first_panel + p->panels_per_task), format = p->layer->format;
+    region own = {first_row, MIN(p->rows - first_row, p->rows_per_task), first_panel, end_panel};
+    long offsets[own.rows];
+    find_offsets(p, first_row, own.rows, offsets);
+    return (format < INTEGERS ? multiply_floats : format == INTEGERS ? multiply_integers : multiply_widened)(p, own, offsets);
+}
+
+static long staged_tiles(const product *p) { return p->tile_bytes ? CEIL_DIV(p->rows, p->tile_rows) : 0; }
+
+static long staging_task(const product *p, long task) {
+    long first = task * p->tiles_per_staging;
+    for (long tile = first; tile < MIN(staged_tiles(p), first + p->tiles_per_staging); tile++) stage_tile(p, tile);
+    return 0;
+}
+
+// The tasks of several products, as one job. `ends` says where those of each product end.
+typedef struct { long (*run)(const product *, long task); const product *products; const long *ends; } product_job;
+
+static long product_task(const void *job, long task) {
+    const product_job *j = job;
+    long i = 0;
+    while (task >= j->ends[i]) i++;
+    return j->run(j->products + i, task - (i ? j->ends[i - 1] : 0));
+}
+
+static long run_products(product *products, long count) {
+    long staging_ends[count + 1], ends[count + 1], staging_tasks = 0, tasks = 0, bytes = 0;
+    for (const product *p = products; p < products + count; p++) {
+        staging_ends[p - products] = staging_tasks += p->tile_bytes ? CEIL_DIV(staged_tiles(p), p->tiles_per_staging) : 0;
+        ends[p - products] = tasks += p->tasks_across * CEIL_DIV(p->rows, p->rows_per_task);
+        bytes += staged_tiles(p) * p->tile_bytes;
+    }
+    char *staged = scratch_memory(FOR_STAGING, bytes);
+    if (bytes && !staged) return 1;
+    for (product *p = products; p < products + count; p++) p->staged = staged, staged += staged_tiles(p) * p->tile_bytes;
+    return in_parallel(product_task, &(product_job){staging_task, products, staging_ends}, staging_tasks)
+           || in_parallel(product_task, &(product_job){matmul_task, products, ends}, tasks);
+}
+
+// x is [items][x_rows][inputs]. `out`, and each of the addends that are added to it, is [items][rows][outputs].
+long multiply(const layer *l, const float *x, float *out, long items, long x_rows, const float *const *addends,
+              long addend_count) {
+    const layer *parts = l->format == JOINED ? l->parts : l;
+    long count = l->format == JOINED ? l->part_count : 1;
+    product products[count];
+    const float *shifted[count][addend_count + 1];
+    for (long i = 0, first = 0; i < count; first += parts[i++].outputs) {
+        for (long a = 0; a < addend_count; a++) shifted[i][a] = addends[a] + first;
+        products[i] = plan_matmul(parts + i, x, out + first, l->outputs, items, x_rows);
+        products[i].addends = shifted[i], products[i].addend_count = addend_count;
+    }
+    return run_products(products, count);
+}
+
+// Each of `count` layers of one shape, on its own run of rows. `ends` says where each run ends.
+long multiply_groups(const layer *layers, const float *x, float *out, const int32_t *ends, long count) {
+    product products[count];
+    long used = 0;
+    for (long i = 0, start = 0; i < count; start = ends[i++]) {
+        const layer *l = layers + i;
+        if (ends[i] > start)
+            products[used++] = plan_matmul(l, x + start * l->inputs, out + start * l->outputs, l->outputs, 1, ends[i] - start);
+    }
+    return run_products(products, used);
+}

@@ -1,0 +1,189 @@
+"""Puts weights in the layouts that the kernels read: see kernels/float_matmul.h and quantized_layout.h."""
+
+import ctypes
+import dataclasses
+import enum
+import itertools
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tutti_runtime.backends.cpu.torch_backend import shrink_exactly
+from tutti_runtime.backends.packed_ops import PackedWeight
+from tutti_runtime.checkpoints.quantized.weights import IntegerWeight, QuantizedWeight
+
+Format = enum.IntEnum(
+    "Format", "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INTEGERS WIDENED_INTEGERS WIDENED_FP8 JOINED", start=0
+)
+_FLOAT_FORMATS = {
+    torch.float32: Format.FLOAT32,
+    torch.bfloat16: Format.BFLOAT16,
+    torch.float16: Format.FLOAT16,
+}
+# The sizes of a piece, which is the inputs that share a scale when they are rounded.
+_SHORT_PIECE, _PIECE = 16, 32
+# About this many weights are packed at a time, so that a vocabulary is never in float32 all at once.
+_PACKED_AT_ONCE = 1 << 22
+_ARENA_BYTES = 64 << 20
+
+
+class Layer(ctypes.Structure):
+    """As in kernels/layer.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("weight", "bias", "order")),
+        *((name, ctypes.c_long) for name in ("format", "inputs", "outputs")),
+        *((name, ctypes.c_long) for name in ("bits", "piece", "group", "has_offsets")),
+        *((name, ctypes.c_long) for name in ("taps", "dilation", "padding")),
+        ("slope", ctypes.c_double),
+        ("gelu", ctypes.c_long),
+        ("parts", ctypes.c_void_p),
+        ("part_count", ctypes.c_long),
+    )
+
+
+def layer_of(weight: PackedWeight) -> Layer:
+    """It points into the weight's tensors, which must outlive it."""
+    pointers = {name: tensor.data_ptr() for name, tensor in weight.tensors.items()}
+    return Layer(outputs=weight.outputs, dilation=1, slope=1.0, **pointers, **weight.layout)
+
+
+def pack_floats(kernels: ctypes.CDLL, weight: Tensor, *, in_bfloat16: bool) -> PackedWeight:
+    """`weight` is [outputs, taps, inputs]. Unless `in_bfloat16`, it loses nothing."""
+    (outputs, taps, inputs), width = weight.shape, kernels.panel_width()
+    blocks = weight.split(_outputs_at_once(kernels, taps * inputs))
+    dtype = torch.bfloat16 if in_bfloat16 else _smallest_dtype(kernels, blocks)
+    form = Format.BFLOAT16_PAIRS if in_bfloat16 and kernels.multiplies_bfloat16() else _FLOAT_FORMATS[dtype]
+    packed = _allocated(kernels, outputs, {"format": form, "inputs": inputs, "taps": taps})
+    rest = packed.tensors["weight"].view(dtype)
+    for block in blocks:
+        panels = _in_panels(F.pad(block.to(dtype), (0, 0, 0, 0, 0, -len(block) % width)), form, width)
+        rest[: panels.numel()].view(panels.shape).copy_(panels)
+        rest = rest[panels.numel() :]
+    return packed
+
+
+def pack_int8(kernels: ctypes.CDLL, weight: Tensor) -> PackedWeight:
+    """Rounds [outputs, inputs] to int8, with one scale for each output."""
+    outputs, inputs = weight.shape
+    blocks = (_in_int8(block, inputs) for block in weight.split(_outputs_at_once(kernels, inputs)))
+    return _pack_blocks(kernels, outputs, blocks, rounds_inputs=True)
+
+
+def pack_quantized(kernels: ctypes.CDLL, weight: QuantizedWeight, *, rounds_inputs: bool) -> PackedWeight:
+    if weight.group % _SHORT_PIECE and weight.group < weight.inputs:  # No published checkpoint has such.
+        return pack_floats(kernels, weight.dequantized()[:, None], in_bfloat16=False)
+    step = _outputs_at_once(kernels, weight.inputs)
+    blocks = (weight[start : start + step] for start in range(0, len(weight), step))
+    if rounds_inputs and not isinstance(weight, IntegerWeight):
+        # No CPU multiplies FP8. This is as small, and its error is a fifth of that which FP8 already has.
+        blocks = (_in_int8(block.dequantized(), _PIECE) for block in blocks)
+    return _pack_blocks(kernels, len(weight), blocks, rounds_inputs=rounds_inputs)
+
+
+class _HugePages:
+    """Stores weights one after another in large arenas. On small pages they are read more slowly."""
+
+    def __init__(self) -> None:
+        self._lock, self._free = threading.Lock(), torch.empty(0, dtype=torch.uint8)
+
+    def copy_of(self, weight: Tensor) -> Tensor:
+        size = weight.nbytes + -weight.nbytes % 64
+        with self._lock:
+            if size > len(self._free):
+                # numpy asks the system for huge pages. Those that are never written cost nothing.
+                piece = np.empty(max(size, _ARENA_BYTES) + 64, np.uint8)
+                self._free = torch.from_numpy(piece[-piece.ctypes.data % 64 :])
+            own, self._free = self._free[: weight.nbytes], self._free[size:]
+        return own.view(weight.dtype).view(weight.shape).copy_(weight)
+
+
+_huge_pages = _HugePages()
+
+
+def on_huge_pages(weight: PackedWeight) -> PackedWeight:
+    return dataclasses.replace(weight, tensors={k: _huge_pages.copy_of(v) for k, v in weight.tensors.items()})
+
+
+def _outputs_at_once(kernels: ctypes.CDLL, inputs: int) -> int:
+    width: int = kernels.panel_width()
+    return width * max(1, _PACKED_AT_ONCE // (width * inputs))
+
+
+def _allocated(kernels: ctypes.CDLL, outputs: int, layout: dict[str, int]) -> PackedWeight:
+    layout = {name: int(value) for name, value in layout.items()}
+    size = kernels.weight_bytes(ctypes.byref(Layer(outputs=outputs, **layout)))
+    return PackedWeight(outputs, layout, {"weight": torch.empty(size, dtype=torch.uint8)})
+
+
+def _smallest_dtype(kernels: ctypes.CDLL, blocks: tuple[Tensor, ...]) -> torch.dtype:
+    candidates = (torch.bfloat16, torch.float16) if kernels.reads_float16() else (torch.bfloat16,)
+    exact = (x for x in candidates if all(shrink_exactly(block, (x,)).dtype == x for block in blocks))
+    return next(exact, torch.float32)
+
+
+def _in_panels(weight: Tensor, form: Format, width: int) -> Tensor:
+    if form == Format.BFLOAT16_PAIRS:
+        whole_pieces = F.pad(weight, (0, -weight.shape[2] % _PIECE))
+        return whole_pieces.reshape(len(weight) // width, width, -1, 2).transpose(1, 2)
+    halves = weight.reshape(-1, 2, width // 2, weight[0].numel())
+    return halves.permute((0, 3, 2, 1) if form == Format.BFLOAT16 else (0, 3, 1, 2))
+
+
+def _in_int8(weight: Tensor, group: int) -> IntegerWeight:
+    inputs = weight.shape[1]
+    groups = (F.pad(weight, (0, -inputs % group)) if inputs % group else weight).unflatten(1, (-1, group))
+    scales = groups.abs().amax(dim=2).float().clamp(min=1e-30) / 127
+    levels = (groups / scales[..., None]).round_().to(torch.int8).flatten(1)[:, :inputs]
+    values = levels.view(torch.uint8).add_(128)
+    return IntegerWeight(values=values, inputs=inputs, group=group, scales=scales, bits=8)
+
+
+def _quantized_layout(weight: QuantizedWeight, rounds_inputs: bool) -> dict[str, int]:
+    is_one_group, has_offsets = weight.group >= weight.inputs, weight.offsets is not None
+    group = weight.inputs + -weight.inputs % _PIECE if is_one_group else weight.group
+    bits, form = 8, Format.WIDENED_FP8
+    if isinstance(weight, IntegerWeight):
+        bits = {5: 6 if group % _PIECE else 5, 7: 8}.get(weight.bits, weight.bits)
+        form = Format.INTEGERS if rounds_inputs else Format.WIDENED_INTEGERS
+    piece = _SHORT_PIECE if bits == 6 or group % _PIECE else _PIECE
+    if form == Format.INTEGERS and bits == 8 and is_one_group and not has_offsets:
+        group = 0
+    sizes = {"inputs": weight.inputs, "taps": 1, "bits": bits, "piece": piece, "group": group}
+    return {"format": form, "has_offsets": has_offsets, **sizes}
+
+
+def _pack_blocks(
+    kernels: ctypes.CDLL, outputs: int, blocks: Iterator[QuantizedWeight], *, rounds_inputs: bool
+) -> PackedWeight:
+    """`blocks` are a weight's outputs in order. All but the last are whole panels."""
+    first = next(blocks)
+    packed = _allocated(kernels, outputs, _quantized_layout(first, rounds_inputs))
+    if first.order is not None:
+        packed.tensors["order"] = first.order.long().contiguous()
+    layer = layer_of(packed)
+    for block in itertools.chain([first], blocks):
+        _check_shapes(block)
+        values, bits = block.values.contiguous(), block.bits if isinstance(block, IntegerWeight) else 8
+        floats = [None if x is None else x.float().contiguous() for x in (block.scales, block.offsets)]
+        pointers = (None if x is None else x.data_ptr() for x in floats)
+        layer.outputs = len(block)
+        kernels.pack_quantized(ctypes.byref(layer), values.data_ptr(), bits, values.shape[1], *pointers)
+        layer.weight += kernels.weight_bytes(ctypes.byref(layer))
+    return packed
+
+
+def _check_shapes(weight: QuantizedWeight) -> None:
+    """The kernels take raw addresses, so a wrong size would end the process."""
+    groups, order = (len(weight), -(-weight.inputs // weight.group)), weight.order
+    if weight.values.itemsize != 1 or any(
+        x is not None and x.shape != groups for x in (weight.scales, weight.offsets)
+    ):
+        found = {name: list(tensor.shape) for name, tensor in weight.by_output().items()}
+        raise ValueError(f"A weight of {weight.inputs} inputs in groups of {weight.group} has {found}.")
+    if order is not None and (len(order) != weight.inputs or order.min() < 0 or order.max() >= len(order)):
+        raise ValueError(f"The order of a weight's inputs does not name its {weight.inputs} inputs.")
