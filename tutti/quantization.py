@@ -30,8 +30,9 @@ class Scheme:
     symmetric: bool = True
     # GPTQ's activation order: a group's inputs are not adjacent.
     reordered: bool = False
-    # W8A8: it was made for products whose inputs are rounded to int8 too.
+    # W8A8: it was made for products whose inputs are rounded to int8, or to FP8, too.
     int8_inputs: bool = False
+    fp8_inputs: bool = False
     # The outputs that share a scale, in block FP8.
     block_outputs: int = 1
 
@@ -144,7 +145,7 @@ def _fp8(entry: Json) -> Quantization:
     if entry.get("fmt", "e4m3") != "e4m3":
         raise _Unsupported(f"FP8 in the form {quoted(entry['fmt'])}")
     outputs, group = entry.get("weight_block_size") or (1, None)
-    return Quantization("fp8", (Scheme("fp8", 8, group, block_outputs=outputs),))
+    return Quantization("fp8", (Scheme("fp8", 8, group, fp8_inputs=True, block_outputs=outputs),))
 
 
 def _modelopt(entry: Json) -> Quantization:
@@ -175,13 +176,15 @@ def _compressed_scheme(group: Json) -> Scheme:
     if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)):
         raise _Unsupported(f"compressed-tensors with {kind} weights of {bits} bits")
     outputs, size = weights.get("block_structure") or (1, None if size == -1 else size)
+    rounds_inputs = bits == 8 and (inputs.get("type", "int"), inputs.get("num_bits")) == (kind, 8)
     return Scheme(
         "int" if kind == "int" else "fp8",
         bits,
         size,
         symmetric=weights.get("symmetric", True),
         reordered=weights.get("actorder") in (True, "group", "dynamic"),
-        int8_inputs=(kind, bits, inputs.get("type"), inputs.get("num_bits")) == ("int", 8, "int", 8),
+        int8_inputs=rounds_inputs and kind == "int",
+        fp8_inputs=rounds_inputs and kind == "float",
         block_outputs=outputs,
     )
 

@@ -300,9 +300,10 @@ class ComputeSettings:
     )
     quantization: str = _setting(
         "auto",
-        one_of("auto", "none", "int8"),
+        one_of("auto", "none", "int8", "int4"),
         "METHOD",
-        "int8, none, or auto: int8 for the default model on a CPU, and otherwise none",
+        "rounds 16-bit weights as they load: int4, int8 (CPU only), none, or auto: int8 for the default "
+        "model on a CPU, and otherwise none",
     )
     max_model_len: int | None = _setting(
         None, count, "N", "the longest prompt plus reply, in tokens (default: the model's, if it fits)"

@@ -37,8 +37,8 @@ class Device:
         if settings.quantization == "int8" and not self.has_int8:
             raise SetupError(
                 "--quantization int8 runs only on Tutti's own CPU kernels, which need --device cpu, a C "
-                "compiler, the native engine and any --dtype but float16. Leave the flag out, or give it to "
-                "one stage, as --talker-quantization."
+                "compiler, the native engine and any --dtype but float16. Choose int4, leave the flag out, "
+                "or give it to one stage, as --talker-quantization."
             )
         self.threads = settings.threads or self.auto_threads(core_share)
         torch.set_num_threads(self.threads)

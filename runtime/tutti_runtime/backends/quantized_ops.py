@@ -28,6 +28,11 @@ class QuantizedOps(DecoderOps):
         """
         return None
 
+    @property
+    def quantized_precision(self) -> str:
+        """`precision` for quantized weights, whose kernels may round their inputs further."""
+        return self.precision
+
     def quantized_embedding(self, weight: QuantizedWeight) -> Op:
         table = weight.moved(self.upload)
         return lambda ids: table[ids.flatten()].dequantized().to(self.dtype).view(*ids.shape, table.inputs)

@@ -67,8 +67,6 @@ class DecoderConfig:
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:
-    if config.get("quantization_config"):
-        raise SetupError("The checkpoint is quantized, which Tutti cannot read. Use its 16-bit original.")
     if (activation := config.get("hidden_act", "silu")) != "silu":
         raise SetupError(f"The model's hidden_act is {activation!r}. Choose a model that uses 'silu'.")
 

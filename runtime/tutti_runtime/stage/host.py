@@ -238,7 +238,8 @@ def _unused_flags(settings: StageSettings, info: StageInfo, has_cache: bool) -> 
     unused = {
         "--device": asked_device not in ("auto", "cpu") and info.device == "cpu",
         "--dtype": settings.dtype not in ("auto", info.dtype) and info.dtype != "int8",
-        "--quantization": settings.quantization == "int8" and info.dtype == "float32",
+        "--quantization": (settings.quantization == "int8" and info.dtype == "float32")
+        or (settings.quantization == "int4" and info.dtype != "int8" and not has_cache),
         "--max-num-seqs": settings.max_num_seqs not in (None, info.max_num_seqs),
         "--max-model-len": settings.max_model_len and not has_cache,
         "--max-num-batched-tokens": settings.max_num_batched_tokens and not has_cache,

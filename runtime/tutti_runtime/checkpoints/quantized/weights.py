@@ -17,7 +17,10 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class InputRounding:
-    """A W8A8 checkpoint expects inputs in int8: round(x / scale + offset). A back end may be more exact."""
+    """A W8A8 checkpoint expects inputs of its weights' kind: round(x / scale + offset).
+
+    A back end may be more exact.
+    """
 
     # None if each token gets its own scale as it runs.
     scale: float | None = None

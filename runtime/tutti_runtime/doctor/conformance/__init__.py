@@ -14,12 +14,18 @@ from typing import Literal
 from tutti.errors import SetupError
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.backends.graphs import RecordingError
-from tutti_runtime.doctor.conformance import attention, codec_ops, decoder_ops, graph_replay
+from tutti_runtime.doctor.conformance import attention, codec_ops, decoder_ops, graph_replay, quantized_ops
 from tutti_runtime.doctor.conformance.harness import Check, Mismatch
 
 __all__ = ["CHECKS", "Check", "Mismatch", "Outcome", "attempt", "run_checks"]
 
-CHECKS = (*decoder_ops.CHECKS, *codec_ops.CHECKS, *attention.CHECKS, *graph_replay.CHECKS)
+CHECKS = (
+    *decoder_ops.CHECKS,
+    *codec_ops.CHECKS,
+    *attention.CHECKS,
+    *quantized_ops.CHECKS,
+    *graph_replay.CHECKS,
+)
 
 _OWN_FILE = re.compile(r"[/\\]tutti_[a-z0-9]+[/\\]")
 

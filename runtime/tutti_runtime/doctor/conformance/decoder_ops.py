@@ -1,5 +1,8 @@
 """Checks of the decoder's operations other than attention."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -55,6 +58,21 @@ def _grouped_linear(harness: Harness, inputs: int, outputs: int) -> None:
 def _experts(harness: Harness, count: int, per_token: int, hidden: int, inner: int, rows: int) -> None:
     gate_up = harness.random(count, 2 * inner, hidden, scale=hidden**-0.5)
     down = harness.random(count, hidden, inner, scale=inner**-0.5)
+    build = functools.partial(harness.backend.experts, gate_up.float(), down.float())
+    compare_experts(harness, build, gate_up, down, per_token, rows)
+
+
+def compare_experts(
+    harness: Harness,
+    build: Callable[[int, bool], Callable[[Tensor, Tensor], Tensor]],
+    gate_up: Tensor,
+    down: Tensor,
+    per_token: int,
+    rows: int,
+    precision: str | None = None,
+) -> None:
+    """`build` makes the layer that has these weights, from `per_token` and `normalized`."""
+    count, hidden, _ = down.shape
     x = harness.random(rows, hidden)
     # No two of a row's logits are close, since devices break ties differently.
     logits = torch.rand(rows, count, generator=harness.generator).argsort().double() / 4
@@ -62,9 +80,9 @@ def _experts(harness: Harness, count: int, per_token: int, hidden: int, inner: i
     gate, up = (x @ gate_up.mT).chunk(2, dim=2)
     mixed = ((gate * gate.sigmoid() * up) @ down.mT * shares.T[:, :, None]).sum(0)
     for normalized in (False, True):
-        layer = harness.backend.experts(gate_up.float(), down.float(), per_token, normalized)
+        layer = build(per_token, normalized)
         expected = mixed / shares.sum(1, keepdim=True) if normalized else mixed
-        harness.compare(layer(harness.place(x), harness.place(logits)), expected)
+        harness.compare(layer(harness.place(x), harness.place(logits)), expected, precision)
 
 
 def _normed(x: Tensor, weight: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from tutti_runtime.backends.base import Backend
 
 # The error allowed in a value, as a share of its own size plus the size of a typical one.
-TOLERANCES = {"float32": 3e-5, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0.1}
+TOLERANCES = {"float32": 3e-5, "float16": 1e-2, "bfloat16": 5e-2, "int8": 0.1, "fp8": 0.2}
 
 
 class Mismatch(AssertionError):
@@ -34,10 +34,11 @@ class Harness:
         """Converts to float32 on the host first, as some devices have no float64."""
         return self.backend.place(x.float() if x.is_floating_point() else x)
 
-    def compare(self, found: Tensor, expected: Tensor) -> None:
+    def compare(self, found: Tensor, expected: Tensor, precision: str | None = None) -> None:
+        """`precision` is the back end's own, unless it is given."""
         if found.device.type != self.backend.device.type or found.dtype != self.backend.dtype:
             raise Mismatch(f"the result is {found.dtype} on {found.device}")
-        error = share_of_tolerance(found.cpu(), expected, TOLERANCES[self.backend.precision])
+        error = share_of_tolerance(found.cpu(), expected, TOLERANCES[precision or self.backend.precision])
         self.worst = max(self.worst, error)
 
 

@@ -1,0 +1,160 @@
+"""A quantized checkpoint's tensors under the names that its 16-bit original has."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from tutti.errors import SetupError
+from tutti.quantization import Quantization
+from tutti_runtime.checkpoints.quantized.byte_formats import read_bytes, static_bias
+from tutti_runtime.checkpoints.quantized.packed_formats import read_awq, read_gptq, read_pack_quantized
+from tutti_runtime.checkpoints.quantized.stored_layer import FLOATS, StoredLayer
+from tutti_runtime.checkpoints.quantized.weights import InputRounding, Weight
+
+# The last parts of the names of the tensors that make up a quantized weight.
+_PARTS = frozenset(
+    {"qweight", "qzeros", "scales", "g_idx"}
+    | {f"weight_{x}" for x in ("packed", "shape", "scale", "scale_inv", "zero_point", "offset", "g_idx")}
+    | {"input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}
+)
+_SIGNS_OF_QUANTIZATION = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".deq_scale")
+# The scales of a quantized KV cache or attention, which Tutti keeps wider, and ModelSlim's copies of norms.
+_UNUSED = re.compile(
+    r"\.((k|v|q|kv|prob|output)_(scale|zero_point)|kv_cache_(scale|offset)|fa_[qkv]\.(scale|offset))$"
+    r"|norm\.module\.(weight|bias)$"
+)
+# Some tools save a vision model under the names that transformers gives it in memory.
+_NAMES_IN_MEMORY = re.compile(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.")
+# The layers that read each norm of a decoder block.
+_NORM_READERS = {
+    "input_layernorm.bias": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "post_attention_layernorm.bias": ("mlp.gate_proj", "mlp.up_proj"),
+}
+
+
+class StoredTensors(Protocol):
+    @property
+    def shard_of(self) -> Mapping[str, str]:
+        """The name of the file that holds each tensor."""
+
+    def read(self, name: str) -> Weight: ...
+
+
+class LayerTensors:
+    """Each layer is judged by the tensors that it has: the configs' lists of exempt layers are incomplete."""
+
+    def __init__(self, stored: StoredTensors, quantization: Quantization | None, model: str) -> None:
+        self._stored, self._quantization, self._model = stored, quantization, model
+        # The stored name of each tensor that is read as it is.
+        self._plain: dict[str, str] = {}
+        # The stored names of each quantized layer's tensors.
+        self._layers: dict[str, dict[str, str]] = defaultdict(dict)
+        if quantization is None or quantization.format == "gguf":
+            self._keep_all()
+        else:
+            self._group_by_layer(quantization)
+        self.names = {*self._plain, *(f"{layer}.weight" for layer in self._layers)}
+        self.names |= {f"{layer}.bias" for layer, parts in self._layers.items() if _has_bias(parts)}
+
+    def shards(self, name: str) -> set[str]:
+        parts = [self._plain[name]] if name in self._plain else self._layers[name.rpartition(".")[0]].values()
+        return {self._stored.shard_of[part] for part in parts}
+
+    def read(self, name: str) -> Weight:
+        if name in self._plain:
+            return self._read_plain(name)
+        layer_name, _, part = name.rpartition(".")
+        assert self._quantization
+        layer = StoredLayer(
+            self._model, layer_name, self._layers[layer_name], self._tensor, self._quantization
+        )
+        return _weight(layer) if part == "weight" else _bias(layer)
+
+    def _tensor(self, name: str) -> Tensor:
+        return cast(Tensor, self._stored.read(name))
+
+    def _read_plain(self, name: str) -> Weight:
+        found = self._stored.read(self._plain[name])
+        if not isinstance(found, Tensor) or not name.endswith(".weight"):
+            return found
+        # Outside a quantized checkpoint, FP8 without a scale is simply a narrow float.
+        if not found.is_floating_point() or (self._quantization and found.itemsize == 1):
+            raise SetupError(
+                f"In the model {self._model}, the tensor {self._plain[name]} is "
+                f"{str(found.dtype).removeprefix('torch.')}, but its scales are missing. Download the "
+                "model again, and check that its config.json belongs to these weights."
+            )
+        return found
+
+    def _keep_all(self) -> None:
+        self._plain = {name: name for name in self._stored.shard_of}
+        if name := next((name for name in self._plain if name.endswith(_SIGNS_OF_QUANTIZATION)), None):
+            raise SetupError(
+                f"The model {self._model} has the quantized tensor {name}, but no quantization_config in its "
+                "config.json and no quant_model_description.json. Use the files that came with the weights."
+            )
+
+    def _group_by_layer(self, quantization: Quantization) -> None:
+        for stored in self._stored.shard_of:
+            name = _NAMES_IN_MEMORY.sub("", stored)
+            layer, _, part = name.rpartition(".")
+            if part in _PARTS:
+                self._layers[layer][part] = stored
+            elif not _UNUSED.search(name):
+                self._plain[name] = stored
+        if not quantization.schemes:  # Its weights were saved in 16 bits, with scales that were not applied.
+            self._layers.clear()
+        for layer, parts in self._layers.items():
+            for part in ("weight", "bias"):
+                if f"{layer}.{part}" in self._plain:
+                    parts[part] = self._plain.pop(f"{layer}.{part}")
+        if quantization.format == "modelslim":
+            self._move_norm_biases()
+
+    def _move_norm_biases(self) -> None:
+        """ModelSlim's smoothing gives RMS norms a bias. The next layers add its effect to their own."""
+        for name in [name for name in self._plain if name.endswith(tuple(_NORM_READERS))]:
+            block, norm, _ = name.rsplit(".", 2)
+            readers = [f"{block}.{reader}" for reader in _NORM_READERS[f"{norm}.bias"]]
+            if all(reader in self._layers or f"{reader}.weight" in self._plain for reader in readers):
+                stored = self._plain.pop(name)
+                for reader in readers:
+                    own = (part for part in ("weight", "bias") if f"{reader}.{part}" in self._plain)
+                    self._layers[reader] |= {part: self._plain.pop(f"{reader}.{part}") for part in own}
+                    self._layers[reader]["norm_bias"] = stored
+
+
+def _has_bias(parts: Mapping[str, str]) -> bool:
+    return any(part in parts for part in ("bias", "quant_bias", "norm_bias"))
+
+
+def _weight(layer: StoredLayer) -> Weight:
+    if layer.quantization.format == "awq":
+        return read_awq(layer)
+    if layer.quantization.format in ("gptq", "gptq_v2"):
+        return read_gptq(layer)
+    if "weight_packed" in layer or ("weight" not in layer and "weight_shape" in layer):
+        return read_pack_quantized(layer)
+    if _PARTS.isdisjoint(layer.parts):
+        return layer.get("weight", FLOATS, None, None)
+    weight = read_bytes(layer)
+    if weight.input_rounding and "norm_bias" in layer and layer.scales("norm_bias").any():
+        # The stored scale suits the inputs only with that bias added.
+        return dataclasses.replace(weight, input_rounding=InputRounding())
+    return weight
+
+
+def _bias(layer: StoredLayer) -> Tensor:
+    terms = []
+    if "bias" in layer or "quant_bias" in layer:
+        terms.append(layer.get("bias", FLOATS, None) if "bias" in layer else static_bias(layer))
+    if "norm_bias" in layer:
+        weight = _weight(layer)
+        plain = weight.float() if isinstance(weight, Tensor) else weight.dequantized()
+        terms.append(torch.mv(plain, layer.scales("norm_bias", plain.shape[1]).float()))
+    return sum(terms[1:], terms[0])
