@@ -1,6 +1,7 @@
 """What one client's token cannot be faster than: the model's own forward pass, and reading its weights."""
 
 import ctypes
+import functools
 import os
 import platform
 import subprocess
@@ -35,11 +36,7 @@ class Floors:
             self._family.decoder.weight_bytes // 2 + self._family.vocabulary_size * self._family.sizes.hidden
         )
         self.weight_bytes = parameters * _BYTES[backend.precision]
-        # numpy asks for huge pages, as the weights have.
-        memory = np.ones(self.weight_bytes + 64, np.uint8)
-        lines = memory[-memory.ctypes.data % 64 :][: self.weight_bytes // 64 * 64].reshape(-1, 64)
-        self._parts = np.array_split(lines, backend.threads)
-        self._reader = _compile_reader()
+        self._threads = backend.threads
 
     @torch.inference_mode()
     def forward(self):
@@ -51,19 +48,25 @@ class Floors:
         return timed(reply) / TOKENS
 
     def reading(self):
-        """A plain loop over as many bytes, on every core, at the best of several distances of prefetching."""
-
-        def read(part, ahead):
-            for _ in range(TOKENS // 4):
-                self._reader.read_all(
-                    ctypes.c_void_p(part.ctypes.data), ctypes.c_long(len(part)), ctypes.c_long(ahead)
-                )
-
-        with ThreadPoolExecutor(len(self._parts)) as pool:
-            tries = ([ahead] * len(self._parts) for ahead in (0, 32, 64, 128))
-            return min(timed(lambda x=x: list(pool.map(read, self._parts, x))) for x in tries) / (TOKENS // 4)
+        return reading_seconds(self.weight_bytes, self._threads, TOKENS // 4)
 
 
+def reading_seconds(size, threads, times):
+    """A plain loop over so many bytes, on every thread, at the best of several distances of prefetching."""
+    memory = np.ones(size + 64, np.uint8)  # numpy asks for huge pages, as the weights have.
+    lines = memory[-memory.ctypes.data % 64 :][: size // 64 * 64].reshape(-1, 64)
+    parts, reader = np.array_split(lines, threads), _compile_reader()
+
+    def read(part, ahead):
+        for _ in range(times):
+            reader.read_all(ctypes.c_void_p(part.ctypes.data), ctypes.c_long(len(part)), ctypes.c_long(ahead))
+
+    with ThreadPoolExecutor(threads) as pool:
+        tries = ([ahead] * threads for ahead in (0, 32, 64, 128))
+        return min(timed(lambda x=x: list(pool.map(read, parts, x))) for x in tries) / times
+
+
+@functools.cache
 def _compile_reader():
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     with tempfile.TemporaryDirectory() as folder:

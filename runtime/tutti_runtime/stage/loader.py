@@ -1,12 +1,16 @@
 """Loads a stage's model on a thread: at start-up, or with `--background` when a request first needs it."""
 
 import asyncio
+import contextlib
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 
 from tutti import downloads
 from tutti.v1.stage_pb2 import Loading
+
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 
 class Loader:
@@ -34,7 +38,21 @@ class Loader:
 
     def _run(self, attempt: Future[None]) -> None:
         try:
-            self._load()
+            with _collecting_once():
+                self._load()
             attempt.set_result(None)
         except BaseException as error:
             attempt.set_exception(error)
+
+
+@contextlib.contextmanager
+def _collecting_once() -> Iterator[None]:
+    """Imports and a model are mostly objects that live for ever, which the collector would search in vain."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+    gc.collect()
+    gc.freeze()

@@ -9,7 +9,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -43,7 +43,14 @@ def stage_of(name: str) -> str:
     return stages.get(name.partition(".")[0], "thinker")
 
 
-def save_checkpoint(folder: Path, kind: str, overrides: Json, dtype: torch.dtype = torch.float32) -> Path:
+def save_checkpoint(
+    folder: Path,
+    kind: str,
+    overrides: Json,
+    dtype: torch.dtype = torch.float32,
+    save_shards: Callable[[Path, Shapes, torch.dtype], Json] | None = None,
+) -> Path:
+    """`save_shards` writes other weights than the usual ones, and gives their index."""
     folder.mkdir(parents=True)
     config = tiny_configs.model_config(kind, overrides)
     config["dtype" if kind == "qwen3_omni_moe" else "torch_dtype"] = str(dtype).removeprefix("torch.")
@@ -51,7 +58,7 @@ def save_checkpoint(folder: Path, kind: str, overrides: Json, dtype: torch.dtype
         "config.json": config,
         "generation_config.json": tiny_configs.generation_config(kind),
         "preprocessor_config.json": tiny_configs.preprocessor_config(kind),
-        "model.safetensors.index.json": _save_shards(folder, weight_shapes(config), dtype),
+        "model.safetensors.index.json": (save_shards or _save_shards)(folder, weight_shapes(config), dtype),
     }
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2))
@@ -97,7 +104,7 @@ def _save_shards(folder: Path, shapes: Shapes, dtype: torch.dtype) -> Json:
     for number, names in enumerate(shards.values(), 1):
         shard = f"model-{number:05}-of-{len(shards):05}.safetensors"
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # `randn` uses one core.
-            made = pool.map(lambda name: _weight(name, shapes[name]).to(_stored_as(name, dtype)), names)
+            made = pool.map(lambda name: random_weight(name, shapes[name]).to(_stored_as(name, dtype)), names)
             weights = dict(zip(names, made, strict=True))
         save_file(weights, folder / shard, {"format": "pt"})
         weight_map |= dict.fromkeys(names, shard)
@@ -112,7 +119,7 @@ def _noise(name: str, *shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
 
 
-def _weight(name: str, shape: Sequence[int]) -> Tensor:
+def random_weight(name: str, shape: Sequence[int]) -> Tensor:
     """With transformers' own initialisation, the models repeat one token and their speech is silent."""
     if name == _STORED_FREQUENCIES:
         return torch.pow(10000, -(torch.arange(shape[0]) / shape[0]))

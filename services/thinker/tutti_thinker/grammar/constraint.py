@@ -5,6 +5,7 @@ A free reply must run without llguidance, as under `make check-gpu`, so it is im
 
 import enum
 import functools
+import threading
 import time
 from collections.abc import Sequence, Set
 
@@ -21,21 +22,30 @@ _SPELLINGS_CACHED, _SHORT_CHARACTERS = 4096, 100
 
 
 class Vocabulary:
-    """A model's tokens in llguidance's form. It takes up to a second to build."""
+    """A model's tokens in llguidance's form. That takes up to a second, so the first grammar builds it."""
 
     def __init__(self, tokenizer: ChatTokenizer, size: int, end_ids: Set[int]) -> None:
+        self.tokenizer, self.size, self.end_ids = tokenizer, size, end_ids
+        # The same keys are forced in reply after reply, and the tokenizer would wake its threads for each.
+        self._spell_short = functools.lru_cache(_SPELLINGS_CACHED)(self._spell)
+        self._building, self._is_built = threading.Lock(), False
+
+    def build(self) -> None:
+        with self._building:
+            if not self._is_built:
+                self._build(self.tokenizer, self.size)
+                self._is_built = True
+
+    def _build(self, tokenizer: ChatTokenizer, size: int) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        self.tokenizer, self.size, self.end_ids = tokenizer, size, end_ids
-        # The rest is what TokenizerWrapper reads.
+        # TokenizerWrapper reads these.
         self.tokens = [tokenizer.token_bytes(token) for token in range(size)]
-        self.eos_token_id, self.bos_token_id = min(end_ids), None
-        tags = {*tokenizer.tags("think"), *tokenizer.tags("tool_call"), *end_ids}
+        self.eos_token_id, self.bos_token_id = min(self.end_ids), None
+        tags = {*tokenizer.tags("think"), *tokenizer.tags("tool_call"), *self.end_ids}
         self.special_token_ids = [i for i in range(size) if i in tags or tokenizer.is_special(i)]
         self.line_breaks = [token for token, data in enumerate(self.tokens) if data in LINE_BREAKS]
         self._special = set(self.special_token_ids)
-        # The same keys are forced in reply after reply, and the tokenizer would wake its threads for each.
-        self._spell_short = functools.lru_cache(_SPELLINGS_CACHED)(self._spell)
         self.trie = LLTokenizer(TokenizerWrapper(self))
         self.quotes = self.trie.greedy_tokenize('"')
 
@@ -82,6 +92,7 @@ class Grammar:
         from tutti_thinker.grammar.worker import LIMITS
 
         self.vocabulary, self.source, self.content, self.param = vocabulary, source, content, param
+        vocabulary.build()
         self.matcher = LLMatcher(vocabulary.trie, source, log_level=0, limits=LIMITS)
         if self.matcher.is_error():
             raise _failure(param, self.matcher.get_error())
