@@ -33,6 +33,10 @@ class PackedOps(QuantizedOps):
     def pack(self, weight: Weight) -> PackedWeight:
         raise NotImplementedError
 
+    def resident(self, tensor: Tensor) -> Tensor:
+        """A copy of a packed weight's tensor, in the memory that the kernels read fastest."""
+        raise NotImplementedError
+
     def packed_linear(self, weight: PackedWeight, bias: Tensor | None = None) -> Op:
         """It uses the tensors where they lie: contiguous, aligned to 64 bytes, and maybe read-only."""
         raise NotImplementedError

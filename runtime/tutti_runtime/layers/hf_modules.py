@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.initialization import no_init_weights
 
 from tutti_runtime.backends.base import Backend, Op
+from tutti_runtime.checkpoints.cache.weights import Use
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.linear import fused_linear
 
@@ -44,7 +45,8 @@ def _fill(module: nn.Module, checkpoint: Checkpoint, prefix: str, backend: Backe
     for key, child in list(module.named_children()):
         if type(child) is nn.Linear:
             outputs, inputs = {prefix + key: child.out_features}, child.in_features
-            linear = fused_linear(checkpoint, backend, outputs, inputs, bias=child.bias is not None)
+            has_bias = child.bias is not None
+            linear = fused_linear(checkpoint, backend, outputs, inputs, bias=has_bias, use=Use.ON_DEMAND)
             setattr(module, key, PackedLinear(linear, backend))
         else:
             _fill(child, checkpoint, f"{prefix}{key}.", backend)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, GroupedOp, Op
-from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
+from tutti_runtime.backends.packed_ops import PackedWeight
+from tutti_runtime.checkpoints.cache.weights import Use
+from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig, ExpertsConfig
-from tutti_runtime.layers.linear import fused_linear, fused_weights, joined_linear
+from tutti_runtime.layers.linear import Product, Weights, fused_linear, joined_linear, load_products
 
 
 def feed_forward(
@@ -33,8 +35,9 @@ class Mlp:
         bias: bool = False,
     ) -> None:
         gate_up = {f"{name}.gate_proj": ffn, f"{name}.up_proj": ffn}
-        self.gate_up = fused_linear(checkpoint, backend, gate_up, hidden, bias=bias)
-        self.down = fused_linear(checkpoint, backend, {f"{name}.down_proj": hidden}, ffn, bias=bias)
+        self.gate_up = fused_linear(checkpoint, backend, gate_up, hidden, bias=bias, in_decoder=True)
+        down = {f"{name}.down_proj": hidden}
+        self.down = fused_linear(checkpoint, backend, down, ffn, bias=bias, in_decoder=True)
         self._swiglu = backend.swiglu
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -47,12 +50,12 @@ class Experts:
     ) -> None:
         self._config = config
         self._router = fused_linear(checkpoint, backend, {f"{name}.gate": config.count}, hidden)
-        gate_up, down = [], []
+        products: list[Product] = []
         for expert in (f"{name}.experts.{i}" for i in range(config.count)):
-            halves = {f"{expert}.gate_proj": config.ffn, f"{expert}.up_proj": config.ffn}
-            gate_up.append(fused_weights(checkpoint, backend, halves, hidden))
-            down.append(fused_weights(checkpoint, backend, {f"{expert}.down_proj": hidden}, config.ffn))
-        self._mix = _mixture(backend, gate_up, down, config)
+            products.append(({f"{expert}.gate_proj": config.ffn, f"{expert}.up_proj": config.ffn}, hidden))
+            products.append(({f"{expert}.down_proj": hidden}, config.ffn))
+        weights = load_products(checkpoint, backend, products, in_decoder=True, use=Use.ROUTED)
+        self._mix = _mixture(backend, weights[0::2], weights[1::2], config)
         if config.shared_ffn:
             self._shared = Mlp(hidden, config.shared_ffn, checkpoint, f"{name}.shared_expert", backend)
             self._shared_gate = fused_linear(checkpoint, backend, {f"{name}.shared_expert_gate": 1}, hidden)
@@ -63,13 +66,14 @@ class Experts:
 
 
 def _mixture(
-    backend: Backend, gate_up: list[list[Weight]], down: list[list[Weight]], config: ExpertsConfig
+    backend: Backend, gate_up: Sequence[Weights], down: Sequence[Weights], config: ExpertsConfig
 ) -> Callable[[Tensor, Tensor], Tensor]:
-    """Each expert has a list of weights for each product, as `fused_weights` gives them."""
     routing = config.per_token, config.normalized
     if all(len(weights) == 1 for weights in gate_up):
         ups: list[Any] = [weight for (weight,) in gate_up]
         downs: list[Any] = [weight for (weight,) in down]
+        if isinstance(ups[0], PackedWeight):
+            return backend.packed_experts(ups, downs, *routing)
         if all(isinstance(weight, Tensor) for weight in ups + downs):
             return backend.experts(torch.stack(ups), torch.stack(downs), *routing)
         if all(isinstance(weight, QuantizedWeight) for weight in ups + downs):
@@ -77,7 +81,7 @@ def _mixture(
     return backend.mixture(_one_by_one(backend, gate_up), _one_by_one(backend, down), config.count, *routing)
 
 
-def _one_by_one(backend: Backend, experts: Sequence[Sequence[Weight]]) -> GroupedOp:
+def _one_by_one(backend: Backend, experts: Sequence[Weights]) -> GroupedOp:
     """For a layer that is quantized in part: tools spare the experts that their calibration never reached."""
     layers = [joined_linear(backend, weights) for weights in experts]
 

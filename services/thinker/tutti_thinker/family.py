@@ -16,7 +16,7 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
-from tutti_runtime.layers.linear import embedding, fused_linear
+from tutti_runtime.layers.linear import embedding, fused_linear, load_table
 from tutti_thinker.media.audio_encoder import AudioEncoderProtocol
 from tutti_thinker.media.vision_encoder import VisionEncoderProtocol
 from tutti_thinker.prompt.layout import Timeline
@@ -114,7 +114,7 @@ class ThinkerFamily(ABC):
 
     def _load_embeddings(self, config: dict[str, Any], checkpoint: Checkpoint, with_head: bool) -> None:
         name, hidden = f"{self.prefix}{self.decoder_name}.embed_tokens", self.sizes.hidden
-        table = checkpoint.take_weight(name, config.get("vocab_size"), hidden)
+        table = load_table(checkpoint, self.backend, name, config.get("vocab_size"), hidden)
         self.vocabulary_size = len(table)
         if with_head or self.states_name:
             self.embedding = embedding(self.backend, table)

@@ -18,7 +18,7 @@ from tutti_runtime.engine.request import Inputs
 from tutti_runtime.families.qwen_omni import tensor_names
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import Decoder
-from tutti_runtime.layers.linear import fused_linear, plain_weight
+from tutti_runtime.layers.linear import fused_linear
 from tutti_talker.autoregressive.engine_talker import EngineTalker
 from tutti_talker.autoregressive.network import (
     POSITIONS,
@@ -67,7 +67,7 @@ class Network(TalkerNetwork):
         )
 
         checkpoint = Checkpoint(files)
-        table = plain_weight(checkpoint, "talker.model.embed_tokens", vocabulary, width)
+        table = checkpoint.take("talker.model.embed_tokens.weight", vocabulary, width)
         self._embedding = backend.embedding(F.pad(table, (0, 0, 1, 0)))
         self._projection = fused_linear(
             checkpoint, backend, {"talker.thinker_to_talker_proj": sizes.hidden}, width, bias=True

@@ -12,7 +12,7 @@ from tutti.errors import SetupError, quoted
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.quantized.weights import concatenated
 from tutti_runtime.checkpoints.reader import Checkpoint
-from tutti_runtime.layers.linear import fused_bias, joined_linear
+from tutti_runtime.layers.linear import joined_linear
 
 _ACTIVATION = "gelu_pytorch_tanh"
 # A config.json leaves out the values that are transformers' defaults.
@@ -45,7 +45,7 @@ def _linear(
     """One `encoder_linear` for the named layers."""
     sizes = {prefix + name: outputs for name in names}
     weights = concatenated([checkpoint.take_weight(name, outputs, inputs) for name in sizes])
-    bias = fused_bias(checkpoint, sizes)
+    bias = torch.cat([checkpoint.take(f"{name}.bias", outputs) for name in sizes])
     if len(weights) == 1 and isinstance(weights[0], Tensor):
         return backend.encoder_linear(weights[0], bias, gelu=gelu)
     linear = joined_linear(backend, weights, bias)

@@ -17,7 +17,7 @@ from tutti_runtime.engine.model_runner import pad_rows
 from tutti_runtime.engine.sample_spec import RaceNoise, SampleSpec
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import CachedDecoder, Decoder
-from tutti_runtime.layers.linear import fused_linear, plain_weight
+from tutti_runtime.layers.linear import fused_linear
 
 _NAME = "talker.code_predictor"
 # The authors hard-code these. A request's sampling only decides whether the predictor is greedy.
@@ -30,9 +30,9 @@ class CodeEmbedding:
     def __init__(self, talker: dict[str, Any], checkpoint: Checkpoint, backend: Backend) -> None:
         hidden, size = talker["text_config"]["hidden_size"], talker["code_predictor_config"]["vocab_size"]
         vocabulary = talker["text_config"]["vocab_size"]
-        tables = [plain_weight(checkpoint, "talker.model.codec_embedding", vocabulary, hidden)]
+        tables = [checkpoint.take("talker.model.codec_embedding.weight", vocabulary, hidden)]
         for codebook in range(talker["num_code_groups"] - 1):
-            tables.append(plain_weight(checkpoint, f"{_NAME}.model.codec_embedding.{codebook}", size, hidden))
+            tables.append(checkpoint.take(f"{_NAME}.model.codec_embedding.{codebook}.weight", size, hidden))
         tables = [F.pad(table, (0, 0, 2, 0)) for table in tables]
         starts = torch.tensor([2, *map(len, tables[:-1])]).cumsum(0)
         self._table = backend.embedding(torch.cat(tables))

@@ -1,0 +1,125 @@
+"""The weight cache's folder. Any number of processes may use it, or delete it, at any time.
+
+A file is written under a temporary name and then renamed, and is never changed. It is not flushed to disk:
+if the power fails, its checksum tells.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tutti_runtime.checkpoints.cache.entry import DamagedEntryError, Entry, Products, entry_bytes, write_entry
+
+logger = logging.getLogger(__name__)
+
+# The folder may be one that the user named, so no other file in it is counted or deleted.
+_OWN_FILE = re.compile(r"[0-9a-f]{32}\.packed(\.\w+\.tmp)?")
+_DISK_RESERVE_BYTES = 2 << 30
+# Other processes write too, so the folder is measured again after this much.
+_BYTES_BETWEEN_SCANS = 256 << 20
+_UNUSED_SECONDS = 30 * 86400
+_ABANDONED_SECONDS = 3600
+# The stages of one server start within this time of each other.
+_START_SECONDS = 60
+
+
+class _File(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
+
+
+class CacheFolder:
+    """A key is 32 hexadecimal digits. No failure of the disk is raised: the caller then does without."""
+
+    def __init__(self, path: Path, max_bytes: int) -> None:
+        self._path, self._max_bytes = path, max_bytes
+        # Files that were used since then are not evicted. A model that is too large would evict itself.
+        self._started = time.time() - _START_SECONDS
+        self._room = 0
+        self._has_written = self._has_given_up = False
+
+    def get(self, key: str) -> Entry | None:
+        path = self._path / f"{key}.packed"
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        with contextlib.suppress(OSError):
+            try:
+                return Entry(path, key)
+            except DamagedEntryError:
+                logger.warning("%s is damaged, so its weights are read from the checkpoint again", path)
+                path.unlink()
+        return None
+
+    def put(self, key: str, products: Products) -> Entry | None:
+        if self._has_given_up:
+            return None
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            self._claim(entry_bytes(products))
+            self._write(key, products)
+        except FileNotFoundError:  # The folder was deleted meanwhile. The next entry makes it again.
+            return None
+        except OSError as error:
+            self._has_given_up = True
+            logger.warning(
+                "no more weights are cached in %s (%s), so the next start packs them again. "
+                "--weight-cache-dir names another folder, or none",
+                self._path,
+                error.strerror or error,
+            )
+            return None
+        if not self._has_written:
+            self._has_written = True
+            logger.info("keeping packed weights in %s, so that the next start is faster", self._path)
+        return self.get(key)
+
+    def _write(self, key: str, products: Products) -> None:
+        descriptor, name = tempfile.mkstemp(".tmp", f"{key}.packed.", self._path)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                write_entry(file, key, products)
+            Path(name).replace(self._path / f"{key}.packed")
+        finally:
+            Path(name).unlink(missing_ok=True)
+
+    def _claim(self, size: int) -> None:
+        if size > self._room:
+            self._room = min(self._make_room(size), size + _BYTES_BETWEEN_SCANS)
+        self._room -= size
+
+    def _make_room(self, size: int) -> int:
+        """Evicts the files that were used least recently. Returns the bytes that may now be written."""
+        files = sorted(self._scan())
+        in_cache = self._max_bytes - sum(file.size for file in files)
+        on_disk = shutil.disk_usage(self._path).free - _DISK_RESERVE_BYTES
+        room = min(in_cache, on_disk)
+        evictable = [file for file in files if file.last_used < self._started]
+        if room + sum(file.size for file in evictable) < size:
+            raise OSError("it has reached --weight-cache-bytes" if room == in_cache else "the disk is full")
+        for file in evictable:
+            if room >= size:
+                break
+            file.path.unlink(missing_ok=True)
+            room += file.size
+        return room
+
+    def _scan(self) -> list[_File]:
+        """The cache's files, after deleting those long unused, and those that a crash left half written."""
+        files, now = [], time.time()
+        for path in self._path.iterdir():
+            if _OWN_FILE.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):
+                    status = path.stat()
+                    lifetime = _ABANDONED_SECONDS if path.suffix == ".tmp" else _UNUSED_SECONDS
+                    if now - status.st_mtime > lifetime:
+                        path.unlink()
+                    else:
+                        files.append(_File(status.st_mtime, status.st_size, path))
+        return files
