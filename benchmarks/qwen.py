@@ -1,128 +1,129 @@
-"""Qwen2.5-Omni and Qwen3-Omni beside transformers' `generate`, on random weights of true width.
+"""Whole Qwen omni models on a CPU, with random weights of true size, through `tutti serve`.
 
-Both use the same weights and take turns. Tutti is asked over gRPC: the talker and vocoder rows call those
-stages alone. transformers runs in this process. Its rates are the better of float32 and bfloat16, and all
-rates include the prefill. A ratio above 1 is in Tutti's favour. It needs 12 GB of memory, and 3 GB in the
-temporary folder. It exits with 1 if a target is missed.
+Each model is written to a temporary folder, served twice, and deleted. The second server maps its weights
+from the weight cache, hears a question and answers aloud. Flags after `--` go to `tutti serve`. The 30B needs
+22 GiB of memory and 50 GB of disk. It exits with 1 if a target is missed.
 """
 
 import argparse
-import functools
-import gc
-import random
-import string
+import contextlib
+import os
+import shutil
+import signal
+import sys
 import tempfile
-import warnings
+import time
 from pathlib import Path
 
-import torch
-import transformers
+import psutil
 
-from benchmarks.qwen_models import NAMES, describe_cut, save_cut
-from benchmarks.qwen_runners import Transformers, Tutti
-from benchmarks.report import Table, add_dtype, machine
+from benchmarks.lower_bounds import reading_seconds
+from benchmarks.qwen_models import EDITIONS, RandomModel
+from benchmarks.qwen_runners import Stages
+from benchmarks.report import Targets, machine, peak_memory, shown, timed
 from tests.support.processes import ServerProcess
 
-ROWS = ("thinker", "talker", "vocoder", "first-audio")
-TEXT_TOKENS = 50
-# A rate row's tokens for each client.
-RATE_TOKENS = 32
-CLIENTS = 8
-CODES_PER_SECOND = {"qwen2_5_omni": 50, "qwen3_omni_moe": 12.5}
+GIB = 1 << 30
+MOST_MEMORY = 22 * GIB
+THINKER_TOKENS = 32
+# Codec frames: in a second, and in an answer. Qwen2.5-Omni's vocoder is too slow on a CPU for a longer one.
+FRAMES = {"qwen2_5_omni": (50, 96), "qwen3_omni_moe": (12.5, 50)}
+# What the weight cache leaves free, and a little more.
+_SPARE_DISK = 2.2 * GIB
+_START_SECONDS = 1800
 
 
-def questions(name, count, letters=6):
-    """The same for the same name. They differ from their first block on, so no cache helps."""
-    draw = random.Random(name)
-    return ["".join(draw.choices(string.ascii_uppercase, k=letters)) for _ in range(count)]
+def check_room(model, quantization, root):
+    weights = model.packed_bytes(quantization)
+    disk, free = model.stored_bytes() + weights + _SPARE_DISK, shutil.disk_usage(root).free
+    if disk > free:
+        sys.exit(f"It needs {disk / 1e9:.1f} GB in {root}, which has {free / 1e9:.1f}. Name another --folder.")
+    if weights > (available := psutil.virtual_memory().available):
+        sys.exit(f"Its weights take {weights / GIB:.1f} GiB, and {available / GIB:.1f} GiB of memory are free.")
 
 
-def first_audio(compare, ours, peer, steps):
-    def side(who):
-        # Round 0 only warms up, here and below, so it is short.
-        return lambda n: who.first_audio(
-            *questions(f"audio {n}", 1, 48), *((TEXT_TOKENS, steps) if n else (2, 2))
-        )
-
-    prompt = peer.prompt_tokens("X" * 48)
-    name = f"first audio: {prompt} prompt, {TEXT_TOKENS} text and {steps} speech tokens"
-    compare(name, side(ours), side(peer), target=10)
+@contextlib.contextmanager
+def serving(folder, flags):
+    """The server, and the seconds until it was healthy."""
+    with ServerProcess("serve", folder, *flags) as server:
+        server.wait_until(lambda: getattr(server.health(), "status_code", None) == 200, _START_SECONDS)
+        yield server, time.monotonic() - server.started
 
 
-def rates(compare, ours, peers, stage):
-    @functools.cache
-    def seconds(who, clients, n):
-        asked = questions(f"{stage} {clients} {n}", clients if n else 1)
-        return (who.write if stage == "thinker" else who.talk)(asked, RATE_TOKENS if n else 2)
-
-    def best(clients, n):
-        return min(seconds(peer, clients, n) for peer in peers)
-
-    one, all_of_them = (functools.partial(seconds, ours, clients) for clients in (1, CLIENTS))
-    compare(f"{stage}, one client", one, lambda n: best(1, n), tokens=RATE_TOKENS, target=1)
-    # `generate` takes no request while it runs, so clients that come separately are served in turn.
-    many, tokens = f"{stage}, {CLIENTS} clients; transformers", CLIENTS * RATE_TOKENS
-    compare(f"{many} in turn", all_of_them, lambda n: CLIENTS * best(1, n), tokens=tokens, target=3)
-    compare(f"{many} as one batch", all_of_them, lambda n: best(CLIENTS, n), tokens=tokens)
+def report(name, value):
+    print(f"| {name} | {value} |", flush=True)
 
 
-def vocoder(compare, ours, peer, seconds):
-    config = peer.model.config
-    groups = config.code2wav_config.num_quantizers if hasattr(config, "code2wav_config") else 1
-    rows = round(seconds * CODES_PER_SECOND[config.model_type])
-    codes = torch.randint(64, (rows, groups), generator=torch.Generator().manual_seed(0))
-    compare(
-        f"vocoding {seconds:g} s: Tutti streamed, transformers whole",
-        lambda n: ours.vocode(codes if n else codes[:2]),
-        lambda n: peer.vocode(codes if n else codes[:2]),
-        target=0.667,  # At most 1.5 times the cost.
-    )
+def report_memory(name, server, targets):
+    peak = peak_memory(server.popen.pid)
+    report(name, f"{peak / GIB:.1f} GiB{targets.require(name, peak <= MOST_MEMORY)}")
 
 
-def measure(table, kind, folder, options):
-    def compare(name, ours, theirs, **more):
-        if options.tiny:
-            more.pop("target", None)
-        table.compare(
-            f"{NAMES[kind].partition('-Omni')[0]}-Omni {name}", ours, theirs, options.rounds, **more
-        )
+def report_stages(stages, model, quantization, bandwidth):
+    def report_rate(stage, rate, steps_a_second):
+        size = model.step_bytes(stage, quantization)
+        share = steps_a_second * size / bandwidth
+        report(f"{stage} alone", f"{rate}; {size / 1e9:.2f} GB a step, {share:.0%} of the bandwidth limit")
 
-    # Most rows time one stage alone, beside a transformers that has every core.
-    flags = ["--device", "cpu", "--threads", torch.get_num_threads(), "--max-model-len", 4096]
-    flags += ["--dtype", options.dtype, "--code2wav-dtype", "float32"]
-    with ServerProcess("serve", folder, "--image-model", "none", *flags) as server:
-        peer, narrow = (Transformers(folder, dtype) for dtype in (torch.float32, torch.bfloat16))
-        ours = Tutti(server.ready())
-        for stage in ("thinker", "talker"):
-            if stage in options.row:
-                rates(compare, ours, (peer, narrow), stage)
-        if "vocoder" in options.row:
-            vocoder(compare, ours, peer, options.vocoder_seconds)
-        if "first-audio" in options.row:
-            faster = min((peer, narrow), key=lambda who: who.talk(questions("trial", 1), 8))
-            first_audio(compare, ours, faster, options.speech_tokens or (40 if options.tiny else 800))
+    frames_a_second, frames = FRAMES[model.kind]
+    tokens = stages.think(THINKER_TOKENS)
+    report_rate("thinker", f"{tokens:.1f} tokens/s", tokens)
+    made = stages.talk(frames // 2)
+    report_rate("talker", f"{made:.1f} frames/s, real-time factor {frames_a_second / made:.2f}", made)
+    chunks, decoded = stages.vocode(frames)
+    report_rate("code2wav", f"{decoded:.1f} frames/s, real-time factor {frames_a_second / decoded:.2f}", chunks)
+
+
+def report_conversation(stages, model):
+    done = stages.converse(FRAMES[model.kind][1])
+    heard = done.stages[0].done
+    report("hearing", f"{shown(heard.hearing_seconds)}, for {done.prompt_tokens - heard.cached_tokens} tokens")
+    report("first text", shown(done.first_text_seconds))
+    report("first audio", shown(done.first_audio_seconds))
+    whole = f"{shown(done.total_seconds)} for {shown(done.audio_seconds)} of speech"
+    report("real-time factor of the answer", f"{done.total_seconds / done.audio_seconds:.2f} ({whole})")
+
+
+def measure(edition, options, bandwidth, targets):
+    model = RandomModel(edition, options.layers, options.tiny)
+    quantization = options.quantization or edition.quantization
+    check_room(model, quantization, options.folder)
+    cut = ", tiny" if options.tiny else f", cut to {options.layers} layers" if options.layers else ""
+    print(f"\n| {edition.name}{cut}, random weights | {quantization} |\n|---|---|", flush=True)
+    with tempfile.TemporaryDirectory(dir=options.folder) as root:
+        folder = Path(root) / "model"
+        seconds = timed(lambda: (model.save(folder), os.sync()))
+        report("checkpoint", f"{model.stored_bytes() / 1e9:.1f} GB, written in {shown(seconds)}")
+        flags = ["--device", "cpu", "--image-model", "none", "--weight-cache-dir", Path(root) / "cache"]
+        flags += ["--thinker-quantization", quantization, "--talker-quantization", quantization]
+        flags += ["--code2wav-dtype", "bfloat16", *options.flags]
+        with serving(folder, flags) as (server, seconds):
+            report("first start", shown(seconds))
+            report_memory("peak memory of the first start", server, targets)
+        os.sync()
+        with serving(folder, flags) as (server, seconds):
+            report("second start", shown(seconds))
+            report_stages(stages := Stages(server), model, quantization, bandwidth)
+            report_conversation(stages, model)
+            report_memory("peak memory", server, targets)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--family", nargs="+", choices=NAMES, default=list(NAMES))
-    parser.add_argument("--row", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--rounds", type=int, default=1, choices=range(1, 10), metavar="1..9")
-    parser.add_argument("--speech-tokens", type=int, help="the length of the first-audio reply (800)")
-    parser.add_argument("--vocoder-seconds", type=float, default=4, help="the length of the vocoder's speech")
+    parser.add_argument("--model", nargs="+", choices=EDITIONS, default=list(EDITIONS))
+    parser.add_argument("--quantization", choices=("int4", "int8", "none"), help="int8; int4 for the 30B")
+    parser.add_argument("--layers", type=int, choices=range(1, 21), metavar="1..20", help="cut the decoders")
+    parser.add_argument("--folder", default=tempfile.gettempdir(), help="where the files are written")
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
-    add_dtype(parser)
+    parser.add_argument("flags", nargs="*", help="for `tutti serve`")
     options = parser.parse_args()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module="transformers")
-    print(machine(), *(describe_cut(kind, options.tiny) for kind in options.family), sep="\n")
-    table = Table("transformers")
-    for kind in options.family:
-        with tempfile.TemporaryDirectory() as root:
-            measure(table, kind, save_cut(Path(root) / kind, kind, options.tiny), options)
-        gc.collect()
-    table.finish()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # So that the files are deleted.
+    bandwidth = GIB / reading_seconds(GIB, psutil.cpu_count(logical=False), times=2)
+    print(f"{machine()}; memory is read at {bandwidth / 1e9:.1f} GB/s")
+    targets = Targets()
+    for name in options.model:
+        measure(EDITIONS[name], options, bandwidth, targets)
+    targets.finish()
 
 
 if __name__ == "__main__":
