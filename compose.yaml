@@ -72,6 +72,8 @@ x-stage-settings: &stage-settings
   TUTTI_VISION_ENCODER:
   TUTTI_VISION_MODEL:
   TUTTI_VOICE:
+  TUTTI_WEIGHT_CACHE_BYTES:
+  TUTTI_WEIGHT_CACHE_DIR:
 
 services:
   gateway:

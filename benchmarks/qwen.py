@@ -37,9 +37,13 @@ def check_room(model, quantization, root):
     weights = model.packed_bytes(quantization)
     disk, free = model.stored_bytes() + weights + _SPARE_DISK, shutil.disk_usage(root).free
     if disk > free:
-        sys.exit(f"It needs {disk / 1e9:.1f} GB in {root}, which has {free / 1e9:.1f}. Name another --folder.")
+        sys.exit(
+            f"It needs {disk / 1e9:.1f} GB in {root}, which has {free / 1e9:.1f}. Name another --folder."
+        )
     if weights > (available := psutil.virtual_memory().available):
-        sys.exit(f"Its weights take {weights / GIB:.1f} GiB, and {available / GIB:.1f} GiB of memory are free.")
+        sys.exit(
+            f"Its weights take {weights / GIB:.1f} GiB, and {available / GIB:.1f} GiB of memory are free."
+        )
 
 
 @contextlib.contextmanager
@@ -71,13 +75,17 @@ def report_stages(stages, model, quantization, bandwidth):
     made = stages.talk(frames // 2)
     report_rate("talker", f"{made:.1f} frames/s, real-time factor {frames_a_second / made:.2f}", made)
     chunks, decoded = stages.vocode(frames)
-    report_rate("code2wav", f"{decoded:.1f} frames/s, real-time factor {frames_a_second / decoded:.2f}", chunks)
+    report_rate(
+        "code2wav", f"{decoded:.1f} frames/s, real-time factor {frames_a_second / decoded:.2f}", chunks
+    )
 
 
 def report_conversation(stages, model):
     done = stages.converse(FRAMES[model.kind][1])
     heard = done.stages[0].done
-    report("hearing", f"{shown(heard.hearing_seconds)}, for {done.prompt_tokens - heard.cached_tokens} tokens")
+    report(
+        "hearing", f"{shown(heard.hearing_seconds)}, for {done.prompt_tokens - heard.cached_tokens} tokens"
+    )
     report("first text", shown(done.first_text_seconds))
     report("first audio", shown(done.first_audio_seconds))
     whole = f"{shown(done.total_seconds)} for {shown(done.audio_seconds)} of speech"

@@ -10,6 +10,8 @@ from tutti import telemetry
 # The references run on torch in this process, beside the servers under test. Its threads must not spin.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 telemetry.opt_out()
+# Servers and `LocalThinker` read this, so that no test fills the user's cache.
+os.environ["TUTTI_WEIGHT_CACHE_DIR"] = "none"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

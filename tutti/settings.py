@@ -325,6 +325,15 @@ class ComputeSettings:
     engine_args: str | None = _setting(
         None, json_object, "JSON", "with --engine vllm, further engine arguments, as one object"
     )
+    weight_cache_dir: str | None = _setting(
+        None,
+        str,
+        "DIR",
+        "where a CPU's packed weights are kept for the next start, or 'none' (default: "
+        "~/.cache/tutti/weights, for a model of 512 MiB or more)",
+        kw_only=True,
+    )
+    weight_cache_bytes: int = _setting(64 << 30, count, "BYTES", "the most that is kept there", kw_only=True)
 
 
 @dataclass(frozen=True)

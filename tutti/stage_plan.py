@@ -24,7 +24,10 @@ Overrides = Mapping[str, Mapping[str, Any]]
 
 _VISION_PORT = 50065
 # The other settings are sized for the main model, or need its engine.
-_FOR_VISION_TOO = ("device", "dtype", "quantization", "enforce_eager", "threads")
+_FOR_VISION_TOO = (
+    *("device", "dtype", "quantization", "enforce_eager", "threads"),
+    *("weight_cache_dir", "weight_cache_bytes"),
+)
 # A checkpoint that is not split into shards is about this large at most.
 _SHARD_BYTES = 4 << 30
 # The memory that stays free for a vision model, relative to that of all other stages.

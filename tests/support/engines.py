@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 
 import torch
 
@@ -55,6 +56,7 @@ class WatchedReply(Reply):
 class LocalThinker:
     def __init__(self, name, backend=None, device="cpu", served=None, **settings):
         model = catalogue.resolve(str(name))
+        settings.setdefault("weight_cache_dir", os.environ.get("TUTTI_WEIGHT_CACHE_DIR"))
         self.backend = backend or select_backend(ComputeSettings(device=device, **settings))
         self.family = plugins.load("families.thinker", model.model_type, "family")(
             model.files(), self.backend, served or ModelSettings()

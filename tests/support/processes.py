@@ -34,7 +34,8 @@ def wait_for(condition, seconds=240):
 
 
 def clean_environment(**variables):
-    return {key: value for key, value in os.environ.items() if not key.startswith("TUTTI_")} | variables
+    others = (key for key in os.environ if not key.startswith("TUTTI_") or key == "TUTTI_WEIGHT_CACHE_DIR")
+    return {key: os.environ[key] for key in others} | variables
 
 
 def run_tutti(*arguments, env=None, **options):

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
@@ -142,7 +144,10 @@ class Device:
 
         # Host memory is shared with everything else, so the cache grows only with the model.
         wanted = max(_HOST_CACHE_BYTES, weight_bytes, one_sequence_bytes)
-        return min(wanted, psutil.virtual_memory().available // 2)
+        free = psutil.virtual_memory().available
+        # Linux counts mapped weights as free. A cache that took their place would send each step to disk.
+        spare = max(free - _mapped_bytes(), min(free, 2 * _HOST_CACHE_BYTES))
+        return min(wanted, spare // 2)
 
     def memory_use(self) -> tuple[int, int]:
         """Bytes of device memory that this process holds, and the device's total. It never blocks."""
@@ -189,6 +194,13 @@ def _usable_device(name: str) -> torch.device:
             f"The device {name} cannot be used ({reason}). Install a build of torch and a driver for it, "
             "or choose --device cpu."
         ) from error
+
+
+def _mapped_bytes() -> int:
+    """The pages of files that any process has mapped."""
+    info = Path("/proc/meminfo")
+    found = re.search(r"^Mapped: +(\d+) kB", info.read_text(), re.MULTILINE) if info.exists() else None
+    return int(found[1]) << 10 if found else 0
 
 
 def _physical_cores() -> int:

@@ -33,8 +33,8 @@ class PackedOps(QuantizedOps):
     def pack(self, weight: Weight) -> PackedWeight:
         raise NotImplementedError
 
-    def resident(self, tensor: Tensor) -> Tensor:
-        """A copy of a packed weight's tensor, in the memory that the kernels read fastest."""
+    def resident(self, weight: PackedWeight) -> PackedWeight:
+        """A copy, in the memory that the kernels read fastest."""
         raise NotImplementedError
 
     def packed_linear(self, weight: PackedWeight, bias: Tensor | None = None) -> Op:

@@ -1,6 +1,7 @@
 """A checkpoint's tensors, read one at a time, with every name accounted for."""
 
 import functools
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -30,6 +31,7 @@ class Checkpoint:
 
     def __init__(self, files: ModelFiles, filenames: tuple[str, ...] = _WEIGHT_FILES) -> None:
         self._files, self._path = files, functools.cache(files.get)
+        self._opened_ns = time.time_ns()
         may_be_quantized = any(name.endswith(".safetensors") for name in filenames)
         self.quantization = read_quantization(files) if may_be_quantized else None
         if self.quantization and self.quantization.format == "modelslim":
@@ -82,6 +84,14 @@ class Checkpoint:
         """The files whose content decides what `take_weight` gives."""
         self._require(name := f"{layer}.weight")
         return [*map(self._path, sorted(self._tensors.shards(name))), *self._config_files]
+
+    def has_changed(self, source: Path) -> bool:
+        """Whether a file was replaced since the checkpoint was opened. A hub's files never are."""
+        return self._files.is_local and source.stat().st_ctime_ns > self._opened_ns
+
+    @functools.cached_property
+    def shard_count(self) -> int:
+        return len(set(self._stored.shard_of.values()))
 
     def finish(self, unused: Callable[[str], bool] = lambda name: False) -> None:
         """Fails on any tensor that was not taken, unless `unused` says that this stage has no use for it."""

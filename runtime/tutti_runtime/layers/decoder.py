@@ -24,10 +24,17 @@ class Attention:
         sizes = {
             f"{name}.{x}_proj": n * config.head_dim for x, n in zip("qkv", self._head_counts, strict=True)
         }
-        self.qkv = fused_linear(checkpoint, backend, sizes, config.hidden, bias=config.qkv_bias, in_decoder=True)
+        self.qkv = fused_linear(
+            checkpoint, backend, sizes, config.hidden, bias=config.qkv_bias, in_decoder=True
+        )
         width = config.heads * config.head_dim
         self.out = fused_linear(
-            checkpoint, backend, {f"{name}.o_proj": config.hidden}, width, bias=config.out_bias, in_decoder=True
+            checkpoint,
+            backend,
+            {f"{name}.o_proj": config.hidden},
+            width,
+            bias=config.out_bias,
+            in_decoder=True,
         )
         self.head_norms = None
         if config.qk_norm:

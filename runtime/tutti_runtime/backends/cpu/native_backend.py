@@ -149,6 +149,9 @@ class NativeCpuBackend(TorchCpuBackend):
             return pack_int8(self._kernels, weight)
         return pack_floats(self._kernels, weight[:, None], in_bfloat16=self.precision == "bfloat16")
 
+    def resident(self, weight: PackedWeight) -> PackedWeight:
+        return on_huge_pages(weight)
+
     def packed_linear(self, weight: PackedWeight, bias: Tensor | None = None) -> Matmul:
         return Matmul.of(self._kernels, weight, bias)
 

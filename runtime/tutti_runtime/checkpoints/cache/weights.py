@@ -6,23 +6,22 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 import tutti
 from tutti.hub import cache_folder, expanded
+from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import Backend
-from tutti_runtime.backends.packed_ops import PackedWeight
 from tutti_runtime.checkpoints.cache.entry import Products
 from tutti_runtime.checkpoints.cache.folder import CacheFolder
 from tutti_runtime.checkpoints.reader import Checkpoint
 
 logger = logging.getLogger(__name__)
 
-# A smaller file is packed in about a second.
-_MIN_SOURCE_BYTES = 512 << 20
+# A smaller model is packed in about a second.
+_MIN_MODEL_BYTES = 512 << 20
 # Most of a smaller entry would lie on small pages.
 _MIN_MAPPED_BYTES = 4 << 20
 _RUNTIME = Path(__file__).parents[2]
@@ -62,18 +61,19 @@ def cached(
     settings = backend.settings
     if backend.packing is None or not all(f"{layer}.weight" in checkpoint for layer in layers):
         return None
-    sources = _identities({path for layer in layers for path in checkpoint.sources(layer)})
-    if not settings.weight_cache_dir and sum(size for _, size, *_ in sources) < _MIN_SOURCE_BYTES:
+    paths = {path for layer in layers for path in checkpoint.sources(layer)}
+    # A file that is open would still give its old weights, which would be stored under its new identity.
+    if any(map(checkpoint.has_changed, paths)) or not (folder := _folder_for(checkpoint, paths, settings)):
         return None
-    if (folder := _folder(settings.weight_cache_dir, settings.weight_cache_bytes)) is None:
-        return None
-    identity = _code_digest(), torch.__version__, backend.packing, settings.quantization, sources, recipe
-    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    made_by = _code_digest(), torch.__version__, backend.packing, settings.quantization
+    key = hashlib.sha256(repr((made_by, sorted(map(_identity, paths)), recipe)).encode()).hexdigest()[:32]
+    taken = checkpoint.bytes_taken
     if entry := folder.get(key):
         for layer in layers:
             checkpoint.skip_weight(layer)
     elif not (entry := folder.put(key, products := pack())):
         return _copied(products, backend)
+    checkpoint.bytes_taken = taken + entry.size  # It sizes the KV cache, which every start should do alike.
     if use is Use.EVERY_STEP and (entry.size < _MIN_MAPPED_BYTES or _maps_small_pages()):
         return _copied(entry.products, backend)
     if use is Use.ON_DEMAND:
@@ -81,10 +81,15 @@ def cached(
     return entry.products
 
 
+def _folder_for(checkpoint: Checkpoint, paths: set[Path], settings: ComputeSettings) -> CacheFolder | None:
+    named = settings.weight_cache_dir
+    is_small = checkpoint.shard_count * max(path.stat().st_size for path in paths) < _MIN_MODEL_BYTES
+    is_off = named.lower() == "none" if named else is_small
+    return None if is_off else _folder(named, settings.weight_cache_bytes)
+
+
 @functools.cache
 def _folder(named: str | None, max_bytes: int) -> CacheFolder | None:
-    if named and named.lower() == "none":
-        return None
     try:
         return CacheFolder(expanded(named) if named else cache_folder() / "weights", max_bytes)
     except OSError as error:
@@ -92,10 +97,10 @@ def _folder(named: str | None, max_bytes: int) -> CacheFolder | None:
         return None
 
 
-def _identities(paths: set[Path]) -> list[tuple[str, int, int, int]]:
+def _identity(path: Path) -> tuple[str, int, int, int]:
     """A copy can keep a file's size and its time of modification, but not its `ctime`."""
-    found = ((str(path.resolve()), path.stat()) for path in paths)
-    return sorted((name, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in found)
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.cache
@@ -112,7 +117,4 @@ def _maps_small_pages() -> bool:
 
 
 def _copied(products: Products, backend: Backend) -> Products:
-    def copy(weight: PackedWeight) -> PackedWeight:
-        return replace(weight, tensors={name: backend.resident(x) for name, x in weight.tensors.items()})
-
-    return [[copy(weight) for weight in weights] for weights in products]
+    return [[backend.resident(weight) for weight in weights] for weights in products]
