@@ -15,7 +15,7 @@ from tutti_runtime.families.qwen_omni.tiny_configs import merged, model_config
 from tutti_runtime.tiny.quantized import LAYOUTS, THINKER
 
 _SHARD_BYTES = 2 << 30
-# Every large weight is a stretch of this many normal values. It is prime, so no two rows of a table are equal.
+# Every matrix is cut from this many normal values. The number is prime, so no two rows of a table are equal.
 _NOISE_VALUES = 16_777_259
 _W4A16, _GROUP = LAYOUTS["w4a16"], 32
 # Of the normal values, in a level of 4 bits.
