@@ -8,6 +8,7 @@ from pathlib import Path
 from tutti import plugins
 from tutti.errors import SetupError, quoted
 from tutti.families import installed
+from tutti.gguf.files import GgufFiles, open_gguf
 from tutti.hub import PIPELINE_INDEX as PIPELINE_INDEX
 from tutti.hub import ModelFiles
 from tutti.settings import DEFAULT_TTS_MODEL, NO_MODEL, ModelSettings
@@ -32,6 +33,8 @@ class Model:
     suits_int8: bool = False
     # The model that answers for it about pictures and video, unless `--vision-model` says otherwise.
     vision_model: str = ""
+    # True if `checkpoint` names a GGUF file, or a folder or repository that has one.
+    is_gguf: bool = False
 
     @classmethod
     def of_family(cls, checkpoint: str, model_type: str) -> "Model":
@@ -57,6 +60,8 @@ class Model:
         return self.chats and not (self.has_talker and self.model_type in plugins.names("families.talker"))
 
     def files(self) -> ModelFiles:
+        if self.is_gguf and (gguf := open_gguf(self.checkpoint, search=True)):
+            return gguf
         found = _match_weight_file(self.checkpoint)
         return (found[1] if found else ModelFiles)(self.checkpoint)
 
@@ -78,8 +83,9 @@ class Model:
 
 
 def presets() -> dict[str, Model]:
+    pipelines = plugins.names("families.diffusion")  # Only once: it reads every installed package's metadata.
     return {
-        name: replace(Model.of_family(preset.checkpoint, model_type), **vars(preset))
+        name: Model(model_type=model_type, draws=model_type in pipelines, **vars(preset))
         for model_type, spec in installed().specs.items()
         for name, preset in spec.presets.items()
     }
@@ -104,15 +110,17 @@ def _match_weight_file(name: str) -> tuple[str, Callable[[str], ModelFiles]] | N
 
 
 def resolve(name: str) -> Model:
-    """`name` is a preset, a hub name, a folder, or a weights file that a family recognises."""
-    if name in presets():
-        return presets()[name]
+    """`name` is a preset, a hub name, a folder, a GGUF model, or a weights file that a family recognises."""
+    if preset := presets().get(name):
+        return preset
+    if gguf := open_gguf(name):
+        return _gguf_model(gguf)
     if found := _match_weight_file(name):
         return Model.of_family(name, found[0])
     if "/" not in name and not Path(name).is_dir():
-        names = ", ".join(sorted(preset for preset in presets() if "/" not in preset))
+        names = ", ".join(sorted(short for short in presets() if "/" not in short))
         message = (
-            f"The model {quoted(name)} is not a preset ({names}) or a folder. "
+            f"The model {quoted(name)} is not a preset ({names}), a folder or a GGUF file. "
             "A name on the hub has the form OWNER/MODEL."
         )
         raise SetupError(installed().with_errors(message))
@@ -125,6 +133,8 @@ def resolve(name: str) -> Model:
         and (model_type := _tts_type_in(Path(name).expanduser()))
     ):
         return Model(name, model_type)
+    if not files.find("config.json") and (gguf := open_gguf(name, search=True)):
+        return _gguf_model(gguf)
     config = files.read_json("config.json")
     model_type = config.get("model_type")
     supported = plugins.names("families.thinker")
@@ -135,6 +145,10 @@ def resolve(name: str) -> Model:
         )
     installed().spec(str(model_type))  # Raises if the family's spec is broken.
     return Model(name, str(model_type), has_talker=config.get("enable_audio_output", True))
+
+
+def _gguf_model(files: GgufFiles) -> Model:
+    return Model(files.name, files.read_json("config.json")["model_type"], is_gguf=True)
 
 
 def _tts_types() -> list[str]:

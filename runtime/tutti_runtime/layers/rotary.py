@@ -13,6 +13,7 @@ from tutti_runtime.backends.base import Angles, Backend
 class Rotary:
     def __init__(self, head_dim: int, rope: dict[str, Any], backend: Backend) -> None:
         frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
+        frequencies /= torch.tensor(rope.get("frequency_divisors", 1.0))  # GGUF's form of Llama 3's scaling.
         interpolation = _interpolation_weights(frequencies, rope)
         frequencies = frequencies / rope.get("factor", 1) * interpolation + frequencies * (1 - interpolation)
         # Kept in float32: 16 bits cannot tell neighbouring positions apart.

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from tutti.gguf.config import ROPE_DIVISORS
+from tutti.hub import ModelFiles
 from tutti.v1.stage_pb2 import Sampling
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_thinker.family import ThinkerFamily
 
@@ -12,6 +15,12 @@ _QWEN3_DIRECT = Sampling(temperature=0.7, top_k=20, top_p=0.8)
 
 
 class DenseThinker(ThinkerFamily):
+    def read_config(self, files: ModelFiles, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = super().read_config(files, checkpoint)
+        if ROPE_DIVISORS in checkpoint:
+            config["rope_parameters"]["frequency_divisors"] = checkpoint.take(ROPE_DIVISORS, None).tolist()
+        return config
+
     def read_decoder(self, config: dict[str, Any]) -> tuple[DecoderConfig, int | None]:
         kind = config["model_type"]
         # A file with other values was written for a fine-tune, or by the user.

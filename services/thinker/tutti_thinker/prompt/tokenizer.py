@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tutti.errors import InvalidRequestError, SetupError
+from tutti.gguf.files import GgufFiles
 from tutti.hub import ModelFiles
 from tutti.v1.prompt_pb2 import ToolCall
 from tutti_thinker.prompt.chat_template import (
@@ -23,11 +24,12 @@ from tutti_thinker.prompt.chat_template import (
     json_object,
     template_source,
 )
+from tutti_thinker.prompt.gguf_vocabulary import GgufVocabulary
 
 logger = logging.getLogger(__name__)
 
 # Byte-level BPE writes each byte as one printable character.
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_OF = {ord(character): byte for byte, character in bytes_to_unicode().items()}
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Tokenizers leave some tokens of this form unmarked, such as Qwen's <|fim_prefix|>.
 _UNMARKED_SPECIAL = re.compile(r"<[|｜].+[|｜]>")
@@ -119,8 +121,11 @@ class HfChatTokenizer(ChatTokenizer):
     def __init__(self, files: ModelFiles) -> None:
         config = files.read_json("tokenizer_config.json", optional=True)
         loaded = _load_hf_tokenizer(files, config)
-        self._template = ChatTemplate(loaded, template_source(files, config))
-        self._tokenizer = tokenizer = loaded.backend_tokenizer
+        self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
+        self._set_up(loaded.backend_tokenizer, ChatTemplate(loaded, template_source(files, config)))
+
+    def _set_up(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
         tokenizer.no_truncation()
         tokenizer.no_padding()
         # The same tokenizer without the added tokens.
@@ -129,7 +134,6 @@ class HfChatTokenizer(ChatTokenizer):
         self._byte_level = "ByteLevel" in repr(tokenizer.decoder)
         self.drops_first_space = not self._byte_level or self._template.reply_opens_with_space
         self.longest_token = max(map(len, tokenizer.get_vocab()))
-        self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
         self.call_format, self.may_think = self._template.call_format, self._template.may_think
         self.can_toggle_thinking = self._template.can_toggle_thinking
         self.always_thinks = self._template.always_thinks
@@ -188,13 +192,20 @@ class HfChatTokenizer(ChatTokenizer):
         if token in self._added:
             return text.encode()
         if self._byte_level:
-            return bytes(_BYTE_OF[character] for character in text)
+            return text.translate(_BYTE_OF).encode("latin-1", errors="replace")
         if match := _FALLBACK_BYTE.fullmatch(text):
             return bytes.fromhex(match[1])
         return text.replace("▁", " ").encode()
 
     def is_special(self, token: int) -> bool:
         return token in self._added and self._added[token].special
+
+
+class GgufChatTokenizer(HfChatTokenizer):
+    def __init__(self, files: GgufFiles) -> None:
+        vocabulary = GgufVocabulary(files.header)
+        self.end_ids = vocabulary.end_ids
+        self._set_up(vocabulary.tokenizer, ChatTemplate(vocabulary.for_template, vocabulary.template))
 
 
 class _Escaper:
@@ -256,6 +267,8 @@ def _call(call: ToolCall, where: str) -> Json:
 
 
 def load_tokenizer(files: ModelFiles) -> ChatTokenizer:
+    if isinstance(files, GgufFiles):
+        return GgufChatTokenizer(files)
     if files.find("tokenizer.json") or files.find("vocab.json"):
         return HfChatTokenizer(files)
     if not files.is_local:

@@ -1,0 +1,1 @@
+"""The hubs that models are downloaded from. `tutti.hub.ModelFiles` is how the rest of Tutti uses them."""
