@@ -48,13 +48,13 @@ class Client:
 
     def __init__(self, server):
         server.ready()
-        self._start_up = time.monotonic() - server.started
+        self.start_up = time.monotonic() - server.started
         self._server, self._runner = server, asyncio.Runner()
         self._http = httpx.AsyncClient(**client_options(server.url, None))
 
     def costs(self):
         """Two cells of a table: the server's start-up, and its peak memory so far."""
-        return f"{self._start_up:.1f} s | {peak_memory(self._server.popen.pid) / 1e9:.2f} GB"
+        return f"{self.start_up:.1f} s | {peak_memory(self._server.popen.pid) / 1e9:.2f} GB"
 
     def ask(self, conversations, tokens=TOKENS, clients=None, **options):
         """A measurement for each. Unless `clients` is fewer, all are sent at once."""

@@ -51,15 +51,16 @@ def shown(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def take_turns(sides, rounds):
+def take_turns(sides, rounds, warm_up=True):
     """Each side's results, by its name. A side takes the round's number, and round 0 only warms up."""
 
     def turn(side, number):
         time.sleep(_SETTLE_SECONDS)
         return side(number)
 
-    turns = [{name: turn(side, number) for name, side in sides.items()} for number in range(rounds + 1)]
-    return {name: [turn[name] for turn in turns[1:]] for name in sides}
+    numbers = range(0 if warm_up else 1, rounds + 1)
+    turns = [{name: turn(side, number) for name, side in sides.items()} for number in numbers]
+    return {name: [turn[name] for turn in turns[-rounds:]] for name in sides}
 
 
 class Targets:

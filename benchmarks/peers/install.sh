@@ -19,7 +19,7 @@ install_llama_cpp() {
   CXXFLAGS="${CXXFLAGS:-} $keep_stores" cmake -S "$source" -B "$source/build" -DCMAKE_BUILD_TYPE=Release \
     -DGGML_NATIVE=ON -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF \
     -DLLAMA_USE_PREBUILT_UI=OFF
-  cmake --build "$source/build" --target llama-server --parallel "$(getconf _NPROCESSORS_ONLN)"
+  cmake --build "$source/build" --target llama-server llama-quantize --parallel "$(getconf _NPROCESSORS_ONLN)"
   "$python" -m pip install --target "$source/converter-needs" sentencepiece
 }
 

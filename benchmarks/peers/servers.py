@@ -23,7 +23,7 @@ from tutti.rpc import free_port
 FOLDER = Path(__file__).parents[2] / ".peers"
 MODEL = PRESETS["compact"].checkpoint
 _THREADS = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False))
-_CLIENTS, _CONTEXT = 8, 2048
+CLIENTS, CONTEXT = 8, 2048
 
 
 def checkpoint():
@@ -51,7 +51,7 @@ class Server(Process):
 
 def llama_cpp(weights, *flags):
     """`weights` is q8_0, f16 or bf16."""
-    return _llama_server(_gguf(checkpoint(), "compact", weights), _CLIENTS, *flags)
+    return llama_server(converted(checkpoint(), "compact", weights), CLIENTS, *flags)
 
 
 def llama_cpp_vision(model, weights, encoder_weights, longest_edge, *flags):
@@ -64,11 +64,11 @@ def llama_cpp_vision(model, weights, encoder_weights, longest_edge, *flags):
         config = json.loads((folder / "preprocessor_config.json").read_text())
         config["size"] = {"longest_edge": longest_edge}
         Path(copy, "preprocessor_config.json").write_text(json.dumps(config))
-        encoder = _gguf(copy, f"{name}-encoder-{longest_edge}", encoder_weights, "--mmproj")
-    return _llama_server(_gguf(folder, name, weights), 1, "--mmproj", encoder, *flags)
+        encoder = converted(copy, f"{name}-encoder-{longest_edge}", encoder_weights, "--mmproj")
+    return llama_server(converted(folder, name, weights), 1, "--mmproj", encoder, *flags)
 
 
-def _gguf(folder, name, weights, *flags):
+def converted(folder, name, weights, *flags):
     source, gguf = FOLDER / "llama.cpp", FOLDER / f"{name}-{weights}.gguf"
     if not gguf.exists():
         convert = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", weights, *flags]
@@ -77,8 +77,8 @@ def _gguf(folder, name, weights, *flags):
     return gguf
 
 
-def _llama_server(gguf, clients, *flags):
-    sizes = ("--threads", _THREADS, "--parallel", clients, "--ctx-size", clients * _CONTEXT)
+def llama_server(gguf, clients, *flags):
+    sizes = ("--threads", _THREADS, "--parallel", clients, "--ctx-size", clients * CONTEXT)
     # Greedy decoding needs no other sampler, and new prompts gain nothing from old ones saved aside.
     lean = ("--samplers", "top_k", "--top-k", 1, "--cache-ram", 0, "--log-disable")
     return Server([FOLDER / "llama.cpp/build/bin/llama-server"], "--model", gguf, *sizes, *lean, *flags)
@@ -100,7 +100,7 @@ def vllm(weights):
         "PYTHONPATH": "",
     }
     model, dtype = (_int8_checkpoint(), "bfloat16") if weights == "int8" else (checkpoint(), weights)
-    flags = ("--model", model, "--dtype", dtype, "--max-model-len", _CONTEXT)
+    flags = ("--model", model, "--dtype", dtype, "--max-model-len", CONTEXT)
     program = [home / "bin/python", "-P", "-m", "vllm.entrypoints.openai.api_server"]
     return Server(program, *flags, "--kv-cache-memory-bytes", 1 << 30, env=variables)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 from torch import Tensor
 
 from tutti.errors import SetupError
+from tutti.gguf.files import GgufFiles
 from tutti.hub import ModelFiles
 from tutti.quantization import MODELSLIM_SUFFIXES, read_quantization
-from tutti_runtime.checkpoints.quantized.tensors import LayerTensors
+from tutti_runtime.checkpoints.quantized.tensors import LayerTensors, StoredTensors
 from tutti_runtime.checkpoints.quantized.weights import Weight
 from tutti_runtime.checkpoints.shards import Shards
 from tutti_runtime.checkpoints.shards import read_pickle as read_pickle
@@ -36,7 +37,7 @@ class Checkpoint:
         self.quantization = read_quantization(files) if may_be_quantized else None
         if self.quantization and self.quantization.format == "modelslim":
             filenames = (*_MODELSLIM_FILES, *filenames)
-        self._stored = Shards(files, filenames)
+        self._stored = _stored_tensors(files, filenames)
         self._tensors = LayerTensors(self._stored, self.quantization, files.name)
         self._left = set(self._tensors.names)
         self.bytes_taken = 0
@@ -135,3 +136,12 @@ class Checkpoint:
     def _is_zero_bias(self, name: str) -> bool:
         """AutoGPTQ and ModelSlim write such a bias for layers and norms that have none."""
         return bool(self.quantization) and name.endswith(".bias") and not self.take(name, None).any()
+
+
+def _stored_tensors(files: ModelFiles, filenames: tuple[str, ...]) -> StoredTensors:
+    if not isinstance(files, GgufFiles):
+        return Shards(files, filenames)
+    # Only here, since `make check-gpu` runs without the gguf library.
+    from tutti_runtime.checkpoints.quantized.gguf_tensors import GgufTensors
+
+    return GgufTensors(files)

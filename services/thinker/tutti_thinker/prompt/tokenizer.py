@@ -24,7 +24,6 @@ from tutti_thinker.prompt.chat_template import (
     json_object,
     template_source,
 )
-from tutti_thinker.prompt.gguf_vocabulary import GgufVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -203,6 +202,9 @@ class HfChatTokenizer(ChatTokenizer):
 
 class GgufChatTokenizer(HfChatTokenizer):
     def __init__(self, files: GgufFiles) -> None:
+        # Only here, since `make check-gpu` runs without the gguf library.
+        from tutti_thinker.prompt.gguf_vocabulary import GgufVocabulary
+
         vocabulary = GgufVocabulary(files.header)
         self.end_ids = vocabulary.end_ids
         self._set_up(vocabulary.tokenizer, ChatTemplate(vocabulary.for_template, vocabulary.template))
