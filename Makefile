@@ -56,7 +56,7 @@ test-slow: $(DEV_INSTALLED)
 	$(PYTEST) -m 'slow and not deploy' $(ARGS)
 
 test-deploy: $(DEV_INSTALLED)
-	tests/deploy/install_tools.sh .tools
+	tests/deploy/install_tools.sh .tools cluster
 	PATH="$(abspath .tools/bin):$$PATH" $(BIN)/python -m pytest tests/deploy tests/examples -m deploy $(ARGS)
 
 check-images: $(DEV_INSTALLED)

@@ -1,6 +1,6 @@
-# The host files and devices that a stage needs on any Ascend chip. Both Ascend overlays extend this.
+# The host files and devices that a stage needs on any Ascend chip. The Ascend overlays extend this.
 services:
-  stage:
+  stage: &driver
     devices: [/dev/davinci_manager, /dev/devmm_svm, /dev/hisi_hdc]
     group_add: ["${ASCEND_GROUP:-1000}"] # The group that owns the device nodes.
     shm_size: 1gb
@@ -10,3 +10,11 @@ services:
       - /usr/local/Ascend/driver/version.info:/usr/local/Ascend/driver/version.info:ro
       - /usr/local/bin/npu-smi:/usr/local/bin/npu-smi:ro
       - /usr/local/dcmi:/usr/local/dcmi:ro
+
+  # Whole services, for replicas that compose.yaml does not have.
+  thinker:
+    <<: *driver
+    extends: {file: ../../compose.yaml, service: thinker}
+  talker:
+    <<: *driver
+    extends: {file: ../../compose.yaml, service: talker}

@@ -1,5 +1,5 @@
 # docker compose -f compose.yaml -f deploy/compose/cuda.yaml up
-# Every stage sees all GPUs, and TUTTI_TALKER_DEVICE=cuda:1 selects one. The memory fractions assume one shared GPU.
+# One GPU, which the stages divide by their sizes. They see all GPUs, so TUTTI_TALKER_DEVICE=cuda:1 moves one.
 x-cuda: &cuda
   build:
     args: {DEVICE: cuda} # torch includes CUDA's libraries, so the base image stays the same.
@@ -10,36 +10,46 @@ x-cuda: &cuda
         devices:
           - {driver: nvidia, count: all, capabilities: [gpu]}
 
+# TUTTI_GPU_MEMORY_UTILIZATION is the share of all stages that TUTTI_SHARES_CARD_WITH names, together.
+# A stage's own share is for it alone, which `none` says.
 services:
   thinker:
     <<: *cuda
-    image: tutti-thinker:cuda
+    image: tutti-thinker:cuda${TUTTI_THINKER_ENGINE:+-}${TUTTI_THINKER_ENGINE:-${TUTTI_ENGINE:+-${TUTTI_ENGINE}}}
+    build:
+      args:
+        DEVICE: cuda
+        ENGINE: ${TUTTI_THINKER_ENGINE:-${TUTTI_ENGINE:-native}}
+    shm_size: 16gb # An upper limit. vLLM's workers exchange tensors there.
     environment:
       TUTTI_DEVICE: ${TUTTI_THINKER_DEVICE:-${TUTTI_DEVICE:-cuda}}
-      TUTTI_GPU_MEMORY_UTILIZATION: ${TUTTI_THINKER_GPU_MEMORY_UTILIZATION:-0.675}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_THINKER_GPU_MEMORY_UTILIZATION:+,none}}}
 
   talker:
     <<: *cuda
     image: tutti-talker:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_TALKER_DEVICE:-${TUTTI_DEVICE:-cuda}}
-      TUTTI_GPU_MEMORY_UTILIZATION: ${TUTTI_TALKER_GPU_MEMORY_UTILIZATION:-0.135}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_TALKER_GPU_MEMORY_UTILIZATION:+,none}}}
 
   code2wav:
     <<: *cuda
     image: tutti-code2wav:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_CODE2WAV_DEVICE:-${TUTTI_DEVICE:-cuda}}
-      TUTTI_GPU_MEMORY_UTILIZATION: ${TUTTI_CODE2WAV_GPU_MEMORY_UTILIZATION:-0.09}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_CODE2WAV_GPU_MEMORY_UTILIZATION:+,none}}}
 
   diffusion:
     <<: *cuda
     image: tutti-diffusion:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_DIFFUSION_DEVICE:-${TUTTI_DEVICE:-cuda}}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_DIFFUSION_GPU_MEMORY_UTILIZATION:+,none}}}
 
   vision:
     <<: *cuda
     image: tutti-vision:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_VISION_DEVICE:-${TUTTI_DEVICE:-cuda}}
+      TUTTI_GPU_MEMORY_UTILIZATION: ${TUTTI_VISION_GPU_MEMORY_UTILIZATION:-${TUTTI_GPU_MEMORY_UTILIZATION:-}}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_VISION_GPU_MEMORY_UTILIZATION:+,none}}}

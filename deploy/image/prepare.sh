@@ -2,12 +2,7 @@
 # The first layer of every image: the Debian or Ubuntu packages in the arguments, a user and a virtualenv.
 set -eu
 
-if [ $# -gt 0 ]; then
-  apt-get update
-  DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends "$@"
-  apt-get clean
-  rm -rf /var/lib/apt/lists/*
-fi
+if [ $# -gt 0 ]; then "$(dirname "$0")/install-packages.sh" "$@"; fi
 
 # Id 1000 usually owns Ascend's device nodes, and the folders of the first user on a desktop.
 groupadd --non-unique --gid 1000 tutti

@@ -1,8 +1,6 @@
 #!/bin/bash
-# A stage's entry point. On an Ascend base image, these scripts set the paths of CANN's libraries.
-command=("$@")
-set -- # Otherwise the sourced scripts would read our arguments.
-for script in /usr/local/Ascend/{ascend-toolkit,nnal/atb}/set_env.sh; do
-  if [ -f "$script" ]; then source "$script"; fi
-done
-exec "${command[@]}"
+# A stage's entry point. Packed weights are kept with the models, if that volume is writable. The rest of
+# the cache, such as the compiled kernels, stays in the container.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/tutti
+{ mkdir -p /models/weights "$cache" && ln -sT /models/weights "$cache/weights"; } 2> /dev/null
+exec "$(dirname "$0")/with-cann.sh" "$@"

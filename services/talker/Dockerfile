@@ -3,7 +3,12 @@ ARG BASE_IMAGE=python:3.11-slim-bookworm
 FROM ${BASE_IMAGE}
 
 # Down to the group "stage", all four stages have the same steps, and so share one copy of torch.
-ENV PATH=/opt/tutti/.venv/bin:$PATH PIP_NO_CACHE_DIR=1 HF_HOME=/models TUTTI_HOST=0.0.0.0
+ENV PATH=/opt/tutti/.venv/bin:$PATH PIP_NO_CACHE_DIR=1 TUTTI_HOST=0.0.0.0
+# Mirrors. The steps below read them from the environment.
+ARG APT_MIRROR
+ARG PIP_INDEX_URL
+ARG PIP_TRUSTED_HOST
+ARG TORCH_INDEX_URL
 WORKDIR /opt/tutti
 COPY deploy/image/ ./
 # The compiler stays: kernels are built at start, for the CPU or the card that the container finds.
@@ -21,6 +26,7 @@ COPY runtime runtime
 COPY services/talker services/talker
 RUN pip install --no-deps .
 
+ENV HF_HOME=/models MODELSCOPE_CACHE=/models/modelscope
 USER 1000:1000
 WORKDIR /home/tutti
 EXPOSE 50062

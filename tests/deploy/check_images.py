@@ -51,7 +51,7 @@ class Store:
         build = service["build"]
         # vfs would keep a whole copy of the image for each layer.
         flags = [*flags, f"--layers={self._driver != 'vfs'}", f"--tag={service['image']}"]
-        flags += [f"--build-arg={key}={value}" for key, value in build["args"].items()]
+        flags += [f"--build-arg={key}={value}" for key, value in build["args"].items() if value]
         context = ROOT / build["context"]
         command = [*self._buildah, "build", *flags, f"--file={context / build['dockerfile']}", context]
         subprocess.run(command, check=True)

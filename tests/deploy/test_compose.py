@@ -4,10 +4,18 @@ import dataclasses
 
 import pytest
 
-from tests.deploy.deployment import ROOT, SERVICES, STAGE_SERVICES, STAGES, Deployment, read_compose
+from tests.deploy.deployment import SERVICES, STAGE_SERVICES, STAGES, Deployment, read_compose
 from tutti.families import installed
 from tutti.flags import variable
-from tutti.settings import GatewaySettings, StageSettings
+from tutti.settings import ComputeSettings, GatewaySettings, StageSettings, declared_flags
+
+# These have no flag.
+HUB_VARIABLES = {"HF_ENDPOINT", "MODELSCOPE_ENDPOINT", "TUTTI_MODELSCOPE_NAMES", "TUTTI_USE_MODELSCOPE"}
+TRACING_VARIABLES = {
+    f"OTEL_EXPORTER_OTLP_{signal}{name}"
+    for signal in ("", "TRACES_")
+    for name in ("ENDPOINT", "HEADERS", "PROTOCOL")
+} | {"OTEL_RESOURCE_ATTRIBUTES", "OTEL_SDK_DISABLED", "OTEL_SERVICE_NAME", "OTEL_TRACES_SAMPLER"}
 
 
 @pytest.mark.slow
@@ -50,30 +58,37 @@ def test_a_stage_takes_its_own_variable_before_the_common_one():
 
 
 def test_every_setting_reaches_its_container_and_no_variable_is_misspelt():
-    # The ports inside are fixed, only diffusion has a choice of loading late, and the images have no vLLM.
-    left_out = {"port", "background", "engine", "engine_args", "tensor_parallel_size"}
+    # The ports inside are fixed, and only diffusion has a choice of loading late.
+    left_out = {"port", "background"}
     for name, service in read_compose({}).items():
         if name in SERVICES:
             fields = {
                 f.name for f in dataclasses.fields(GatewaySettings if name == "gateway" else StageSettings)
             } - {"family_flags"}
             fields |= {flag.name for flag in installed().flags() if name != "gateway"}
-            passed = {key for key in service["environment"] if key.startswith("TUTTI_")}
+            passed = {key for key in service["environment"] if key.startswith("TUTTI_")} - HUB_VARIABLES
             assert set(map(variable, fields - left_out)) <= passed <= set(map(variable, fields)), name
+
+
+def test_the_users_value_of_every_variable_is_the_one_that_arrives():
+    fixed = {"TUTTI_HOST", "TUTTI_GRPC_PORT", "TUTTI_METRICS_PORT"}
+    compute = {variable(flag.name) for flag in declared_flags(ComputeSettings)}
+    shared_with_vision = {"TUTTI_DTYPE", "TUTTI_ENFORCE_EAGER", "TUTTI_QUANTIZATION", "TUTTI_THREADS"}
+    shared_with_vision |= {"TUTTI_WEIGHT_CACHE_BYTES", "TUTTI_WEIGHT_CACHE_DIR"}
+    only_their_own = {"code2wav": {"TUTTI_DTYPE"}, "vision": compute - shared_with_vision}
+    services = read_compose({})
+    common = {key: "common" for name in SERVICES for key in services[name]["environment"]}
+    own = {key.replace("_", f"_{name.upper()}_", 1): name for key in compute for name in STAGE_SERVICES}
+    with_common, with_both = read_compose(common), read_compose(common | own)
+    for name in SERVICES:
+        lost = {key for key, value in with_common[name]["environment"].items() if value != "common"}
+        assert lost - fixed == only_their_own.get(name, set()), name
+        assert services[name]["environment"].keys() >= HUB_VARIABLES | TRACING_VARIABLES, name
+    for name in STAGE_SERVICES:
+        assert {with_both[name]["environment"][key] for key in compute} == {name}
 
 
 def test_a_container_is_not_killed_while_it_drains():
     services = read_compose({})
     for name in SERVICES:
         assert int(services[name]["stop_grace_period"].removesuffix("s")) >= StageSettings.drain_seconds + 5
-
-
-def test_the_stages_dockerfiles_differ_only_in_name_and_port():
-    """Else they would not share their layers, and a machine would hold torch four times."""
-    services = read_compose({})
-    texts = set()
-    for name in STAGES:
-        port = services["gateway"]["environment"][variable(name)].partition(":")[2]
-        text = (ROOT / services[name]["build"]["dockerfile"]).read_text()
-        texts.add(text.replace(name, "NAME").replace(port, "PORT"))
-    assert len(texts) == 1

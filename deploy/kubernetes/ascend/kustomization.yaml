@@ -1,4 +1,4 @@
-# The host's driver, for both Ascend overlays. The device plugin adds the device nodes.
+# The host's driver, for an Ascend overlay of your own on ../base. The device plugin adds the device nodes.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

@@ -15,3 +15,16 @@ patches:
               - name: models
                 emptyDir: null
                 persistentVolumeClaim: {claimName: models}
+  # For the model of semantic_vad, and for all models where this pod runs `tutti serve`.
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata: {name: gateway}
+      spec:
+        template:
+          spec:
+            containers: [{name: tutti, volumeMounts: [{name: models, mountPath: /models}]}]
+            volumes:
+              - name: models
+                emptyDir: null
+                persistentVolumeClaim: {claimName: models}

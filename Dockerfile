@@ -1,0 +1,41 @@
+# `tutti serve` in one container, for stages that share a card: docker build --build-arg DEVICE=cuda .
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+FROM ${BASE_IMAGE}
+
+# Down to the group "stage", this has the stages' steps, and so shares their copy of torch.
+ENV PATH=/opt/tutti/.venv/bin:$PATH PIP_NO_CACHE_DIR=1 TUTTI_HOST=0.0.0.0
+# Mirrors. The steps below read them from the environment.
+ARG APT_MIRROR
+ARG PIP_INDEX_URL
+ARG PIP_TRUSTED_HOST
+ARG TORCH_INDEX_URL
+WORKDIR /opt/tutti
+COPY deploy/image/ ./
+# The compiler stays: kernels are built at start, for the CPU or the card that the container finds.
+RUN ./prepare.sh gcc libc6-dev make
+ARG DEVICE=cpu
+COPY Makefile ./
+RUN make DEVICE=${DEVICE} .venv/torch-${DEVICE}
+COPY pyproject.toml constraints.txt ./
+RUN pip install -c constraints.txt --group stage $(case ${DEVICE} in (ascend*) echo --group ascend;; esac)
+
+RUN pip install -c constraints.txt --group thinker --group talker --group code2wav --group diffusion --group gateway
+# ENGINE=vllm adds vLLM. On Ascend it takes Huawei's index, and the chip's SOC_VERSION unless that is an A2.
+ARG ENGINE=native
+ARG ASCEND_INDEX_URL
+ARG SOC_VERSION
+COPY services/thinker/vllm-ascend.txt services/thinker/
+RUN ./install-engine.sh ${ENGINE} ${DEVICE}
+COPY README.md ./
+COPY tutti tutti
+COPY runtime runtime
+COPY services services
+COPY gateway gateway
+RUN pip install --no-deps .
+
+ENV HF_HOME=/models MODELSCOPE_CACHE=/models/modelscope
+USER 1000:1000
+WORKDIR /home/tutti
+EXPOSE 8000 8000/udp 50051
+ENTRYPOINT ["/opt/tutti/start.sh"]
+CMD ["tutti", "serve"]

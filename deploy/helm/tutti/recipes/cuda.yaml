@@ -1,0 +1,3 @@
+# Four GPUs, one for each stage, and a spare one for updates.
+device: cuda
+cards: {spare: true}
