@@ -82,6 +82,13 @@ def _device_count(name: str) -> int:
         return 0
 
 
+def _has_faulty_card(name: str) -> bool:
+    try:
+        return bool(plugins.load("backends", name, "device").fault())
+    except Exception:  # `_device_count` has reported a back end that is broken.
+        return False
+
+
 def _refusal(name: str, settings: ComputeSettings, stage: tuple[str, str] | None) -> str | None:
     kind = plugins.load("backends", name, "device")
     return kind.refusal(*stage, settings) if stage and hasattr(kind, "refusal") else None
@@ -95,5 +102,8 @@ def _auto_device(settings: ComputeSettings, stage: tuple[str, str] | None) -> st
         else:
             logger.info("--device auto chose %s", name)
             return name
+    for name in plugins.names("backends"):
+        if _has_faulty_card(name):
+            return name  # It refuses, with the remedy. The CPU would be many times slower, without a word.
     logger.info("--device auto chose cpu, having found no card to use")
     return "cpu"

@@ -44,6 +44,7 @@ class Accelerator(Backend):
         name, _, index = device.partition(":")
         count = cls.device_count()
         if not count:
+            cls._refuse_faulty(0)
             raise SetupError(
                 f"The device {device} cannot be used: none was found. Install {cls.requirements}, "
                 "or choose --device cpu."
@@ -51,7 +52,13 @@ class Accelerator(Backend):
         if not (index or "0").isdecimal() or int(index or 0) >= count:
             choices = ", ".join(f"{name}:{number}" for number in range(count))
             raise SetupError(f"There is no device {quoted(device)}. Choose from: {choices}.")
+        cls._refuse_faulty(int(index or 0))
         return int(index or 0)
+
+    @classmethod
+    def _refuse_faulty(cls, index: int) -> None:
+        if fault := cls.fault(index):
+            raise SetupError(f"{fault} To run without the card, choose --device cpu.")
 
     def new_graphs(self) -> Graphs | None:
         """None for a device that runs eagerly."""

@@ -53,6 +53,11 @@ class Device:
         return 0
 
     @classmethod
+    def fault(cls, index: int = 0) -> str | None:
+        """Why a card that is present cannot be used, such as an old driver, with the remedy; or None."""
+        return None
+
+    @classmethod
     def drivers(cls) -> dict[str, str]:
         """The versions of the vendor's installed software, by name. It works without a card."""
         return {}

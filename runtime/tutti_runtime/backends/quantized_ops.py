@@ -13,7 +13,7 @@ from tutti.quantization import Quantization
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.decoder_ops import DecoderOps, GroupedOp
 from tutti_runtime.backends.device import Op
-from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight
+from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
 
 # This many weights are widened at a time, so that a vocabulary is never in float32 all at once.
 _WIDENED_AT_ONCE = 1 << 22
@@ -64,6 +64,13 @@ class QuantizedOps(DecoderOps):
             return torch.cat([layer(rows) for layer, rows in pieces if len(rows)])
 
         return multiply
+
+    def mixed_grouped_linear(self, experts: Sequence[Sequence[Weight]]) -> GroupedOp | None:
+        """The same for a layer that is quantized in part, where an expert's outputs may have several weights.
+
+        With None, such experts run one by one after a read on the host, so a step has no graph.
+        """
+        return None
 
     def quantized_experts(
         self,

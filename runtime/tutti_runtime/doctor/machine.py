@@ -51,7 +51,8 @@ def find_devices() -> tuple[list[Device], list[tuple[str, str]]]:
             kind = plugins.load("backends", name, "device")
             count = kind.device_count() if hasattr(kind, "device_count") else 0
             if not count and hasattr(kind, "requirements"):
-                lines.append((name, f"none found; it needs {kind.requirements}"))
+                fault = kind.fault() if hasattr(kind, "fault") else None
+                lines.append((name, fault or f"none found; it needs {kind.requirements}"))
             if drivers := kind.drivers() if hasattr(kind, "drivers") else None:
                 lines.append((name, ", ".join(f"{part} {version}" for part, version in drivers.items())))
             for number in range(count):

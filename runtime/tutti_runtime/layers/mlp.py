@@ -78,7 +78,9 @@ def _mixture(
             return backend.experts(torch.stack(ups), torch.stack(downs), *routing)
         if all(isinstance(weight, QuantizedWeight) for weight in ups + downs):
             return backend.quantized_experts(ups, downs, *routing)
-    return backend.mixture(_one_by_one(backend, gate_up), _one_by_one(backend, down), config.count, *routing)
+    halves: list[Any] = [gate_up, down]
+    project_up, project_down = (backend.mixed_grouped_linear(x) or _one_by_one(backend, x) for x in halves)
+    return backend.mixture(project_up, project_down, config.count, *routing)
 
 
 def _one_by_one(backend: Backend, experts: Sequence[Weights]) -> GroupedOp:

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 # No audio playback waits for a picture's step, so it may be this many times larger than a thinker's.
 _STEP_SCALE = 16
+# Larger steps would be no faster, and would take memory that the weights need.
+_MAX_STEP_TOKENS = 32768
 
 
 class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
@@ -73,7 +75,7 @@ class Diffusion(Stage, diffusion_pb2_grpc.DiffusionServiceServicer):
         backend.enter_thread()
         backend.expect_repeated_shapes()
         pipeline = family(model, backend, self.settings)
-        scheduler = Scheduler(pipeline.batch_size, _STEP_SCALE * backend.step_tokens)
+        scheduler = Scheduler(pipeline.batch_size, min(_STEP_SCALE * backend.step_tokens, _MAX_STEP_TOKENS))
         self._loop = StepLoop(pipeline, scheduler, backend)
         threading.Thread(target=self._loop.run_forever, name="draw", daemon=True).start()
         limits = draw_limits(pipeline.abilities, self.settings.max_image_pixels)

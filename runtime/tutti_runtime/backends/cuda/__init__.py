@@ -6,25 +6,28 @@ import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
 import torch
-from torch import Tensor, nn
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.accelerator import Accelerator
+from tutti_runtime.backends.cuda.driver import card_fault, driver_fault
 from tutti_runtime.backends.cuda.graphs import CudaGraphs
+from tutti_runtime.backends.cuda.packed_attention import AMPERE, PackedAttention
 from tutti_runtime.backends.cuda.triton_ops import TritonBackend
 from tutti_runtime.backends.graphs import Graphs
 
 logger = logging.getLogger(__name__)
 
-# The first compute capability with bfloat16, and the oldest that Triton supports.
-_AMPERE = 8
+# The oldest compute capability that our Triton kernels are compiled for in the tests.
+_TURING = 7, 5
+_HOPPER = 9, 0
+# A step reads every expert, so large steps pay. Only on a fast card do they not hold up live speech.
+_LARGE_STEP_TOKENS, _LARGE_CARD_BYTES = 8192, 70 << 30
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 
 
-class CudaBackend(Accelerator):
+class CudaBackend(PackedAttention, Accelerator):
     device_type = "cuda"
     is_asynchronous = True
     requirements = "NVIDIA's driver and a CUDA build of torch (make install DEVICE=cuda)"
@@ -38,7 +41,10 @@ class CudaBackend(Accelerator):
         return super().__new__(TunedCudaBackend)
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
+        self.capability = torch.cuda.get_device_capability(self.card_index(device))
         super().__init__(device, settings, core_share)
+        if self.capability >= _HOPPER and self._total_bytes >= _LARGE_CARD_BYTES:
+            self.step_tokens = _LARGE_STEP_TOKENS
         # By default, float32 convolutions keep only 10 bits of each factor.
         torch.backends.cudnn.allow_tf32 = False
         # cuDNN plans attention anew for each shape, and every token that Whisper decodes is a new shape.
@@ -49,8 +55,7 @@ class CudaBackend(Accelerator):
 
     @property
     def fast_precision(self) -> str:
-        has_tf32 = _major_capability(self.device.index) >= _AMPERE
-        return "tf32" if has_tf32 and self.dtype == torch.float32 else self.precision
+        return "tf32" if self.capability >= AMPERE and self.dtype == torch.float32 else self.precision
 
     @contextlib.contextmanager
     def fast_float32(self) -> Iterator[None]:
@@ -68,13 +73,17 @@ class CudaBackend(Accelerator):
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
     @classmethod
+    def fault(cls, index: int = 0) -> str | None:
+        return card_fault(index) if cls.device_count() else driver_fault()
+
+    @classmethod
     def drivers(cls) -> dict[str, str]:
         driver = re.search(r"\d+(\.\d+)+", _DRIVER_VERSION.read_text() if _DRIVER_VERSION.exists() else "")
         found = {"driver": driver and driver[0], "CUDA": torch.version.cuda}
         return {name: version for name, version in found.items() if version}
 
     def auto_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if _major_capability(self.device.index) >= _AMPERE else torch.float16
+        return torch.bfloat16 if self.capability >= AMPERE else torch.float16
 
     def summary(self) -> str:
         return f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.dtype_name}"
@@ -89,30 +98,10 @@ class TunedCudaBackend(TritonBackend, CudaBackend):
     def summary(self) -> str:
         return f"{super().summary()}, Triton kernels, {'graphs' if self.graphs else 'eager'}"
 
-    def adapt(self, module: nn.Module) -> None:
-        from tutti_runtime.backends.hf_encoders import adapt_encoder  # transformers is slow to import.
-
-        if self.dtype != torch.float32:  # FlashAttention has only 16 bits.
-            adapt_encoder(module, self, self.device_type, _attend_windows)
-
-
-def _attend_windows(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    bounds, size = bounds.int(), q.shape[-1]
-    if padding := -size % 8:  # It takes no other size of head, and scales by the size that it is given.
-        q = q * ((size + padding) / size) ** 0.5
-        q, k, v = (nn.functional.pad(x, (0, padding)) for x in (q, k, v))
-    return cast(Tensor, varlen_attn(q, k, v, bounds, bounds, longest, longest))[..., :size]
-
-
-def _major_capability(index: int) -> int:
-    return torch.cuda.get_device_capability(index)[0]
-
 
 def _why_no_triton(index: int) -> str | None:
-    if _major_capability(index) < _AMPERE:
-        return f"Triton needs compute capability {_AMPERE}.0"
+    if torch.cuda.get_device_capability(index) < _TURING:
+        return "Triton needs compute capability 7.5"
     try:
         from triton.runtime import driver
 

@@ -73,7 +73,7 @@ def write_kv(keys, values, k, v, slots, k_stride, v_stride, WIDTH: tl.constexpr,
     tl.store(values + at, tl.load(v + row * v_stride + columns, inside), inside)
 
 
-@triton.jit(do_not_specialize=["table_width", "first_sequence"])
+@triton.jit(do_not_specialize=["table_width"])
 def attend(
     q,
     keys,
@@ -82,10 +82,8 @@ def attend(
     log_sums,
     tables,
     lengths,
-    starts,
     q_stride,
     table_width,
-    first_sequence,
     scale,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -95,30 +93,19 @@ def attend(
     QUERIES: tl.constexpr,
     STEP: tl.constexpr,
 ):
-    """Causal attention, with an online softmax, reading the paged cache in place.
+    """Attention for one new row of each sequence, with an online softmax, reading the paged cache in place.
 
-    The grid is (part, key head, sequence). The queries are the new rows of all the heads that share the key.
-    With `starts`, where each sequence's rows begin in q, a part is a tile of queries. Without, each sequence
-    has one row, and a part is a split of its context, and `merge` joins the results.
+    The grid is (part, key head, sequence). The queries are all the heads that share the key. A part is a
+    split of the context, and `merge` joins the results.
     """
-    part, kv_head, sequence = tl.program_id(0), tl.program_id(1), first_sequence + tl.program_id(2)
+    part, kv_head, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     total = tl.load(lengths + sequence).to(tl.int32)
-    if starts is None:
-        first_row, new, first_query = sequence.to(tl.int64), 1, 0
-        span = tl.cdiv(total, tl.num_programs(0) * STEP) * STEP
-        begin, end = part * span, tl.minimum(total, (part + 1) * span)
-    else:
-        first_row = tl.load(starts + sequence)
-        new, first_query = (tl.load(starts + sequence + 1) - first_row).to(tl.int32), part * QUERIES
-        last_seen = total - new + (first_query + QUERIES - 1) // GROUP
-        begin, end = 0, tl.where(first_query < new * GROUP, tl.minimum(total, last_seen + 1), 0)
+    span = tl.cdiv(total, tl.num_programs(0) * STEP) * STEP
+    begin, end = part * span, tl.minimum(total, (part + 1) * span)
 
-    queries, columns = first_query + tl.arange(0, QUERIES), tl.arange(0, PADDED)
-    rows, heads = queries // GROUP, kv_head * GROUP + queries % GROUP
-    inside = (rows < new)[:, None] & (columns < SIZE)[None, :]
-    query = tl.load(
-        q + ((first_row + rows) * q_stride + heads * SIZE)[:, None] + columns[None, :], inside, 0.0
-    )
+    queries, columns = tl.arange(0, QUERIES), tl.arange(0, PADDED)
+    heads, inside = kv_head * GROUP + queries, (queries < GROUP)[:, None] & (columns < SIZE)[None, :]
+    query = tl.load(q + sequence * q_stride + heads[:, None] * SIZE + columns[None, :], inside, 0.0)
 
     row_max = tl.full((QUERIES,), float("-inf"), tl.float32)
     weight = tl.zeros((QUERIES,), tl.float32)
@@ -130,7 +117,7 @@ def attend(
         # The unused end of a block may hold another request's NaN, which no weight of 0 would hide.
         written = (positions < end)[:, None] & (columns < SIZE)[None, :]
         scores = tl.dot(query, tl.trans(tl.load(keys + at, written, 0.0)), input_precision="ieee") * scale
-        scores = tl.where(positions[None, :] <= (total - new + rows)[:, None], scores, float("-inf"))
+        scores = tl.where((positions < end)[None, :], scores, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
         probs, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
         value = tl.load(values + at, written, 0.0)
@@ -138,10 +125,8 @@ def attend(
         row_max, weight = new_max, weight * rescale + tl.sum(probs, 1)
 
     weight = tl.maximum(weight, 1.0)  # It is smaller only in a part that has no keys.
-    results = (first_row + rows) * KV_HEADS * GROUP + heads
-    if starts is None:
-        results = results * tl.num_programs(0) + part
-        tl.store(log_sums + results, row_max + tl.log(weight), rows < new)
+    results = (sequence * KV_HEADS * GROUP + heads) * tl.num_programs(0) + part
+    tl.store(log_sums + results, row_max + tl.log(weight), queries < GROUP)
     tl.store(out + results[:, None] * SIZE + columns[None, :], mixed / weight[:, None], inside)
 
 
@@ -155,41 +140,3 @@ def merge(parts, log_sums, out, count, SIZE: tl.constexpr, PADDED: tl.constexpr,
     inside = (numbers < count)[:, None] & (columns < SIZE)[None, :]
     found = tl.load(parts + (head * count + numbers)[:, None] * SIZE + columns[None, :], inside, 0.0)
     tl.store(out + head * SIZE + columns, tl.sum(found * probs[:, None], 0) / tl.sum(probs), columns < SIZE)
-
-
-@triton.jit
-def grouped_product(
-    x,
-    weights,
-    ends,
-    out,
-    EXPERTS: tl.constexpr,
-    PADDED: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-):
-    """Each expert's rows are cut into tiles. A program finds its tile, if it has one, from `ends`."""
-    tile, numbers = tl.program_id(0), tl.arange(0, PADDED)
-    stops = tl.load(ends + numbers, numbers < EXPERTS, 0)
-    counts = stops - tl.load(ends + numbers - 1, (numbers > 0) & (numbers < EXPERTS), 0)
-    tiles = tl.cdiv(counts, ROWS)
-    tiles_before = tl.cumsum(tiles, 0) - tiles
-    if tile < tl.sum(tiles):
-        own = (tiles_before <= tile) & (tile < tiles_before + tiles)
-        expert = tl.sum(tl.where(own, numbers, 0)).to(tl.int64)
-        first = tl.sum(tl.where(own, stops - counts + (tile - tiles_before) * ROWS, 0)).to(tl.int64)
-        rows, columns = first + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        has_row, has_column = (rows < tl.load(ends + expert))[:, None], (columns < OUTPUTS)[None, :]
-        sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, INPUTS, STEP):
-            inputs = start + tl.arange(0, STEP)
-            left = tl.load(
-                x + rows[:, None] * INPUTS + inputs[None, :], has_row & (inputs < INPUTS)[None, :], 0.0
-            )
-            at = (expert * OUTPUTS + columns[None, :]) * INPUTS + inputs[:, None]
-            right = tl.load(weights + at, has_column & (inputs < INPUTS)[:, None], 0.0)
-            sums = tl.dot(left, right, sums, input_precision="ieee")
-        tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], sums, has_row & has_column)

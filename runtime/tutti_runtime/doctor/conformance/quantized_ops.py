@@ -32,7 +32,7 @@ class _Layout:
     input_rounding: InputRounding | None = None
 
 
-_LAYOUTS = {
+LAYOUTS = {
     "int4": _Layout(4, 32, has_negative_scales=True),
     "W4A16": _Layout(4, 128, torch.bfloat16),
     "AWQ": _Layout(4, 128, has_offsets=True),
@@ -50,9 +50,9 @@ _LAYOUTS = {
 }
 
 
-def _weight(harness: Harness, name: str, outputs: int, inputs: int) -> tuple[QuantizedWeight, Tensor]:
+def random_weight(harness: Harness, name: str, outputs: int, inputs: int) -> tuple[QuantizedWeight, Tensor]:
     """A random weight, and its values in float64."""
-    layout, generator = _LAYOUTS[name], harness.generator
+    layout, generator = LAYOUTS[name], harness.generator
     group = min(layout.group or inputs, inputs)
     groups, shape = torch.arange(inputs) // group, (outputs, -(-inputs // group))
     if layout.bits is None:
@@ -81,19 +81,19 @@ def _weight(harness: Harness, name: str, outputs: int, inputs: int) -> tuple[Qua
 
 
 def _precision(harness: Harness, name: str) -> str:
-    layout, own = _LAYOUTS[name], harness.backend.quantized_precision
+    layout, own = LAYOUTS[name], harness.backend.quantized_precision
     allowed = own if layout.input_rounding is None else "fp8" if layout.bits is None else "int8"
     return max(own, allowed, key=TOLERANCES.__getitem__)
 
 
 def _embedding(harness: Harness, name: str, rows: int, width: int) -> None:
-    table, plain = _weight(harness, name, rows, width)
+    table, plain = random_weight(harness, name, rows, width)
     ids = torch.tensor([[0, rows - 1, 3], [3, 1, rows // 2]])
     harness.compare(harness.backend.quantized_embedding(table)(harness.place(ids)), plain[ids])
 
 
 def _linear(harness: Harness, name: str, inputs: int, outputs: int) -> None:
-    (weight, plain), bias = _weight(harness, name, outputs, inputs), harness.random(outputs)
+    (weight, plain), bias = random_weight(harness, name, outputs, inputs), harness.random(outputs)
     precision, build = _precision(harness, name), harness.backend.quantized_linear
     biased, unbiased = build(weight, bias.float()), build(weight)
     for layer, added, rows in ((unbiased, 0, (1,)), (biased, bias, (5,)), (biased, bias, (2, 35))):
@@ -103,7 +103,9 @@ def _linear(harness: Harness, name: str, inputs: int, outputs: int) -> None:
 
 def _joined_linear(harness: Harness, first: str, second: str) -> None:
     backend, x = harness.backend, harness.random(3, 256)
-    weights, plains = zip(_weight(harness, first, 64, 256), _weight(harness, second, 32, 256), strict=True)
+    weights, plains = zip(
+        random_weight(harness, first, 64, 256), random_weight(harness, second, 32, 256), strict=True
+    )
     last = harness.random(32, 256, scale=1 / 16)
     layer = backend.joined_linear([*map(backend.quantized_linear, weights), backend.linear(last.float())])
     precision = max(_precision(harness, first), backend.precision, key=TOLERANCES.__getitem__)
@@ -113,7 +115,7 @@ def _joined_linear(harness: Harness, first: str, second: str) -> None:
 def _expert_weights(
     harness: Harness, name: str, count: int, outputs: int, inputs: int
 ) -> tuple[Sequence[QuantizedWeight], Tensor]:
-    weights, plains = zip(*(_weight(harness, name, outputs, inputs) for _ in range(count)), strict=True)
+    weights, plains = zip(*(random_weight(harness, name, outputs, inputs) for _ in range(count)), strict=True)
     return weights, torch.stack(plains)
 
 
@@ -141,7 +143,7 @@ CHECKS = [
         "quantized_linear",
         _linear,
         "{}, {} to {}",
-        *((name, 256, 64) for name in _LAYOUTS),
+        *((name, 256, 64) for name in LAYOUTS),
         # The last group is short, and the outputs fill no whole tile.
         *(("int4", 40, 9), ("AWQ", 320, 40), ("GPTQ in activation order", 72, 24), ("block FP8", 192, 130)),
     ),

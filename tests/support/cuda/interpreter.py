@@ -1,0 +1,32 @@
+"""Triton's interpreter, with what it lacks for bfloat16 and FP8. Needs TRITON_INTERPRET=1."""
+
+import contextlib
+from unittest import mock
+
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_TYPES = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+_TYPES[tl.float8e4nv] = torch.float8_e4m3fn
+_create_dot = interpreter.InterpreterBuilder.create_dot
+
+
+def _convert(array, source, target, rounding_mode):
+    """Its own version truncates to bfloat16, and drops the carry when it rounds to FP8."""
+    found = torch.tensor(array.reshape(-1).view("uint8")).view(_TYPES[source]).float().to(_TYPES[target])
+    return found.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(array.shape)
+
+
+def _dot(builder, a, b, *others):
+    """Its own version multiplies bfloat16's bits as integers."""
+    return _create_dot(builder, builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32), *others)
+
+
+@contextlib.contextmanager
+def with_narrow_floats():
+    with (
+        mock.patch.object(interpreter, "_convert_float", _convert),
+        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+    ):
+        yield
