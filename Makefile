@@ -113,6 +113,7 @@ check-install: $(DEV_INSTALLED)
 BENCH ?= text cascade hop quality
 bench: $(DEV_INSTALLED) $(if $(filter text vision,$(BENCH)),.peers/llama.cpp.installed) \
 	$(if $(filter text,$(BENCH)),.peers/vllm.installed) \
+	$(if $(filter quantized,$(BENCH)),.peers/quantizers.installed) \
 	$(if $(filter --peer,$(ARGS)),.peers/llama.cpp.installed .peers/speech-to-speech.installed)
 	missed=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed
 

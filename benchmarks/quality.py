@@ -6,7 +6,6 @@ Then its word error rate on recordings of people, beside other libraries on the 
 import argparse
 import functools
 import math
-import pydoc_data.topics
 import re
 from pathlib import Path
 
@@ -15,10 +14,9 @@ import numpy as np
 import torch
 
 from benchmarks import human_speech
-from benchmarks.client import tokenizer
+from benchmarks.quantized import scores
 from benchmarks.report import Targets, machine
 from tests.support.clips import encode, spoken
-from tests.support.engines import LocalThinker
 from tests.support.piper import HIGH, MEDIUM, Reference
 from tutti.bench.prompts import THINGS, natural_prompts
 from tutti.catalogue import resolve
@@ -26,8 +24,6 @@ from tutti.settings import ComputeSettings, ModelSettings, StageSettings
 from tutti.v1.prompt_pb2 import Recording
 from tutti_code2wav.families.piper.vocoder import PiperVocoder
 from tutti_runtime.backends import select_backend
-from tutti_runtime.backends.base import Layout
-from tutti_runtime.layers.decoder import CachedDecoder
 from tutti_runtime.media.audio import decode_audio
 from tutti_thinker.asr import whisper
 
@@ -47,18 +43,8 @@ QUESTIONS = (
 NOISE_DECIBELS = 8
 
 
-@torch.inference_mode()
 def perplexity(backend, passages=PASSAGES, length=PASSAGE_TOKENS):
-    """On the reference manual that comes with Python, in passages spread evenly through it."""
-    ids = torch.tensor(tokenizer().encode(" ".join(pydoc_data.topics.topics.values()), verbose=False))
-    family, blocks = LocalThinker("compact", backend).family, -(-length // backend.block_size)
-    decoder, rows = CachedDecoder(family.decoder, blocks), list(range(length))
-    plans, losses = decoder.plans(Layout([length], [length], [list(range(blocks))], rows)), []
-    for start in np.linspace(0, len(ids) - length - 1, passages, dtype=int):
-        hidden, _ = decoder(family.embedding(ids[start : start + length]), torch.tensor(rows), plans)
-        logits = family.head(hidden)[:, 0]
-        losses.append(torch.nn.functional.cross_entropy(logits, ids[start + 1 : start + length + 1]).item())
-    return math.exp(np.mean(losses))
+    return scores.perplexity(scores.tutti_logits("compact", backend), scores.passages(passages, length))
 
 
 def recording(text, voice, noise=0.0):

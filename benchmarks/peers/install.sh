@@ -54,10 +54,23 @@ def silero_vad():
 PYTHON
 }
 
+# The formats' own tools, on the project's own torch. Only what they import on a CPU is installed.
+install_quantizers() {
+  local pip=("$python" -m pip install --no-deps --no-compile --upgrade --target)
+  "${pip[@]}" "$folder/quantizers" autoawq==0.2.9 gptqmodel==7.7.0 auto-round==0.16.1 llmcompressor==0.15.0 \
+    compressed-tensors==0.20.1 msmodelslim==26.1.0 loguru datasets pyarrow pandas dill multiprocess xxhash \
+    python-dateutil six py-cpuinfo nvidia-ml-py zstandard easydict einops wcmatch bracex pygtrie scipy device-smi \
+    pypcre tokenicer logbar threadpoolctl defuser torchao requests urllib3 charset-normalizer ninja
+  # AutoAWQ is no longer kept up, and needs the transformers of its day.
+  "${pip[@]}" "$folder/quantizers-for-autoawq" transformers==4.51.3 tokenizers==0.21.4 huggingface-hub==0.36.0 \
+    datasets==3.6.0 accelerate==1.7.0
+}
+
 case $2 in
+  quantizers) install_quantizers ;;
   llama.cpp) install_llama_cpp ;;
   vllm) install_vllm ;;
   speech-to-speech) install_speech_to_speech ;;
-  *) echo "There is no peer named $2. Choose llama.cpp, vllm or speech-to-speech." >&2; exit 2 ;;
+  *) echo "There is no peer named $2. Choose llama.cpp, vllm, speech-to-speech or quantizers." >&2; exit 2 ;;
 esac
 touch "$folder/$2.installed"

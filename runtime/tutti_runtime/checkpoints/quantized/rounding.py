@@ -8,12 +8,10 @@ from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
 from tutti_runtime.checkpoints.quantized.weights import IntegerWeight, Weight, in_nibbles
 
-# Raise it when the rounding changes, so that stored results are made again.
-VERSION = 1
-
 GROUP = 32
-# Heads, embeddings and routers lose too much in 4 bits, and are a small part of a model.
-_ROUNDED_LAYERS = tuple(f".{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down"))
+# Heads, embeddings, routers and v_proj lose too much in 4 bits, and are a small part of a model. In
+# SmolLM2-135M, v_proj has 3% of the blocks' weights, and would cause a third of the loss.
+_ROUNDED_LAYERS = tuple(f".{name}_proj" for name in ("q", "k", "o", "gate", "up", "down"))
 # The levels that are tried for a group's largest weight. Those past -8 clip it.
 _PEAK_LEVELS = (-7.0, -7.6, -8.2, -8.8)
 # So many weights are rounded at a time, so that the search stays in the processor's cache.
