@@ -17,7 +17,7 @@ DEV_INSTALLED := $(VENV)/installed-dev
 PROTOS := $(wildcard protos/tutti/v1/*.proto)
 STUBS ?= .
 
-.PHONY: run install install-dev install-vllm test test-unit test-slow test-vllm test-clients test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
+.PHONY: run install install-dev install-vllm test test-unit test-slow test-vllm test-vllm-ascend test-clients test-deploy check-images test-torch-2.10 check-gpu lint lint-protos check-install bench chaos protos constraints
 
 run: $(INSTALLED)
 	$(BIN)/tutti serve $(ARGS)
@@ -79,6 +79,12 @@ test-vllm: .venv-vllm/installed
 	$(VLLM_PIP) --no-deps -r tests/vllm/requirements.txt
 	$(VLLM_PIP) --no-warn-conflicts '$(TORCH)' -e .
 	@touch $@
+
+# The same tests with the versions that Ascend gets. vllm-ascend itself cannot be imported without an NPU.
+test-vllm-ascend:
+	$(MAKE) install-dev VENV=.venv-vllm-ascend TORCH=torch==2.10.0 DEVICE=cpu
+	grep -v '^vllm-ascend==' $(ASCEND_VLLM) | .venv-vllm-ascend/bin/python -m pip install -q --no-deps -r /dev/stdin
+	.venv-vllm-ascend/bin/python -m pytest tests/vllm $(ARGS)
 
 # The frameworks' dependencies conflict with Tutti's and with each other's.
 CLIENTS := $(basename $(notdir $(wildcard tests/clients/requirements/*.txt)))

@@ -53,6 +53,8 @@ class Quantization:
     format: str
     # Usually one. A layer's own tensors say which it has, if any.
     schemes: tuple[Scheme, ...]
+    # Why Tutti cannot read its quantized layers, if it cannot. vLLM may.
+    refusal: str = ""
 
     def __str__(self) -> str:
         return f"{self.format} ({'; '.join(map(str, self.schemes))})" if self.schemes else self.format
@@ -62,17 +64,18 @@ class _Unsupported(Exception):
     """Its argument names the format."""
 
 
-def read_quantization(files: ModelFiles) -> Quantization | None:
-    """None if the checkpoint is not quantized. Raises a SetupError if no device can run its format."""
-    config = files.read_json("config.json", optional=True)
+def read_quantization(files: ModelFiles, *, strict: bool = True) -> Quantization | None:
+    """None if the checkpoint is not quantized. If `strict`, a format that Tutti cannot read is an error."""
+    config, description = files.read_json("config.json", optional=True), {}
     try:
-        if config and (description := _modelslim_description(files, config)):
+        if config and (description := modelslim_description(files, config)):
             return _modelslim(description)
         return _from_config(config)
     except _Unsupported as error:
-        raise SetupError(
-            f"The model {files.name} is quantized as {error}, which Tutti cannot run. {_REMEDY}"
-        ) from None
+        refusal = f"The model {files.name} is quantized as {error}, which Tutti cannot run. {_REMEDY}"
+        if strict:
+            raise SetupError(refusal) from None
+        return Quantization("modelslim" if description else "other", (), refusal)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise SetupError(
@@ -81,13 +84,18 @@ def read_quantization(files: ModelFiles) -> Quantization | None:
         ) from error
 
 
-def _from_config(config: Json) -> Quantization | None:
-    if isinstance(config.get("quantization"), dict) and "group_size" in config["quantization"]:
-        raise _Unsupported("MLX")
+def quantization_entry(config: Json) -> Json:
+    """config.json's quantization_config, wherever the tool put it. It may be empty."""
     thinker = config.get("thinker_config") or {}
     parts = (config, config.get("text_config") or {}, thinker, thinker.get("text_config") or {})
     entries = (part.get(key) for part in parts for key in ("quantization_config", "compression_config"))
-    if not (entry := next(filter(None, entries), None)):
+    return next(filter(None, entries), {})
+
+
+def _from_config(config: Json) -> Quantization | None:
+    if isinstance(config.get("quantization"), dict) and "group_size" in config["quantization"]:
+        raise _Unsupported("MLX")
+    if not (entry := quantization_entry(config)):
         return None
     is_bitsandbytes = entry.get("load_in_4bit") or entry.get("load_in_8bit")
     method = "bitsandbytes" if is_bitsandbytes else str(entry["quant_method"]).lower()
@@ -189,7 +197,7 @@ def _compressed_scheme(group: Json) -> Scheme:
     )
 
 
-def _modelslim_description(files: ModelFiles, config: Json) -> Json:
+def modelslim_description(files: ModelFiles, config: Json) -> Json:
     # On the hub, each name that is tried costs a request.
     suffixes = [config["quantize"]] if isinstance(config.get("quantize"), str) else []
     suffixes += (*MODELSLIM_SUFFIXES, "w8a8sc") if files.is_local else ()

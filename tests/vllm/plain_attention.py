@@ -2,8 +2,17 @@
 
 import torch
 import torch.nn.functional as F
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.v1.attention.backend import AttentionMetadataBuilder, MultipleOf
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
+
+
+@SiluAndMul.register_oot
+class _Gate(SiluAndMul):
+    """vLLM 0.23's experts for a CPU build this in each step, when the config that it would read is gone."""
+
+    def dispatch_forward(self, *_, **__):
+        return self.forward_native
 
 
 class _Builder(AttentionMetadataBuilder):
@@ -35,6 +44,7 @@ class _Attention(CPUAttentionBackendImpl):
 
 
 class PlainAttention(CPUAttentionBackend):
+    forward_includes_kv_cache_update = False
     get_impl_cls = staticmethod(lambda: _Attention)
     get_builder_cls = staticmethod(lambda: _Builder)
     get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [MultipleOf(16)])

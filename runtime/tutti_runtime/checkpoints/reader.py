@@ -34,7 +34,8 @@ class Checkpoint:
         self._files, self._path = files, functools.cache(files.get)
         self._opened_ns = time.time_ns()
         may_be_quantized = any(name.endswith(".safetensors") for name in filenames)
-        self.quantization = read_quantization(files) if may_be_quantized else None
+        # A format that Tutti cannot read fails only at a quantized layer, since vLLM may be given those.
+        self.quantization = read_quantization(files, strict=False) if may_be_quantized else None
         if self.quantization and self.quantization.format == "modelslim":
             filenames = (*_MODELSLIM_FILES, *filenames)
         self._stored = _stored_tensors(files, filenames)

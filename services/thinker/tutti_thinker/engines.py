@@ -5,6 +5,7 @@ from typing import ClassVar, Protocol
 
 from tutti.errors import SetupError
 from tutti.hub import ModelFiles
+from tutti.quantization import read_quantization
 from tutti.settings import ComputeSettings
 from tutti.v1.stage_pb2 import StageLoad
 from tutti.v1.thinker_pb2 import ThinkResponse
@@ -50,10 +51,14 @@ class NativeEngine:
         return self._engine.load()
 
 
-def choose_engine(settings: ComputeSettings, family: type[ThinkerFamily]) -> type[ReplyEngine]:
-    """Called before any weight is read, so that bad settings fail early."""
+def choose_engine(
+    settings: ComputeSettings, family: type[ThinkerFamily], files: ModelFiles | None = None
+) -> type[ReplyEngine]:
+    """Called before any weight is read, so that bad settings and unreadable formats fail early."""
     if settings.engine == "vllm":
-        return load_vllm_engine(settings, family)
+        return load_vllm_engine(settings, family, files)
+    if files:
+        read_quantization(files)
     if settings.tensor_parallel_size > 1 or settings.engine_args:
         flag = "--engine-args" if settings.engine_args else "--tensor-parallel-size"
         raise SetupError(

@@ -95,7 +95,7 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
 
         settings, files, workers = self.settings, model.files(), self._workers
         asr_model = settings.asr_model if family.borrows_ears and settings.asr_model != "none" else ""
-        engine_type = choose_engine(settings, family)
+        engine_type = choose_engine(settings, family, files)
         self._tokenizer = load_tokenizer(files)
         self._family = own = family(files, backend, settings, with_decoder=engine_type.needs_decoder)
         vocabulary = load_vocabulary(self._tokenizer, own.vocabulary_size, own.end_ids)

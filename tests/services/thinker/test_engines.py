@@ -1,6 +1,7 @@
 """Choosing an engine, as far as that goes without vLLM. `make test-vllm` has the rest."""
 
 import importlib.util
+import os
 import types
 
 import pytest
@@ -11,7 +12,8 @@ from tutti.settings import ComputeSettings
 from tutti_thinker.engines import choose_engine
 from tutti_thinker.families.dense import DenseThinker
 from tutti_thinker.families.minimind_o.thinker import MiniMindThinker
-from tutti_thinker.vllm.arguments import engine_arguments
+from tutti_thinker.vllm.arguments import engine_arguments, show_only
+from tutti_thinker.vllm.loader import check_versions
 
 
 @pytest.mark.parametrize(
@@ -23,6 +25,7 @@ from tutti_thinker.vllm.arguments import engine_arguments
         (DenseThinker, {"engine": "vllm", "engine_args": '{"max-model-len": 9}'}, "Use --max-model-len"),
         (DenseThinker, {"engine": "vllm", "engine_args": '{"speculative_config": {}}'}, "does not speculate"),
         (DenseThinker, {"engine": "vllm", "engine_args": '{"trust-remote-code": true}'}, "runs no code"),
+        (DenseThinker, {"engine": "vllm", "quantization": "int4"}, "int4 is for the native engine"),
     ],
 )
 def test_what_an_engine_cannot_honour_is_refused_by_name(family, settings, words):
@@ -34,6 +37,28 @@ def test_what_an_engine_cannot_honour_is_refused_by_name(family, settings, words
 def test_without_vllm_the_error_says_what_to_install():
     with pytest.raises(SetupError, match="pip install vllm=="):
         choose_engine(ComputeSettings(engine="vllm"), DenseThinker)
+
+
+def test_only_the_versions_that_were_checked_are_accepted():
+    for checked in (("0.32.0", None), ("0.32.0+cpu", None), ("0.23.0+empty", "0.23.0")):
+        check_versions(*checked)
+    for vllm, ascend in (
+        ("0.33.0", None),
+        ("0.32.0", "0.23.0"),
+        ("0.32.0", "0.32.0"),
+        ("0.23.0", "0.24.0rc1"),
+    ):
+        with pytest.raises(SetupError, match=f"not been checked with vLLM {vllm}.*make install-vllm"):
+            check_versions(vllm, ascend)
+
+
+@pytest.mark.parametrize(("before", "after"), [("", "1,2"), ("4,5, 7", "5,7")])
+def test_a_vllm_without_device_ids_sees_only_its_cards(monkeypatch, before, after):
+    monkeypatch.setenv("VISIBLE", before)
+    show_only([2, 1], "VISIBLE")
+    assert os.environ["VISIBLE"] == after
+    with pytest.raises(SetupError, match="VISIBLE lists 2"):
+        show_only([1, 2], "VISIBLE")
 
 
 def arguments_on(cards, held=4, **settings):

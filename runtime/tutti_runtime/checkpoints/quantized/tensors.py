@@ -70,10 +70,15 @@ class LayerTensors:
             return self._read_plain(name)
         layer_name, _, part = name.rpartition(".")
         assert self._quantization
+        self._refuse_unreadable()
         layer = StoredLayer(
             self._model, layer_name, self._layers[layer_name], self._tensor, self._quantization
         )
         return _weight(layer) if part == "weight" else _bias(layer)
+
+    def _refuse_unreadable(self) -> None:
+        if self._quantization and self._quantization.refusal:
+            raise SetupError(self._quantization.refusal)
 
     def _tensor(self, name: str) -> Tensor:
         return cast(Tensor, self._stored.read(name))
@@ -84,6 +89,7 @@ class LayerTensors:
             return found
         # Outside a quantized checkpoint, FP8 without a scale is simply a narrow float.
         if not found.is_floating_point() or (self._quantization and found.itemsize == 1):
+            self._refuse_unreadable()
             raise SetupError(
                 f"In the model {self._model}, the tensor {self._plain[name]} is "
                 f"{str(found.dtype).removeprefix('torch.')}, but its scales are missing. Download the "
@@ -101,13 +107,14 @@ class LayerTensors:
 
     def _group_by_layer(self, quantization: Quantization) -> None:
         for stored in self._stored.shard_of:
-            name = _NAMES_IN_MEMORY.sub("", stored)
+            name = published_name(stored)
             layer, _, part = name.rpartition(".")
             if part in _PARTS:
                 self._layers[layer][part] = stored
             elif not _UNUSED.search(name):
                 self._plain[name] = stored
-        if not quantization.schemes:  # Its weights were saved in 16 bits, with scales that were not applied.
+        # With no scheme, its weights were saved in 16 bits, with scales that were not applied.
+        if not quantization.schemes and not quantization.refusal:
             self._layers.clear()
         for layer, parts in self._layers.items():
             for part in ("weight", "bias"):
@@ -127,6 +134,10 @@ class LayerTensors:
                     own = (part for part in ("weight", "bias") if f"{reader}.{part}" in self._plain)
                     self._layers[reader] |= {part: self._plain.pop(f"{reader}.{part}") for part in own}
                     self._layers[reader]["norm_bias"] = stored
+
+
+def published_name(stored: str) -> str:
+    return _NAMES_IN_MEMORY.sub("", stored)
 
 
 def _has_bias(parts: Mapping[str, str]) -> bool:

@@ -1,6 +1,7 @@
 """From a stage's settings to vLLM's engine arguments."""
 
 import json
+import os
 from typing import Any
 
 from tutti.errors import SetupError, quoted
@@ -62,6 +63,18 @@ def engine_arguments(backend: Backend, spare_rows: int) -> dict[str, Any]:
         "gpu_memory_utilization": _memory_share(backend),
         **({"device_ids": ids} if (ids := _device_ids(backend)) else {}),
     }
+
+
+def show_only(ids: list[int], variable: str) -> None:
+    """Hides the other cards from vLLM's processes. `ids` count among the cards that this process sees."""
+    visible = [card.strip() for card in os.environ.get(variable, "").split(",") if card.strip()]
+    if visible and max(ids) >= len(visible):
+        raise SetupError(
+            f"vLLM is to use the devices {ids}, but {variable} lists {len(visible)}. "
+            "Change --device or --tensor-parallel-size."
+        )
+    # Ascend's driver takes them only in ascending order.
+    os.environ[variable] = ",".join(visible[index] if visible else str(index) for index in sorted(ids))
 
 
 def _memory_share(backend: Backend) -> float:

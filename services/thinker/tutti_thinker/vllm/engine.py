@@ -30,7 +30,7 @@ from tutti_thinker.family import ThinkerFamily
 from tutti_thinker.grammar.constraint import Grammar
 from tutti_thinker.output.reply import FRAME_ROWS, Reply
 from tutti_thinker.vllm import states_connector
-from tutti_thinker.vllm.arguments import engine_arguments
+from tutti_thinker.vllm.arguments import engine_arguments, show_only
 from tutti_thinker.vllm.logprobs_gate import LogprobsGate
 from tutti_thinker.vllm.model_folder import model_folder, spare_rows
 from tutti_thinker.vllm.multimodal import engine_input
@@ -86,8 +86,8 @@ class VllmEngine:
         def send(event: _Event) -> None:
             loop.call_soon_threadsafe(events.put_nowait, event)
 
-        buffer = _StateBuffer(self._backend.place)
-        reply.settle(lambda start, stop: reply.kept_rows(buffer.take(start, stop), start, stop))
+        buffer = _StateBuffer(reply, self._backend.place)
+        reply.settle(buffer.take)
         running = None
         if not reply.finished:
             running = asyncio.run_coroutine_threadsafe(self._generate(reply, send), self._loop)
@@ -146,9 +146,9 @@ class VllmEngine:
 class _StateBuffer:
     """Hidden states that have arrived from vLLM. The reply takes them in order."""
 
-    def __init__(self, place: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, reply: Reply, place: Callable[[Tensor], Tensor]) -> None:
         self.count = 0
-        self._place = place
+        self._reply, self._place = reply, place
         self._rows: list[Tensor] = []
 
     def add(self, rows: Tensor) -> None:
@@ -157,7 +157,7 @@ class _StateBuffer:
 
     def take(self, start: int, stop: int) -> Tensor:
         rows, self._rows = self._rows[: stop - start], self._rows[stop - start :]
-        return self._place(torch.stack(rows))
+        return self._reply.kept_rows(self._place(torch.stack(rows)), start, stop)
 
 
 def _as_tutti_error(error: Exception) -> Exception:
@@ -211,7 +211,10 @@ def _start_vllm(family: ThinkerFamily, files: ModelFiles, stat_logger: StatLogge
             f"--max-model-len is {length}, but the model reads {family.sizes.max_positions}. Lower it."
         )
     arguments = engine_arguments(backend, spare_rows(family))
-    _check_names(arguments)
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    if "device_ids" in arguments and "device_ids" not in known:  # vLLM 0.23
+        show_only(arguments.pop("device_ids"), current_platform.device_control_env_var)
+    _check_names(arguments, known)
     if family.states_name:
         arguments["kv_transfer_config"] = KVTransferConfig(
             kv_connector=states_connector.StatesConnector.__name__,
@@ -228,8 +231,7 @@ def _start_vllm(family: ThinkerFamily, files: ModelFiles, stat_logger: StatLogge
         ) from error
 
 
-def _check_names(arguments: dict[str, Any]) -> None:
-    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+def _check_names(arguments: dict[str, Any], known: list[str]) -> None:
     for name in arguments.keys() - known:
         near = difflib.get_close_matches(name, known, 1)
         remedy = f"Did you mean {near[0]!r}?" if near else "Leave it out of --engine-args."

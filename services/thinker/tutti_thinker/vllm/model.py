@@ -5,13 +5,14 @@ vLLM's classes for these checkpoints have encoders of their own, round positions
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from vllm.compilation.decorators import support_torch_compile
 from vllm.config import VllmConfig
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.extract_hidden_states import CacheOnlyAttentionLayer
@@ -23,10 +24,11 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import Backend
+from tutti_runtime.checkpoints.quantized.tensors import published_name
 from tutti_runtime.layers.rotary import Rotary
 from tutti_thinker.family import is_decoders
 from tutti_thinker.vllm.multimodal import ItemInfo, NoDummies, NoProcessor, prompt_positions, unpacked
-from tutti_thinker.vllm.states_connector import STATES_LAYER
+from tutti_thinker.vllm.states_connector import STATES_LAYER, by_blocks
 
 _compiled = support_torch_compile(dynamic_arg_dims={"positions": -1, "inputs_embeds": 0})
 
@@ -85,15 +87,38 @@ class _ExpertBlocks(_Blocks, Qwen3MoeModel):
     pass
 
 
+def _store(layer: CacheOnlyAttentionLayer, rows: Tensor) -> None:
+    """Calling the layer would store nothing under vllm-ascend, whose forward context has no slots."""
+    if metadata := get_forward_context().attn_metadata:  # vLLM's profiling runs have none.
+        # A padding row has the slot -1. It goes to the first block, which no request gets.
+        slots = metadata[layer.layer_name].slot_mapping[: len(rows)].clamp(min=0).long()
+        cache = by_blocks(layer.kv_cache)
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = rows[: len(slots)]
+
+
 @MULTIMODAL_REGISTRY.register_processor(NoProcessor, info=ItemInfo, dummy_inputs=NoDummies)
 class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
+    # A quantized checkpoint's config names the layers that vLLM fuses by their parts.
+    packed_modules_mapping: ClassVar = {
+        "qkv_proj": ["q_proj", "k_proj", "v_proj"],
+        "gate_up_proj": ["gate_proj", "up_proj"],
+    }
+
     def __init__(self, *, vllm_config: VllmConfig, prefix: str = "") -> None:
         super().__init__()
         self.config = config = vllm_config.model_config.hf_config
+        assert vllm_config.model_config.uses_mrope, "vLLM would give this model positions of one axis"
         blocks = _DenseBlocks if config.model_type == "qwen2" else _ExpertBlocks
-        self.model = blocks(vllm_config=vllm_config, prefix="model")
+        # vLLM looks a layer up by this name in the checkpoint's description of its quantization.
+        prefix = config.tutti["prefix"]
+        self.model = blocks(vllm_config=vllm_config, prefix=f"{prefix}model")
         self.model.adapt(vllm_config.scheduler_config.max_num_batched_tokens)
-        self.lm_head = ParallelLMHead(config.vocab_size, config.hidden_size, prefix="lm_head")
+        self.lm_head = ParallelLMHead(
+            config.vocab_size,
+            config.hidden_size,
+            quant_config=vllm_config.quant_config,
+            prefix=f"{prefix}lm_head",
+        )
         if config.tie_word_embeddings:
             self.lm_head = self.lm_head.tie_weights(self.model.embed_tokens)
         self.logits_processor = LogitsProcessor(config.vocab_size)
@@ -139,7 +164,7 @@ class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
         outputs: tuple[Tensor, Tensor] = self.model(positions, inputs_embeds)
         hidden, kept = outputs
         if self.states is not None:
-            self.states(kept[:, None])
+            _store(self.states, kept)
         return hidden
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor | None:
@@ -148,5 +173,6 @@ class MediaThinker(nn.Module, SupportsMultiModal, SupportsMRoPE):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> set[str]:
         prefix = self.config.tutti["prefix"]
-        own = ((name.removeprefix(prefix), weight) for name, weight in weights if is_decoders(name, prefix))
+        named = ((published_name(name), weight) for name, weight in weights)
+        own = ((name.removeprefix(prefix), weight) for name, weight in named if is_decoders(name, prefix))
         return set(AutoWeightsLoader(self).load_weights(own))

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tutti.hub import ModelFiles, cache_folder
+from tutti.quantization import MODELSLIM_DESCRIPTION
 from tutti_thinker.family import ThinkerFamily
+from tutti_thinker.vllm.quantized import modelslim_config, quantization_config
 
 ARCHITECTURE = "TuttiThinker"
 
@@ -16,24 +18,29 @@ ARCHITECTURE = "TuttiThinker"
 def model_folder(family: ThinkerFamily, files: ModelFiles) -> Path:
     """Named by a hash of its content, since the name is part of vLLM's key for compiled graphs."""
     own = _media_config(family) if family.timeline else files.read_json("config.json")
-    config = json.dumps(own | {"tie_word_embeddings": family.head_is_tied})
+    config = own | {"tie_word_embeddings": family.head_is_tied}
     shards = [path.absolute() for path in family.decoder_files]
-    name = hashlib.sha256(f"{config}{shards}".encode()).hexdigest()[:16]
+    if quantization := quantization_config(files, family.prefix, shards):
+        config["quantization_config"] = quantization
+    contents = {"config.json": config, MODELSLIM_DESCRIPTION: modelslim_config(files, family.prefix)}
+    texts = {name: json.dumps(content) for name, content in contents.items() if content}
+    name = hashlib.sha256(f"{texts}{shards}".encode()).hexdigest()[:16]
     try:
         root = cache_folder() / "vllm"
         root.mkdir(parents=True, exist_ok=True)
         staging = Path(tempfile.mkdtemp(dir=root))
     except OSError:  # With no home or a read-only one, only the reuse of compiled graphs is lost.
-        return _filled(Path(tempfile.mkdtemp(prefix="tutti-vllm-")), config, shards)
+        return _filled(Path(tempfile.mkdtemp(prefix="tutti-vllm-")), texts, shards)
     try:
-        _filled(staging, config, shards).rename(root / name)
+        _filled(staging, texts, shards).rename(root / name)
     except OSError:  # An earlier start has made it.
         shutil.rmtree(staging)
     return root / name
 
 
-def _filled(folder: Path, config: str, shards: list[Path]) -> Path:
-    (folder / "config.json").write_text(config)
+def _filled(folder: Path, texts: dict[str, str], shards: list[Path]) -> Path:
+    for name, text in texts.items():
+        (folder / name).write_text(text)
     for shard in shards:
         (folder / shard.name).symlink_to(shard)
     return folder
@@ -56,8 +63,8 @@ def _media_config(family: ThinkerFamily) -> dict[str, Any]:
         "rms_norm_eps": sizes.eps,
         "attention_bias": sizes.qkv_bias,
         "max_position_embeddings": sizes.max_positions + spare_rows(family),
-        # This makes vLLM ask the model for three-axis positions.
-        "mrope_section": sizes.rope["mrope_section"],
+        # This makes vLLM ask the model for three-axis positions. The model applies them itself.
+        "rope_parameters": {"rope_type": "default", "mrope_section": sizes.rope["mrope_section"]},
         "tutti": {"prefix": family.prefix, "keep": family.keep, "rope": sizes.rope, "additions": additions},
     }
     if experts:

@@ -25,6 +25,14 @@ from tutti_runtime.stage.frames import to_wire
 STATES_LAYER = "cache_only_layers"
 
 
+def by_blocks(cache: Tensor) -> Tensor:
+    """A view of the states as [blocks, block size, hidden].
+
+    Their one head is the cache's second axis in vLLM 0.32, and its third in 0.23.
+    """
+    return cache.squeeze(1 if cache.shape[1] == 1 else 2)
+
+
 @dataclass
 class _Reader:
     name: str
@@ -85,15 +93,14 @@ class StatesConnector(KVConnectorBase_V1, SupportsHMA):
     # In each worker
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
-        # [blocks, 1, block size, hidden]
-        (self._cache,) = (cache for name, cache in kv_caches.items() if name.startswith(STATES_LAYER))
+        (self._cache,) = (by_blocks(x) for name, x in kv_caches.items() if name.startswith(STATES_LAYER))
 
     def wait_for_save(self) -> None:
         wanted = self._get_connector_metadata().of
         if wanted and get_tensor_model_parallel_rank() == 0:
             slots = torch.tensor([slot for own in wanted.values() for slot in own], device=self._cache.device)
-            size = self._cache.shape[2]
-            parts = self._cache[slots // size, 0, slots % size].cpu().split(list(map(len, wanted.values())))
+            size = self._cache.shape[1]
+            parts = self._cache[slots // size, slots % size].cpu().split(list(map(len, wanted.values())))
             self._rows = {
                 name: to_wire(rows).SerializeToString() for name, rows in zip(wanted, parts, strict=True)
             }
