@@ -28,11 +28,12 @@ def devices(server):
 
 @pytest.mark.slow
 def test_a_thinker_on_a_310p_a_talker_on_a_910_and_a_vocoder_on_the_cpu():
+    shared_atb = {"SIMULATED_NPU_SHARES_ATB": "1"}
     model = ["--model", MINIMIND, "--codec-model", mimi.tiny_mimi(), "--max-num-batched-tokens", 32]
     with contextlib.ExitStack() as stack:
         flags = []
         for role, own, environment in [
-            ("thinker", ["--device", "ascend310p:1,ascend310p:0"], simulated("310p")),
+            ("thinker", ["--device", "ascend310p:1,ascend310p:0"], simulated("310p") | shared_atb),
             ("talker", ["--device", "ascend910", "--dtype", "float16"], simulated("910")),
             ("code2wav", ["--device", "cpu"], {}),
         ]:

@@ -136,6 +136,10 @@ class DecoderOps(Device):
         residual = x + residual
         return self.rms_norm(residual, weight, eps), residual
 
+    def gelu(self, x: Tensor) -> Tensor:
+        """The exact form, which `F.gelu` does not give on every device."""
+        return F.gelu(x)
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate) * up

@@ -10,7 +10,7 @@ show a kernel's rounding, speed or memory, nor faults of asynchrony.
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torch_npu import attention, npu, operators, schemas, tensor  # noqa: F401 (they register themselves)
+from torch_npu import attention, npu, operators, products, schemas, tensor  # noqa: F401 (they register)
 
 __version__ = "2.10.0.post4+simulated"
 

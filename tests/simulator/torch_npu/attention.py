@@ -108,6 +108,15 @@ def reshape_and_cache(key, value, key_cache, value_cache, slot_indices):
 # The 910
 
 
+@vendor("npu_scatter_pa_kv_cache", overwrites=("key_cache", "value_cache"))
+def scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, cache_mode="PA_NZ"):
+    require(not chip.IS_310P, "npu_scatter_pa_kv_cache is not for this chip")
+    require(cache_mode == "Norm", "an ND cache needs the cache_mode Norm")
+    require(all(x.is_contiguous() for x in (key, value, slot_mapping)), "its inputs are contiguous")
+    require(min(_lengths(slot_mapping)) >= 0, "no slot is negative")
+    reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
+
+
 @vendor("npu_fused_infer_attention_score")
 def infer_attention(
     query,

@@ -20,6 +20,9 @@ HAS_NNAL = "SIMULATED_NPU_LACKS_NNAL" not in os.environ
 compiler = SimpleNamespace(jit_compile=IS_310P)
 config = SimpleNamespace(allow_internal_format=IS_310P)
 conv = SimpleNamespace(allow_hf32=True)
+# A process has one ATB context, on the card of its first "_npu" operator, and a failed launch raises nothing.
+# The sources do not say whether that context serves other cards. Here it does not, unless this is set.
+atb = SimpleNamespace(card=None, serves_all="SIMULATED_NPU_SHARES_ATB" in os.environ)
 
 # Operators by name, "replay", and "npu:N" for the operators that each device ran.
 calls = collections.Counter()

@@ -22,7 +22,7 @@ def read(*tensors):
 def format_cast(input, acl_format):
     require(acl_format in (chip.ND, chip.FRACTAL_NZ), f"the format {acl_format} is not simulated")
     if acl_format == chip.FRACTAL_NZ:
-        require(input.dtype.itemsize == 2 and input.is_contiguous(), "FRACTAL_NZ is of contiguous 16 bits")
+        require(input.dtype.itemsize <= 2 and input.is_contiguous(), "FRACTAL_NZ is contiguous, and narrow")
         require(input.ndim > 1 and min(input.shape[-2:]) > 1, "FRACTAL_NZ is not for a side of 1")
     return input.held.clone()
 
@@ -48,6 +48,13 @@ def add_rms_norm(x1, x2, gamma, epsilon=1e-6):
     require(x1.shape == x2.shape, "x1 and x2 have one shape")
     first, second, weight = read(x1, x2, gamma)
     return *_norm(first + second, weight, epsilon, x1.dtype), (first + second).to(x1.dtype)
+
+
+@vendor("npu_gelu")
+def gelu(input, approximate="none"):
+    (x,) = read(input)
+    require(approximate == "none", "only the exact form is simulated")
+    return (x * (1 + (x / 2**0.5).erf()) / 2).to(input.dtype)
 
 
 @vendor("npu_swiglu")
@@ -120,22 +127,6 @@ def routing(
     else:
         require(expert_tokens_num_type == 1, "only counts are simulated")
     return x.held[[at // expert_idx.shape[1] for at in order]], places, groups, torch.empty(0)
-
-
-@vendor("npu_grouped_matmul")
-def grouped_matmul(x, weight, group_list, split_item=0, group_type=None, group_list_type=0):
-    (rows,), (matrices,) = read(*x), weight
-    require((split_item, group_type) == (2, 0), "only one tensor, grouped by rows, is simulated")
-    require(matrices.dtype == x[0].dtype and matrices.shape[1] == rows.shape[1], "weights are [E, in, out]")
-    require(group_list.dtype == torch.int64, "group_list is int64")
-    require(len(group_list) == len(matrices) <= 1024, "there is one group for each of at most 1024 experts")
-    if chip.IS_310P:
-        require(matrices.format == chip.FRACTAL_NZ, "the experts' weights are FRACTAL_NZ")
-        require(matrices.shape[2] % 16 == 0, "the experts' outputs are aligned to 16")
-    ends = (group_list.held.cumsum(0) if group_list_type else group_list.held).tolist()
-    require(ends == sorted(ends) and ends[-1] == len(rows), "group_list does not cover the rows")
-    runs = zip([0, *ends], ends, matrices.held, strict=False)
-    return [torch.cat([rows[start:end] @ matrix.double() for start, end, matrix in runs]).to(x[0].dtype)]
 
 
 @vendor("npu_moe_token_unpermute")

@@ -84,6 +84,8 @@ def _run_ordinary(func, name, written, /, *args, **kwargs):
     held_args, held_kwargs = _unwrap(args, placed, on_host), _unwrap(kwargs, placed, on_host)
     targets = graphs.flatten([args[at] if at < len(args) else kwargs.get(key) for at, key in written])
     rules.check_operator(func, name, args, placed)
+    if name == "gelu":
+        held_kwargs["approximate"] = "tanh"  # The chips ignore this argument.
     index = placed[0].index_of_device if placed else None
     if (device := kwargs.get("device")) is not None:
         index, held_kwargs["device"] = _index(device), torch.device("cpu")
@@ -133,6 +135,10 @@ def _run_vendor(func, /, *args, **kwargs):
     if name == "get_npu_format":
         return reference(**given)
     index = placed[0].index_of_device
+    if func.namespace == "atb":
+        chip.atb.card = index if chip.atb.card is None else chip.atb.card
+        if index != chip.atb.card and not chip.atb.serves_all:
+            return None
     result = _launch(name, index, lambda: reference(**given), [x.held for x in targets])
     if targets:
         return tuple(targets) if func._schema.returns else None

@@ -1,5 +1,8 @@
 """The base class of the Ascend 910 and 310P back ends."""
 
+import functools
+import logging
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,13 +17,21 @@ from tutti.settings import ComputeSettings
 from tutti_runtime.backends.accelerator import Accelerator
 from tutti_runtime.backends.ascend import driver
 from tutti_runtime.backends.base import GroupedOp, Kv, Layout, Op, Plan
+from tutti_runtime.backends.graphs import Graphs
+
+logger = logging.getLogger(__name__)
 
 # The causal operators take one square mask of this size, and derive the rest from the sequence lengths.
 MASK_SIDE = 2048
 # The matrix units work on square tiles of this size.
 TILE = 16
 _ROTARY_HEADS = (64, 128)
+_PREVENT_CAPTURE = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 _GATING_ROWS = 1024
+
+# Takes rows sorted by expert, of an aligned width; int64 groups; and whether those are each expert's count
+# or running totals.
+ExpertsProduct = Callable[[Tensor, Tensor, bool], Tensor]
 
 
 @dataclass(frozen=True)
@@ -45,11 +56,20 @@ class Cache:
     uncached: tuple[Tensor, Tensor] | None = None
 
 
+class _Activation(nn.Module):
+    def __init__(self, function: Op) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._function(x)
+
+
 class AscendBackend(Accelerator, ABC):
     device_type = "npu"
     requirements = (
-        "the Ascend driver, CANN and NNAL 9.1, and torch-npu 2.10 (`make install DEVICE=ascend910` or "
-        "`DEVICE=ascend310p`), then source CANN's and NNAL's set_env.sh"
+        "the Ascend driver, CANN 9.1 (for the 310P, NNAL too) and torch-npu 2.10 (`make install "
+        "DEVICE=ascend910` or `DEVICE=ascend310p`), then source their set_env.sh"
     )
     # On boards that share the host's memory, an upload that does not block can race with its first use.
     pins_memory = False
@@ -80,7 +100,6 @@ class AscendBackend(Accelerator, ABC):
         self.module.set_compile_mode(jit_compile=False)
         self.module.config.allow_internal_format = self.has_private_layouts
         self.module.conv.allow_hf32 = False
-        self._check_libraries()
 
     @classmethod
     def device_count(cls) -> int:
@@ -90,20 +109,18 @@ class AscendBackend(Accelerator, ABC):
     def drivers(cls) -> dict[str, str]:
         return driver.installed_versions()
 
+    def new_graphs(self) -> Graphs | None:
+        for name, value in _PREVENT_CAPTURE.items():
+            if os.environ.get(name) == value:
+                logger.warning("%s=%s rules out graphs, so every step runs eagerly", name, value)
+                return None
+        return self._new_graphs()
+
+    @abstractmethod
+    def _new_graphs(self) -> Graphs: ...
+
     def summary(self) -> str:
         return f"{super().summary()}, {self.module.get_device_name(self.device)}"
-
-    def _check_libraries(self) -> None:
-        """NNAL's operators exist even if NNAL is not installed, so only a call can check it."""
-        keys, values = (self._new_blocks(1, 1, self.head_sizes[0], torch.float16) for _ in range(2))
-        row = self.upload(torch.zeros(1, 1, self.head_sizes[0], dtype=torch.float16))
-        try:
-            self._write(Cache(keys, values, 1), row, row, self.upload(torch.zeros(1, dtype=torch.int32)))
-        except OSError as error:
-            raise SetupError(
-                f"The attention operators of {self.chip} cannot be loaded ({error}). Install NNAL 9.1, and "
-                "source /usr/local/Ascend/nnal/atb/set_env.sh."
-            ) from error
 
     def upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Converts on the host, since the chip may lack the dtype that the tensor comes in."""
@@ -122,12 +139,20 @@ class AscendBackend(Accelerator, ABC):
         """One layer's keys, or its values."""
 
     @abstractmethod
+    def _write(self, kv: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        """k and v are contiguous [T, G, D], with padded heads."""
+
+    @abstractmethod
     def _attend(self, q: Tensor, kv: Cache, plan: AscendPlan, scale: float) -> Tensor:
         """q and the result are [T, H, D], with padded heads."""
 
     @abstractmethod
     def _attend_windows(self, q: Tensor, k: Tensor, v: Tensor, lengths: list[int], scale: float) -> Tensor:
         """As `attend_windows`, with padded heads."""
+
+    def table_width(self, blocks: int) -> int:
+        """Attention reads only as far as the lengths say, so a wide table is free and needs fewer graphs."""
+        return super().table_width(max(blocks, 256)) if self.graphs else blocks
 
     def cached_head_dim(self, head_dim: int) -> int:
         if head_dim > self.head_sizes[-1]:
@@ -155,11 +180,6 @@ class AscendBackend(Accelerator, ABC):
         k, v = self._pad_heads(k), self._pad_heads(v)
         self._write(kv, k, v, plan.slots_int32)
         kv.uncached = (k, v) if plan.is_uncached_prefill else None
-
-    def _write(self, kv: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        self.ops._npu_reshape_and_cache(
-            key=k, value=v, key_cache=kv.keys, value_cache=kv.values, slot_indices=slots
-        )
 
     def attend(self, q: Tensor, kv: Kv, plan: Plan) -> Tensor:
         assert isinstance(plan, AscendPlan)
@@ -192,33 +212,43 @@ class AscendBackend(Accelerator, ABC):
         multiply = self._grouped(weights)
         return lambda x, ends: multiply(padded(x, aligned(inputs)), ends.long(), False)[:, :outputs]
 
-    def _grouped(self, weights: Tensor) -> Callable[[Tensor, Tensor, bool], Tensor]:
-        """Rows must have an aligned width. `groups` is int64: each expert's count, or running totals."""
+    def _grouped(self, weights: Tensor) -> ExpertsProduct:
         matrices = self._matrix(F.pad(weights, (0, -weights.shape[2] % TILE, 0, -weights.shape[1] % TILE)).mT)
+        return functools.partial(self._grouped_matmul, matrices)
 
-        def multiply(x: Tensor, groups: Tensor, counts: bool) -> Tensor:
-            products: list[Tensor] = self.ops.npu_grouped_matmul(
-                [x], [matrices], group_list=groups, group_list_type=int(counts), group_type=0, split_item=2
-            )
-            return products[0]
-
-        return multiply
+    def _grouped_matmul(
+        self, matrices: Tensor, x: Tensor, groups: Tensor, counts: bool, **quantization: Any
+    ) -> Tensor:
+        grouping = {"group_list": groups, "group_list_type": int(counts), "group_type": 0, "split_item": 2}
+        products: list[Tensor] = self.ops.npu_grouped_matmul([x], [matrices], **grouping | quantization)
+        return products[0]
 
     @abstractmethod
     def _route(self, x: Tensor, chosen: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor, bool]:
-        """Rows sorted by expert, the index that unsorts them, and the last two arguments for `_grouped`."""
+        """Rows sorted by expert, the index that unsorts them, and the rest that `ExpertsProduct` takes."""
 
     def experts(
         self, gate_up: Tensor, down: Tensor, per_token: int, normalized: bool
     ) -> Callable[[Tensor, Tensor], Tensor]:
         if self.dtype == torch.float32:  # The unpermute operator supports only 16-bit types.
             return super().experts(gate_up, down, per_token, normalized)
-        count, hidden, ffn = down.shape
+        count, _, ffn = down.shape
         halves = F.pad(gate_up.unflatten(1, (2, ffn)), (0, 0, 0, -ffn % TILE))
-        project_up, project_down = self._grouped(halves.flatten(1, 2)), self._grouped(down)
+        products = self._grouped(halves.flatten(1, 2)), self._grouped(down)
+        return self._fused_mixture(*products, count, per_token, normalized)
+
+    def _fused_mixture(
+        self,
+        project_up: ExpertsProduct,
+        project_down: ExpertsProduct,
+        count: int,
+        per_token: int,
+        normalized: bool,
+    ) -> Callable[[Tensor, Tensor], Tensor]:
         sizes = {"expert_num": count, "active_expert_range": [0, count]}
 
         def mix(x: Tensor, logits: Tensor) -> Tensor:
+            hidden = x.shape[1]
             weights, chosen = self._gate(logits, per_token)
             if normalized:
                 weights = weights / weights.sum(dim=-1, keepdim=True)
@@ -259,6 +289,10 @@ class AscendBackend(Accelerator, ABC):
             return self.attend_windows(q, k, v, [length for length in bounds.cpu().diff().tolist() if length])
 
         adapt_encoder(module, self, self.chip, attend)
+        for name, layer in list(module.named_modules()):
+            is_exact = isinstance(layer, nn.GELU) and layer.approximate == "none"
+            if is_exact or type(layer).__name__ == "GELUActivation":
+                module.set_submodule(name, _Activation(self.gelu))
         if type(module).__name__ == "QwenImageTransformer2DModel":
             # Not at the top: it imports diffusers, which only the diffusion stage has.
             from tutti_runtime.backends.ascend.qwen_image_attention import use_real_numbers
@@ -274,6 +308,11 @@ class AscendBackend(Accelerator, ABC):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         normed, _, total = self.ops.npu_add_rms_norm(x, residual, weight, eps)
         return normed, total
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """On an NPU, torch's own is always the tanh form."""
+        activated: Tensor = self.ops.npu_gelu(x, approximate="none")
+        return activated
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gated: Tensor = self.ops.npu_swiglu(gate_up.contiguous())

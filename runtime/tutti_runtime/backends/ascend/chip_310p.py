@@ -1,6 +1,7 @@
-"""The Ascend 310P: eager, in float16, with weights, cache and masks in the chip's tiled layout."""
+"""The Ascend 310P: float16, with weights, cache and masks in the chip's tiled layout."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,18 @@ from torch import Tensor
 
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends.ascend.base import TILE, AscendBackend, AscendPlan, Cache, causal_mask
-from tutti_runtime.backends.base import Backend
+from tutti_runtime.backends.ascend.base import TILE, AscendPlan, Cache, ExpertsProduct, causal_mask
+from tutti_runtime.backends.ascend.graphs import DecodeGraphs
+from tutti_runtime.backends.ascend.quantized import QuantizedAscendBackend, is_w8a8
+from tutti_runtime.backends.base import Backend, Layout, Op
+from tutti_runtime.checkpoints.quantized.weights import IntegerWeight
 
 _FRACTAL_NZ = 29
 _NO_BFLOAT16 = "An ascend310p has no bfloat16. Leave out --dtype, and the weights are converted to float16."
 _QWEN_OMNI = ("qwen2_5_omni", "qwen3_omni_moe")
 
 
-class Ascend310PBackend(AscendBackend):
+class Ascend310PBackend(QuantizedAscendBackend):
     chip = "ascend310p"
     # A block of one head holds at most 16,384 values.
     head_sizes = (64, 128)
@@ -26,12 +30,52 @@ class Ascend310PBackend(AscendBackend):
     has_private_layouts = True
     # Its operators take workspaces that profiling does not see.
     cache_share = 0.5
+    has_grouped_weights = False
+    editions = (
+        "the 16-bit original, or an edition in 8 bits with a scale for each output: W8A8 or W8A16, from "
+        "ModelSlim or compressed-tensors"
+    )
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
         if settings.dtype == "bfloat16":
             raise SetupError(_NO_BFLOAT16)
         # Its matrix units support nothing wider, so a vocoder that asks for float32 gets float16 too.
         super().__init__(device, replace(settings, dtype="float16"), core_share)
+        if settings.engine != "vllm":  # vLLM gives each chip a process.
+            self._check_attention()
+
+    def _check_attention(self) -> None:
+        """Writes a row to a cache and reads it back, since these operators can fail without an error.
+
+        They belong to NNAL's library ATB. torch-npu makes one ATB context, on the card that a process uses
+        first, and discards the status of each launch.
+        """
+        row = torch.arange(1.0, self.head_sizes[0] + 1)[None, None]
+        kv, values = self.new_kv(1, 1, row.shape[2]), self.place(row)
+        plan, zeros = self.plan(Layout([1], [1], [[0]], [0])), torch.zeros_like(values)
+        try:
+            self.write_kv(kv, zeros, values, plan)
+            found = self.attend(zeros, kv, plan).cpu().float()
+        except OSError as error:
+            raise SetupError(
+                f"The attention operators of {self.chip} cannot be loaded ({error}). Install NNAL 9.1, and "
+                "source /usr/local/Ascend/nnal/atb/set_env.sh."
+            ) from error
+        if not torch.allclose(found, row[0], rtol=0.01):
+            raise SetupError(
+                f"Attention on {self.chip}:{self.device.index} did not read back the row that was written to "
+                "its cache. If --device lists several chips, name one, or use --engine vllm with "
+                "--tensor-parallel-size. Otherwise check that NNAL and CANN have the same version."
+            )
+
+    def _new_graphs(self) -> DecodeGraphs:
+        return DecodeGraphs(self.ops, self.device)
+
+    def bucket(self, size: int) -> int:
+        """1, 4, 16, and then multiples of 16, since the chip can hold only a few graphs."""
+        return (
+            super().bucket(next((step for step in (1, 4, 16) if size <= step), size)) if self.graphs else size
+        )
 
     @classmethod
     def refusal(cls, role: str, family: str, settings: ComputeSettings) -> str | None:
@@ -46,6 +90,13 @@ class Ascend310PBackend(AscendBackend):
                 f"An ascend310p cannot run the {role} of {family}: the model is made for bfloat16, and uses "
                 f"operations that the chip lacks. {elsewhere}, or choose Qwen2.5-VL or MiniMind-O."
             )
+        if settings.engine == "vllm" and role == "thinker" and family == "qwen2_5_vl":
+            return (
+                "On an ascend310p, --engine vllm runs only text models: vllm-ascend cannot give this chip "
+                "the positions of pictures in Tutti's form. Leave out --engine vllm."
+            )
+        if settings.quantization == "int4" and role in ("thinker", "talker"):
+            return f"An ascend310p has no operator for --quantization int4. Choose {cls.editions}."
         if settings.dtype == "float32" and role == "thinker":
             return "An ascend310p computes in float16 only. Leave out --dtype for the thinker."
         return _NO_BFLOAT16 if settings.dtype == "bfloat16" else None
@@ -64,6 +115,11 @@ class Ascend310PBackend(AscendBackend):
 
     def _new_blocks(self, blocks: int, heads: int, size: int, dtype: torch.dtype) -> Tensor:
         return self._tiled(self.zeros(blocks, heads * size // TILE, self.block_size, TILE))
+
+    def _write(self, kv: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        self.ops._npu_reshape_and_cache(
+            key=k, value=v, key_cache=kv.keys, value_cache=kv.values, slot_indices=slots
+        )
 
     # Each mask takes 8 MiB, whatever the lengths. The two operators want different values and layouts.
 
@@ -119,6 +175,24 @@ class Ascend310PBackend(AscendBackend):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         is_aligned = gate_up.shape[-1] % (2 * TILE) == 0
         return super().swiglu(gate_up) if is_aligned else Backend.swiglu(self, gate_up)
+
+    # Quantized products
+
+    def _int8_matrix(self, levels: Tensor) -> Tensor:
+        return self._matrix(levels).t()
+
+    def _dynamic_product(self, weight: IntegerWeight, bias: Tensor | None) -> Op:
+        """The inputs stay in float16: vllm-ascend notes wrong results with a scale for each row here."""
+        return self._weight_only_product(weight, bias)
+
+    def _experts_product(self, weights: Sequence[IntegerWeight]) -> ExpertsProduct | None:
+        if not is_w8a8(weights[0]):
+            return None
+        matrices = self._matrix(torch.stack([weight.levels() for weight in weights]))
+        scales = self.upload(torch.stack([weight.scales.flatten().float() for weight in weights]))
+        operator = self.ops.npu_quant_grouped_matmul_dequant
+        # This chip's groups are always running totals.
+        return lambda x, totals, _: operator(x, matrices, scales, totals, quant_mode="pertoken")
 
 
 def _run(operator: Any, q: Tensor, scale: float, **arguments: Any) -> Tensor:

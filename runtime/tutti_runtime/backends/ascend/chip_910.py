@@ -2,32 +2,41 @@
 
 import functools
 import itertools
-import logging
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends.ascend.base import AscendBackend, AscendPlan, Cache, causal_mask, joined
+from tutti_runtime.backends.ascend.base import AscendPlan, Cache, ExpertsProduct, causal_mask, joined
 from tutti_runtime.backends.ascend.graphs import AscendGraphs
-from tutti_runtime.backends.base import Kv
-
-logger = logging.getLogger(__name__)
+from tutti_runtime.backends.ascend.quantized import (
+    GROUP_STEP,
+    QuantizedAscendBackend,
+    antiquant_form,
+    in_words,
+    is_per_channel,
+    is_w8a8,
+)
+from tutti_runtime.backends.base import Kv, Op
+from tutti_runtime.checkpoints.quantized.weights import IntegerWeight
 
 # The attention operator's `sparse_mode` for queries that are the last rows of their sequence.
 _CAUSAL = 3
-_PREVENT_CAPTURE = {"ASCEND_LAUNCH_BLOCKING": "1", "TASK_QUEUE_ENABLE": "2"}
 
 
-class Ascend910Backend(AscendBackend):
+class Ascend910Backend(QuantizedAscendBackend):
     chip = "ascend910"
     head_sizes = (64, 128, 192)
     most_sequences = 4096
     # Private layouts would put convolutions on a path that cannot be captured.
     has_private_layouts = False
+    has_grouped_weights = True
+    editions = (
+        "the 16-bit original, which --quantization int4 can round, or an edition in ModelSlim's W8A8 or "
+        "W8A16, AWQ, GPTQ, or compressed-tensors (W8A8, W8A16, W4A16), with groups of a multiple of 32"
+    )
     graphs: AscendGraphs | None
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
@@ -43,16 +52,8 @@ class Ascend910Backend(AscendBackend):
     def auto_dtype(self) -> torch.dtype:
         return torch.bfloat16
 
-    def new_graphs(self) -> AscendGraphs | None:
-        for name, value in _PREVENT_CAPTURE.items():
-            if os.environ.get(name) == value:
-                logger.warning("%s=%s rules out graphs, so every step runs eagerly", name, value)
-                return None
+    def _new_graphs(self) -> AscendGraphs:
         return AscendGraphs(self.ops, self.device, self.block_size)
-
-    def table_width(self, blocks: int) -> int:
-        """Attention reads only as far as the lengths say, so a wide table is free and needs fewer graphs."""
-        return super().table_width(max(blocks, 256)) if self.graphs else blocks
 
     def new_kv(self, blocks: int, kv_heads: int, head_dim: int) -> Kv:
         if self.graphs:
@@ -61,6 +62,10 @@ class Ascend910Backend(AscendBackend):
 
     def _new_blocks(self, blocks: int, heads: int, size: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(blocks, self.block_size, heads, size, dtype=dtype, device=self.device)
+
+    def _write(self, kv: Cache, k: Tensor, v: Tensor, slots: Tensor) -> None:
+        """Not with ATB's operator: a process has one ATB context, on one card, and its errors are lost."""
+        self.ops.npu_scatter_pa_kv_cache(k, v, kv.keys, kv.values, slots, cache_mode="Norm")
 
     def _attend(self, q: Tensor, kv: Cache, plan: AscendPlan, scale: float) -> Tensor:
         layout = plan.layout
@@ -123,6 +128,47 @@ class Ascend910Backend(AscendBackend):
     def _rotate_any_size(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         q, k = (self.ops.npu_rotary_mul(x[None], cos[None], sin[None])[0] for x in (q, k))
         return q, k
+
+    # Quantized products
+
+    def _int8_matrix(self, levels: Tensor) -> Tensor:
+        return self._matrix(levels.T)
+
+    def _dynamic_product(self, weight: IntegerWeight, bias: Tensor | None) -> Op:
+        matrix = self._int8_matrix(weight.levels())
+        scales = self.upload(weight.scales.flatten(), torch.float32)
+        bias = None if bias is None else self.upload(bias, torch.float32)
+
+        def multiply(x: Tensor) -> Tensor:
+            x, row_scales = self.ops.npu_dynamic_quant(x)
+            y: Tensor = self.ops.npu_quant_matmul(
+                x, matrix, scales, pertoken_scale=row_scales, bias=bias, output_dtype=self.dtype
+            )
+            return y
+
+        return multiply
+
+    def _experts_product(self, weights: Sequence[IntegerWeight]) -> ExpertsProduct | None:
+        first = weights[0]
+        has_groups = not is_per_channel(first)
+        if has_groups and (first.bits != 4 or first.group % GROUP_STEP or first.inputs % first.group):
+            return None
+        levels, scales, offsets = map(torch.stack, zip(*map(antiquant_form, weights), strict=True))
+        matrices = self._matrix(in_words(levels.mT) if first.bits == 4 else levels.mT)
+        product = functools.partial(self._grouped_matmul, matrices, output_dtype=self.dtype)
+        if not has_groups:
+            scales, offsets = scales[:, 0], offsets[:, 0]
+        if not is_w8a8(first):
+            antiquant = {"antiquant_scale": [self.place(scales)], "antiquant_offset": [self.place(offsets)]}
+            return functools.partial(product, **antiquant)
+        scales = self.upload(scales, torch.float32 if self.dtype == torch.float16 else self.dtype)
+
+        def multiply(x: Tensor, groups: Tensor, counts: bool) -> Tensor:
+            """One operator cannot use a stored input scale for each expert, so each row gets its own."""
+            x, row_scales = self.ops.npu_dynamic_quant(x)
+            return product(x, groups, counts, scale=[scales], per_token_scale=[row_scales])
+
+        return multiply
 
 
 def _options(q: Tensor, kv_heads: int, lengths: list[int], scale: float) -> dict[str, Any]:

@@ -1,9 +1,4 @@
-"""Graphs on the 910, whose attention takes the sequences' lengths from the host.
-
-A graph freezes host values. So each attention call of a decode step is recorded as a task behind an event,
-and is issued again with the new lengths, from a second stream, while the graph runs the layers before it.
-torch_npu can do this by itself, but with one such stream for all devices, which rules out a split model.
-"""
+"""Graph replay on both chips."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -31,7 +26,37 @@ class _Graph:
     tasks: list[_Task] = field(default_factory=list)
 
 
+class DecodeGraphs(Graphs):
+    """The 310P's graphs. Its decode attention reads the lengths on the device, so a plain replay is enough.
+
+    Nothing else is recorded: the chip's layouts put convolutions on a path that cannot be captured.
+    """
+
+    # Each graph takes some of the chip's few streams. The vendor's guides record up to five.
+    limit = 5
+
+    def __init__(self, ops: Any, device: torch.device) -> None:
+        super().__init__(ops.npu, device)
+
+    def new_graph(self) -> Any:
+        return self.module.NPUGraph()
+
+    def capturing(self, graph: Any) -> contextlib.AbstractContextManager[Any]:
+        return _capturing(self, graph)
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        plan = _find_plan(arguments)
+        return super().call(function, *arguments) if plan and not plan.chunks else function(*arguments)
+
+
 class AscendGraphs(Graphs):
+    """The 910's graphs. Its attention takes the sequences' lengths from the host, and a graph freezes those.
+
+    So each attention call of a decode step is recorded as a task behind an event, and is issued again with
+    the new lengths, from a second stream, while the graph runs the layers before it. torch_npu can do this
+    by itself, but with one such stream for all devices, which rules out a split model.
+    """
+
     def __init__(self, ops: Any, device: torch.device, block_size: int) -> None:
         super().__init__(ops.npu, device)
         self._ops, self._device, self._block_size = ops, device, block_size
@@ -48,11 +73,9 @@ class AscendGraphs(Graphs):
 
     @contextlib.contextmanager
     def capturing(self, graph: _Graph) -> Iterator[None]:
-        # Other threads go on encoding media meanwhile.
-        options = {"pool": self.pool, "stream": self.stream, "capture_error_mode": "thread_local"}
         self._graph = graph
         try:
-            with self.module.graph(graph.recorded, **options):
+            with _capturing(self, graph.recorded):
                 yield
         finally:
             self._graph = None
@@ -108,6 +131,13 @@ class AscendGraphs(Graphs):
                 self._ops.npu_fused_infer_attention_score.out(**task.arguments | lengths)
                 module.graph_task_update_end(self._updates)
                 task.event.record(self._updates)
+
+
+def _capturing(graphs: Graphs, graph: Any) -> contextlib.AbstractContextManager[Any]:
+    # Other threads go on encoding media meanwhile.
+    options = {"pool": graphs.pool, "stream": graphs.stream, "capture_error_mode": "thread_local"}
+    capture: contextlib.AbstractContextManager[Any] = graphs.module.graph(graph, **options)
+    return capture
 
 
 def _find_plan(tree: Any) -> AscendPlan | None:

@@ -39,6 +39,12 @@ def _encoder_linear(harness: Harness, rows: int, inputs: int, outputs: int) -> N
         harness.compare(layer(harness.place(x), harness.place(added)), expected + added)
 
 
+def _gelu(harness: Harness) -> None:
+    """Only float32's tolerance is tight enough to tell the tanh form from it."""
+    x = harness.random(3, 40, scale=2)
+    harness.compare(harness.backend.gelu(harness.place(x)), x * (1 + torch.erf(x / 2**0.5)) / 2)
+
+
 def _large_weights(harness: Harness) -> None:
     """A back end that packs its weights into float16 must not do so with these."""
     exponent = 15 if harness.backend.dtype == torch.float16 else 20
@@ -156,6 +162,7 @@ CHECKS = [
     ),
     *checks("rms_norm", _rms_norm, "width {}", (2,), (24,), (101,), (128,)),
     *checks("add_rms_norm", _add_rms_norm, "width {}", (2,), (24,), (101,), (896,)),
+    *checks("gelu", _gelu, "the exact form", ()),
     *checks("swiglu", _swiglu, "width {}", (2,), (24,), (101,), (128,)),
     *checks("rotate", _rotate, "{}/{}x{}", (5, 1, 4), (5, 1, 10), (1, 1, 64), (8, 4, 96), (7, 1, 128)),
 ]

@@ -96,9 +96,10 @@ def _convnext_block(weights: Weights, width: int) -> Layer:
     conv = weights.backend.depthwise_conv1d(taps[:, 0], bias)
     scale, shift, gain = (weights.vector(key, width) for key in ("norm.weight", "norm.bias", "gamma"))
     up, down = weights.linear({"pwconv1": 4 * width}, width), weights.linear({"pwconv2": width}, 4 * width)
+    gelu = weights.backend.gelu
 
     def block(x: Tensor, cache: StreamingCache) -> Tensor:
         normed = F.layer_norm(conv(cache.extend(x, _KERNEL_SIZE - 1)), (width,), scale, shift, 1e-6)
-        return torch.addcmul(x, down(F.gelu(up(normed))), gain)
+        return torch.addcmul(x, down(gelu(up(normed))), gain)
 
     return block

@@ -92,5 +92,5 @@ def _mlp(config: Any, weights: Weights, classic: bool) -> Op:
     outputs = {"fc1": inner} if classic else {"gate_proj": inner, "up_proj": inner}
     up = weights.linear(outputs, hidden, bias=False)
     down = weights.linear({"fc2" if classic else "down_proj": hidden}, inner, bias=False)
-    activate = F.gelu if classic else weights.backend.swiglu
+    activate = weights.backend.gelu if classic else weights.backend.swiglu
     return lambda x: down(activate(up(x)))

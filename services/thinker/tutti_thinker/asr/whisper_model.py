@@ -101,7 +101,7 @@ class _EncoderLayer:
         return _joined(self._backend.attend_all(q, k, v, mask))
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        return x + self._down(F.gelu(self._up(self._mlp_norm(x))))
+        return x + self._down(self._backend.gelu(self._up(self._mlp_norm(x))))
 
 
 class _DecoderLayer(_EncoderLayer):
@@ -151,8 +151,8 @@ class _Encoder:
 
     def __call__(self, features: Tensor, cancelled: Cancelled = never) -> Tensor:
         """[mels, frames] to [frames / 2, width], for any window up to the full one."""
-        x = F.gelu(self._conv1(self._backend.place(features)[None]))[0]
-        x = F.gelu(self._conv2(F.pad(x, (1, 1)).unfold(1, 3, 2).transpose(0, 1).flatten(1)))
+        x = self._backend.gelu(self._conv1(self._backend.place(features)[None]))[0]
+        x = self._backend.gelu(self._conv2(F.pad(x, (1, 1)).unfold(1, 3, 2).transpose(0, 1).flatten(1)))
         x = x + self._positions[: len(x)]
         for layer in self._layers:
             x = layer.encode(x, cancelled)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch_npu import chip
+from transformers.activations import GELUActivation
 
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
@@ -48,7 +49,7 @@ def test_the_chip_is_found_and_set_up():
     assert found_cards() == {DEVICE: 2}
     backend = select("auto")
     assert (backend.chip, backend.dtype) == (DEVICE, torch.float16 if chip.IS_310P else torch.bfloat16)
-    assert (backend.graphs is None) == chip.IS_310P
+    assert backend.graphs
     assert not chip.compiler.jit_compile and not chip.conv.allow_hf32
 
 
@@ -59,7 +60,14 @@ def test_the_chip_is_found_and_set_up():
         ({}, {"device": f"{DEVICE}:2"}, f"Choose from: {DEVICE}:0, {DEVICE}:1"),
         ({"NAME": "910a"}, {}, r"910A \(SoC version 101\).*--device cpu"),
         ({"COUNT": 0}, {}, "Install the Ascend driver"),
-        ({"HAS_NNAL": False}, {}, "Install NNAL"),
+        pytest.param({"HAS_NNAL": False}, {}, "Install NNAL", marks=only_310p),
+        pytest.param(
+            {}, {"device": f"{DEVICE}:0,{DEVICE}:1"}, ":1 did not read back.*name one", marks=only_310p
+        ),
+        pytest.param({}, {"quantization": "int4", "stage": ("thinker", "llama")}, "W8A8", marks=only_310p),
+        pytest.param(
+            {}, {"engine": "vllm", "stage": ("thinker", "qwen2_5_vl")}, "only text", marks=only_310p
+        ),
         ({}, {"max_num_seqs": 5000}, "Lower --max-num-seqs"),
         ({}, {"dtype": "float32", "stage": ("thinker", "llama")}, "Leave out --dtype"),
     ],
@@ -69,6 +77,31 @@ def test_start_up_is_refused_with_the_reason(monkeypatch, change, options, messa
         monkeypatch.setattr(chip, name, value)
     with pytest.raises(SetupError, match=message):
         select(**options)
+
+
+@only_910
+def test_the_910_needs_no_nnal(monkeypatch):
+    monkeypatch.setattr(chip, "HAS_NNAL", False)
+    (check, *_) = (check for check in CHECKS if check.operation == "capture")
+    assert check.run(select()) <= 1
+
+
+@only_310p
+def test_the_310p_records_a_few_decode_steps_and_runs_the_rest_eagerly(backend):
+    assert [backend.bucket(size) for size in (1, 2, 4, 5, 16, 17)] == [1, 4, 4, 16, 16, 32]
+    captured, before = backend.capture(lambda x, plan: x + 1), chip.calls["replay"]
+    plan = backend.plan(Layout([1], [1], [[0]], [0]))
+    for size in [*range(1, 9)] * 2:
+        assert captured(backend.zeros(size), plan).tolist() == [1] * size
+    assert chip.calls["replay"] - before == 5
+
+
+def test_an_encoders_gelu_stays_exact(backend):
+    x, module = torch.linspace(-3.5, -2.5, 16), torch.nn.Sequential(torch.nn.GELU(), GELUActivation())
+    exact = module(x)
+    assert not torch.allclose(module(backend.upload(x)).cpu(), exact, rtol=0.01)
+    backend.adapt(module)
+    torch.testing.assert_close(module(backend.upload(x)).cpu(), exact, rtol=1e-3, atol=0)
 
 
 def test_heads_that_are_too_wide_are_refused(backend):
@@ -153,7 +186,6 @@ def test_sequences_that_share_more_blocks_than_the_cache_has():
         assert found == pytest.approx([129 * n / rows for n in range(4)], rel=0.01)
 
 
-@only_910
 def test_settings_that_rule_out_graphs_run_eagerly(monkeypatch, caplog):
     monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
     assert select().graphs is None

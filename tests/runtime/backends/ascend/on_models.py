@@ -33,6 +33,7 @@ from tutti_runtime.backends import select_backend
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.stage.frames import Rows, from_wire
+from tutti_runtime.tiny.quantized import save_quantized
 from tutti_talker.families.minimind_o import talker
 from tutti_thinker.asr.whisper_model import WhisperModel
 
@@ -100,11 +101,12 @@ def assert_follows(request, leader, dtype, ignored=0):
 
 
 def assert_fused(calls):
-    names = ["_npu_reshape_and_cache", "npu_add_rms_norm"]
+    names = ["npu_add_rms_norm", "replay"]
     if chip.IS_310P:
-        names += ["_npu_flash_attention_v3", "_npu_paged_attention"]
+        names += ["_npu_reshape_and_cache", "_npu_flash_attention_v3", "_npu_paged_attention"]
     else:
-        names += ["npu_fused_infer_attention_score", "npu_fused_infer_attention_score.out", "replay"]
+        names += ["npu_scatter_pa_kv_cache", "npu_fused_infer_attention_score.out"]
+        assert not calls["_npu_reshape_and_cache"]
     assert all(calls[name] for name in names), calls
 
 
@@ -155,7 +157,8 @@ def dense(folder, kind, **changes):
         ("qwen3", 128, f"{DEVICE}:0,{DEVICE}:1"),
     ],
 )
-def test_dense_thinkers(tmp_path, kind, head_dim, device, dtype):
+def test_dense_thinkers(tmp_path, monkeypatch, kind, head_dim, device, dtype):
+    monkeypatch.setattr(chip.atb, "serves_all", chip.IS_310P and "," in device)
     folder = dense(tmp_path, kind, head_dim=head_dim)
     thinker = LocalThinker(folder, backend_on(device, dtype=dtype, **SMALL))
     long = random_prompt(253)
@@ -166,6 +169,48 @@ def test_dense_thinkers(tmp_path, kind, head_dim, device, dtype):
     }
     assert bool(calls["npu_apply_rotary_pos_emb"]) == (head_dim != 10)
     assert bool(calls["_npu_paged_attention_splitfuse_v2"]) == chip.IS_310P
+
+
+STATIC, WEIGHT_ONLY = "npu_quantize", "npu_weight_quant_batchmatmul"
+EDITIONS = {
+    "modelslim-w8a8": STATIC,
+    "w8a8-static": STATIC,
+    "modelslim-w8a8-dynamic": WEIGHT_ONLY if chip.IS_310P else "npu_dynamic_quant",
+    "modelslim-w8a16": WEIGHT_ONLY,
+} | ({} if chip.IS_310P else dict.fromkeys(("awq", "gptq", "w4a16"), WEIGHT_ONLY))
+
+
+def cpu_with_static_rounding():
+    """A tiny checkpoint's input scales are made up, so they clip, and the reference must clip too."""
+    backend = cpu()
+    exact = backend.quantized_linear
+
+    def quantized_linear(weight, bias=None):
+        layer, rounding = exact(weight, bias), weight.input_rounding
+        if rounding is None or rounding.scale is None:
+            return layer
+        scale, offset = rounding.scale, rounding.offset
+        return lambda x: layer(((x / scale + offset).round().clamp(-128, 127) - offset) * scale)
+
+    backend.quantized_linear = quantized_linear
+    return backend
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param(x, marks=[pytest.mark.slow] * (x != "modelslim-w8a8")) for x in EDITIONS]
+)
+def test_quantized_thinkers(tmp_path, layout):
+    """Where inputs are rounded to int8, float16 moves some of them to the next level."""
+    plain = dense(tmp_path / "plain", "qwen2", head_dim=16, hidden_size=64, intermediate_size=96)
+    folder = save_quantized(plain, tmp_path / "quantized", layout)
+    prompts = [random_prompt(length, length) for length in (5, 17)]
+    leaders = think(LocalThinker(folder, cpu_with_static_rounding()), prompts)
+    with counting() as calls:
+        replies = think(LocalThinker(folder, backend_on(DEVICE, dtype="float16", **SMALL)), prompts, leaders)
+    found, expected = (torch.cat([y for x in own for _, y in x.steps_seen]) for own in (replies, leaders))
+    errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.median() < (0.01 if EDITIONS[layout] == WEIGHT_ONLY else 0.1), errors
+    assert calls[EDITIONS[layout]] and calls["replay"]
 
 
 @pytest.mark.slow

@@ -34,6 +34,21 @@ def write_cache(cache, slots=None, dtype=torch.float16):
     torch_npu._npu_reshape_and_cache(row, row, cache, cache, ints([0]) if slots is None else slots)
 
 
+def scatter(slots, **mode):
+    row, cache = ones(1, 1, 64), ones(1, 128, 1, 64)
+    torch_npu.npu_scatter_pa_kv_cache(row, row, cache, cache, slots, **mode)
+
+
+def weight_only(dtype=torch.float16, stored=torch.int8, outputs=8, **options):
+    x, weight, scales = ones(1, 64, dtype=dtype), ones(64, outputs, dtype=stored), ones(outputs, dtype=dtype)
+    torch_npu.npu_weight_quant_batchmatmul(x, weight, scales, **options)
+
+
+def int8_product(**options):
+    x, weight = ones(1, 32, dtype=torch.int8), tiled(ones(16, 32, dtype=torch.int8)).t()
+    torch_npu.npu_quant_matmul(x, weight, ones(16).float(), output_dtype=torch.float16, **options)
+
+
 def infer(size=64, **changes):
     x = ones(4, 1, size)
     given = {"input_layout": "TND", "actual_seq_lengths": [1, 4], "actual_seq_lengths_kv": [1, 4]}
@@ -69,12 +84,18 @@ BOTH = {
     "dtypes differ": lambda: torch_npu.npu_rms_norm(ones(2), ones(2).float()),
     "contiguous tensor": lambda: torch_npu.npu_swiglu(ones(32, 32).T),
     "64 or 128": lambda: torch_npu.npu_apply_rotary_pos_emb(*(ones(1, 2, 1, 96) for _ in range(4))),
+    "at most 65535": lambda: weight_only(outputs=65536),
+    "a multiple of 32": lambda: weight_only(antiquant_group_size=16),
+    "packed into int64": int8_product,
     "int32": lambda: write_cache(ones(1, 128, 1, 64), ints([0]).long()),
     "16 bits": lambda: write_cache(ones(1, 128, 1, 64).float(), dtype=torch.float32),
 }
 ON_910 = {
     "the cache is ND": lambda: write_cache(ones(1, 128, 64)),
     "outside the cache": lambda: write_cache(ones(1, 128, 1, 64), ints([128])),
+    "cache_mode Norm": lambda: scatter(ints([0])),
+    "no slot is negative": lambda: scatter(ints([-1]), cache_mode="Norm"),
+    "bias is float32 for bfloat16": lambda: weight_only(torch.bfloat16, bias=ones(8).bfloat16()),
     "64, 128 or 192": lambda: infer(96),
     "do not sum to T": lambda: infer(actual_seq_lengths=[1, 3]),
     "no leading 0": lambda: infer(actual_seq_lengths=[0, 4]),
@@ -87,6 +108,9 @@ ON_910 = {
 ON_310P = {
     "no bfloat16": lambda: ones(2).bfloat16(),
     "there is no bfloat16": lambda: ones(2, dtype=torch.bfloat16),
+    "no 4-bit weights": lambda: weight_only(stored=torch.int32),
+    "no pertoken_scale": lambda: int8_product(pertoken_scale=ones(1).float()),
+    "scatter_pa_kv_cache is not for": lambda: scatter(ints([0]), cache_mode="Norm"),
     "boolean mask": masked_write,
     "index_fill": lambda: ones(2).index_fill_(0, ints([0]).long(), 0),
     "Conv3d": lambda: F.conv3d(ones(1, 1, 1, 1, 1), ones(1, 1, 1, 1, 1)),
@@ -144,6 +168,20 @@ def test_new_tensors_stay_on_their_card():
     x = ones(2, device="npu:1")
     assert (x + x.new_tensor([1, 2])).tolist() == [2, 3]
     assert torch.tensor([0, x[0]], device=x.device).tolist() == [0, 1]
+
+
+def test_gelu_is_always_the_tanh_form():
+    x = torch.linspace(-4, 4, 9)
+    assert torch.equal(F.gelu(x.to("npu:0")).cpu(), F.gelu(x, approximate="tanh"))
+    torch.testing.assert_close(torch_npu.npu_gelu(x.to("npu:0")).cpu(), F.gelu(x))
+
+
+@only_310p
+def test_atb_fails_silently_on_a_second_card():
+    for device, written in (("npu:1", True), ("npu:0", False)):
+        cache, row = tiled(ones(1, 4, 128, 16, device=device) * 0), ones(1, 1, 64, device=device)
+        torch_npu._npu_reshape_and_cache(row, row, cache, cache, ints([0], device))
+        assert cache.held.any() == written
 
 
 @only_310p

@@ -44,7 +44,7 @@ def assert_one_of_each(engine, requests):
     with Transfers() as transfers:
         assert step() == [1] * len(requests)
     assert transfers.counts == {"uploads": 1, "reads": 1}
-    assert chip.calls["replay"] - replays == bool(engine.backend.graphs)
+    assert chip.calls["replay"] - replays == 1
     return [request.outbox[count:] for request, count in zip(requests, sent, strict=True)]
 
 

@@ -14,7 +14,7 @@ from tutti.settings import ComputeSettings
 from tutti_runtime.backends import found_cards, select_backend
 from tutti_runtime.backends.ascend import Ascend910Backend
 
-QUICK = "simulator+backend+models+steps"
+QUICK = "simulator+backend+quantized+models+steps"
 SLOW = [("910", "backend"), ("910", "models"), ("910", "pictures"), ("310p", "models")]
 
 

@@ -90,7 +90,7 @@ class Network(TalkerNetwork):
         second = fused_linear(checkpoint, backend, {f"talker.{name}.2": config.hidden}, width, bias=True)
         norm = checkpoint.take(f"talker.{name}.3.weight", config.hidden).float()
         scaled = backend.place(norm * checkpoint.take(f"talker.{scale}").float())
-        return lambda x: backend.rms_norm(second(F.gelu(first(x))), scaled, config.eps)
+        return lambda x: backend.rms_norm(second(backend.gelu(first(x))), scaled, config.eps)
 
     def _load_embedding(self, checkpoint: Checkpoint) -> None:
         """A codebook's embedding is a shared table plus its own adapter. Both are summed here, once."""
@@ -130,7 +130,7 @@ class Network(TalkerNetwork):
 
     def head(self, hidden: Tensor) -> Tensor:
         shared, low = self._head(hidden).tensor_split([self._vocabulary_size], dim=1)
-        parts = zip(self._adapters, F.gelu(low).chunk(CODEBOOKS, dim=1), strict=True)
+        parts = zip(self._adapters, self._backend.gelu(low).chunk(CODEBOOKS, dim=1), strict=True)
         return shared[:, None] + torch.stack([adapter(part) for adapter, part in parts], dim=1)
 
 

@@ -65,7 +65,7 @@ class MiniMindThinker(ThinkerFamily):
         )
         first = fused_linear(checkpoint, backend, {f"{name}.1": hidden}, width, bias=True)
         second = fused_linear(checkpoint, backend, {f"{name}.3": hidden}, hidden, bias=True)
-        return lambda x: second(F.gelu(first(F.layer_norm(backend.place(x), (width,), scale, shift))))
+        return lambda x: second(backend.gelu(first(F.layer_norm(backend.place(x), (width,), scale, shift))))
 
 
 def _contains(ids: Sequence[int], run: tuple[int, ...]) -> bool:
