@@ -29,14 +29,14 @@ install-dev: $(DEV_INSTALLED)
 # Adds vLLM to the environment that `make install` made. docs/vllm.md explains each step.
 ASCEND_VLLM := services/thinker/vllm-ascend.txt
 ASCEND_INDEX := $(or $(ASCEND_INDEX_URL),https://mirrors.huaweicloud.com/ascend/repos/pypi)
-SOC_VERSION ?= $(if $(filter ascend310p,$(DEVICE)),ascend310p1)
+ASCEND_SOC := $(or $(SOC_VERSION),$(if $(filter ascend310p,$(DEVICE)),ascend310p1))
 install-vllm:
 ifeq ($(DEVICE),cuda)
 	$(PIP) vllm==0.32.0
 else ifneq ($(ASCEND),)
 	$(PIP) --no-deps torchvision==0.25.0 torchaudio==2.10.0 --index-url $(TORCH_INDEX)
 	$(PIP) --no-deps -r $(ASCEND_VLLM)
-	$(if $(SOC_VERSION),SOC_VERSION=$(SOC_VERSION) $(PIP) --no-deps --no-build-isolation --force-reinstall \
+	$(if $(ASCEND_SOC),SOC_VERSION=$(ASCEND_SOC) $(PIP) --no-deps --no-build-isolation --force-reinstall \
 		--no-cache-dir --no-binary vllm-ascend -c $(ASCEND_VLLM) vllm-ascend)
 	$(if $(filter ascend910,$(DEVICE)),$(PIP) triton-ascend==3.2.2 --extra-index-url $(ASCEND_INDEX))
 else
