@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _OTHER_ARGUMENTS = (
     *("help", "command", "run", "role", "named_model", "family_flags", "supervised", "url", "ssl_ca_certs"),
     *("file", "output_dir", "concurrency", "patience", "max_tokens", "temperature", "seed"),
-    *("use_audio_in_video", "more_models"),
+    *("use_audio_in_video", "more_models", "use_modelscope", "modelscope_names"),
 )
 
 

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tutti.errors import SetupError
-from tutti.repositories.base import Repository, sizes_in
+from tutti.errors import SetupError, quoted
+from tutti.repositories.base import USE_MODELSCOPE, Repository, sizes_in
+from tutti.settings import switch
 
 PIPELINE_INDEX = "model_index.json"
 
@@ -97,6 +98,10 @@ class ModelFiles:
 
     @property
     def _repository(self) -> Repository:
+        if uses_modelscope():
+            from tutti.repositories.modelscope import ModelScopeRepository
+
+            return ModelScopeRepository(self.name)
         from tutti.repositories.hugging_face import HuggingFaceRepository
 
         return HuggingFaceRepository(self.name)
@@ -107,14 +112,25 @@ class ModelFiles:
 
     @contextlib.contextmanager
     def _explaining_failure(self) -> Iterator[None]:
+        repository = self._repository
         try:
             yield
         except Exception as error:
-            reason, remedy = self._repository.explain(error)
+            reason, remedy = repository.explain(error)
             raise SetupError(
                 f"Could not download the model {self.name} ({reason}). "
                 f"{remedy}, or give {self._flag} a folder that holds the model."
             ) from error
+
+
+def uses_modelscope() -> bool:
+    """Machines in China are often set up for vLLM already, so its variable counts if Tutti's is not set."""
+    if not (text := os.environ.get(USE_MODELSCOPE, "").strip()):
+        return os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true")
+    try:
+        return switch(text)
+    except ValueError as error:
+        raise SetupError(f"{USE_MODELSCOPE} is {quoted(text)}: {error}.") from error
 
 
 def expanded(name: str) -> Path:

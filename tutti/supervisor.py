@@ -18,6 +18,7 @@ import httpx
 from tutti import lifeline, rpc, stage_tls
 from tutti.errors import SetupError
 from tutti.flags import to_flags, variable
+from tutti.repositories.base import MODELSCOPE_NAMES, USE_MODELSCOPE
 from tutti.settings import (
     DEFAULT_HOST,
     ComputeSettings,
@@ -44,6 +45,7 @@ class _Child:
         self._command = [sys.executable, "-P", "-m", "tutti", *arguments]
         # A child gets its settings only from us: TUTTI_PORT, for example, is the gateway's and not a stage's.
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("TUTTI_")}
+        inherited |= {key: os.environ[key] for key in (USE_MODELSCOPE, MODELSCOPE_NAMES) if key in os.environ}
         self._variables = {**inherited, **variables, lifeline.SUPERVISED: "1"}
         self._pause = 1.0
         self._start()

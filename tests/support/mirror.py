@@ -39,7 +39,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _list_files(self):
         files = self.server.files
         tree = [{"type": "file", "path": x, "size": len(files[x]), "oid": _COMMIT} for x in files]
-        about = {"id": MODEL, "sha": _COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        about = {
+            "id": MODEL,
+            "sha": _COMMIT,
+            "siblings": [{"rfilename": x, "size": len(files[x])} for x in files],
+        }
         self.send_response(200)
         self.end_headers()
         self.wfile.write(json.dumps(tree if "/tree/" in self.path else about).encode())

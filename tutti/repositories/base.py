@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+USE_MODELSCOPE, MODELSCOPE_NAMES = "TUTTI_USE_MODELSCOPE", "TUTTI_MODELSCOPE_NAMES"
+
 _DISK_ERRORS = (
     errno.ENOSPC,
     errno.EDQUOT,
@@ -73,9 +75,12 @@ class Repository(ABC):
     def first_bytes(self, filename: str, count: int) -> bytes:
         return self._remembered(f"{count}/{filename}", lambda: self._download_start(filename, count))
 
+    def _note(self, key: str) -> Path:
+        return self._notes_folder() / uuid.uuid5(uuid.NAMESPACE_URL, key).hex
+
     def _remembered(self, key: str, download: Callable[[], bytes], refresh: bool = False) -> bytes:
         """As with a whole file, a later start does not ask the hub again."""
-        path = self._notes_folder() / uuid.uuid5(uuid.NAMESPACE_URL, key).hex
+        path = self._note(key)
         if not refresh:
             with contextlib.suppress(OSError):
                 return path.read_bytes()

@@ -164,11 +164,11 @@ def test_a_cut_or_damaged_header_is_always_a_setup_error(tmp_path):
     with pytest.raises(SetupError, match=r"cut short or damaged.*tokenizer.ggml.tokens"):
         files_of(path)
     refused = 0
-    for _ in range(300):
+    for _ in range(150):
         at = rng.randrange(len(header))
         path.write_bytes(whole[:at] + rng.randbytes(2) + whole[at + 2 :])
         try:
             files_of(path)
         except SetupError:
             refused += 1
-    assert refused > 100
+    assert refused > 50

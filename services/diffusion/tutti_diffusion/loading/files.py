@@ -1,6 +1,7 @@
 """Downloads and checks a pipeline's files. Remote code among them is refused, never run."""
 
 import logging
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,11 +12,14 @@ import transformers
 
 from tutti.catalogue import PIPELINE_INDEX, Model
 from tutti.errors import SetupError, quoted
-from tutti.hub import ModelFiles, read_json
+from tutti.hub import ModelFiles, read_json, uses_modelscope
 from tutti_runtime.checkpoints.reader import Checkpoint
 
 _LIBRARIES = ("diffusers", "transformers")
 _PIPELINES = Path(diffusers.__file__).parent / "pipelines"
+# A repository often holds the same weights in several formats and precisions.
+_ANY_WEIGHTS = re.compile(r"\.(safetensors|bin|ckpt|pth?|msgpack|h5|onnx|onnx_data|pb|gguf)\b")
+_PLAIN_WEIGHTS = r"(diffusion_pytorch_|pytorch_)?model(-\d+-of-\d+)?\.{}(\.index\.json)?"
 _SHARDS_AT_ONCE = 16
 _BUILT_IN_KERNELS = (None, "eager", "sdpa", "grouped_mm", "batched_mm")
 
@@ -47,6 +51,10 @@ def fetch(model: Model) -> Path:
 
 def _download(model: Model) -> Path:
     kind, files = pipeline_class(model), model.files()
+    if uses_modelscope():  # diffusers knows only Hugging Face's hub.
+        with ThreadPoolExecutor(_SHARDS_AT_ONCE) as threads:
+            list(threads.map(files.get, _needed_files(files)))
+        return files.get(PIPELINE_INDEX).parent
     _download_weights(files)
     try:
         cache_only = files.must_use_cache()
@@ -70,6 +78,20 @@ def _download_weights(files: ModelFiles) -> None:
     parts = _components(files)
     with ThreadPoolExecutor(_SHARDS_AT_ONCE) as shard_threads, ThreadPoolExecutor(len(parts) or 1) as threads:
         list(threads.map(fetch_part, parts, parts.values()))
+
+
+def _needed_files(files: ModelFiles) -> Iterator[str]:
+    listing = files.listing()
+    for part in _components(files):
+        own = [path for path in listing if path.startswith(f"{part}/")]
+        # The oldest pipelines have no folders.
+        names = {path: path.rpartition("/")[2] for path in own or listing if own or "/" not in path}
+        forms = (
+            [path for path, name in names.items() if re.fullmatch(_PLAIN_WEIGHTS.format(form), name)]
+            for form in ("safetensors", "bin")
+        )
+        yield from next(filter(None, forms), ())
+        yield from (path for path, name in names.items() if not _ANY_WEIGHTS.search(name))
 
 
 def _components(files: ModelFiles) -> dict[str, str]:
