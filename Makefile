@@ -117,8 +117,8 @@ check-install: $(DEV_INSTALLED)
 
 # Each benchmark runs even if an earlier one missed a target.
 BENCH ?= text cascade hop quality
-bench: $(DEV_INSTALLED) $(if $(filter text vision,$(BENCH)),.peers/llama.cpp.installed) \
-	$(if $(filter text,$(BENCH)),.peers/vllm.installed) \
+bench: $(DEV_INSTALLED) $(if $(filter text vision gguf_quality,$(BENCH)),.peers/llama.cpp.installed) \
+	$(if $(filter text,$(BENCH)),$(if $(filter --gguf,$(ARGS)),,.peers/vllm.installed)) \
 	$(if $(filter quantized,$(BENCH)),.peers/quantizers.installed) \
 	$(if $(filter --peer,$(ARGS)),.peers/llama.cpp.installed .peers/speech-to-speech.installed)
 	missed=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed

@@ -40,7 +40,8 @@ def _announce(url: str) -> None:
 def _check_no_model_among(names: Sequence[str]) -> None:
     """The flag takes every argument after it, so the default model would be served under MODEL's name."""
     for name in names[1:]:
-        if "/" in name or name in catalogue.presets() or Path(name).is_dir():
+        is_gguf_file = name.endswith(".gguf") and Path(name).is_file()
+        if "/" in name or name in catalogue.presets() or Path(name).is_dir() or is_gguf_file:
             raise SetupError(
                 f"--served-model-name took {quoted(name, 200)} as a name. Put MODEL before that flag."
             )

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 _KEY = "tokenizer.ggml"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _ADDED = (*_SPECIAL, TokenType.USER_DEFINED)
+_TEMPLATE_TOKENS = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 # A file names one end token, though its model may have several. llama.cpp too knows the others by their text.
 _END_TOKENS = (
     *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>"),
@@ -61,8 +62,7 @@ class GgufVocabulary:
         # A template needs only the added tokens, and transformers would take a second to copy all the others.
         few = Tokenizer(BPE())
         few.add_tokens(added)
-        named = self._named("bos", "eos", "unknown", "padding")
-        names = {f"{role[:3]}_token": text for role, text in named.items()}
+        names = {_TEMPLATE_TOKENS[role]: text for role, text in self._named(*_TEMPLATE_TOKENS).items()}
         self.for_template = PreTrainedTokenizerFast(tokenizer_object=few, **names)
 
     def _build(self) -> Tokenizer:
