@@ -17,12 +17,14 @@ from tutti.v1.stage_pb2 import Sampling
 
 if TYPE_CHECKING:
     from tutti.hub import ModelFiles  # Slow to import, and the health probe imports this module.
+    from tutti.memory.footprint import Footprint
 
 # Arguments of `serve`, `stage` and `batch`, and TUTTI_ variables, that are not settings.
 _OTHER_ARGUMENTS = (
     *("help", "command", "run", "role", "named_model", "family_flags", "supervised", "url", "ssl_ca_certs"),
     *("file", "output_dir", "concurrency", "patience", "max_tokens", "temperature", "seed"),
     *("use_audio_in_video", "more_models", "use_modelscope", "modelscope_names"),
+    *("layout", "check", "only", "card_memory"),
 )
 
 
@@ -46,6 +48,8 @@ class ModelSize:
     gigabytes: float
     # The weights of the talker and code2wav. The default is a Piper voice.
     speech_gigabytes: float = 0.1
+    # The hub name of its edition in AWQ, to be suggested where the model does not fit.
+    awq_edition: str = ""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,9 @@ class TinyModel:
 @dataclass(frozen=True, kw_only=True)
 class FamilySpec:
     flags: Sequence[Flag[Any]] = ()
-    # Stages on one card divide its memory in this ratio.
+    # From a role and the model's files, what that stage holds in memory. It may read only small files.
+    footprint: Callable[[str, "ModelFiles"], "Footprint"] | None = None
+    # Without a `footprint`, stages on one card divide its memory in this ratio.
     memory_weights: Mapping[str, int] = field(
         default_factory=lambda: {"thinker": 15, "talker": 3, "code2wav": 2}
     )

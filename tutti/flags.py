@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tutti import families
@@ -64,6 +64,13 @@ def to_flags(settings: Any) -> list[str]:
         for flag in _flags_of(type(settings))
         if (value := values.get(flag.name, flag.default)) != flag.default
     ]
+
+
+def from_flags(flags: Sequence[str], kind: type[S]) -> S:
+    """The inverse of `to_flags`."""
+    parts = (flag.removeprefix("--").partition("=") for flag in flags)
+    keywords = {name.replace("-", "_"): text if has_value else "true" for name, has_value, text in parts}
+    return kind(**pop_keywords(keywords, kind))
 
 
 def variable(name: str) -> str:

@@ -1,18 +1,30 @@
 """Stages, back ends and model families are found through entry points, so any package can add them."""
 
-from importlib.metadata import entry_points
+import functools
+import sys
+from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 
 from tutti.errors import SetupError, quoted
 
 
+@functools.cache
+def _scan(group: str, search_path: tuple[str, ...]) -> EntryPoints:
+    """Finding them reads a file of every installed package, and a start asks dozens of times."""
+    return entry_points(group=f"tutti.{group}")
+
+
+def _group(name: str) -> EntryPoints:
+    return _scan(name, tuple(sys.path))
+
+
 def names(group: str) -> list[str]:
-    return sorted(entry_points(group=f"tutti.{group}").names)
+    return sorted(_group(group).names)
 
 
 def load(group: str, name: str, what: str) -> Any:
     """The object registered as `name`. `what` is what an error message calls it."""
-    points = entry_points(group=f"tutti.{group}")
+    points = _group(group)
     if name not in points.names:
         raise SetupError(f"There is no {what} {quoted(name)}. Choose from: {', '.join(names(group))}.")
     try:

@@ -172,6 +172,10 @@ def modalities(text: str) -> tuple[str, ...]:
     return tuple(map(one_of("text", "audio"), listed(text)))
 
 
+def stage_list(text: str) -> tuple[str, ...]:
+    return tuple(map(one_of("thinker", "talker", "code2wav", "diffusion", "vision", "none"), listed(text)))
+
+
 def limits(text: str) -> tuple[str, ...]:
     """From "image=4,video=1", or the same as a JSON object, which is how vLLM takes it."""
     pairs = listed(re.sub(r"[{}\"' ]", "", text).replace(":", "="))
@@ -268,6 +272,14 @@ class ModelSettings:
         "one argument for each, with commas between its names",
         kw_only=True,
     )
+    max_input_pixels: int | None = _setting(
+        None,
+        count,
+        "N",
+        "for Qwen's models, the most pixels that a picture keeps unless a request sets max_pixels (default: "
+        "the checkpoint's, or fewer if memory is short)",
+        kw_only=True,
+    )
     # The values of the model families' own flags, by name. Read one with `value_of`.
     family_flags: Mapping[str, Any] = field(default_factory=dict, kw_only=True, hash=False)
 
@@ -311,7 +323,7 @@ class ComputeSettings:
     max_num_seqs: int | None = _setting(None, count, "N", "the most requests in one step")
     max_num_batched_tokens: int | None = _setting(None, count, "N", "the most tokens in one step")
     gpu_memory_utilization: float | None = _setting(
-        None, share, "SHARE", "the share of a card's memory to use (default: 0.9, split between its stages)"
+        None, share, "SHARE", "the share of a card's memory to use (default: 0.9, or more if memory is short)"
     )
     kv_cache_memory_bytes: int | None = _setting(None, count, "BYTES", "the size of the KV cache")
     enforce_eager: bool = _setting(False, switch, "", "do not use CUDA or NPU graphs")
@@ -368,6 +380,16 @@ class StageSettings(ComputeSettings, ModelSettings, ProcessSettings):
         "for a thinker or a diffusion stage: fetch and load the model at first use. Diffusion also leaves "
         "the CPU to other stages",
     )
+    shares_card_with: tuple[str, ...] = _setting(
+        (),
+        stage_list,
+        "STAGE[,STAGE]",
+        "the model's stages that run on the same card, or 'none'. They divide --gpu-memory-utilization "
+        "(default: all, if they fit, and that flag is this stage's own share)",
+        kw_only=True,
+    )
+    # From `tutti serve`: all of its stages, for the memory plan. See `tutti.stage_plan.layouts`.
+    layout: str = field(default="", kw_only=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

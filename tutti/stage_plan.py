@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tutti import catalogue, rpc
 from tutti.errors import SetupError, quoted
-from tutti.families import installed
+from tutti.families import installed, stage_names
+from tutti.flags import from_flags, to_flags
 from tutti.settings import (
     DEFAULT_IMAGE_MODEL,
     DEFAULT_MEMORY_SHARE,
@@ -37,8 +39,19 @@ _VISION_WEIGHT = 1 / 3
 class _Stage(NamedTuple):
     role: str
     served: ModelSettings
-    # None for a stage that loads at first use, and takes the memory that the others leave free.
+    # None for a stage that loads at first use, and takes the memory that is free then.
     model: catalogue.Model | None
+
+
+class PlacedStage(NamedTuple):
+    role: str
+    settings: StageSettings
+    # Whether its `gpu_memory_utilization` is for it alone, and not for all the stages on its card.
+    has_own_share: bool = False
+
+    @property
+    def cards(self) -> list[str]:
+        return cards_of(self.role, self.settings)
 
 
 def each_model(served: ModelSettings, models: Sequence[str]) -> list[ModelSettings]:
@@ -65,28 +78,96 @@ def vision_thinker(settings: StageSettings) -> StageSettings:
 def plan_stages(
     served: ModelSettings | Sequence[ModelSettings], compute: ComputeSettings, overrides: Overrides
 ) -> dict[str, StageSettings]:
-    """Each stage's settings: a port on loopback, and a part of the memory of any card that it shares.
+    """Each stage's settings, with a port on loopback and the layout that it plans its card from.
 
     The first stage of a role has that role as its key, and a later one has "ROLE of MODEL".
     """
+    placed = place_stages(served, compute, overrides)
+    everyone = [(x.role, to_flags(x.settings), x.has_own_share) for x in placed.values()]
+    planned = {}
+    with contextlib.ExitStack() as probes:  # Held together, so that no two stages get the same port.
+        for index, (key, stage) in enumerate(placed.items()):
+            port = probes.enter_context(rpc.listen(stage.settings.host, 0)).getsockname()[1]
+            planned[key] = replace(stage.settings, port=port, layout=json.dumps([index, everyone]))
+    return planned
+
+
+def place_stages(
+    served: ModelSettings | Sequence[ModelSettings], compute: ComputeSettings, overrides: Overrides
+) -> dict[str, PlacedStage]:
     stages: dict[str, _Stage] = {}
     for stage in _stages([served] if isinstance(served, ModelSettings) else served):
         stages[f"{stage.role} of {stage.served.names[0]}" if stage.role in stages else stage.role] = stage
-    planned = {key: _settings(stage, compute, overrides) for key, stage in stages.items()}
-    weights, share = _memory_weights(stages), compute.gpu_memory_utilization or DEFAULT_MEMORY_SHARE
+    placed = {
+        key: PlacedStage(
+            x.role, _settings(x, compute, overrides), "gpu_memory_utilization" in overrides.get(x.role, {})
+        )
+        for key, x in stages.items()
+    }
+    return placed | dict(_with_fixed_shares(stages, placed, compute))
+
+
+def layouts(role: str, settings: StageSettings) -> Iterator[tuple[PlacedStage, list[PlacedStage]]]:
+    """A stage and the others that may be on its cards. The first of these layouts that fits is taken.
+
+    `tutti serve` tells its stages the layout. A stage that was started alone takes its model's other stages
+    to have its own settings, and to be beside it if they fit there.
+    """
+    named, has_share = settings.shares_card_with, bool(settings.gpu_memory_utilization)
+    if settings.layout and not settings.background:
+        index, everyone = json.loads(settings.layout)
+        stages = [PlacedStage(x, from_flags(flags, StageSettings), is_own) for x, flags, is_own in everyone]
+        yield stages.pop(index), stages
+        return
+    if not (settings.background or role == "diffusion" or NO_MODEL in named or (has_share and not named)):
+        beside = set(named or stage_names())
+        yield _beside(role, settings, beside)
+        if role == "thinker" and named:
+            return
+        if role != "thinker":  # Which may be split, or on another card.
+            yield _beside(role, settings, beside - {"thinker"})
+    yield PlacedStage(role, replace(settings, background=False), has_share), []
+
+
+def cards_of(role: str, settings: ComputeSettings) -> list[str]:
+    """The stage's cards by index, so that "auto", "cuda" and "cuda:0" are the same card; or "cpu"."""
+    indices = (device.rpartition(":")[2] for device in listed(settings.device))
+    cards = [index if index.isdecimal() or index == "cpu" else "0" for index in indices]
+    if role == "thinker" and len(cards) == 1 and cards != ["cpu"]:
+        return [str(int(cards[0]) + rank) for rank in range(settings.tensor_parallel_size)]
+    return cards
+
+
+def _beside(role: str, settings: StageSettings, roles: set[str]) -> tuple[PlacedStage, list[PlacedStage]]:
+    served, compute = (
+        kind(**{x.name: getattr(settings, x.name) for x in dataclasses.fields(kind)})
+        for kind in (ModelSettings, ComputeSettings)
+    )
+    first = listed(settings.device)[0]
+    overrides = {x: {"device": first if x in roles else "cpu"} for x in stage_names()}
+    overrides[role] = {"device": settings.device, "dtype": settings.dtype}
+    placed = place_stages(served, compute, overrides)
+    return placed.pop(role), list(placed.values())
+
+
+def _with_fixed_shares(
+    stages: Mapping[str, _Stage], placed: Mapping[str, PlacedStage], compute: ComputeSettings
+) -> Iterator[tuple[str, PlacedStage]]:
+    """The stages whose family has no `footprint`, each with a share by the family's `memory_weights`."""
+    unsized = [
+        key for key, x in stages.items() if x.model and not installed().spec(x.model.model_type).footprint
+    ]
+    weights = _memory_weights(stages) if unsized else {}
     if "vision" in stages and not compute.gpu_memory_utilization:
         # Otherwise the KV caches would fill the card before the vision model is first needed.
         weights["vision"] = _VISION_WEIGHT * sum(weights.values())
-    with contextlib.ExitStack() as probes:  # Held together, so that no two stages get the same port.
-        for key, settings in planned.items():
-            probe = probes.enter_context(rpc.listen(settings.host, 0))
-            changes: dict[str, Any] = {"port": probe.getsockname()[1]}
-            is_given = "gpu_memory_utilization" in overrides.get(stages[key].role, {})
-            if key in weights and not (is_given or settings.background):
-                sharing = sum(weights[x] for x in weights if _cards(planned[x]) & _cards(settings))
-                changes["gpu_memory_utilization"] = round(share * weights[key] / sharing, 4)
-            planned[key] = replace(settings, **changes)
-    return planned
+    for key in unsized:
+        if key in weights and not (stage := placed[key]).has_own_share:
+            sharing = sum(weights[x] for x in weights if {*placed[x].cards} & {*stage.cards})
+            share = round(
+                (compute.gpu_memory_utilization or DEFAULT_MEMORY_SHARE) * weights[key] / sharing, 4
+            )
+            yield key, PlacedStage(stage.role, replace(stage.settings, gpu_memory_utilization=share), True)
 
 
 def _stages(all_served: Sequence[ModelSettings]) -> Iterator[_Stage]:
@@ -162,9 +243,3 @@ def _weight_bytes(model: catalogue.Model) -> int:
         return _SHARD_BYTES
     index = model.files().read_json("model.safetensors.index.json", optional=True)
     return max(int(index.get("metadata", {}).get("total_size", 0)), _SHARD_BYTES)
-
-
-def _cards(stage: StageSettings) -> set[str]:
-    """The stage's cards by index, so that "auto", "cuda" and "cuda:0" are the same card."""
-    indices = (device.rpartition(":")[2] for device in listed(stage.device))
-    return {index if index.isdecimal() or index == "cpu" else "0" for index in indices}

@@ -199,7 +199,8 @@ class Supervisor:
         fields["required_models"] = self._required_models
         for name, stage in self._stages.items():
             role = name.split()[0]
-            self._children.append(_Child(name, ["stage", role, *to_flags(stage)], {}))
+            layout = {variable("layout"): stage.layout}
+            self._children.append(_Child(name, ["stage", role, *to_flags(stage)], layout))
             fields[role] = (*fields.get(role, ()), f"{stage.host}:{stage.port}")
         self._children.append(_Child("gateway", ["gateway", *to_flags(GatewaySettings(**fields))], secrets))
 

@@ -34,18 +34,21 @@ def folder(tmp_path):
         (MINIMIND, {"talker": {"device": "cuda:0"}}, [0.675, 0.135, 0.09]),
         (MINIMIND, {"talker": {"device": "cuda:1"}}, [0.7941, 0.9, 0.1059]),
         (MINIMIND, {"talker": {"gpu_memory_utilization": 0.1}}, [0.675, 0.1, 0.09]),
-        ("compact", {}, [0.675, None, None, None]),
-        ("compact", {"vision": {"device": "cuda:1"}}, [0.9, None, None, None]),
+        ("compact", {}, [None] * 4),
     ],
 )
-def test_stages_on_one_card_share_its_memory(model, overrides, shares):
+def test_a_family_without_a_footprint_gets_fixed_shares(model, overrides, shares):
     stages = plan(model, image_model="none", overrides=overrides)
     assert [stage.gpu_memory_utilization for stage in stages.values()] == shares
 
 
 def test_the_vision_model_takes_nothing_from_a_share_that_was_given():
-    assert plan("compact", compute={"gpu_memory_utilization": 0.2})["thinker"].gpu_memory_utilization == 0.2
-    assert plan("compact", vision_model="none")["thinker"].gpu_memory_utilization == 0.9
+    def share(**options):
+        return plan(MINIMIND, text_only=True, vision_model="my/eyes", **options)[
+            "thinker"
+        ].gpu_memory_utilization
+
+    assert (share(), share(compute={"gpu_memory_utilization": 0.2})) == (0.675, 0.2)
 
 
 def test_only_the_thinker_is_split_over_cards():
@@ -57,10 +60,10 @@ def test_only_the_thinker_is_split_over_cards():
 def test_models_share_one_voice_and_divide_a_card_by_their_size(folder):
     stages = plan(folder("a", gigabytes=16), folder("b"), MINIMIND, served_model_name=("a", "b,bee", "omni"))
     assert {key: stage.gpu_memory_utilization for key, stage in stages.items()} == {
-        "thinker": 0.6,
+        "thinker": None,
         "talker": None,
         "code2wav": None,
-        "thinker of b": 0.15,
+        "thinker of b": None,
         "thinker of omni": 0.1125,
         "talker of omni": 0.0225,
         "code2wav of omni": 0.015,

@@ -1,37 +1,72 @@
-"""`tutti doctor`: what this machine can run, and whether a device computes correctly."""
+"""`tutti doctor`: what this machine can run, how a model divides a card, and whether a device is correct."""
 
 import argparse
+import re
 
 from tutti import plugins
-from tutti.settings import ComputeSettings
+from tutti.cli.server import add_stage_arguments, stage_overrides
+from tutti.errors import SetupError
+from tutti.flags import add_flags, add_option, explained, read_flags
+from tutti.settings import ComputeSettings, ModelSettings
+from tutti.stage_plan import each_model, place_stages
+
+
+def _card_bytes(text: str) -> int:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+) ?(?:([gm])i?b?)?", text.lower())
+    if (
+        not match
+        or not 1 << 20 <= (size := float(match[1]) * (1 << (20 if match[2] == "m" else 30))) < 1 << 40
+    ):
+        raise ValueError("must be the card's memory in GiB, as 24, or in MiB, as 23028MiB")
+    return int(size)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [MODEL ...] [options]"
     add = parser.add_argument
+    add("more_models", nargs="*", metavar="MODEL", help="print the memory plan of `tutti serve MODEL ...`")
+    add_option(
+        parser,
+        "card-memory",
+        type=explained(_card_bytes),
+        metavar="GIB",
+        help="plan for cards of this size, in place of this machine's. --device says their kind",
+    )
     add(
         "--check",
         action="store_true",
-        help="compare each operation, and tiny models in each stage, with the CPU (no download is needed)",
+        help="compare each operation, and tiny models in each stage, with the CPU (no download is needed). "
+        "It takes --device, --dtype and --enforce-eager",
     )
-    add("--device", default="auto", help="the device to check, as `tutti stage` takes it (default: auto)")
-    add(
-        "--dtype",
-        default="auto",
-        choices=("auto", "float32", "float16", "bfloat16"),
-        help="the dtype to check",
-    )
-    add("--enforce-eager", action="store_true", help="check without graphs")
     add(
         "--only",
         default="",
         metavar="TEXT",
         help="run the checks whose names contain this, as conv1d or talker",
     )
+    add_flags(parser.add_argument_group("model, as for `tutti serve`"), ModelSettings)
+    add_stage_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = ComputeSettings(device=args.device, dtype=args.dtype, enforce_eager=args.enforce_eager)
-    # Every flag except --device applies only to a check, so it implies --check.
-    check = args.check or bool(args.only) or args.enforce_eager or args.dtype != "auto"
-    is_healthy = plugins.load("servers", "doctor", "command")(settings, check, args.only)
+    is_healthy = _plan(args) if args.more_models or args.model or args.card_memory else _report(args)
     return 0 if is_healthy else 1
+
+
+def _plan(args: argparse.Namespace) -> bool:
+    if args.check or args.only:
+        raise SetupError("--check runs its own tiny models. Leave out either it, or MODEL and --card-memory.")
+    if args.more_models and args.model:
+        raise SetupError("The model is named twice. Give MODEL or --model, not both.")
+    served = each_model(ModelSettings(**read_flags(args, ModelSettings)), args.more_models)
+    placed = place_stages(served, ComputeSettings(**read_flags(args, ComputeSettings)), stage_overrides(args))
+    return bool(plugins.load("servers", "memory_plan", "command")(list(placed.values()), args.card_memory))
+
+
+def _report(args: argparse.Namespace) -> bool:
+    settings = ComputeSettings(
+        device=args.device or "auto", dtype=args.dtype or "auto", enforce_eager=bool(args.enforce_eager)
+    )
+    # These flags apply only to a check, so they imply --check.
+    check = args.check or bool(args.only) or settings.enforce_eager or settings.dtype != "auto"
+    return bool(plugins.load("servers", "doctor", "command")(settings, check, args.only))

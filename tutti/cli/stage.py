@@ -1,10 +1,11 @@
 """`tutti stage`: one stage alone."""
 
 import argparse
+import os
 
 from tutti import plugins
 from tutti.families import stage_names
-from tutti.flags import add_flags, read_flags
+from tutti.flags import add_flags, read_flags, variable
 from tutti.lifeline import follow_supervisor
 from tutti.settings import StageSettings
 from tutti.stage_plan import vision_thinker
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     follow_supervisor()
-    settings = StageSettings(**read_flags(args, StageSettings))
+    settings = StageSettings(**read_flags(args, StageSettings), layout=os.environ.get(variable("layout"), ""))
     role, settings = ("thinker", vision_thinker(settings)) if args.role == "vision" else (args.role, settings)
     plugins.load("servers", "stage", "server")(role, settings)
     return 0

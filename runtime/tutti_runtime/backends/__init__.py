@@ -10,10 +10,12 @@ from tutti.families import installed
 from tutti.settings import ComputeSettings, listed
 from tutti_runtime.backends.base import Backend
 
-__all__ = ["Backend", "found_cards", "select_backend"]
+__all__ = ["DEFAULT_CARD", "Backend", "found_cards", "select_backend"]
 
 logger = logging.getLogger(__name__)
 
+# What `--device auto` means in a plan for a card that is not in this machine.
+DEFAULT_CARD = "cuda"
 _SPLIT_ROLE = "thinker"
 
 
@@ -55,7 +57,7 @@ def select_backend(
     backend = parts[0]
     if may_round and backend.prefers_int8:
         backend = parts[0] = kind(devices[0], replace(settings, quantization="int8"), core_share)
-    backend.further_parts = parts[1:]
+    backend.further_parts, backend.flag_name = parts[1:], name
     backend.make_current()
     for part in parts:
         # Without the precision: a family may not use it, so the stage logs its own once it has loaded.

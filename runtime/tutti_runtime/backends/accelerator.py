@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from tutti.errors import SetupError, quoted
+from tutti.memory.card import Card
 from tutti.settings import DEFAULT_MEMORY_SHARE, ComputeSettings, StageSettings
 from tutti_runtime.backends.base import Backend, Step
 from tutti_runtime.backends.graphs import Graphs
@@ -29,6 +31,8 @@ class Accelerator(Backend):
     pins_memory = True
     # The KV cache's share of the memory left after profiling. Graphs and workspaces need the rest.
     cache_share = 0.9
+    # Whether FP8 weights are turned into 16 bits as they load.
+    widens_fp8 = False
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
         index = self.card_index(device)
@@ -86,6 +90,21 @@ class Accelerator(Backend):
         return super().upload(tensor, dtype)
 
     # Memory
+
+    def as_card(self) -> Card:
+        auto_dtype = str(self.auto_dtype()).removeprefix("torch.")
+        return replace(
+            self.imagined_card(self._total_bytes), auto_dtype=auto_dtype, step_tokens=self.step_tokens
+        )
+
+    @classmethod
+    def imagined_card(cls, total_bytes: int) -> Card:
+        return Card(
+            total_bytes,
+            vocoder_batch=cls.vocoder_batch,
+            cache_share=cls.cache_share,
+            widens_fp8=cls.widens_fp8,
+        )
 
     def reserve_for(self, work: Callable[[], object], times: int = 1) -> None:
         self.release_spare_memory()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
+from tutti.memory.card import Card
 from tutti.settings import ComputeSettings
 
 # A layer whose weights were packed and moved to the device when it was built.
@@ -21,6 +22,8 @@ _HOST_CACHE_BYTES = 512 << 20
 
 
 class Device:
+    # Its kind, as --device names it.
+    flag_name = ""
     # Defaults for --max-num-batched-tokens, and for code2wav's --max-num-seqs.
     step_tokens = 2048
     vocoder_batch = 16
@@ -139,6 +142,15 @@ class Device:
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+    def as_card(self) -> Card | None:
+        """For the memory plan. None for a device that uses the host's memory."""
+        return None
+
+    @classmethod
+    def imagined_card(cls, total_bytes: int) -> Card | None:
+        """The same for a card of this kind that is not in this machine."""
+        return None
 
     def reserve_for(self, work: Callable[[], object], times: int = 1) -> None:
         """Keeps `times` the peak memory of `work` out of the KV cache. A card runs `work` to measure it."""

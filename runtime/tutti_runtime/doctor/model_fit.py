@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from tutti.catalogue import Model
 from tutti.families import FamilySpec, ModelSize, installed
-from tutti.settings import DEFAULT_MEMORY_SHARE, ComputeSettings
+from tutti.memory.card import Card
+from tutti.settings import ComputeSettings
 from tutti_runtime.doctor.machine import Device, gigabytes
 
 
@@ -41,7 +42,7 @@ def notes(devices: Sequence[Device]) -> list[str]:
 
 
 def verdict(model: Model, size: ModelSize, device: Device, count: int = 1) -> str:
-    refused, room = _refusals(model, device), device.memory_bytes * DEFAULT_MEMORY_SHARE
+    refused, room = _refusals(model, device), Card(device.memory_bytes).usable_bytes
     if refused.keys() & {"thinker", "diffusion"}:
         return "refused"
     cards = math.ceil(_bytes_needed(_total(size)) / room)

@@ -1,6 +1,10 @@
 """The specs of text-only models with Llama's architecture."""
 
+from dataclasses import replace
+
 from tutti.families import FamilySpec, ModelSize, Preset
+from tutti.hub import ModelFiles
+from tutti.memory.footprint import Footprint, decoder_footprint
 from tutti.settings import DEFAULT_VISION_MODEL
 from tutti.v1.stage_pb2 import Sampling
 
@@ -12,5 +16,17 @@ _COMPACT = Preset(
     vision_model=DEFAULT_VISION_MODEL,
 )
 
-LLAMA = FamilySpec(presets={"compact": _COMPACT}, sizes=[ModelSize("compact", 0.6)])
-QWEN3 = FamilySpec(sizes=[ModelSize("Qwen/Qwen3-1.7B", 3.8), ModelSize("Qwen/Qwen3-8B", 16.7)])
+
+def _footprint(role: str, files: ModelFiles) -> Footprint:
+    return replace(decoder_footprint(files.read_json("config.json")), loads_asr=True)
+
+
+LLAMA = FamilySpec(footprint=_footprint, presets={"compact": _COMPACT}, sizes=[ModelSize("compact", 0.6)])
+QWEN2 = FamilySpec(footprint=_footprint)
+QWEN3 = FamilySpec(
+    footprint=_footprint,
+    sizes=[
+        ModelSize("Qwen/Qwen3-1.7B", 3.8),
+        ModelSize("Qwen/Qwen3-8B", 16.7, awq_edition="Qwen/Qwen3-8B-AWQ"),
+    ],
+)

@@ -134,17 +134,19 @@ class Stage(stage_pb2_grpc.StageServiceServicer, stage_pb2_grpc.PriorityServiceS
     def prepare_model(self, title: str, model: catalogue.Model) -> None:
         # Imported only now: a stage that loads on first use should not pay for torch until then.
         from tutti_runtime.backends import select_backend
+        from tutti_runtime.stage.memory import fit_to_device
 
         if self.role not in catalogue.roles(model, self.settings):
             raise SetupError(f"The model {title} has no {self.role} stage. Leave it out.")
         name = model.families()[self.role]
-        kind = "asr" if model.is_asr else self.role
-        family = plugins.load(f"families.{kind}", name, f"{kind} family")
         asked = self.settings
         # A user who names a dtype or an engine expects exactly that, so no automatic int8.
         all_auto = (asked.quantization, asked.dtype, asked.engine) == ("auto", "auto", "native")
         compute = replace(asked, dtype=self.auto_dtype) if asked.dtype == "auto" else asked
         backend = select_backend(compute, self.core_share, (self.role, name), all_auto and model.suits_int8)
+        self.settings = fit_to_device(self.role, asked, backend)
+        kind = "asr" if model.is_asr else self.role
+        family = plugins.load(f"families.{kind}", name, f"{kind} family")
         info = StageInfo(
             role=self.role,
             model=title,
@@ -162,7 +164,7 @@ class Stage(stage_pb2_grpc.StageServiceServicer, stage_pb2_grpc.PriorityServiceS
             raise
         backend.release_spare_memory()
         speech_meter.end_warm_up()
-        for flag in _unused_flags(self.settings, info, has_cache=bool(self.current_load().blocks_total)):
+        for flag in _unused_flags(asked, info, has_cache=bool(self.current_load().blocks_total)):
             logger.warning("%s has no effect on the %s of the family %s", flag, self.role, name)
         self._memory_use = backend.memory_use
         self._info = info

@@ -89,7 +89,7 @@ def test_what_cannot_be_checked_is_an_error(doctor, device, only, words):
 
 @pytest.mark.parametrize(
     ("gigabytes", "cards", "expected"),
-    [(85, 1, "fits"), (78, 1, "text only"), (48, 1, "too large"), (48, 2, "over 2 cards")],
+    [(85, 1, "fits"), (72, 1, "text only"), (48, 1, "too large"), (48, 2, "over 2 cards")],
 )
 def test_whether_qwen3_omni_fits(gigabytes, cards, expected):
     model, device = Model("", "qwen3_omni_moe"), Device("card:0", "", Backend, gigabytes * 10**9)

@@ -73,6 +73,7 @@ class AscendBackend(Accelerator, ABC):
     )
     # On boards that share the host's memory, an upload that does not block can race with its first use.
     pins_memory = False
+    widens_fp8 = True
     is_asynchronous = True
     block_size = 128
 

@@ -18,5 +18,7 @@ class QwenVlThinker(ThinkerFamily):
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
         kind, vision = Qwen2_5_VisionTransformerPretrainedModel, config["vision_config"]
-        self.vision = QwenVisionEncoder(kind, vision, files, checkpoint, "visual", self.backend)
+        self.vision = QwenVisionEncoder(
+            kind, vision, files, checkpoint, "visual", self.backend, self.settings.max_input_pixels
+        )
         self.timeline = Timeline(marker_ids(config, "image", "video"), vision["tokens_per_second"])

@@ -20,8 +20,9 @@ class QwenOmniThinker(ThinkerFamily):
     pads_with_silence = False
 
     def load_encoders(self, config: dict[str, Any], files: ModelFiles, checkpoint: Checkpoint) -> None:
+        vision, pixels = config["vision_config"], self.settings.max_input_pixels
         self.vision = QwenVisionEncoder(
-            self.vision_type, config["vision_config"], files, checkpoint, "thinker.visual", self.backend
+            self.vision_type, vision, files, checkpoint, "thinker.visual", self.backend, pixels
         )
         self.audio = AudioEncoder(
             self.audio_type,

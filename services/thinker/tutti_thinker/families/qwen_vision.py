@@ -5,6 +5,7 @@ A family must load without Pillow and PyAV, as under `make check-gpu`, so it imp
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,8 +40,12 @@ class QwenVisionEncoder:
         checkpoint: Checkpoint,
         name: str,
         backend: Backend,
+        max_pixels: int | None = None,
     ) -> None:
-        self.spec = VisionSpec.read(files)
+        """`max_pixels` takes the place of the checkpoint's default."""
+        self.spec = self._published = spec = VisionSpec.read(files)
+        if max_pixels:
+            self.spec = replace(spec, max_pixels=max_pixels, min_pixels=min(spec.min_pixels, max_pixels))
         self._backend = backend
         self._module = load_encoder(kind, config, checkpoint, name, backend)
         # Its Conv3d covers one whole patch, so it equals a linear layer, which is far better supported.
@@ -60,12 +65,12 @@ class QwenVisionEncoder:
 
         plan = plan_picture(data, self.spec, options)
         if max_tokens is None or plan.tokens <= max_tokens or options.HasField("max_pixels"):
-            return plan, ""
+            usual = plan if self.spec is self._published else plan_picture(data, self._published, options)
+            return plan, _reduction(usual, plan, "the server's limit. Set max_pixels to keep more")
         least = options.min_pixels or self.spec.min_pixels
         fewer = MediaOptions(min_pixels=least, max_pixels=max(least, max_tokens * self.spec.side**2))
         small = plan_picture(data, self.spec, fewer)
-        sizes = f"from {plan.width}×{plan.height} to {small.width}×{small.height}"
-        return small, f"The picture was reduced {sizes} pixels to fit the context."
+        return small, _reduction(plan, small, "the context")
 
     def see_picture(self, data: bytes, plan: Plan) -> Tensor:
         from tutti_thinker.media.picture import picture_patches
@@ -89,6 +94,11 @@ class QwenVisionEncoder:
         place = self._backend.place
         output = self._module(place(patches), place(torch.tensor([[1, *plan.grid[1:]]])))
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())], dim=1).cpu()
+
+
+def _reduction(wanted: Plan, plan: Plan, limit: str) -> str:
+    sizes = f"from {wanted.width}×{wanted.height} to {plan.width}×{plan.height}"
+    return f"The picture was reduced {sizes} pixels to fit {limit}." if plan.tokens < wanted.tokens else ""
 
 
 def _clamp_float16(merger: object, inputs: tuple[Tensor]) -> Tensor:

@@ -6,6 +6,9 @@ import torch
 
 from tests.support.engines import LocalThinker
 from tests.support.qwen import tiny
+from tests.support.qwen_media import picture
+from tutti.settings import ModelSettings
+from tutti.v1.prompt_pb2 import MediaOptions
 from tutti_thinker.media.patches import step_patches
 
 
@@ -20,3 +23,14 @@ def test_an_overflow_in_the_last_block_stays_out_of_the_embeddings(kind):
         return vision.see(step_patches([pixels], vision.spec), vision.spec.plan(1, (56, 84))).float()
 
     torch.testing.assert_close(embeddings("float16"), embeddings("float32"), atol=0.05, rtol=0)
+
+
+def test_the_servers_limit_reduces_a_picture_with_a_notice_but_not_one_whose_size_is_asked_for():
+    vision = LocalThinker(
+        tiny("qwen2_5_vl"), served=ModelSettings(max_input_pixels=28 * 28 * 4)
+    ).family.vision
+    plan, notice = vision.plan_picture(picture(0, 112, 112), MediaOptions(), None)
+    assert plan.tokens == 4 and "from 112×112 to 56×56" in notice
+    plan, notice = vision.plan_picture(picture(0, 112, 112), MediaOptions(max_pixels=112 * 112), None)
+    assert (plan.tokens, notice) == (16, "")
+    assert vision.plan_picture(picture(0, 56, 56), MediaOptions(), None)[1] == ""

@@ -1,0 +1,116 @@
+"""Applies the memory plan to a stage, before it downloads any weight."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import psutil
+
+from tutti.errors import SetupError
+from tutti.memory import advice, notes
+from tutti.memory.card import Card
+from tutti.memory.plan import CardPlan, plan_card
+from tutti.memory.sizing import SizedStage, size_stage
+from tutti.settings import StageSettings
+from tutti.stage_plan import PlacedStage, layouts
+from tutti_runtime.backends import Backend
+
+logger = logging.getLogger(__name__)
+
+
+def fit_to_device(role: str, settings: StageSettings, backend: Backend) -> StageSettings:
+    """Refuses what the device cannot run or hold. Gives each of the back end's cards its share.
+
+    Returns `settings`, with the defaults that had to be lowered.
+    """
+    if not backend.as_card():
+        _check_on_host(role, settings, backend)
+        return settings
+    own, plans = _first_plans_that_fit(role, settings, backend)
+    lowered: dict[str, Any] = {}
+    for plan in plans.values():
+        for name, value in plan.allotment(own).lowered.items():
+            lowered[name] = min(value, lowered.get(name, value))
+        if own.role == "thinker":
+            for note in notes.left_out_notes(plan):
+                logger.info("%s", note)
+    for note in notes.lowered_notes(role, lowered):
+        logger.warning("%s", note)
+    for part, share in zip(backend.parts, _shares(own, plans, settings), strict=False):
+        part.settings = replace(part.settings, **lowered, gpu_memory_utilization=share)
+    return replace(settings, **lowered)
+
+
+def cards_by_index(stage: SizedStage, backend: Backend) -> dict[str, Card]:
+    """Under vLLM, one back end may stand for further cards, which are taken to be like it."""
+    cards = [card for part in backend.parts if (card := part.as_card())]
+    return dict(zip(stage.cards, cards + cards[:1] * len(stage.cards), strict=False))
+
+
+def check_quantization(stage: SizedStage, kind: type[Backend]) -> None:
+    """vLLM has its own kernels, so the back end has no say in what it runs."""
+    if not stage.quantization or (stage.role, stage.settings.engine) == ("thinker", "vllm"):
+        return
+    if reason := kind.quantization_refusal(stage.quantization, stage.settings):
+        raise SetupError(reason)
+
+
+def _check_on_host(role: str, settings: StageSettings, backend: Backend) -> None:
+    """Weights may be mapped from disk, and the host may swap, so size is no reason to refuse."""
+    if role != "thinker":
+        return
+    stage = size_stage(PlacedStage(role, replace(settings, background=False, asr_model="none")))
+    check_quantization(stage, type(backend))
+    weights, memory = stage.host_weight_bytes, psutil.virtual_memory().total
+    if weights > memory:
+        logger.warning(
+            "the thinker's weights take %s, and this machine has %s. Choose a quantized edition, or add "
+            "--quantization int4",
+            *map(advice.gibibytes, (weights, memory)),
+        )
+
+
+def _first_plans_that_fit(
+    role: str, settings: StageSettings, backend: Backend
+) -> tuple[SizedStage, dict[str, CardPlan]]:
+    """The stage, and a plan for each of its cards."""
+    kind = type(backend)
+    for number, (placed, neighbours) in enumerate(layouts(role, settings)):
+        own = size_stage(placed)
+        check_quantization(own, kind)
+        nearby = (size_stage(x) for x in neighbours if {*x.cards} & {*own.cards})
+        # With `--device auto`, a stage that this kind of card refuses goes elsewhere.
+        stages = [own, *(x for x in nearby if not kind.refusal(x.role, x.family, x.settings))]
+        plans = {x: plan_card(stages, x, card) for x, card in cards_by_index(own, backend).items()}
+        short = next((plan for plan in plans.values() if plan.shortfall), None)
+        if short is None:
+            if number:
+                logger.warning(
+                    "its model's other stages do not all fit beside the %s, so they must run elsewhere "
+                    "(--shares-card-with)",
+                    role,
+                )
+            return own, plans
+    assert short
+    message = advice.refusal(
+        stages, short, backend.flag_name, lambda x: not kind.quantization_refusal(x, settings)
+    )
+    if not settings.layout and stages[1:]:
+        message += "\nIf the other stages have cards of their own, set --shares-card-with none."
+    # Whoever sizes the cache by hand has taken the plan over.
+    if not any(x.settings.kv_cache_memory_bytes for x in stages):
+        raise SetupError(message)
+    logger.warning("%s", message)
+    return own, {}
+
+
+def _shares(
+    own: SizedStage, plans: Mapping[str, CardPlan], settings: StageSettings
+) -> Sequence[float | None]:
+    if settings.background:  # It takes what is free when it loads.
+        return [settings.gpu_memory_utilization] * len(plans)
+    shares = [plan.share(own) for plan in plans.values()]
+    if settings.engine == "vllm" and shares and None not in shares:  # It has one share for all its cards.
+        return [min(filter(None, shares))] * len(shares)
+    return shares

@@ -1,0 +1,124 @@
+"""Why stages do not fit their cards, and what would. Each remedy is planned before it is offered."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from tutti.families import installed
+from tutti.memory.card import GIB, Card
+from tutti.memory.plan import CardPlan, plan_cards
+from tutti.memory.sizing import SizedStage, bits_per_weight
+from tutti.quantization import Quantization, Scheme
+
+Stages = Sequence[SizedStage]
+# What to do, and the stages after that is done.
+_Remedy = tuple[str, Stages]
+CanRun = Callable[[Quantization], bool]
+
+_AWQ = Quantization("awq", (Scheme("int", 4, 128, symmetric=False),))
+_INT8 = Quantization("modelslim", (Scheme("int", 8, int8_inputs=True),))
+_MAX_CARDS = 8
+_SPEECH_ROLES = ("talker", "code2wav")
+_LIMITS = ("max_model_len", "max_input_pixels", "max_num_batched_tokens", "max_num_seqs")
+
+
+def refusal(stages: Stages, plan: CardPlan, device: str, can_run: CanRun) -> str:
+    """`device` is the kind of card, as --device names it."""
+    loaded = [x for x in plan.allotments if not x.stage.settings.background]
+    models = " and ".join(dict.fromkeys(x.stage.model for x in loaded if x.weights))
+    weights = ", ".join(f"{x.stage.role} {gibibytes(x.weights)}" for x in loaded if x.weights)
+    problem = (
+        f"{models} does not fit on {device}:{plan.index}, which has {gibibytes(plan.card.total_bytes)}. The "
+        f"weights are: {weights}. With working memory and the smallest KV cache, it is "
+        f"{gibibytes(plan.shortfall)} short."
+    )
+    if found := remedies(stages, plan.card, device, can_run):
+        return "\n  - ".join([f"{problem} Any of these fits:", *found])
+    return f"{problem} Choose a smaller model or a larger card. `tutti doctor` lists the models that fit."
+
+
+def remedies(stages: Stages, card: Card, device: str, can_run: CanRun) -> list[str]:
+    def fitting(candidates: Iterator[_Remedy]) -> Iterator[str]:
+        return (text for text, after in candidates if not any(x.shortfall for x in plan_cards(after, card)))
+
+    def on_this_card(stages: Stages) -> Iterator[_Remedy]:
+        yield from _fewer_demands(stages)
+        yield from _fewer_bits(stages, can_run)
+        yield from _fewer_stages(stages)
+
+    pairs = (
+        (f"{first}, together with {second}", after)
+        for first, smaller in _fewer_bits(stages, can_run)
+        for second, after in _fewer_stages(smaller)
+    )
+    found = list(fitting(on_this_card(stages))) or list(fitting(pairs))
+    return found + list(fitting(_more_cards(stages, device)))[:1]
+
+
+def _fewer_demands(stages: Stages) -> Iterator[_Remedy]:
+    for name in ("gpu_memory_utilization", *_LIMITS):
+        given = [x for x in stages if getattr(x.settings, name) and x.footprint]
+        if given:
+            freed = [x.with_settings(**{name: None}) if x in given else x for x in stages]
+            if name == "gpu_memory_utilization":
+                freed = [replace(x, has_own_share=False) if x.footprint else x for x in freed]
+            yield f"no --{name.replace('_', '-')}", freed
+    if any(x.settings.dtype == "float32" for x in stages):
+        yield "no --dtype float32", [x.with_settings(dtype="auto") for x in stages]
+
+
+def _fewer_bits(stages: Stages, can_run: CanRun) -> Iterator[_Remedy]:
+    plain = [x for x in stages if x.role == "thinker" and x.has_cache and not x.quantization]
+    if not plain:
+        return
+    for edition, what in ((_AWQ, _awq_edition(plain)), (_INT8, "an edition in 8 bits, such as W8A8")):
+        if can_run(edition):
+            bits = bits_per_weight(edition.schemes[0])
+            yield what, [replace(x, stored_bits=bits) if x in plain else x for x in stages]
+    if plain[0].settings.engine == "native" and plain[0].settings.quantization != "int4":
+        yield "--quantization int4", [x.with_settings(quantization="int4") for x in stages]
+
+
+def _awq_edition(thinkers: Stages) -> str:
+    sizes = (size for spec in installed().specs.values() for size in spec.sizes)
+    names = [x.awq_edition for x in sizes if x.awq_edition and any(x.name == y.model for y in thinkers)]
+    return "an edition in 4 bits" + (f", such as {' and '.join(names)}" if names else " (AWQ or GPTQ)")
+
+
+def _fewer_stages(stages: Stages) -> Iterator[_Remedy]:
+    loaded = [x for x in stages if not x.settings.background and x.cards != ["cpu"]]
+    roles = {x.role for x in loaded}
+    if "thinker" in roles and roles & {*_SPEECH_ROLES}:
+        yield "--text-only", [x for x in stages if x.role not in _SPEECH_ROLES]
+    if any(x.role == "code2wav" and x.footprint for x in loaded):
+        on_cpu = _moved(stages, ["code2wav"], "cpu")
+        yield "--code2wav-device cpu, which may be slower than real time", on_cpu
+    if "diffusion" in roles:
+        for parts in ("encoder", "all"):
+            yield f"--image-offload {parts}", [x.with_settings(image_offload=parts) for x in stages]
+    if len(models := dict.fromkeys(x.settings.model for x in loaded)) > 1:
+        for model in models:
+            yield f"a server without {model}", [x for x in stages if x.settings.model != model]
+
+
+def _more_cards(stages: Stages, device: str) -> Iterator[_Remedy]:
+    """The fewest cards come first."""
+    others = sorted({x.role for x in stages if x.role in _SPEECH_ROLES}, reverse=True)
+    for count in range(2, _MAX_CARDS + 1) if any(x.role == "thinker" for x in stages) else ():
+        cards = [f"{device}:{index}" for index in range(count)]
+        last = _moved(stages, {x.role for x in stages} - {"thinker"}, cards[-1])
+        if others:
+            flags = "".join(f" --{role}-device {cards[-1]}" for role in others)
+            own = ",".join(cards[:-1])
+            yield f"{count} such cards: --thinker-device {own}{flags}", _moved(last, ["thinker"], own)
+        split = _moved(last, ["thinker"], ",".join(cards))
+        is_vllm = any(x.settings.engine == "vllm" for x in stages)
+        flags = f" --tensor-parallel-size {count}" if is_vllm else ""
+        yield f"{count} such cards: --device {','.join(cards)}{flags}", split
+
+
+def _moved(stages: Stages, roles: Sequence[str] | set[str], device: str) -> Stages:
+    return [x.with_settings(device=device, tensor_parallel_size=1) if x.role in roles else x for x in stages]
+
+
+def gibibytes(count: float) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB / 10 else f"{max(1, round(count / (1 << 20)))} MiB"
