@@ -140,13 +140,13 @@ def cards_of(role: str, settings: ComputeSettings) -> list[str]:
 
 def _beside(role: str, settings: StageSettings, roles: set[str]) -> tuple[PlacedStage, list[PlacedStage]]:
     served, compute = (
-        kind(**{x.name: getattr(settings, x.name) for x in dataclasses.fields(kind)})
+        {x.name: getattr(settings, x.name) for x in dataclasses.fields(kind)}
         for kind in (ModelSettings, ComputeSettings)
     )
     first = listed(settings.device)[0]
     overrides = {x: {"device": first if x in roles else "cpu"} for x in stage_names()}
     overrides[role] = {"device": settings.device, "dtype": settings.dtype}
-    placed = place_stages(served, compute, overrides)
+    placed = place_stages(ModelSettings(**served), ComputeSettings(**compute), overrides)
     return placed.pop(role), list(placed.values())
 
 

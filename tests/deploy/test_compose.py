@@ -64,7 +64,7 @@ def test_every_setting_reaches_its_container_and_no_variable_is_misspelt():
         if name in SERVICES:
             fields = {
                 f.name for f in dataclasses.fields(GatewaySettings if name == "gateway" else StageSettings)
-            } - {"family_flags"}
+            } - {"family_flags", "layout"}
             fields |= {flag.name for flag in installed().flags() if name != "gateway"}
             passed = {key for key in service["environment"] if key.startswith("TUTTI_")} - HUB_VARIABLES
             assert set(map(variable, fields - left_out)) <= passed <= set(map(variable, fields)), name

@@ -46,6 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_flags(parser.add_argument_group("model, as for `tutti serve`"), ModelSettings)
     add_stage_arguments(parser)
+    parser.add_argument_group("for a plan or a check", conflict_handler="resolve").add_argument(
+        "--dtype", choices=("auto", "float32", "float16", "bfloat16"), help="the dtype (default: auto)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:

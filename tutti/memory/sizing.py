@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from tutti import catalogue
 from tutti.errors import SetupError
 from tutti.families import installed
+from tutti.gguf.files import GgufFiles
 from tutti.hub import ModelFiles
 from tutti.memory.card import Card
-from tutti.memory.footprint import Footprint
+from tutti.memory.footprint import Footprint, decoder_footprint
 from tutti.quantization import Quantization, Scheme, read_quantization
 from tutti.settings import DEFAULT_IMAGE_MODEL, DEFAULT_VISION_MODEL, NO_MODEL, StageSettings
 from tutti.stage_plan import PlacedStage, cards_of
@@ -142,8 +143,13 @@ def _with_quantization(stage: SizedStage, files: ModelFiles) -> SizedStage:
         return stage
     # Of several schemes the smallest counts, so that nothing is refused that might fit.
     bits = min(map(bits_per_weight, quantization.schemes), default=None)
-    if (stored := getattr(files, "weight_bytes", 0)) and stage.footprint:  # GGUF, whose tensors differ.
-        bits = 8 * stored / (stage.footprint.block_weights + stage.footprint.weights)
+    if isinstance(files, GgufFiles) and stage.footprint:  # Each of its tensors has a type of its own.
+        # Its embeddings and head are quantized too.
+        footprint = decoder_footprint(files.read_json("config.json"))
+        bits = 8 * files.weight_bytes / footprint.block_weights
+        stage = replace(
+            stage, footprint=replace(stage.footprint, weights=stage.footprint.weights - footprint.weights)
+        )
     return replace(stage, quantization=quantization, stored_bits=bits)
 
 

@@ -63,7 +63,8 @@ def _vision_weights(config: Json) -> int:
     hidden, deepstack = config["hidden_size"], config.get("deepstack_visual_indexes")
     blocks = transformer_weights(config["depth"], hidden, config["intermediate_size"], is_gated=not deepstack)
     merged = hidden * config.get("spatial_merge_size", 2) ** 2
-    return blocks + (1 + len(deepstack or ())) * merged * (merged + config["out_hidden_size"])
+    merger: int = merged * (merged + config["out_hidden_size"])
+    return blocks + (1 + len(deepstack or ())) * merger
 
 
 def _pictures(config: Json, files: ModelFiles) -> Pictures:
