@@ -113,13 +113,14 @@ def layouts(role: str, settings: StageSettings) -> Iterator[tuple[PlacedStage, l
     `tutti serve` tells its stages the layout. A stage that was started alone takes its model's other stages
     to have its own settings, and to be beside it if they fit there.
     """
-    named, has_share = settings.shares_card_with, bool(settings.gpu_memory_utilization)
+    named = settings.shares_card_with
+    has_share = bool(settings.gpu_memory_utilization) and (not named or NO_MODEL in named)
     if settings.layout and not settings.background:
         index, everyone = json.loads(settings.layout)
         stages = [PlacedStage(x, from_flags(flags, StageSettings), is_own) for x, flags, is_own in everyone]
         yield stages.pop(index), stages
         return
-    if not (settings.background or role == "diffusion" or NO_MODEL in named or (has_share and not named)):
+    if not (settings.background or role == "diffusion" or NO_MODEL in named or has_share):
         beside = set(named or stage_names())
         yield _beside(role, settings, beside)
         if role == "thinker" and named:

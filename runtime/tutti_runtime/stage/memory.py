@@ -108,8 +108,8 @@ def _first_plans_that_fit(
 def _shares(
     own: SizedStage, plans: Mapping[str, CardPlan], settings: StageSettings
 ) -> Sequence[float | None]:
-    if settings.background:  # It takes what is free when it loads.
-        return [settings.gpu_memory_utilization] * len(plans)
+    if settings.background:  # Without a share of its own, it takes a small cache from what is free.
+        return [settings.gpu_memory_utilization if own.has_own_share else None] * len(plans)
     shares = [plan.share(own) for plan in plans.values()]
     if settings.engine == "vllm" and shares and None not in shares:  # It has one share for all its cards.
         return [min(filter(None, shares))] * len(shares)

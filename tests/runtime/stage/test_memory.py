@@ -68,6 +68,8 @@ def test_a_stage_with_a_card_or_a_share_of_its_own_takes_it(tmp_path):
     model = save_published(tmp_path, SMALL)
     assert alone("talker", model, 24, shares_card_with=("none",)).gpu_memory_utilization == pytest.approx(0.9)
     assert alone("talker", model, 24, gpu_memory_utilization=0.3).gpu_memory_utilization == 0.3
+    late = {"background": True, "shares_card_with": ROLES, "gpu_memory_utilization": 0.8}
+    assert alone("thinker", model, 24, **late).gpu_memory_utilization is None
     assert alone("talker", MINIMIND, 24, image_model="none").gpu_memory_utilization == 0.135
 
 
