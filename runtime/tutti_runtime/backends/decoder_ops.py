@@ -51,6 +51,14 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class RoutedExperts:
+    router: Op
+    mix: Callable[[Tensor, Tensor], Tensor]
+    # Its sigmoid scales the shared expert, if there is one.
+    shared_gate: Op | None
+
+
+@dataclass(frozen=True)
 class DenseBlock:
     """The layers of a decoder block with a dense MLP, in order of use, as the back end built them."""
 
@@ -60,11 +68,13 @@ class DenseBlock:
     head_norms: tuple[Tensor, Tensor] | None
     out: Op
     mlp_norm: Tensor
-    gate_up: Op
-    down: Op
+    gate_up: Op | None
+    down: Op | None
     heads: int
     kv_heads: int
     eps: float
+    # Only for a back end that `fuses_experts`. The dense MLP is then their shared expert, and may be absent.
+    experts: RoutedExperts | None = None
 
 
 # Runs a slice of the fused blocks: (slice, x, residual, angles, all their caches, plan) to (x, residual).
@@ -77,6 +87,8 @@ Chooser = Callable[[Array, float, int, float, Array | None], int | None]
 class DecoderOps(Device):
     # Rows in one block of the KV cache.
     block_size = 16
+    # Whether `fuse` takes blocks with experts.
+    fuses_experts = False
 
     # Layers
 

@@ -72,13 +72,12 @@ class Block:
         x, residual = self._add_norm(x, residual, self.mlp_norm, self._config.eps)
         return self.mlp(x), residual
 
-    def dense_parts(self) -> DenseBlock | None:
-        config, attention, mlp = self._config, self.attention, self.mlp
-        if not isinstance(mlp, Mlp):
-            return None
+    def parts(self) -> DenseBlock:
+        config, attention = self._config, self.attention
+        mlp, experts = (self.mlp, None) if isinstance(self.mlp, Mlp) else (self.mlp.shared, self.mlp.routed)
         first = self.attention_norm, attention.qkv, attention.head_norms, attention.out
-        second = self.mlp_norm, mlp.gate_up, mlp.down
-        return DenseBlock(*first, *second, config.heads, config.kv_heads, config.eps)
+        second = self.mlp_norm, mlp.gate_up if mlp else None, mlp.down if mlp else None
+        return DenseBlock(*first, *second, config.heads, config.kv_heads, config.eps, experts)
 
 
 class DeviceShard:
@@ -92,8 +91,9 @@ class DeviceShard:
         self._rotary = Rotary(config.head_dim, config.rope, backend)
         self._layers = layers
         self.blocks = [Block(config, checkpoint, f"{name}.layers.{i}", i, backend) for i in layers]
-        dense = [parts for block in self.blocks if (parts := block.dense_parts())]
-        self._run = (len(dense) == len(layers) and backend.fuse(dense)) or self._run_each
+        parts = [block.parts() for block in self.blocks]
+        may_fuse = backend.fuses_experts or not any(block.experts for block in parts)
+        self._run = (may_fuse and backend.fuse(parts)) or self._run_each
 
     def new_cache(self, blocks: int) -> list[Kv]:
         self.backend.make_current()

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tutti_runtime.backends.base import Backend, GroupedOp, Op
+from tutti_runtime.backends.base import Backend, GroupedOp
+from tutti_runtime.backends.decoder_ops import RoutedExperts
 from tutti_runtime.backends.packed_ops import PackedWeight
 from tutti_runtime.checkpoints.cache.weights import Use
 from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight
@@ -17,7 +18,7 @@ from tutti_runtime.layers.linear import Product, Weights, fused_linear, joined_l
 
 def feed_forward(
     config: DecoderConfig, checkpoint: Checkpoint, name: str, index: int, backend: Backend
-) -> Op:
+) -> "Mlp | Experts":
     if config.experts is None or index in config.experts.dense_layers:
         return Mlp(config.hidden, config.ffn, checkpoint, name, backend, bias=config.mlp_bias)
     return Experts(config.hidden, config.experts, checkpoint, name, backend)
@@ -48,21 +49,22 @@ class Experts:
     def __init__(
         self, hidden: int, config: ExpertsConfig, checkpoint: Checkpoint, name: str, backend: Backend
     ) -> None:
-        self._config = config
-        self._router = fused_linear(checkpoint, backend, {f"{name}.gate": config.count}, hidden)
+        router = fused_linear(checkpoint, backend, {f"{name}.gate": config.count}, hidden)
         products: list[Product] = []
         for expert in (f"{name}.experts.{i}" for i in range(config.count)):
             products.append(({f"{expert}.gate_proj": config.ffn, f"{expert}.up_proj": config.ffn}, hidden))
             products.append(({f"{expert}.down_proj": hidden}, config.ffn))
         weights = load_products(checkpoint, backend, products, in_decoder=True, use=Use.ROUTED)
-        self._mix = _mixture(backend, weights[0::2], weights[1::2], config)
+        mix = _mixture(backend, weights[0::2], weights[1::2], config)
+        self.shared = shared_gate = None
         if config.shared_ffn:
-            self._shared = Mlp(hidden, config.shared_ffn, checkpoint, f"{name}.shared_expert", backend)
-            self._shared_gate = fused_linear(checkpoint, backend, {f"{name}.shared_expert_gate": 1}, hidden)
+            self.shared = Mlp(hidden, config.shared_ffn, checkpoint, f"{name}.shared_expert", backend)
+            shared_gate = fused_linear(checkpoint, backend, {f"{name}.shared_expert_gate": 1}, hidden)
+        self.routed = RoutedExperts(router, mix, shared_gate)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._mix(x, self._router(x))
-        return out + self._shared_gate(x).sigmoid() * self._shared(x) if self._config.shared_ffn else out
+        out, gate = self.routed.mix(x, self.routed.router(x)), self.routed.shared_gate
+        return out + gate(x).sigmoid() * self.shared(x) if gate and self.shared else out
 
 
 def _mixture(

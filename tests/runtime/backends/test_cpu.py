@@ -12,9 +12,14 @@ from tests.support.kernels import BUILDS, native
 from tests.support.processes import clean_environment
 from tests.support.tiny import random_prompt, save_tiny
 from tutti.errors import SetupError
+from tutti.hub import ModelFiles
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
+from tutti_runtime.backends.base import Layout
 from tutti_runtime.backends.cpu.native_backend import NativeCpuBackend
+from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.layers.config import DecoderConfig
+from tutti_runtime.layers.decoder import CachedDecoder, Decoder
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -70,6 +75,42 @@ def test_a_fused_block_is_bit_identical_to_its_parts(tmp_path, monkeypatch, mode
         expected = logits()
     monkeypatch.setattr(NativeCpuBackend, "swiglu", None)  # Only the parts call it.
     assert torch.equal(logits(), expected)
+
+
+@needs_compiler
+@pytest.mark.parametrize("shared", [0, 24])
+def test_fused_blocks_with_experts_equal_torchs_in_any_batch(tmp_path, monkeypatch, shared):
+    experts = {
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 20,
+        "mlp_only_layers": [1],
+    }
+    sizes = {"num_hidden_layers": 3, "shared_expert_intermediate_size": shared or 8}
+    model = save_tiny(tmp_path, "qwen2_moe", **experts, **sizes)
+    read = model.config.to_dict() | {"shared_expert_intermediate_size": shared}
+    config = DecoderConfig.read(read, qkv_bias=True, moe=True)
+    x = torch.randn(21, 40, generator=torch.Generator().manual_seed(0))
+
+    def outputs(backend, rows):
+        checkpoint = Checkpoint(ModelFiles(str(tmp_path)))
+        decoder = CachedDecoder(Decoder(config, checkpoint, "model", backend), 2)
+        plans = decoder.plans(Layout([rows], [rows], [[0, 1]], list(range(rows))))
+        return decoder(x[:rows], torch.arange(rows), plans)[0]
+
+    expected = outputs(select_backend(ComputeSettings(device="torch:cpu")), 21)
+    monkeypatch.setattr(NativeCpuBackend, "attend", None)  # Only the parts call it.
+    found = outputs(native(), 21)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert torch.equal(outputs(native(), 1), found[:1])
+
+
+def test_a_nan_from_the_router_spoils_its_own_row_alone():
+    mix = native().experts(torch.ones(4, 6, 5), torch.ones(4, 5, 3), 2, True)
+    logits = torch.zeros(3, 4)
+    logits[0], logits[1, 3] = torch.nan, torch.nan
+    found = mix(torch.ones(3, 5), logits)
+    assert found[:2].isnan().all() and found[2].isfinite().all()
 
 
 def rounded_to_int8(x, group):

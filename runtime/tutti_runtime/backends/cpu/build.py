@@ -29,6 +29,7 @@ _SIGNATURES = {
     "pack_quantized": "ppnnpp",
     "multiply": "pppnnpn",
     "multiply_groups": "ppppn",
+    "mix_experts": "ppppn",
     "write_kv": "ppnpnpnnnn",
     "attend": "ppnppnpnnnnnn",
     "attend_on_tiles": "pnpnpnpnnnnn",
@@ -40,7 +41,7 @@ _SIGNATURES = {
     "run_blocks": "ppnpppppppnpnn",
 }
 # These return 0, or 1 if they could not allocate their working memory.
-_MAY_FAIL = ("multiply", "multiply_groups", "attend", "attend_on_tiles", "run_blocks")
+_MAY_FAIL = ("multiply", "multiply_groups", "mix_experts", "attend", "attend_on_tiles", "run_blocks")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 
 

@@ -109,8 +109,8 @@ class TransposedConvolution(Convolution):
 class GroupedMatmul:
     def __init__(self, kernels: ctypes.CDLL, weights: Sequence[PackedWeight]) -> None:
         self._count, self._owners = len(weights), tuple(weights)
-        self._layers = (Layer * self._count)(*map(layer_of, weights))
-        shapes = {(layer.outputs, layer.inputs) for layer in self._layers}
+        self.layers = (Layer * self._count)(*map(layer_of, weights))
+        shapes = {(layer.outputs, layer.inputs) for layer in self.layers}
         if len(shapes) != 1:
             raise ValueError(f"Experts must have one shape, not {sorted(shapes)}.")
         self._outputs, self._inputs = shapes.pop()
@@ -121,7 +121,37 @@ class GroupedMatmul:
         if x.shape[1] != self._inputs or ends.dtype is not torch.int32 or ends.shape != (self._count,):
             raise ValueError(f"{self._count} experts of {self._inputs} inputs were given {list(x.shape)}.")
         out = torch.empty(x.shape[0], self._outputs)
-        self._multiply(self._layers, x.data_ptr(), out.data_ptr(), ends.data_ptr(), self._count)
+        self._multiply(self.layers, x.data_ptr(), out.data_ptr(), ends.data_ptr(), self._count)
+        return out
+
+
+class _Mixture(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("gate_up", "down")),
+        *((name, ctypes.c_long) for name in ("count", "per_token", "normalized")),
+    )
+
+
+class Mixture:
+    """Takes x [rows, hidden] and the router's logits [rows, experts]."""
+
+    def __init__(
+        self, kernels: ctypes.CDLL, up: GroupedMatmul, down: GroupedMatmul, per_token: int, normalized: bool
+    ) -> None:
+        self._count, self._hidden, ffn = len(down.layers), down.layers[0].outputs, down.layers[0].inputs
+        found = len(up.layers), up.layers[0].inputs, up.layers[0].outputs
+        if found != (self._count, self._hidden, 2 * ffn) or not 0 < per_token <= self._count:
+            raise ValueError(f"{per_token} experts for each token cannot be taken from {list(found)}.")
+        layers = map(ctypes.addressof, (up.layers, down.layers))
+        self._mixture, self._owners = _Mixture(*layers, self._count, per_token, normalized), (up, down)
+        self.address, self._mix = ctypes.addressof(self._mixture), kernels.mix_experts
+
+    def __call__(self, x: Tensor, logits: Tensor) -> Tensor:
+        x, logits, rows = contiguous(x), contiguous(logits), x.shape[0]
+        if x.shape != (rows, self._hidden) or logits.shape != (rows, self._count):
+            raise ValueError(f"{self._count} experts were given {list(x.shape)} and {list(logits.shape)}.")
+        out = torch.empty_like(x)
+        self._mix(self.address, x.data_ptr(), logits.data_ptr(), out.data_ptr(), rows)
         return out
 
 

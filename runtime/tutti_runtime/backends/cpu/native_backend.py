@@ -1,10 +1,8 @@
 """The CPU back end on our C kernels. They take raw addresses, so each call checks dtype and layout."""
 
 import ctypes
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -13,14 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti.settings import ComputeSettings
-from tutti_runtime.backends.base import Angles, BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
+from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
 from tutti_runtime.backends.cpu.build import digest_of
+from tutti_runtime.backends.cpu.fused_blocks import FusedBlocks, RunPlan
 from tutti_runtime.backends.cpu.matmul import (
     Convolution,
     GroupedMatmul,
     Matmul,
+    Mixture,
     TransposedConvolution,
-    addresses,
     contiguous,
 )
 from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int8, pack_quantized
@@ -30,67 +29,13 @@ from tutti_runtime.checkpoints.quantized.weights import Weight
 
 # A long chunk's attention is split into runs of this many rows, which are the threads' tasks.
 _RUN_ROWS = 12
-_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 _MAX_KEY_VALUES = 128 * 1024
-
-
-@dataclass(frozen=True)
-class RunPlan(Plan):
-    runs: Tensor
-
-    @functools.cached_property
-    def arguments(self) -> tuple[int, int, int, int]:
-        """The tables and the runs, as attention's kernel takes them."""
-        return self.tables.data_ptr(), self.tables.shape[1], self.runs.data_ptr(), self.runs.shape[0]
-
-
-class _Block(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("qkv", "out", "gate_up", "down")),
-        *((name, ctypes.c_void_p) for name in ("attention_norm", "mlp_norm", "q_norm", "k_norm")),
-        *((name, ctypes.c_long) for name in ("heads", "kv_heads", "packed_bf16")),
-        ("eps", ctypes.c_double),
-    )
-
-
-class FusedBlocks:
-    def __init__(self, kernels: ctypes.CDLL, blocks: list[DenseBlock], packed_bf16: bool) -> None:
-        self._owners = blocks  # They keep alive what the addresses point at.
-        self._blocks = (_Block * len(blocks))(*(_as_struct(block, packed_bf16) for block in blocks))
-        self._hidden, self._run = len(blocks[0].attention_norm), kernels.run_blocks
-        self._cache: list[Tensor] = []
-        self._addresses = addresses([])
-
-    def __call__(
-        self, layers: slice, x: Tensor, residual: Tensor, angles: Angles, cache: list[Tensor], plan: Plan
-    ) -> tuple[Tensor, Tensor]:
-        assert isinstance(plan, RunPlan)
-        x, residual, cos, sin = map(contiguous, (x, residual, *angles))
-        shape = (plan.slots.shape[0], self._hidden)
-        if not x.shape == residual.shape == shape:
-            raise ValueError(f"A step of {list(shape)} was given {list(x.shape)}.")
-        if cache is not self._cache:
-            self._cache, self._addresses = cache, addresses(cache)
-        result, caches = torch.empty(2, *shape), ctypes.byref(self._addresses, layers.start * _POINTER_BYTES)
-        tensors = (tensor.data_ptr() for tensor in (x, residual, result, cos, sin, plan.slots))
-        first = ctypes.byref(self._blocks[layers.start])
-        self._run(first, caches, layers.stop - layers.start, *tensors, *plan.arguments, shape[0])
-        x, residual = result.unbind()
-        return x, residual
-
-
-def _as_struct(block: DenseBlock, packed_bf16: bool) -> _Block:
-    layers = [cast(Matmul, x).address for x in (block.qkv, block.out, block.gate_up, block.down)]
-    norms = [x.data_ptr() for x in (block.attention_norm, block.mlp_norm, *(block.head_norms or ()))]
-    return _Block(
-        *layers, *norms, heads=block.heads, kv_heads=block.kv_heads, packed_bf16=packed_bf16, eps=block.eps
-    )
 
 
 class NativeCpuBackend(TorchCpuBackend):
     """Its tensors are always float32. `--dtype bfloat16` and `--quantization` apply only to matmuls."""
 
-    has_int8 = True
+    has_int8 = fuses_experts = True
 
     def __init__(
         self, device: str, settings: ComputeSettings, core_share: float, kernels: ctypes.CDLL
@@ -110,9 +55,14 @@ class NativeCpuBackend(TorchCpuBackend):
 
     @property
     def precision(self) -> str:
-        if self.settings.quantization == "int8":
+        # With int4, the layers that it spares are in int8.
+        if self.settings.quantization in ("int8", "int4") and self._rounds_inputs:
             return "int8"
         return "bfloat16" if self.settings.dtype == "bfloat16" else "float32"
+
+    @property
+    def quantized_precision(self) -> str:
+        return "int8" if self._rounds_inputs else "float32"
 
     @property
     def convolution_precision(self) -> str:
@@ -140,7 +90,7 @@ class NativeCpuBackend(TorchCpuBackend):
 
     @property
     def packing(self) -> str:
-        return f"{digest_of(self._kernels)} {self.precision} {'rounded' if self._rounds_inputs else 'exact'}"
+        return f"{digest_of(self._kernels)} {self.precision} {self.quantized_precision}"
 
     def pack(self, weight: Weight) -> PackedWeight:
         if not isinstance(weight, Tensor):
@@ -185,7 +135,16 @@ class NativeCpuBackend(TorchCpuBackend):
         products = GroupedMatmul(self._kernels, gate_up), GroupedMatmul(self._kernels, down)
         return self.mixture(*products, len(down), per_token, normalized)
 
+    def mixture(
+        self, project_up: GroupedOp, project_down: GroupedOp, count: int, per_token: int, normalized: bool
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        if isinstance(project_up, GroupedMatmul) and isinstance(project_down, GroupedMatmul):
+            return Mixture(self._kernels, project_up, project_down, per_token, normalized)
+        return super().mixture(project_up, project_down, count, per_token, normalized)
+
     def fuse(self, blocks: list[DenseBlock]) -> BlocksOp | None:
+        if any(block.experts and not isinstance(block.experts.mix, Mixture) for block in blocks):
+            return None
         return FusedBlocks(self._kernels, blocks, self._packed_bf16)
 
     def conv1d(self, weight: Tensor, bias: Tensor | None, *, padding: int = 0, dilation: int = 1) -> Op:

@@ -2,13 +2,9 @@
 #pragma once
 #include "integer_inputs.h"
 
-#ifndef AMX_INTEGER_LEAST_ROWS
-#define AMX_INTEGER_LEAST_ROWS 5
-#endif
-#define AMX_INTEGER_ROWS 12  // Their floating-point sums stay in the vector registers.
-#ifndef AMX_CHUNK
-#define AMX_CHUNK 16
-#endif         // Pieces that are unpacked at a time, into the first-level cache, for all rows.
+#define AMX_INTEGER_ROWS 16        // A tile's instructions take as long on fewer.
+#define AMX_INTEGER_LEAST_ROWS 13  // On fewer, the vector instructions are faster.
+#define AMX_CHUNK 16               // Pieces that are unpacked at a time, into the first-level cache, for all rows.
 
 typedef struct { ivec levels[MAX_PIECE / 4][2]; vec scales[2]; } unpacked_piece;
 
@@ -32,7 +28,8 @@ static void unpack_pieces(const layer *l, cursor *from, long count, unpacked_pie
 }
 
 // Tiles 0 to 3 hold the sums of two pieces, 4 and 5 their inputs, and 6 and 7 one piece's weights.
-INLINE void amx_begin_integers(long rows, long piece) {
+INLINE void amx_begin_integers(long piece) {
+    const long rows = AMX_INTEGER_ROWS;
     amx_configure(&(tile_shapes){1, {0}, {64, 64, 64, 64, piece, piece, 64, 64}, {rows, rows, rows, rows, rows, rows, piece / 4, piece / 4}});
 }
 
@@ -53,24 +50,24 @@ INLINE void amx_begin_integers(long rows, long piece) {
         _tile_stored(right, &to[0][1], PAIR_BYTES); \
     } while (0)
 
-INLINE void scale_piece(vec sums[][2], int rows, int is_scaled, ivec whole[][2], const unpacked_piece *w,
+INLINE void scale_piece(vec sums[][2], int is_scaled, ivec whole[][2], const unpacked_piece *w,
                         const rounding *roundings, lookahead *ahead) {
     fetch_stride(ahead);
-    _Pragma("GCC unroll 12") for (int r = 0; r < rows; r++)
+    _Pragma("GCC unroll 16") for (int r = 0; r < AMX_INTEGER_ROWS; r++)
         UNROLLED for (int v = 0; v < 2; v++)
             sums[r][v] += __builtin_convertvector(whole[r][v], vec) * (is_scaled ? w->scales[v] : splat(1)) * roundings[r].scale;
 }
 
 // Three pieces are under way at once: one is multiplied, one stored, and one scaled.
-INLINE void amx_sum_pieces(int rows, int is_scaled, long piece, const char *x, const unpacked_piece *w, long first,
+INLINE void amx_sum_pieces(int is_scaled, long piece, const char *x, const unpacked_piece *w, long first,
                            long count, lookahead ahead, vec result[][2]) {
-    long stride = staged_piece_bytes(rows, piece);
+    const long rows = AMX_INTEGER_ROWS, stride = staged_piece_bytes(rows, piece);
     vec sums[AMX_INTEGER_ROWS][2];
     ivec even[AMX_INTEGER_ROWS][2], odd[AMX_INTEGER_ROWS][2];
     x += first * stride;
-    _Pragma("GCC unroll 12") for (int r = 0; r < rows; r++)
+    _Pragma("GCC unroll 16") for (int r = 0; r < rows; r++)
         UNROLLED for (int v = 0; v < 2; v++) sums[r][v] = first ? result[r][v] : splat(0);
-#define SCALE_PIECE(i, whole) scale_piece(sums, rows, is_scaled, whole, w + (i), (const rounding *)(x + (i) * stride + rows * piece), &ahead)
+#define SCALE_PIECE(i, whole) scale_piece(sums, is_scaled, whole, w + (i), (const rounding *)(x + (i) * stride + rows * piece), &ahead)
     MULTIPLY_PIECE(0, 0, 1, 4);
     for (long i = 0; i <= count; i += 2) {
         if (i + 1 < count) MULTIPLY_PIECE(i + 1, 2, 3, 5);
@@ -80,16 +77,14 @@ INLINE void amx_sum_pieces(int rows, int is_scaled, long piece, const char *x, c
         if (i + 1 < count) STORE_PIECE(odd, 2, 3);
         if (i < count) SCALE_PIECE(i, even);
     }
-    _Pragma("GCC unroll 12") for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
+    _Pragma("GCC unroll 16") for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
 
 // Adds `count` pieces, from `first` on, to the sums of the pieces before them.
-__attribute__((noinline)) static void amx_sum_integer_tile(const layer *l, long rows, const char *x, const unpacked_piece *w,
+__attribute__((noinline)) static void amx_sum_integer_tile(const layer *l, const char *x, const unpacked_piece *w,
                                                            long first, long count, lookahead ahead, vec sums[][2]) {
-#define AMX_ROWS_OF(n)                                                                 \
-    if (l->group) amx_sum_pieces(4 * n, 1, l->piece, x, w, first, count, ahead, sums); \
-    else amx_sum_pieces(4 * n, 0, MAX_PIECE, x, w, first, count, ahead, sums)
-    FOR_SIZE(rows / 4, AMX_INTEGER_ROWS / 4, AMX_ROWS_OF)
+    if (l->group) amx_sum_pieces(1, l->piece, x, w, first, count, ahead, sums);
+    else amx_sum_pieces(0, MAX_PIECE, x, w, first, count, ahead, sums);
 }
 #else
 #define unpack_pieces(...) __builtin_trap()

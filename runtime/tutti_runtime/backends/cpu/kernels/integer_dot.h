@@ -47,8 +47,10 @@ INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
 #define EMULATES_INT8 0
 #endif
 
-// A sum begins at `first_sum`, which cancels the offset of the weights' levels. `dot` adds to it, and `last_sum`
-// is the result. `totals` are the sums of the inputs, by their place in a lane.
+INLINE int32_t sum_of(iquad totals) { return totals[0] + totals[1] + totals[2] + totals[3]; }
+
+// A sum begins at `first_sum`, which cancels the offset of the weights' levels. `dot` adds to it, and `scaled_sum`
+// is the result times a scale of float16's precision. `totals` are the inputs' sums, by their place in a lane.
 #ifdef SUMS_IN_HALVES
 // Without VNNI, weights of fewer than 8 bits are summed in the two int16 of a lane, in half of the instructions.
 // Those may wrap on the way, but a piece's result fits: it is at most 16 * 16 * 127 in 5 bits, and 8 * 32 * 127 in 6.
@@ -60,9 +62,16 @@ INLINE int32_t first_sum(iquad totals, int offset) {
 INLINE ivec dot(ivec sum, ivec w, ivec x, int bits) {
     return bits == 8 ? dot_int8(sum, w, x) : (ivec)((halves)sum + (halves)dot_halves(w, x));
 }
-INLINE ivec last_sum(ivec sum, int bits) { return bits == 8 ? sum : sum_halves(sum); }
+INLINE vec scaled_sum(ivec sum, vec scale, int bits) { return __builtin_convertvector(bits == 8 ? sum : sum_halves(sum), vec) * scale; }
 #else
-INLINE int32_t first_sum(iquad totals, int offset) { return -offset * (totals[0] + totals[1] + totals[2] + totals[3]); }
 INLINE ivec dot(ivec sum, ivec w, ivec x, int bits) { return dot_int8(sum, w, x); }
-INLINE ivec last_sum(ivec sum, int bits) { return sum; }
+#if X86_LANES == 16 && INT8_OFFSET
+// A sum that begins at the bits of 1.5 * 2^23 is that float plus the integer, which saves the conversion. That
+// float times a scale is exact, so the one rounding is the same as that of the integer times the scale.
+INLINE int32_t first_sum(iquad totals, int offset) { return 0x4b400000 - offset * sum_of(totals); }
+INLINE vec scaled_sum(ivec sum, vec scale, int bits) { return _mm512_fmadd_ps((vec)sum, scale, scale * -0x1.8p23f); }
+#else
+INLINE int32_t first_sum(iquad totals, int offset) { return -offset * sum_of(totals); }
+INLINE vec scaled_sum(ivec sum, vec scale, int bits) { return __builtin_convertvector(sum, vec) * scale; }
+#endif
 #endif

@@ -47,7 +47,7 @@ INLINE float round_piece(const vec *x, int piece, int offset, char *values, roun
     iquad totals = sum_quads(sum);
     // A NaN or an infinity reaches the result through the scale, or an overflow would go unseen.
     *to = (rounding){scale, first_sum(totals, offset)};
-    return scale * (totals[0] + totals[1] + totals[2] + totals[3]);
+    return scale * sum_of(totals);
 }
 
 // With no inputs it is a row of padding.

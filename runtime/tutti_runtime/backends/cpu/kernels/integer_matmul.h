@@ -15,24 +15,28 @@ INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_sca
     vec sums[INTEGER_TILE][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
     cursor c = before_first_piece(l, panel);
+    long stride = CEIL_DIV(ahead.stride, piece / 8);
     for (const char *end = x + group_sums_start(l, rows); x < end; x += staged_piece_bytes(rows, piece)) {
         const rounding *roundings = (const rounding *)(x + rows * piece);
         ivec whole[INTEGER_TILE][2];
         next_piece(&c, bits, piece);
-        fetch_stride(&ahead);
         UNROLLED for (int r = 0; r < rows; r++)
             whole[r][0] = whole[r][1] = (level_offset(bits) ? roundings[r].first_sum : 0) - (ivec){0};
-        _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++)
+        _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++) {
+            // A little at a time: many fetches at once would stall the arithmetic behind them.
+            UNROLLED for (int line = 0; line < piece_bytes(bits, 8) + is_scaled; line += 64) __builtin_prefetch(ahead.at + line, 0, 2);
+            ahead.at += stride;
             UNROLLED for (int half = 0; half < 2; half++) {
                 ivec weights[2] = {step_of(c.values, bits, piece, pair, half, 0), step_of(c.values, bits, piece, pair, half, 1)};
                 UNROLLED for (int r = 0; r < rows; r++)
                     UNROLLED for (int v = 0; v < 2; v++)
                         whole[r][v] = dot(whole[r][v], weights[v], broadcast_word(x + r * piece + 8 * pair + 4 * half), bits);
             }
+        }
         UNROLLED for (int v = 0; v < 2; v++) {
             vec scale = is_scaled ? load_float16(c.scales + 2 * LANES * v) : splat(1);
             UNROLLED for (int r = 0; r < rows; r++)
-                sums[r][v] += __builtin_convertvector(last_sum(whole[r][v], bits), vec) * scale * roundings[r].scale;
+                sums[r][v] += scaled_sum(whole[r][v], scale, bits) * roundings[r].scale;
         }
     }
     UNROLLED for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
@@ -62,8 +66,7 @@ INLINE int is_on_amx(const product *p) { return has_amx && p->rows >= AMX_INTEGE
 
 // All tiles of a product have the same number of rows, and the last is padded.
 static long integer_tile_rows(const product *p) {
-    long even = CEIL_DIV(p->rows, CEIL_DIV(p->rows, is_on_amx(p) ? AMX_INTEGER_ROWS : INTEGER_TILE));
-    return is_on_amx(p) ? ROUND_UP(even, 4) : even;
+    return is_on_amx(p) ? AMX_INTEGER_ROWS : CEIL_DIV(p->rows, CEIL_DIV(p->rows, INTEGER_TILE));
 }
 
 static void multiply_panel(const product *p, region own, const long *offsets, long panel) {
@@ -85,7 +88,7 @@ static void multiply_panel(const product *p, region own, const long *offsets, lo
             vec(*sums)[2] = all_sums + (chunk < pieces ? row : 0);
             long used = MIN(tile_rows, own.rows - row);
             if (is_last) prefetch_outputs(p, offsets + row, used, panel);
-            if (is_on_amx(p)) amx_sum_integer_tile(l, tile_rows, x, unpacked, first, count, ahead, sums);
+            if (is_on_amx(p)) amx_sum_integer_tile(l, x, unpacked, first, count, ahead, sums);
             else sum_integer_tile(l, tile_rows, x, w, ahead, sums);
             if (is_last && l->has_offsets) add_offsets(p, x, w, sums);
             if (is_last) store_tile(p, offsets + row, used, panel, (const float *)(w + factors_start(l)), sums);
@@ -94,7 +97,7 @@ static void multiply_panel(const product *p, region own, const long *offsets, lo
 }
 
 static long multiply_integers(const product *p, region own, const long *offsets) {
-    if (is_on_amx(p)) amx_begin_integers(p->tile_rows, p->layer->piece);
+    if (is_on_amx(p)) amx_begin_integers(p->layer->piece);
     for (long panel = own.first_panel; panel < own.end_panel; panel++) multiply_panel(p, own, offsets, panel);
     if (is_on_amx(p)) amx_end();
     return 0;

@@ -4,6 +4,7 @@
 // So a row's result is bit-identical alone, in a batch, in chunks, and after a cache hit.
 #include "amx_attention.h"
 #include "attention.h"
+#include "experts.h"
 #include "matmul.h"
 #include "norm_activation_rope.h"
 #include "quantized_packing.h"
@@ -20,6 +21,9 @@ long emulates_int8(void) { return EMULATES_INT8; }
 
 typedef struct {
     const layer *qkv, *out, *gate_up, *down;
+    // In a block with experts, the MLP above is their shared expert, or NULL.
+    const mixture *experts;
+    const layer *router, *shared_gate;
     const float *attention_norm, *mlp_norm, *q_norm, *k_norm;
     long heads, kv_heads, packed_bf16;
     double eps;
@@ -30,6 +34,7 @@ typedef struct {
     const float *x, *residual, *cos, *sin;
     float *sum, *in, *out, *cache;  // Each layer reads `in` and writes `out`.
     const int64_t *slots;
+    float *result, *gates;
     long rows, hidden, size;
 } step;
 
@@ -72,32 +77,64 @@ static long inside_mlp(const void *job, long task) {
     return 0;
 }
 
+static long add_shared_expert(const void *job, long task) {
+    const step *s = job;
+    for (long row = task * TASK_ROWS; row < task * TASK_ROWS + rows_from(s, task); row++) {
+        float share = 1 / (1 + expf(-s->gates[row]));
+        for (long i = row * s->hidden; i < (row + 1) * s->hidden; i++) s->result[i] += share * s->out[i];
+    }
+    return 0;
+}
+
 static long multiply_prefetching(const layer *next, const layer *l, const float *x, float *out, long rows) {
     if (next && next->format == JOINED) next = next->parts;
     if (next) hint_next_read(next->weight, weight_bytes(next));
     return multiply(l, x, out, 1, rows, NULL, 0);
 }
 
+static long for_all_rows(task_fn run, const step *s) { return in_parallel(run, s, CEIL_DIV(s->rows, TASK_ROWS)); }
+
+static long run_mlp(const step *s, const layer *next, float *to) {
+    const block *b = s->block;
+    return multiply_prefetching(b->down, b->gate_up, s->in, s->out, s->rows)
+           || for_all_rows(inside_mlp, s)
+           || multiply_prefetching(next, b->down, s->in, to, s->rows);
+}
+
+static long run_experts(const step *s, const layer *next) {
+    const block *b = s->block;
+    if (multiply_prefetching(NULL, b->router, s->in, s->out, s->rows) || mix_experts(b->experts, s->in, s->out, s->result, s->rows))
+        return 1;
+    return b->gate_up && (multiply_prefetching(b->gate_up, b->shared_gate, s->in, s->gates, s->rows)
+                          || run_mlp(s, next, s->out)
+                          || for_all_rows(add_shared_expert, s));
+}
+
+// The most values that a row has in any of the block's layers.
+static long widest_row(const block *b) {
+    long mlp = MAX(b->gate_up ? b->gate_up->outputs : 0, b->router ? b->router->outputs : 0);
+    return MAX(mlp, MAX(b->qkv->inputs, b->qkv->outputs));
+}
+
 // `result` gets the last block's x [rows][hidden], and then its residual.
 long run_blocks(const block *blocks, float *const *caches, long count, const float *x, const float *residual,
                 float *result, const float *cos, const float *sin, const int64_t *slots, const int64_t *tables,
                 long table_width, const int64_t *runs, long run_count, long rows) {
-    long hidden = blocks->qkv->inputs, tasks = CEIL_DIV(rows, TASK_ROWS), failed = 0;
-    step s = {NULL, x, residual, cos, sin, result + rows * hidden, .slots = slots, .rows = rows, .hidden = hidden};
+    long hidden = blocks->qkv->inputs, failed = 0;
+    step s = {NULL, x, residual, cos, sin, result + rows * hidden, .slots = slots, .result = result, .rows = rows, .hidden = hidden};
     for (const block *b = blocks; b < blocks + count && !failed; b++, s.x = result, s.residual = s.sum) {
-        long half = ROUND_UP(rows * MAX(hidden, MAX(b->qkv->outputs, b->gate_up->outputs)), 16);
-        if (!(s.in = scratch_memory(FOR_CALLER, 2 * half * sizeof(float)))) return 1;
-        s.block = b, s.out = s.in + half, s.cache = *caches++, s.size = b->out->inputs / b->heads;
-        failed = in_parallel(before_attention, &s, tasks)
+        const layer *next = b + 1 < blocks + count ? b[1].qkv : NULL;
+        long half = ROUND_UP(rows * widest_row(b), 16);
+        if (!(s.in = scratch_memory(FOR_CALLER, (2 * half + rows) * sizeof(float)))) return 1;
+        s.block = b, s.out = s.in + half, s.gates = s.out + half, s.cache = *caches++, s.size = b->out->inputs / b->heads;
+        failed = for_all_rows(before_attention, &s)
                  || multiply_prefetching(b->out, b->qkv, s.in, s.out, rows)
-                 || in_parallel(rotate_and_cache, &s, tasks)
+                 || for_all_rows(rotate_and_cache, &s)
                  || attend(s.cache, s.out, b->qkv->outputs, s.in, tables, table_width, runs, run_count, b->heads,
                            b->kv_heads, s.size, b->packed_bf16, 1)
-                 || multiply_prefetching(b->gate_up, b->out, s.in, s.out, rows)
-                 || in_parallel(before_mlp, &s, tasks)
-                 || multiply_prefetching(b->down, b->gate_up, s.in, s.out, rows)
-                 || in_parallel(inside_mlp, &s, tasks)
-                 || multiply_prefetching(b + 1 < blocks + count ? b[1].qkv : NULL, b->down, s.in, result, rows);
+                 || multiply_prefetching(b->experts ? b->router : b->gate_up, b->out, s.in, s.out, rows)
+                 || for_all_rows(before_mlp, &s)
+                 || (b->experts ? run_experts(&s, next) : run_mlp(&s, next, result));
     }
     return failed;
 }

@@ -121,7 +121,7 @@ static long in_parallel(task_fn run, const void *job, long tasks) {
 }
 
 // Working memory that a thread keeps from call to call: one buffer for a task, and the others for callers of tasks.
-enum purpose { FOR_TASK, FOR_CALLER, FOR_STAGING, PURPOSES };
+enum purpose { FOR_TASK, FOR_CALLER, FOR_EXPERTS, FOR_STAGING, PURPOSES };
 typedef struct { void *memory; long bytes; } scratch;
 static _Thread_local scratch scratches[PURPOSES];
 static pthread_key_t at_thread_exit;
