@@ -1,13 +1,11 @@
 // Products in bfloat16 on Intel's AMX, whose tile registers multiply 16 by 32 values with 32 by 16 at once.
 #pragma once
 #include "low_precision.h"
+#include "prefetch.h"
 
 #define AMX_ROWS 32   // Rows, and outputs, of one product. Its sums fill four of the eight tiles.
 #define AMX_STEPS 16  // Pairs of inputs in one tile.
 #define AMX_STEP_BYTES (4 * AMX_ROWS)
-
-// The weights that are read next, which are fetched a little with each step.
-typedef struct { const char *at; long stride; } lookahead;
 
 #if MULTIPLIES_BFLOAT16 && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
 #define COMPILES_AMX 1
@@ -53,9 +51,7 @@ INLINE void amx_add(long rows, const char *x, long row_bytes, const char *w, lon
             _tile_dpbf16ps(2, 5, 6);
             _tile_dpbf16ps(3, 5, 7);
         }
-        if (!ahead) continue;
-        for (long line = 0; line < AMX_STEPS * ahead->stride; line += 64) __builtin_prefetch(ahead->at + line, 0, 2);
-        ahead->at += AMX_STEPS * ahead->stride;
+        if (ahead) fetch(ahead, AMX_STEPS);
     }
 }
 

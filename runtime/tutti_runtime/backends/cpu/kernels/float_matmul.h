@@ -4,7 +4,8 @@
 #pragma once
 #include "layer.h"
 
-#define ROW_MULTIPLE 32  // A staged row is padded to a multiple of this many inputs.
+#define ROW_MULTIPLE 32       // A staged row is padded to a multiple of this many inputs.
+#define FETCHED_AT_ONCE 1024  // Bytes. Many more would stall the arithmetic behind them.
 
 // AMX rounds its sums in another order, so it computes all of a layer's products, even those of one row.
 INLINE int uses_amx(const layer *l) { return has_amx && l->format == BFLOAT16_PAIRS; }
@@ -24,16 +25,11 @@ INLINE long staged_row_bytes(const layer *l) {
     return bytes % 1024 ? bytes : bytes + 64;  // Else a tile's rows would evict each other from the cache.
 }
 
-INLINE void fetch(lookahead *ahead, enum format format) {
-    UNROLLED for (long line = 0; line < step_bytes(format); line += 64) __builtin_prefetch(ahead->at + line, 0, 2);
-    ahead->at += ahead->stride;
-}
-
 INLINE void add_floats(vec sums[TILE][2], int rows, enum format format, const char *x, long row_bytes, const char *w,
                        long steps, lookahead *ahead) {
     _Pragma("GCC unroll 2") for (const char *end = x + 4 * steps; x < end; x += 4, w += step_bytes(format)) {
         vec weights[2];
-        if (ahead) fetch(ahead, format);
+        if (ahead) fetch_in_order(ahead, step_bytes(format));
         if (format == BFLOAT16) {  // Packed in pairs, one for each vector, so that a shift or a mask widens them.
             weights[0] = (vec)((ivec)load(w) << 16);
             weights[1] = (vec)((ivec)load(w) & ~0xffff);
@@ -59,11 +55,21 @@ INLINE void add_to_tile(vec kept[][2], int rows, enum format format, const char 
 INLINE void sum_tile(const product *p, int rows, enum format format, const char *x, long panel, lookahead ahead,
                      vec result[TILE][2]) {
     const layer *l = p->layer;
-    long steps = steps_of(l, format), tap_bytes = steps * step_bytes(format);
+    long steps = steps_of(l, format), tap_bytes = steps * step_bytes(format), steps_per_fetch = FETCHED_AT_ONCE / ahead.stride;
     vec sums[TILE][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-    for (long tap = 0; tap < l->taps; tap++, x += l->dilation * p->row_bytes)
-        add_floats(sums, rows, format, x, p->row_bytes, l->weight + (panel * l->taps + tap) * tap_bytes, steps, &ahead);
+    for (long tap = 0; tap < l->taps; tap++, x += l->dilation * p->row_bytes) {
+        const char *w = l->weight + (panel * l->taps + tap) * tap_bytes;
+        if (rows > 4) {  // Arithmetic sets their speed, so they fetch in the way that costs the least of it.
+            add_floats(sums, rows, format, x, p->row_bytes, w, steps, &ahead);
+            continue;
+        }
+        for (long first = 0; first < steps; first += steps_per_fetch) {
+            long count = MIN(steps_per_fetch, steps - first);
+            fetch(&ahead, count);
+            add_floats(sums, rows, format, x + 4 * first, p->row_bytes, w + first * step_bytes(format), count, NULL);
+        }
+    }
     UNROLLED for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
 
@@ -126,7 +132,7 @@ static long multiply_floats(const product *p, region own, const long *offsets) {
     if (uses_amx(l)) amx_begin();
     for (long panel = own.first_panel; panel < own.end_panel; panel++) {
         // Only the first of several tiles reads from memory. So that it need not wait, each fetches a slice of the next panel.
-        const char *next = l->weight + panel * panel_bytes + (tiles > 1 ? panel_bytes : FETCH_AHEAD);
+        const char *next = l->weight + panel * panel_bytes + (tiles > 1 ? panel_bytes : 0) + FETCH_AHEAD;
         lookahead ahead = {next, CEIL_DIV(step_bytes(l->format), tiles)};
         for (long row = 0; row < own.rows; row += tile_rows, ahead.at += slice) {
             vec sums[AMX_ROWS][2];

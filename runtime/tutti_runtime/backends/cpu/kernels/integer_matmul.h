@@ -15,24 +15,20 @@ INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_sca
     vec sums[INTEGER_TILE][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
     cursor c = before_first_piece(l, panel);
-    long stride = CEIL_DIV(ahead.stride, piece / 8);
     for (const char *end = x + group_sums_start(l, rows); x < end; x += staged_piece_bytes(rows, piece)) {
         const rounding *roundings = (const rounding *)(x + rows * piece);
         ivec whole[INTEGER_TILE][2];
         next_piece(&c, bits, piece);
+        fetch(&ahead, 1);
         UNROLLED for (int r = 0; r < rows; r++)
             whole[r][0] = whole[r][1] = (level_offset(bits) ? roundings[r].first_sum : 0) - (ivec){0};
-        _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++) {
-            // A little at a time: many fetches at once would stall the arithmetic behind them.
-            UNROLLED for (int line = 0; line < piece_bytes(bits, 8) + is_scaled; line += 64) __builtin_prefetch(ahead.at + line, 0, 2);
-            ahead.at += stride;
+        _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++)
             UNROLLED for (int half = 0; half < 2; half++) {
                 ivec weights[2] = {step_of(c.values, bits, piece, pair, half, 0), step_of(c.values, bits, piece, pair, half, 1)};
                 UNROLLED for (int r = 0; r < rows; r++)
                     UNROLLED for (int v = 0; v < 2; v++)
                         whole[r][v] = dot(whole[r][v], weights[v], broadcast_word(x + r * piece + 8 * pair + 4 * half), bits);
             }
-        }
         UNROLLED for (int v = 0; v < 2; v++) {
             vec scale = is_scaled ? load_float16(c.scales + 2 * LANES * v) : splat(1);
             UNROLLED for (int r = 0; r < rows; r++)
@@ -62,7 +58,9 @@ __attribute__((noinline)) static void add_offsets(const product *p, const char *
     }
 }
 
-INLINE int is_on_amx(const product *p) { return has_amx && p->rows >= AMX_INTEGER_LEAST_ROWS; }
+INLINE int is_on_amx(const product *p) {
+    return has_amx && p->rows >= AMX_INTEGER_LEAST_ROWS && p->layer->piece == MAX_PIECE;
+}
 
 // All tiles of a product have the same number of rows, and the last is padded.
 static long integer_tile_rows(const product *p) {
@@ -97,7 +95,7 @@ static void multiply_panel(const product *p, region own, const long *offsets, lo
 }
 
 static long multiply_integers(const product *p, region own, const long *offsets) {
-    if (is_on_amx(p)) amx_begin_integers(p->layer->piece);
+    if (is_on_amx(p)) amx_begin_integers();
     for (long panel = own.first_panel; panel < own.end_panel; panel++) multiply_panel(p, own, offsets, panel);
     if (is_on_amx(p)) amx_end();
     return 0;

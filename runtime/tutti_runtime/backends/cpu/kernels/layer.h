@@ -14,7 +14,6 @@ enum format {
 
 #define PANEL (2 * LANES)               // Outputs computed at once.
 #define TILE (REGISTERS == 32 ? 8 : 6)  // Rows computed at once. Their sums, the weights and an input fit the registers.
-#define FETCH_AHEAD 8192                // Bytes. The hardware's own prefetcher stops at the end of each page.
 
 typedef struct layer {
     const char *weight;    // One panel after another.

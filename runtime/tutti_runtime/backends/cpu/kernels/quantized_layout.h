@@ -74,9 +74,3 @@ INLINE int next_piece(cursor *c, int bits, int piece) {
     c->scales = c->values, c->values += c->scale_bytes, c->left = c->per_group - 1;
     return 1;
 }
-
-// Fetches the weights that go with one piece's work.
-INLINE void fetch_stride(lookahead *ahead) {
-    _Pragma("GCC unroll 1") for (long line = 0; line < ahead->stride; line += 64) __builtin_prefetch(ahead->at + line, 0, 2);
-    ahead->at += ahead->stride;
-}

@@ -13,6 +13,8 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "prefetch.h"
+
 // Returns 0, or 1 if it ran out of memory. So does every function that runs tasks.
 typedef long (*task_fn)(const void *job, long task);
 
@@ -56,7 +58,7 @@ static void prefetch_or_yield(long own) {
     if (memory != pool.next_memory) memory = pool.next_memory, fetched = 0;
     long share = pool.next_bytes / (pool.workers + 1);
     if (fetched >= share || fetched >= MAX_PREFETCH) sched_yield();
-    else for (int line = 0; line < 32; line++, fetched += 64) __builtin_prefetch(memory + own * share + fetched, 0, 2);
+    else fetch_bytes(memory + own * share + fetched, 2048), fetched += 2048;
 }
 
 static void run_tasks(long own) {

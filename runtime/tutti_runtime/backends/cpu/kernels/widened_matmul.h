@@ -26,7 +26,7 @@ static void widen(const layer *l, const char *panel, cursor *c, long first, long
     for (long at = 0; at < count; at += l->piece) {
         const char *offsets = l->has_offsets ? panel + offsets_start(l) + (first + at) / l->group * c->scale_bytes : NULL;
         next_piece(c, l->bits, l->piece);
-        fetch_stride(&ahead);
+        fetch(&ahead, 1);
 #define WIDEN(bits, piece) widen_piece(bits, piece, 0, c, offsets, to + at)
         if (l->format == WIDENED_FP8) widen_piece(8, l->piece, 1, c, offsets, to + at);
         else FOR_PIECE(l, WIDEN)
