@@ -13,7 +13,7 @@ GROUP = 32
 # SmolLM2-135M, v_proj has 3% of the blocks' weights, and would cause a third of the loss.
 _ROUNDED_LAYERS = tuple(f".{name}_proj" for name in ("q", "k", "o", "gate", "up", "down"))
 # The levels that are tried for a group's largest weight. Those past -8 clip it.
-_PEAK_LEVELS = (-7.0, -7.6, -8.2, -8.8)
+_PEAK_LEVELS = (-7.0, -8.0, -8.7)
 # So many weights are rounded at a time, so that the search stays in the processor's cache.
 _AT_ONCE = 1 << 17
 
