@@ -45,13 +45,23 @@ def entry(folder):
 
 def autoawq(source, folder):
     from awq import AutoAWQForCausalLM
+    from awq.quantize.quantizer import AwqQuantizer
     from awq.utils.packing_utils import dequantize_gemm
 
+    class WithoutSearch(AwqQuantizer):
+        """The search takes minutes on a CPU, so this scales each input by the root of its mean size."""
+
+        def _compute_best_scale(self, _inputs, _weight_means, input_means, *_):
+            scales = input_means.sqrt().clamp(min=1e-4)
+            return scales / (scales.max() * scales.min()).sqrt()
+
     model, tokenizer = AutoAWQForCausalLM.from_pretrained(source), AutoTokenizer.from_pretrained(source)
-    model.model.bfloat16()  # Its search takes many times as long in float16 on a CPU.
+    model.model.bfloat16()  # float16 is slow on a CPU.
     config = {"w_bit": 4, "q_group_size": 64, "zero_point": True, "version": "GEMM"}
     ids = [tokenizer.encode(samples()[0])[:32]]
-    model.quantize(tokenizer, config, calib_data=ids, max_calib_seq_len=32, apply_clip=False)
+    model.quantize(
+        tokenizer, config, calib_data=ids, max_calib_seq_len=32, apply_clip=False, quantizer_cls=WithoutSearch
+    )
     model.save_quantized(str(folder))
     return {
         name: dequantize_gemm(x["qweight"], x["qzeros"], x["scales"], 4, 64).T

@@ -1,11 +1,7 @@
 """Tiny Qwen checkpoints in the layouts of the published editions, beside the same weights dequantized."""
 
 import asyncio
-import base64
-import io
-import wave
 
-import httpx
 import numpy as np
 import pytest
 
@@ -14,7 +10,7 @@ from tests.support.qwen import KINDS, tiny
 from tests.support.qwen_media import picture, sound
 from tutti.settings import StageSettings
 from tutti.v1.prompt_pb2 import Media, Message, Part, Prompt
-from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE
+from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, MODALITY_TEXT
 from tutti_runtime.doctor import stage_comparisons
 from tutti_runtime.doctor.local_stage import serving
 from tutti_runtime.tiny.quantized import THINKER, THINKER_AND_TALKER, layouts, save_quantized
@@ -63,6 +59,7 @@ async def compare(kind, quantized, twin):
         slow(VL, "awq", THINKER),
         slow(VL, "fp8-channel", EVERY_MATRIX),
     ],
+    ids=lambda value: value[:16],
 )
 def test_each_stage_equals_the_dequantized_model(tmp_path, kind, layout, layers):
     folders = [
@@ -75,17 +72,17 @@ def test_each_stage_equals_the_dequantized_model(tmp_path, kind, layout, layers)
 @pytest.mark.slow
 def test_an_awq_edition_with_a_rounded_talker_hears_and_speaks(tmp_path):
     folder = save_quantized(tiny(QWEN2_5), tmp_path / "awq", "awq")
-    heard = {
-        "type": "input_audio",
-        "input_audio": {"data": base64.b64encode(sound()).decode(), "format": "wav"},
-    }
-    body = {"messages": [{"role": "user", "content": [heard]}], "max_tokens": 4, "seed": 0}
-    body |= {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
-    flags = "--talker-quantization", "int4", "--talker-max-model-len", 400, "--image-model", "none"
+    heard = {"media": {"modality": MODALITY_AUDIO, "data": sound()}}
+    flags = "--talker-quantization", "int4", "--talker-max-model-len", 512, "--image-model", "none"
     with ServerProcess("serve", folder, *flags) as server:
-        reply = httpx.post(f"{server.ready().url}/v1/chat/completions", json=body, timeout=120)
-    audio = reply.raise_for_status().json()["choices"][0]["message"]["audio"]
-    with wave.open(io.BytesIO(base64.b64decode(audio["data"]))) as file:
-        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
-    assert audio["transcript"]
+        events = server.ready().chat(
+            prompt={"messages": [{"role": "user", "parts": [heard]}]},
+            modalities=[MODALITY_TEXT, MODALITY_AUDIO],
+            sampling={"temperature": 0, "max_tokens": 4},
+            # A random talker may end at once.
+            speech={"talker_sampling": {"temperature": 0, "max_tokens": 12, "ignore_eos": True}},
+        )
+    samples = np.frombuffer(b"".join(events["audio"]), "<i2")
+    assert len(events["delta"]) == 4
+    assert len(samples) == 12 * 480
     assert samples.std() > 10
