@@ -4,8 +4,8 @@ import torch
 
 from tutti.v1.code2wav_pb2 import VocodeStart
 
-# The error follows the speech's own level and spectrum, and speech masks such noise from about -25 dB down.
-MAX_NOISE_DECIBELS = -40
+# A thousandth of the speech's own amplitude, which the speech masks.
+MAX_NOISE_DECIBELS = -60
 
 
 @torch.inference_mode()

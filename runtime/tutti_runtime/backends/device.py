@@ -102,7 +102,7 @@ class Device:
         return self.precision
 
     def fast_float32(self) -> contextlib.AbstractContextManager[None]:
-        """Inside, products may round float32 factors to TF32. It holds for every thread of the process."""
+        """Inside, matrix products may round float32 factors to TF32, in every thread of the process."""
         return contextlib.nullcontext()
 
     # Threads

@@ -29,7 +29,7 @@ _LOGPROBS = "log-probabilities are off by {:.3g}", {"float32": 1e-3, "float16": 
 _CODES = "a share of {:.3g} of the codes differ", {"float32": 0.05, "float16": 0.15, "bfloat16": 0.4}
 _SAMPLES = (
     "the sound's relative error is {:.3g}",
-    {"float32": 1e-3, "tf32": 0.05, "float16": 0.05, "bfloat16": 0.3},
+    {"float32": 1e-3, "tf32": 5e-3, "float16": 0.05, "bfloat16": 0.3},
 )
 _PIXELS = "pixels are off by {:.3g} levels of 255", {"float32": 0.1, "float16": 2.0, "bfloat16": 8.0}
 

@@ -59,14 +59,11 @@ class CudaBackend(PackedAttention, Accelerator):
 
     @contextlib.contextmanager
     def fast_float32(self) -> Iterator[None]:
-        switches = torch.backends.cuda.matmul, torch.backends.cudnn
-        for switch in switches:
-            switch.allow_tf32 = True
+        torch.backends.cuda.matmul.allow_tf32 = True
         try:
             yield
         finally:
-            for switch in switches:
-                switch.allow_tf32 = False
+            torch.backends.cuda.matmul.allow_tf32 = False
 
     @classmethod
     def device_count(cls) -> int:

@@ -89,9 +89,9 @@ def test_only_repeated_shapes_get_cudnns_attention(cuda):
 def test_tf32_is_on_only_where_it_is_asked_for(cuda):
     backend, switches = CudaBackend("cuda", ComputeSettings(dtype="float32")), torch.backends
     with pytest.raises(ZeroDivisionError), backend.fast_float32():
-        assert switches.cuda.matmul.allow_tf32 and switches.cudnn.allow_tf32
+        assert switches.cuda.matmul.allow_tf32 and not switches.cudnn.allow_tf32
         raise ZeroDivisionError
-    assert not switches.cuda.matmul.allow_tf32 and not switches.cudnn.allow_tf32
+    assert not switches.cuda.matmul.allow_tf32
     assert (backend.precision, backend.fast_precision) == ("float32", "tf32")
     assert CudaBackend("cuda:1", ComputeSettings(dtype="float32")).fast_precision == "float32"
 

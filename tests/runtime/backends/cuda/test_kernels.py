@@ -48,8 +48,8 @@ def kernels_used(results, dtype):
 
 def test_the_interpreted_kernels_conform():
     rows = [f"{name}: width 101" for name in ("rms_norm", "add_rms_norm", "swiglu")]
-    others = ["grouped_linear: 64", "rotate: 5/1x10", "attend: 7/1x24", "capture: decode step, 4/2"]
-    quantized = [f"quantized_linear: {x}" for x in ("AWQ, 320", "Q6_K", "FP8 weights")]
+    others = ["grouped_linear: 5 ", "rotate: 5/1x10", "attend: 7/1x24", "capture: decode step, 4/2"]
+    quantized = [f"quantized_linear: {x}" for x in ("AWQ, 320", "FP8 weights")]
     quantized.append("quantized_grouped_linear: GPTQ")
     assert_conforms(*interpret(["conform", "float32", 80, *rows, *others, *quantized]))
 

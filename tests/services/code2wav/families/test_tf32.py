@@ -1,4 +1,4 @@
-"""What TF32 does to Qwen2.5-Omni's sound, simulated by rounding both factors of every product."""
+"""What TF32 does to Qwen2.5-Omni's sound, simulated by rounding both factors of each matrix product."""
 
 import pytest
 import torch
@@ -31,7 +31,7 @@ class Tf32(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function.__name__ in ("linear", "matmul", "conv1d", "conv2d", "conv_transpose1d"):
+        if function.__name__ in ("linear", "matmul"):
             args = [*map(in_tf32, args[:2]), *args[2:]]
             kwargs = {name: in_tf32(x) if name == "weight" else x for name, x in kwargs.items()}
         return function(*args, **kwargs)
@@ -55,4 +55,4 @@ def test_its_error_is_far_below_the_speech_and_float32_by_name_has_none(sizes):
     assert (fast.info.dtype, exact.info.dtype) == ("tf32", "float32")
     noise = noise_decibels(sound(fast, 24), sound(exact, 24))
     print(f"{noise:.1f} dB")
-    assert -90 < noise < MAX_NOISE_DECIBELS
+    assert -100 < noise < MAX_NOISE_DECIBELS

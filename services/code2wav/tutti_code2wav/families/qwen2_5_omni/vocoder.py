@@ -90,11 +90,9 @@ class Qwen25OmniVocoder(VocoderFamily[_Job]):
         return CodeStream(self.info, self._code_count, sizes, state, self._shape, after)
 
     def decode(self, jobs: list[_Job]) -> list[Tensor]:
+        # The transformer is most of the arithmetic. In BigVGAN, TF32's error would be 20 times as large.
         with self._precision():
-            return self._decode(jobs)
-
-    def _decode(self, jobs: list[_Job]) -> list[Tensor]:
-        mels, after = self._mel(jobs)
+            mels, after = self._mel(jobs)
         windows = []
         for job, mel, past in zip(jobs, mels.flatten(1, 2), split_pasts(after), strict=True):
             new = mel[: job.window.stop * self._repeats]
