@@ -1,143 +1,134 @@
-"""Checks the CUDA back end, then times Qwen2.5-Omni-7B on it beside transformers' `generate`.
+"""Checks the CUDA back end, and times it. Each check reports on its own, whatever became of the others.
 
 It needs no network, and only torch, transformers, grpcio, protobuf and prometheus-client. The weights are
 random and of true size. It takes 55 GB on the card, and 20 GB in the temporary folder.
 """
 
 import argparse
-import functools
 import os
-import random
-import statistics
-import string
+import re
 import sys
 import tempfile
 import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-import torch
-import transformers
-
-from benchmarks.gpu.chain import Chain
-from benchmarks.gpu.peer import Peer
+from benchmarks.gpu import memory, models, operations
+from benchmarks.gpu.bench import Bench
 from benchmarks.gpu.weights import random_weights
-from benchmarks.report import Table, machine
-from tests.support.qwen import OMNI_KINDS, tiny
-from tutti.errors import SetupError
-from tutti.settings import ComputeSettings
-from tutti_runtime.backends.base import Backend
-from tutti_runtime.backends.cuda import CudaBackend
-from tutti_runtime.doctor.conformance import CHECKS, Mismatch, attempt, run_checks
-from tutti_runtime.doctor.conformance.harness import share_of_tolerance
+from benchmarks.gpu.workers import Worker, run_together
+from tests.support.qwen import OMNI_KINDS
+from tutti_runtime.doctor.conformance import CHECKS
 
-SPEED_UP, FIRST_AUDIO_SECONDS = 3, 0.3
-
-
-def new_backend(device, dtype):
-    settings = ComputeSettings(dtype=dtype, max_model_len=512)
-    if device != "cpu":
-        return CudaBackend(device, settings)
-    # Given these, a CPU needs no psutil.
-    given = {"threads": min(4, os.cpu_count()), "kv_cache_memory_bytes": 16 << 20}
-    return Backend("cpu", ComputeSettings(**vars(settings) | given))
+# One layout for each way through the kernels.
+MLP_LAYOUTS = ("int4", "AWQ", "GPTQ in activation order", "4 bits by channel", "Q5_K", "Q6_K", "Q8_0")
+MLP_LAYOUTS += ("dynamic W8A8", "FP8 by channel", "block FP8")
+EXPERT_LAYOUTS = (None, "AWQ", "GPTQ in activation order", "block FP8")
+MODELS = ("Qwen2.5-Omni-7B", "Qwen3-Omni-30B-A3B-Instruct")
+_MAX_WORKERS = 8
 
 
-def prompts(folder, name, count):
-    """The same for the same name. They differ from their first block on, so no cache helps."""
-    tokenizer, draw = transformers.AutoTokenizer.from_pretrained(folder), random.Random(name)
-    questions = ("".join(draw.choices(string.ascii_uppercase, k=48)) for _ in range(count))
-    return [tokenizer.encode(f"<|im_start|>user\n{x}<|im_end|>\n<|im_start|>assistant\n") for x in questions]
+def correctness(bench, dtypes):
+    """Checks by name. What comes before the colon names a group."""
+    for kind in OMNI_KINDS:
+        yield f"tiny models: {kind}", partial(models.agreement, bench, kind)
+        yield f"tiny models: {kind} in AWQ", partial(models.agreement, bench, kind, "awq")
+        for dtype in ("bfloat16", "float16"):
+            yield f"tiny models: {kind} in {dtype}", partial(models.speaks, bench, kind, dtype)
+    for dtype in dtypes:
+        for number, check in enumerate(CHECKS):
+            if not (bench.tiny and check.long):
+                yield f"{dtype}: {check.name}", partial(operations.conforms, bench, dtype, number)
 
 
-def agreement(kind, device):
-    """A tiny model's greedy speech, from the prompt to the first samples, against the CPU's."""
-    (prompt,) = prompts(tiny(kind), kind, 1)
-    chains = [Chain(tiny(kind), functools.partial(new_backend, x), "float32") for x in (device, "cpu")]
-    # The second run replays what the first recorded.
-    *runs, (_, codes, samples) = (chains[n].first_audio(prompt, 8, 64, temperature=0) for n in (0, 0, 1))
-    if any(found != codes for _, found, _ in runs):
-        raise Mismatch("the talker's codes differ from the CPU's")
-    return max(share_of_tolerance(found, samples, 1e-2) for *_, found in runs)
+def measurements(bench):
+    for layout in MLP_LAYOUTS:
+        yield f"MLP, {layout}", partial(operations.quantized_mlp, bench, layout)
+    for layout in EXPERT_LAYOUTS:
+        yield f"experts, {layout or '16 bits'}", partial(operations.experts, bench, layout)
+    for new in (8192, 2048):
+        yield (
+            f"prefill attention, {new} of 8192 rows",
+            partial(operations.prefill_attention, bench, new, 8192),
+        )
+    yield "attention on a new shape", partial(operations.new_shapes, bench)
+    for model, kind in zip(MODELS, OMNI_KINDS, strict=True):
+        for medium in ("vision", "audio"):
+            yield f"{medium} encoder, {kind}", partial(operations.encoder, bench, model, medium)
+        yield f"transfers of a decode step, {kind}", partial(models.decode_transfers, bench, kind)
 
 
-def check(options):
-    """Whether everything passed."""
-    passed = True
-    checks = [x for x in CHECKS if not (options.tiny and x.long)]
-    groups = {x: run_checks(new_backend(options.device, x), checks) for x in options.dtype}
-    groups["tiny models"] = (attempt(x, functools.partial(agreement, x, options.device)) for x in OMNI_KINDS)
-    for name, outcomes in groups.items():
-        outcomes = list(outcomes)
-        wrong = [outcome for outcome in outcomes if outcome.status != "ok"]
-        print(f"{name}: {len(outcomes) - len(wrong)} of {len(outcomes)} checks passed", flush=True)
-        for outcome in wrong:
-            print(f"  {outcome.name}: {outcome.detail}", flush=True)
-        passed &= not wrong
-    return passed
+def whole_model(bench):
+    """These also take the folder of the weights."""
+    yield "7B, vocoder in TF32", partial(models.tf32, bench)
+    for role in memory.ROLES:
+        yield f"7B, {role}, GiB used of planned", partial(memory.stage_memory, bench, role=role)
+    yield "7B, speed", partial(models.speed, bench)
 
 
-def compare(folder, backend, options):
-    tokens, steps = (8, 48) if options.tiny else (64, 200)
-    ours = Chain(folder, functools.partial(new_backend, options.device))
-    peer = Peer(folder, backend.device, backend.dtype)
+def check_together(checks):
+    """Prints each failure, and each group's count. Returns the names of those that failed."""
+    failed, groups = [], {}
+    results = run_together(checks.values(), max(1, min(_MAX_WORKERS, os.cpu_count() // 2)))
+    for name, result in zip(checks, results, strict=True):
+        groups.setdefault(name.partition(":")[0], []).append(result.passed)
+        if not result.passed:
+            failed += report(name, result)
+    for group, passed in groups.items():
+        print(f"{group}: {sum(passed)} of {len(passed)} checks passed", flush=True)
+    return failed
 
-    def asked(clients, number, use=""):
-        return prompts(folder, f"{clients} {number} {use}", clients)
 
-    own = functools.cache(lambda *round_: ours.rates(asked(*round_), tokens, steps))
-    theirs = functools.cache(lambda *round_: peer.seconds(asked(*round_), tokens, steps))
-    first = functools.cache(lambda number: ours.first_audio(*asked(1, number, "audio"), tokens, steps)[0])
-    table, aimed = Table("transformers"), not options.tiny
-    for clients in (1, 8):
-        for at, (stage, count) in enumerate({"thinker": tokens, "talker": steps}.items()):
-            table.compare(
-                f"{stage}, {clients} at once, {count} tokens each",
-                lambda number, at=at, clients=clients: own(clients, number)[at],
-                lambda number, at=at, clients=clients: theirs(clients, number)[at],
-                options.rounds,
-                tokens=clients * count,
-                target=SPEED_UP if aimed and clients == 1 else None,
+def report(name, result):
+    print(f"{'' if result.passed else 'FAILED '}{name}: {result.value}", flush=True)
+    return [] if result.passed else [name]
+
+
+def run(options, root):
+    """The names of the checks that failed."""
+    bench = Bench(options.device, options.tiny, options.rounds)
+    first, second, third = (
+        {name: check for name, check in checks if re.search(options.only, name)}
+        for checks in (correctness(bench, options.dtype), measurements(bench), whole_model(bench))
+    )
+    if not (first or second or third):
+        sys.exit(f"No check's name matches {options.only!r}. Leave --only out to see them all.")
+    with Worker() as worker, Worker() as saver, ThreadPoolExecutor(1) as thread:
+        if not (opened := worker.run(bench.summary)).passed:
+            sys.exit(opened.value)
+        print(opened.value, flush=True)
+        # Making the weights takes about as long as the first checks. It must end before anything is timed.
+        saving = third and thread.submit(saver.run, partial(random_weights, root, bench.tiny), 1200)
+        failed, weights = check_together(first), saving and saving.result()
+        print("\nIn brackets is the speed beside that of 16 bits, plain PyTorch, transformers or float32.")
+        for name, check in second.items():
+            failed += report(name, worker.run(check))
+        for name, check in third.items():
+            failed += report(
+                name, worker.run(partial(check, weights.value), 600) if weights.passed else weights
             )
-    table.compare("first audio", first, lambda number: sum(theirs(1, number)), options.rounds)
-    seconds = statistics.median(map(first, range(1, options.rounds + 1)))
-    mark = table.require("first audio", seconds < FIRST_AUDIO_SECONDS or not aimed)
-    print(f"\nFirst audio, without gRPC: {seconds * 1e3:.0f} ms (aim: {FIRST_AUDIO_SECONDS * 1e3:.0f}{mark})")
-    return table
+    return failed
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cuda[:N], or cpu with --tiny")
-    parser.add_argument("--dtype", nargs="+", default=["bfloat16", "float32"], help="of the checks")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(1, 10), metavar="1..9")
-    parser.add_argument("--tiny", action="store_true", help="tiny weights, whose figures mean nothing")
-    parser.add_argument("--weights", type=Path, help="keeps the random weights in this folder, for next time")
-    options = parser.parse_args()
+    add = parser.add_argument
+    add("--device", default="cuda", help="cuda[:N], or cpu with --tiny")
+    add("--dtype", nargs="+", default=["bfloat16", "float16", "float32"], help="of the conformance suite")
+    add("--only", default="", metavar="PATTERN", help="the checks whose names match, as 'MLP|experts'")
+    add("--rounds", type=int, default=3, choices=range(1, 10), metavar="1..9")
+    add("--tiny", action="store_true", help="tiny weights, whose figures mean nothing")
+    add("--weights", type=Path, help="keeps the random weights in this folder, for next time")
+    options, began = parser.parse_args(), time.monotonic()
     if options.device == "cpu" and not options.tiny:
         parser.error("--device cpu only rehearses. Add --tiny.")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", module="transformers")
-    torch.set_grad_enabled(False)
-    began, backend = time.monotonic(), new_backend(options.device, "auto")
-    print(f"{machine()}\n{backend.summary()}\n", flush=True)
-    pool = ProcessPoolExecutor(1, get_context("spawn"), transformers.logging.set_verbosity_error)
-    with tempfile.TemporaryDirectory() as root, pool:
-        # Making the weights takes about as long as the checks.
-        saving = pool.submit(random_weights, options.weights or Path(root), options.tiny)
-        passed = check(options)
-        table = compare(saving.result(), backend, options)
-    print(f"All this took {time.monotonic() - began:.0f} s.")
-    if not passed:
-        sys.exit("Checks failed: see the top.")
-    table.finish()
+    with tempfile.TemporaryDirectory() as root:
+        failed = run(options, options.weights or Path(root))
+    print(f"\nAll this took {time.monotonic() - began:.0f} s.")
+    if failed:
+        sys.exit(f"Failed: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except SetupError as error:
-        sys.exit(error.message)
+    main()

@@ -4,6 +4,7 @@ import time
 
 import torch
 
+from benchmarks.gpu.transfers import Transfers
 from tutti import catalogue
 from tutti.hub import ModelFiles
 from tutti.sampling import with_defaults
@@ -26,7 +27,7 @@ from tutti_thinker.output.reply import Reply
 from tutti_thinker.prompt.layout import lay_out
 from tutti_thinker.prompt.tokenizer import load_tokenizer
 
-_FAMILIES = {
+FAMILIES = {
     "qwen2_5_omni": (Qwen25OmniThinker, Qwen25OmniTalker, Qwen25OmniVocoder),
     "qwen3_omni_moe": (Qwen3OmniThinker, Qwen3OmniTalker, Qwen3OmniVocoder),
 }
@@ -36,7 +37,7 @@ class Chain:
     def __init__(self, folder, new_backend, dtype="auto"):
         # `catalogue.resolve` asks the entry points, which a bare checkout lacks.
         model = catalogue.Model(str(folder), ModelFiles(str(folder)).read_json("config.json")["model_type"])
-        thinker, talker, vocoder = _FAMILIES[model.model_type]
+        thinker, talker, vocoder = FAMILIES[model.model_type]
         backend = new_backend(dtype)
         self._family = thinker(model.files(), backend, StageSettings())
         self._tokenizer = load_tokenizer(model.files())
@@ -50,14 +51,17 @@ class Chain:
         """The seconds of the thinker alone, then of the talker alone, with all the prompts at once."""
         replies = [self._reply(prompt, tokens) for prompt in prompts]
         frames, thinking = _run_alone(self._thinker, replies)
-        speeches = [self._speech(steps) for _ in prompts]
-        for speech, own in zip(speeches, frames, strict=True):
-            _pass_on(own, RowReader(self._network.profile.takes), speech)
-            speech.end_input()
-        codes, talking = _run_alone(self._talker, speeches)
+        codes, talking = _run_alone(self._talker, [self._speech_for(own, steps) for own in frames])
         assert {reply.sampling_state.count for reply in replies} == {tokens}
         assert set(map(len, codes)) == {steps}
         return thinking, talking
+
+    def decode_transfers(self, prompts):
+        """What crosses to and from the card in one decode step of each stage, with all the prompts at once."""
+        replies = [self._reply(prompt, 8) for prompt in prompts]
+        thinker = _decode_transfers(self._thinker, replies)
+        speeches = [self._speech_for(_frames(reply), 16) for reply in replies]
+        return {"thinker": thinker, "talker": _decode_transfers(self._talker, speeches)}
 
     def first_audio(self, prompt, tokens, steps, **sampling):
         """The seconds to the first samples, the codes that led to them, and the samples."""
@@ -94,6 +98,12 @@ class Chain:
         rows = lay_out(prompt, [], self._family.timeline)
         return Reply(rows, start, self._family, self._tokenizer, self._thinker.max_model_len, Clock())
 
+    def _speech_for(self, frames, steps):
+        speech = self._speech(steps)
+        _pass_on(frames, RowReader(self._network.profile.takes), speech)
+        speech.end_input()
+        return speech
+
     def _speech(self, steps, **sampling):
         start = TalkStart(sampling=Sampling(max_tokens=steps, ignore_eos=True, seed=0, **sampling))
         return self._speech_type(start, self._network, self._talker.max_model_len)
@@ -115,6 +125,18 @@ def _frames(request):
 def _pass_on(frames, reader, speech):
     for frame in frames:
         speech.receive(reader.read(frame))
+
+
+def _decode_transfers(engine, requests):
+    """Of the fourth step, which comes after the prefill and after the recording. The requests then finish."""
+    for request in requests:
+        engine.add(request)
+    for _ in range(3):
+        _step(engine)
+    with Transfers() as transfers:
+        assert _step(engine)
+    _run_alone(engine, [])
+    return transfers.counts
 
 
 def _run_alone(engine, requests):

@@ -1,13 +1,17 @@
 """`make check-gpu`, rehearsed on a CPU that has only the packages that it says it needs."""
 
+import functools
+import os
 import subprocess
 import sys
+import time
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
+from benchmarks.gpu.workers import Worker
 from tests.support.processes import clean_environment
 
 NEEDED = ("torch", "transformers", "grpcio", "protobuf", "prometheus-client")
@@ -52,8 +56,21 @@ def test_it_starts_there_and_says_what_an_absent_card_needs(bare_python):
 
 @pytest.mark.slow
 def test_the_rehearsal_runs_to_its_end(bare_python):
-    done = bare_python("-m", "benchmarks.gpu", "--tiny", "--device", "cpu", "--rounds", "1")
+    done = bare_python(
+        "-m", "benchmarks.gpu", "--tiny", "--device", "cpu", "--rounds", "1", "--dtype", "float32"
+    )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "tiny models: 2 of 2 checks passed" in done.stdout
+    assert "tiny models: 8 of 8 checks passed" in done.stdout
+    for name in ("MLP, AWQ", "experts, 16", "prefill attention", "vision encoder", "transfers", "7B, talker"):
+        assert f"\n{name}" in done.stdout
     assert done.stdout.count("tokens/s") == 8
     assert "| first audio |" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_check_that_fails_crashes_or_hangs_does_not_hide_the_next():
+    with Worker() as worker:
+        assert worker.run(functools.partial(int, "x")).value.startswith("ValueError")
+        assert worker.run(functools.partial(os._exit, 1)) == (False, "its process died")
+        assert worker.run(functools.partial(time.sleep, 600), seconds=1) == (False, "it took more than 1 s")
+        assert worker.run(functools.partial(int, "7")) == (True, 7)
