@@ -57,7 +57,7 @@ class Chain:
         return thinking, talking
 
     def decode_transfers(self, prompts):
-        """What crosses to and from the card in one decode step of each stage, with all the prompts at once."""
+        """What crosses to and from the card in a decode step of each stage, with all prompts at once."""
         replies = [self._reply(prompt, 8) for prompt in prompts]
         thinker = _decode_transfers(self._thinker, replies)
         speeches = [self._speech_for(_frames(reply), 16) for reply in replies]
