@@ -48,6 +48,7 @@ def quantized_mlp(bench, layout):
     backend, (hidden, inner) = bench.backend(), bench.size((3584, 18944), (128, 128))
     shapes = (2 * inner, hidden), (hidden, inner)
     weights, plains = zip(*(_weight(Harness(backend), layout, *shape) for shape in shapes), strict=True)
+    backend.linear(plains[0])(_random(backend, 256, hidden))  # cuBLAS keeps a workspace from its first use.
     before = bench.allocated()
     quantized = list(map(backend.quantized_linear, weights))
     bits = 8 * (bench.allocated() - before) / (3 * hidden * inner)

@@ -12,6 +12,9 @@ from tutti_runtime.backends.graphs import Graphs
 class CudaGraphs(Graphs):
     """Graphs update the random generator's tensors, which may need inference mode to be written."""
 
+    # Eight batch sizes, four context lengths and three kinds of sampling, with some to spare.
+    limit = 128
+
     def new_graph(self) -> Any:
         return self.module.CUDAGraph()
 

@@ -56,7 +56,7 @@ def test_a_whole_engine_needs_fewer_graphs_than_the_limit(cuda):
     batches, widths = range(1, 65), range(1, 131072 // backend.block_size + 1)
     assert all(backend.bucket(n) >= n for n in batches) and all(backend.table_width(n) >= n for n in widths)
     shapes = len(set(map(backend.bucket, batches))) * len(set(map(backend.table_width, widths)))
-    assert shapes <= backend.graphs.limit / 2
+    assert 3 * shapes <= backend.graphs.limit  # Greedy, drawn, and with a grammar.
 
 
 def test_an_old_card_runs_plain_pytorch_and_says_so(cuda, caplog):
