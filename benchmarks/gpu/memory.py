@@ -1,16 +1,16 @@
 """The memory plan of Qwen2.5-Omni against what each stage really takes."""
 
 import torch
-from tutti.memory.plan import plan_card
-from tutti.memory.sizing import SizedStage
-from tutti_runtime.families.qwen_omni.footprints import qwen2_5_omni
 
 from benchmarks.gpu.chain import FAMILIES
 from tests.support.fake_accelerator import Card
 from tutti.catalogue import Model
+from tutti.memory.plan import plan_card
+from tutti.memory.sizing import SizedStage
 from tutti.settings import StageSettings
 from tutti_runtime.engine.cache_sizing import size_cache
 from tutti_runtime.engine.core import max_sequences
+from tutti_runtime.families.qwen_omni.footprints import qwen2_5_omni
 
 ROLES = "thinker", "talker", "code2wav"
 # Beyond this, the plan would accept a card on which the stage then runs out of memory.
