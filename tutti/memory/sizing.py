@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 # What `--quantization` rounds a decoder's blocks to.
 ROUNDED = {"int4": Scheme("int", 4, 32), "int8": Scheme("int", 8)}
+# Most formats that only vLLM reads have 4 bits.
+_UNKNOWN_BITS = 4.5
 # The working memory of a model that is known only by its size.
 _GUESSED_WORKING_VALUES = 1 << 29
 
@@ -131,18 +133,15 @@ def _with_asr(footprint: Footprint, name: str) -> Footprint:
 
 
 def _with_quantization(stage: SizedStage, files: ModelFiles) -> SizedStage:
-    """Raises for a format that nothing can read. Only a decoder's blocks are taken to be quantized."""
-    try:
-        quantization = read_quantization(files)
-    except SetupError:
-        if stage.role == "thinker" and stage.settings.engine == "native":
-            raise
-        # vLLM reads further formats, and most of them have 4 bits.
-        return replace(stage, stored_bits=4.5) if stage.role == "thinker" else stage
+    """Raises for a format that the engine cannot read. Only a decoder's blocks are taken to be quantized."""
+    is_strict = (stage.role, stage.settings.engine) == ("thinker", "native")
+    quantization = read_quantization(files, strict=is_strict)
     if not quantization or (stage.role == "talker" and not _has_quantized_talker(files)):
         return stage
     # Of several schemes the smallest counts, so that nothing is refused that might fit.
-    bits = min(map(bits_per_weight, quantization.schemes), default=None)
+    bits = min(
+        map(bits_per_weight, quantization.schemes), default=_UNKNOWN_BITS if quantization.refusal else None
+    )
     if isinstance(files, GgufFiles) and stage.footprint:  # Each of its tensors has a type of its own.
         # Its embeddings and head are quantized too.
         footprint = decoder_footprint(files.read_json("config.json"))

@@ -19,6 +19,7 @@ from tests.support.plans import (
     published_config,
     sized,
 )
+from tutti.errors import SetupError
 from tutti.memory.card import GIB, Card
 from tutti.memory.sizing import size_stage
 from tutti.settings import StageSettings
@@ -89,6 +90,13 @@ def test_quantization_shrinks_only_a_decoders_blocks(published):
     assert gibibytes(sized(published(LARGE), compute={"dtype": "float32"}))[0] == pytest.approx(
         33.3, rel=0.01
     )
+
+
+def test_a_format_that_only_vllm_reads_is_refused_without_it(published):
+    model = published(LARGE, quantization_config={"quant_method": "quark"})
+    assert gibibytes(sized(model, compute={"engine": "vllm"}))[0] == pytest.approx(7.9, rel=0.02)
+    with pytest.raises(SetupError, match="cannot run"):
+        sized(model)
 
 
 def test_the_index_tells_whether_a_talker_is_quantized(published, tmp_path):
