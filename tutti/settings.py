@@ -204,7 +204,7 @@ def item_limits(pairs: tuple[str, ...]) -> dict[str, int]:
 class ModelSettings:
     """What is served. All stages of one model must agree on these."""
 
-    model: str = _setting(DEFAULT_MODEL, str, "MODEL", "a preset, a hub name or a folder")
+    model: str = _setting(DEFAULT_MODEL, str, "MODEL", "a preset, a hub name, a folder or a GGUF file")
     asr_model: str = _setting(
         "openai/whisper-base",
         str,
