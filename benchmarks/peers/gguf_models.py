@@ -1,5 +1,6 @@
 """The GGUF files that Tutti and llama.cpp are compared on. Each is made once, and kept beside the peers."""
 
+import re
 import subprocess
 
 import gguf
@@ -14,6 +15,7 @@ from tutti.hub import ModelFiles
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VOCABULARIES = FOLDER / "llama.cpp/models"
+_Q6_K_BYTES = gguf.GGML_QUANT_SIZES[Type.Q6_K][1]
 _QWEN = {
     "model_type": "qwen2",
     "vocab_size": 151936,
@@ -54,7 +56,12 @@ def random_qwen():
     if not path.exists():
         keys = vocabulary_header(VOCABULARIES / "ggml-vocab-qwen2.gguf").keys
         words = {key: _plain(value) for key, value in keys.items() if key.startswith("tokenizer.")}
-        write(path.with_suffix(".partial"), size_keys(_QWEN) | words, _random_tensors()).rename(path)
+        tensors = _random_tensors()
+        # A reply of broken UTF-8 may be held back or refused, so all tokens but plain words get small logits.
+        is_rare = [not re.fullmatch("Ġ?[A-Za-z]+", token) for token in words["tokenizer.ggml.tokens"]]
+        scales = tensors["token_embd.weight"][0].view(np.float16).reshape(len(is_rare), -1, _Q6_K_BYTES // 2)
+        scales[is_rare, :, -1] /= 8
+        write(path.with_suffix(".partial"), size_keys(_QWEN) | words, tensors).rename(path)
     return path
 
 

@@ -116,7 +116,8 @@ def _q6_k(blocks: Array) -> Fields:
 
 def _looked_up(packed: Array) -> Array:
     """IQ4's four bits choose one of 16 unevenly spaced 8-bit integers."""
-    return (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8).take(_unpacked(packed, 4, 16))
+    table: Array = (np.array(IQ4_NL.kvalues) + 128).astype(np.uint8)
+    return table.take(_unpacked(packed, 4, 16))
 
 
 def _iq4_nl(blocks: Array) -> Fields:

@@ -94,7 +94,7 @@ class GgufVocabulary:
             raise header.error(f"has the unknown pre-tokenizer {quoted(pre)} in {_KEY}.pre", remedy)
         if pre == "default":
             logger.warning("%s names no %s.pre, so its text may be split wrongly", header.title, _KEY)
-        merges = [tuple(merge.split(" ")) for merge in header.get(f"{_KEY}.merges", Strings).decode()]
+        merges = [merge.partition(" ")[::2] for merge in header.get(f"{_KEY}.merges", Strings).decode()]
         tokenizer = Tokenizer(BPE(self._ids, merges, ignore_merges=pre in (*_LLAMA3, *_TEKKEN)))
         if header.get(f"{_KEY}.normalizer.nfc", bool, False):
             tokenizer.normalizer = normalizers.NFC()
@@ -110,7 +110,7 @@ class GgufVocabulary:
         merges = generate_merges(ordinary, {text: scores[n] for text, n in ordinary.items()})
         unknown = self._named("unknown").get("unknown")
         tokenizer = Tokenizer(BPE(self._ids, merges, unk_token=unknown, byte_fallback=True))
-        encoding = [normalizers.Replace(" ", "▁")]
+        encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
         decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._header.get(f"{_KEY}.add_space_prefix", bool, True):
             encoding, decoding = [normalizers.Prepend("▁"), *encoding], [*decoding, decoders.Strip(" ", 1)]
