@@ -144,7 +144,9 @@ class QuantizedAscendBackend(AscendBackend):
         normalized: bool,
     ) -> Callable[[Tensor, Tensor], Tensor]:
         if self.dtype == torch.float32 or not _is_aligned(down[0].shape):
-            return self.experts(*map(self._widened_experts, (gate_up, down)), per_token, normalized)
+            return self.experts(
+                self._widened_experts(gate_up), self._widened_experts(down), per_token, normalized
+            )
         products = self._quantized_grouped(gate_up), self._quantized_grouped(down)
         return self._fused_mixture(*products, len(down), per_token, normalized)
 

@@ -50,7 +50,7 @@ def _media_config(family: ThinkerFamily) -> dict[str, Any]:
     """A multimodal thinker runs on vLLM's Qwen2 layers, or on its Qwen3 MoE layers."""
     sizes, experts = family.sizes, family.sizes.experts
     additions = len(family.config.get("vision_config", {}).get("deepstack_visual_indexes", ()))
-    config = {
+    config: dict[str, Any] = {
         "architectures": [ARCHITECTURE],
         "model_type": "qwen3_moe" if experts else "qwen2",
         "vocab_size": family.vocabulary_size,

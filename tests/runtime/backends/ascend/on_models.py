@@ -246,7 +246,8 @@ async def assert_perceives_alike(thinker, on_cpu, prompt):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", *OMNI])
-async def test_qwen_thinkers_with_media_and_over_two_devices(kind, dtype):
+async def test_qwen_thinkers_with_media_and_over_two_devices(monkeypatch, kind, dtype):
+    monkeypatch.setattr(chip.atb, "serves_all", chip.IS_310P)
     parts = [("IMAGE", qwen_media.picture(0, 150, 200)), ("VIDEO", qwen_media.video(kind, frames=4))]
     parts += [("AUDIO", qwen_media.sound())] * (kind in OMNI)
     thinker = LocalThinker(tiny(kind), backend_on(f"{DEVICE}:1,{DEVICE}:0", dtype=dtype, **SMALL))
