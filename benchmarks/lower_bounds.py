@@ -19,6 +19,8 @@ from tutti_runtime.backends.base import Layout
 from tutti_runtime.layers.decoder import CachedDecoder
 
 _BYTES = {"int8": 1, "bfloat16": 2, "float32": 2}
+# The streams that each thread reads, and how many cache lines ahead it prefetches.
+_PATTERNS = ((1, 0), (1, 64), (4, 32), (8, 0), (8, 16))
 
 
 class Floors:
@@ -52,17 +54,17 @@ class Floors:
 
 
 def reading_seconds(size, threads, times):
-    """A plain loop over so many bytes, on every thread, at the best of several distances of prefetching."""
+    """A plain loop over so many bytes, on every thread, in the fastest of several patterns."""
     memory = np.ones(size + 64, np.uint8)  # numpy asks for huge pages, as the weights have.
     lines = memory[-memory.ctypes.data % 64 :][: size // 64 * 64].reshape(-1, 64)
     parts, reader = np.array_split(lines, threads), _compile_reader()
 
-    def read(part, ahead):
+    def read(part, pattern):
         for _ in range(times):
-            reader.read_all(ctypes.c_void_p(part.ctypes.data), ctypes.c_long(len(part)), ctypes.c_long(ahead))
+            reader.read_all(ctypes.c_void_p(part.ctypes.data), *map(ctypes.c_long, (len(part), *pattern)))
 
     with ThreadPoolExecutor(threads) as pool:
-        tries = ([ahead] * threads for ahead in (0, 32, 64, 128))
+        tries = ([pattern] * threads for pattern in _PATTERNS)
         return min(timed(lambda x=x: list(pool.map(read, parts, x))) for x in tries) / times
 
 
