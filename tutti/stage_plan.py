@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tutti import catalogue, rpc
+from tutti import catalogue
 from tutti.errors import SetupError, quoted
 from tutti.families import installed, stage_names
 from tutti.flags import from_flags, to_flags
@@ -82,6 +82,8 @@ def plan_stages(
 
     The first stage of a role has that role as its key, and a later one has "ROLE of MODEL".
     """
+    from tutti import rpc  # Not at the top: `make check-gpu` plans memory without gRPC's health package.
+
     placed = place_stages(served, compute, overrides)
     everyone = [(x.role, to_flags(x.settings), x.has_own_share) for x in placed.values()]
     planned = {}
