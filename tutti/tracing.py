@@ -5,10 +5,14 @@ chooses.
 """
 
 import contextlib
+import importlib
+import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tutti import __version__, logs
@@ -16,6 +20,7 @@ from tutti.errors import SetupError, outcome_of, quoted
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
+    from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import SpanExporter
     from opentelemetry.trace import Span as SdkSpan
     from opentelemetry.trace import Tracer
@@ -26,6 +31,8 @@ Headers = Mapping[str, str]
 _FLUSH_SECONDS = 2
 # W3C's limit for a tracestate. A much longer one would not fit in gRPC's metadata.
 _MAX_HEADER_LENGTH = 512
+# One entry of OTEL_EXPORTER_OTLP_HEADERS, or none.
+_EXPORT_HEADER = re.compile(r'([^\s:=]+\s*=[^;"\\]*)?')
 # The fields of a log line that OpenTelemetry's conventions have a name for.
 _CONVENTIONAL = {
     "cause": "error.type",
@@ -97,18 +104,15 @@ def exporting(process: str) -> Iterator[None]:
     # The standard counts an empty variable as unset, and the SDK does not always.
     for name in [name for name, value in os.environ.items() if name.startswith("OTEL_") and not value]:
         del os.environ[name]
-    if not (exporters := [_exporter(name) for name in _exporter_names()]):
+    if not (exporters := _exporter_names()):
         yield
         return
-    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-    from opentelemetry.sdk.trace import TracerProvider
-    from opentelemetry.sdk.trace.export import BatchSpanProcessor
-
-    own = {"service.name": f"tutti-{process}", "service.version": __version__}
-    resource = Resource.create(own).merge(OTELResourceDetector().detect())
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    for exporter in exporters:
-        provider.add_span_processor(BatchSpanProcessor(exporter))
+    try:
+        provider = _provider(process, exporters)
+    except SetupError:
+        raise
+    except Exception as error:  # The SDK's refusals have no class in common.
+        raise SetupError(f"Tracing cannot start ({error}). Correct that OTEL_* variable.") from error
     _tracer = provider.get_tracer("tutti", __version__)
     try:
         yield
@@ -117,6 +121,23 @@ def exporting(process: str) -> Iterator[None]:
         flushing = threading.Thread(target=provider.shutdown, daemon=True)
         flushing.start()
         flushing.join(_FLUSH_SECONDS)
+
+
+def _provider(process: str, exporters: list[str]) -> "TracerProvider":
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    # This loads OTEL_PROPAGATORS. One that is missing must stop the start, and not fail every request.
+    importlib.import_module("opentelemetry.propagate")
+    for parser in ("opentelemetry.trace.span", "opentelemetry.baggage.propagation"):
+        logging.getLogger(parser).setLevel(logging.ERROR)  # Their warnings quote a client's headers.
+    own = {"service.name": f"tutti-{process}", "service.version": __version__}
+    resource = Resource.create(own).merge(OTELResourceDetector().detect())
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for name in exporters:
+        provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
+    return provider
 
 
 def _exporter_names() -> list[str]:
@@ -130,6 +151,20 @@ def _otlp_setting(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
+def _check_credentials() -> None:
+    """The SDK would write a malformed header to the log, with its secret, and export without it."""
+    if not all(_EXPORT_HEADER.fullmatch(entry.strip()) for entry in _otlp_setting("HEADERS").split(",")):
+        raise SetupError(
+            "OTEL_EXPORTER_OTLP_HEADERS is malformed. Write name=value pairs with commas between them, and "
+            "URL-encode the values, as in authorization=Bearer%20TOKEN."
+        )
+    for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"):
+        if (path := _otlp_setting(name)) and not Path(path).exists():
+            raise SetupError(
+                f"OTEL_EXPORTER_OTLP_{name} is {quoted(path)}, which is missing. Name a PEM file."
+            )
+
+
 def _exporter(name: str) -> "SpanExporter":
     if name == "console":
         from opentelemetry.sdk.trace.export import ConsoleSpanExporter
@@ -137,12 +172,15 @@ def _exporter(name: str) -> "SpanExporter":
         return ConsoleSpanExporter()
     if name != "otlp":
         raise SetupError(f"OTEL_TRACES_EXPORTER has {quoted(name)}. Choose otlp, console or none.")
+    _check_credentials()
     is_grpc_port = _otlp_setting("ENDPOINT").rstrip("/").endswith(":4317")
     protocol = _otlp_setting("PROTOCOL").strip().lower() or ("grpc" if is_grpc_port else "http/protobuf")
     if protocol == "grpc":
+        from grpc import Compression
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
-        return over_grpc.OTLPSpanExporter()
+        is_plain = _otlp_setting("COMPRESSION").strip().lower() == "none"  # Standard, but the SDK refuses it.
+        return over_grpc.OTLPSpanExporter(compression=Compression.NoCompression if is_plain else None)
     if protocol != "http/protobuf":
         raise SetupError(f"OTEL_EXPORTER_OTLP_PROTOCOL is {quoted(protocol)}. Choose grpc or http/protobuf.")
     if (endpoint := _otlp_setting("ENDPOINT")) and not endpoint.startswith(("http://", "https://")):
