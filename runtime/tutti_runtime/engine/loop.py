@@ -101,7 +101,8 @@ class StepLoop:
     def _step(self) -> bool:
         spans, start = self._engine.schedule(), time.monotonic()
         self._record_activities(spans)
-        if not spans or any(len(span) > 1 for span in spans):  # Before sleeping, or a slow prefill.
+        has_prefill = any(len(span) > 1 for span in spans)
+        if not spans or has_prefill:  # Before sleeping, or a slow prefill.
             self._send()
         elif not self._engine.backend.is_asynchronous:
             self._send_if_due()
@@ -111,6 +112,8 @@ class StepLoop:
         self._step_seconds = time.monotonic() - start
         for span in spans:
             self._apply(span.sequence)
+        if has_prefill:  # A first token must not wait for the next launch, which may have to record a graph.
+            self._send_if_due()
         return True
 
     def _record_activities(self, spans: list[Span[AnyRequest]]) -> None:

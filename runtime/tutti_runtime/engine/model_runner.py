@@ -46,7 +46,7 @@ class ModelRunner:
         padding = backend.bucket(len(spans)) - len(spans) if decoding else 0
         inputs = {name: pad_rows(rows, padding) for name, rows in _gather(spans).items()}
         layout = self._layout(spans, padding)
-        draws = self._sampler.draws([*specs, *[()] * padding])
+        draws = self._sampler.draws([*specs, *[()] * padding], is_decode=decoding)
         further_plans = [part.plan(layout) for part in backend.further_parts]
         if decoding:
             return self._decode(self._upload(inputs, layout, draws), None, *further_plans)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,7 +33,7 @@ class Noise:
         return seeds.generator(self.seed, self.stage, self.step, *self.lanes)
 
 
-class IdCounts(Mapping[int, int]):
+class IdCounts(MutableMapping[int, int]):
     """A count for each id, kept in arrays too: a history has thousands, and is read in every step."""
 
     def __init__(self, ids: Iterable[int] = ()) -> None:
@@ -42,20 +42,26 @@ class IdCounts(Mapping[int, int]):
         self._table = np.ones((2, len(self) + 1), np.int64)
         self._table[0, : len(self)] = list(self._columns)
 
-    def add(self, token: int, *, once: bool = False) -> None:
-        if token in self._columns:
-            self._table[1, self._columns[token]] += not once
-            return
-        if len(self) == self._table.shape[1]:
-            self._table = np.hstack((self._table, np.ones_like(self._table)))
-        self._table[0, len(self)] = token
-        self._columns[token] = len(self)
+    def add(self, token: int) -> None:
+        self[token] = self[token] + 1 if token in self._columns else 1
 
     def arrays(self) -> Edit:
         return self._table[0, : len(self)], self._table[1, : len(self)]
 
     def __getitem__(self, token: int) -> int:
         return int(self._table[1, self._columns[token]])
+
+    def __setitem__(self, token: int, count: int) -> None:
+        column = self._columns.setdefault(token, len(self))
+        if column == self._table.shape[1]:
+            self._table = np.hstack((self._table, self._table))
+        self._table[0, column], self._table[1, column] = token, count
+
+    def __delitem__(self, token: int) -> None:
+        column = self._columns.pop(token)
+        if column < len(self):  # The last id fills the gap.
+            self._table[:, column] = self._table[:, len(self)]
+            self._columns[int(self._table[0, column])] = column
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._columns)

@@ -17,7 +17,7 @@ Specs = Sequence[Sequence[SampleSpec | None]]
 Choices = dict[int, list[int | None]]
 
 # Each size of the penalties' tables costs a graph, so the smallest has room for most requests.
-_EDITS_PER_ROW = 1024
+_EDITS_PER_REQUEST = 1024
 
 
 class StepDraws(NamedTuple):
@@ -36,16 +36,16 @@ class StepSampler:
             _, self._codebooks, self._width = logits.shape
             self._noise = RaceNoise(self._width)
 
-    def draws(self, specs: Specs) -> StepDraws | None:
+    def draws(self, specs: Specs, *, is_decode: bool) -> StepDraws | None:
         """Host tensors for `draw`. None if the back end samples after the step."""
         if self._chooser:
             return None
-        flat, further = self._of_head(specs), _of_predictor(specs)
-        room = _EDITS_PER_ROW * len(flat) if self._backend.fixed_shapes else 1
-        predicted = (
-            self._device_predictor.inputs(further) if self._device_predictor and any(further) else None
-        )
-        return StepDraws(Draws.of(flat, self._width, self._noise, room), predicted)
+        room = _EDITS_PER_REQUEST * len(specs) if self._backend.fixed_shapes else 1
+        head = Draws.of(self._of_head(specs), self._width, self._noise, room)
+        # A prefill is no graph, so the predictor's many small passes run after it, in a graph of their own.
+        if is_decode and self._device_predictor and any(further := _of_predictor(specs)):
+            return StepDraws(head, self._device_predictor.inputs(further))
+        return StepDraws(head, None)
 
     def draw(self, logits: Tensor, hidden: Tensor, draws: StepDraws) -> Tensor:
         """[rows, ids]: the head's and then the predictor's, as a pure function of tensors on the device."""

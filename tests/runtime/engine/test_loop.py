@@ -161,14 +161,14 @@ async def test_a_paused_request_runs_once_the_pause_is_over(thinker):
     )  # The request for it lapses. A busy machine cannot break this bound.
 
 
-async def test_on_a_card_tokens_are_sent_while_the_next_step_runs():
+async def test_on_a_card_the_first_token_is_sent_at_once_and_others_during_the_next_step(monkeypatch):
+    monkeypatch.setattr("tutti_runtime.engine.loop._COALESCE_SECONDS", 0)
     thinker, events = LocalThinker(MINIMIND, ReplayingBackend()), []
     runner, loop = thinker.engine._runner, StepLoop(thinker.engine)
     for owner, name in [(runner, "launch"), (runner, "read"), (loop, "_send")]:
         method = getattr(owner, name)
         setattr(owner, name, lambda *given, name=name, method=method: events.append(name) or method(*given))
-    assert (
-        len(await tokens_of(loop.stream(thinker.reply([5, 6], max_tokens=2, ignore_eos=True), updates())))
-        == 2
-    )
-    assert events[events.index("read") :][:4] == ["read", "launch", "_send", "read"]
+    reply = thinker.reply([5, 6], max_tokens=3, ignore_eos=True)
+    assert len(await tokens_of(loop.stream(reply, updates()))) == 3
+    expected = ["read", "_send", "launch", "read", "launch", "_send", "read"]
+    assert events[events.index("read") :][:7] == expected

@@ -72,7 +72,8 @@ def test_qwen_talkers_replay(kind):
         assert_as_the_reference(speech, expected)
     assert drawn.codes == LocalTalker(kind).say(cases[0], temperature=1, seed=3).codes
     assert backend.graphs.count <= 3
-    assert backend.graphs.count + backend.graphs.replays == STEPS - 1
+    # After the prefill, Qwen3-Omni's code predictor has a graph of its own.
+    assert backend.graphs.count + backend.graphs.replays == STEPS - 1 + (kind == QWEN3)
 
 
 @pytest.mark.parametrize("name", ["dense", "moe", *KINDS])

@@ -4,12 +4,15 @@ from collections import Counter
 from tutti_runtime.engine.sample_spec import IdCounts
 
 
-def test_the_arrays_of_counts_follow_a_counter_as_they_grow():
-    pick, prompt = random.Random(1), [7, 3, 7]
-    counts, seen, expected = IdCounts(prompt), IdCounts(prompt), Counter({7: 1, 3: 1})
-    for token in (pick.randrange(40) for _ in range(200)):
-        counts.add(token)
-        seen.add(token, once=True)
-        expected[token] += 1
+def test_counts_and_their_arrays_follow_a_counter():
+    """Talkers that were written for the release change their `history` as a dict."""
+    pick = random.Random(1)
+    counts, expected = IdCounts([7, 3, 7]), Counter({7: 1, 3: 1})
+    for _ in range(200):
+        added, given, removed = (pick.randrange(40) for _ in range(3))
+        counts.add(added)
+        expected[added] += 1
+        counts.update({given: 1})
+        expected[given] = 1
+        assert counts.pop(removed, None) == expected.pop(removed, None)
         assert dict(zip(*counts.arrays(), strict=True)) == dict(counts) == expected
-    assert dict(seen) == dict.fromkeys(expected, 1)

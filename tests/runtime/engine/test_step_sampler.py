@@ -1,5 +1,7 @@
 """What is drawn inside a step's graph must be what the CPU's sampler draws after the step."""
 
+import types
+
 import pytest
 import torch
 
@@ -10,7 +12,10 @@ from tests.support.qwen import tiny
 from tests.support.talkers import QWEN3, LocalTalker, case
 from tests.support.tiny import random_prompt
 from tutti import seeds
+from tutti_runtime.backends.bundle import Bundle
 from tutti_runtime.engine import device_sampler
+from tutti_runtime.engine.sample_spec import Noise, SampleSpec
+from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_runtime.engine.step_sampler import StepSampler
 from tutti_runtime.stage.frames import from_wire
 
@@ -67,6 +72,14 @@ def test_the_code_predictor_in_the_graph_gives_the_cpus_codes(candidates):
         return [speech.codes for speech in talker.run(*(talker.speech(case(QWEN3), **x) for x in options))]
 
     assert run(ReplayingBackend()) == run(None)
+
+
+def test_the_draws_of_a_full_batch_of_eight_codebooks_are_a_small_upload():
+    decoder = types.SimpleNamespace(config=types.SimpleNamespace(hidden=8))
+    model = types.SimpleNamespace(decoder=decoder, head=lambda hidden: torch.zeros(1, 8, 2112))
+    specs = [[SampleSpec(NEUTRAL, Noise(0, "talker", 0))] * 8] * 64
+    draws = StepSampler(model, ReplayingBackend()).draws(specs, is_decode=True)
+    assert Bundle.of(draws, torch.device("cpu")).data.nbytes < 2 << 20
 
 
 def test_a_steps_noise_is_made_while_the_step_before_it_runs(monkeypatch):

@@ -75,7 +75,7 @@ class SpeechRequest(StreamingInputRequest, Generic[Net]):
     def record(self, ids: Ids) -> None:
         self.steps.append(ids)
         self.unpaired.append(ids)
-        self.history.add(ids[0], once=True)
+        self.history[ids[0]] = 1
         for counts, chosen in zip(self._chosen, ids, strict=False):
             counts.add(chosen)
 

@@ -100,8 +100,7 @@ def _voice_tokens(files: ModelFiles) -> dict[str, int]:
 class Qwen25SpeechRequest(SpeechRequest[Network]):
     def __init__(self, start: TalkStart, network: Network, max_model_len: int) -> None:
         super().__init__(start, network, max_model_len)
-        for code in network.penalized:
-            self.history.add(code, once=True)
+        self.history.update(dict.fromkeys(network.penalized, 1))
         self._prompt_end = 0.0
 
     def read_prompt(self, row: Row) -> None:

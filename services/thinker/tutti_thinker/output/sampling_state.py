@@ -25,7 +25,7 @@ class SamplingState:
         """Says whether the token ends the reply, and so is no part of it."""
         is_end = self._may_end and token in self.end_ids
         self.count += 1
-        self._seen.add(token, once=True)
+        self._seen[token] = 1
         self._chosen.add(token)
         if self.constraint is None:
             return is_end
