@@ -92,7 +92,7 @@ class RandomModel:
             quantization = "int4"
         elif tiny.stage_of(name) == "code2wav" or "embed" in name:
             quantization = "none"
-        elif quantization == "int4" and not re.search(r"model\.layers\..*_proj\.weight", name):
+        elif quantization == "int4" and not re.search(r"model\.layers\..*[^v]_proj\.weight", name):
             quantization = "int8"
         return _BYTES[quantization] * math.prod(self.shapes[name])
 

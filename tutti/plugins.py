@@ -9,13 +9,14 @@ from tutti.errors import SetupError, quoted
 
 
 @functools.cache
-def _scan(group: str, search_path: tuple[str, ...]) -> EntryPoints:
+def _scan(search_path: tuple[str, ...]) -> Any:
     """Finding them reads a file of every installed package, and a start asks dozens of times."""
-    return entry_points(group=f"tutti.{group}")
+    return entry_points()
 
 
 def _group(name: str) -> EntryPoints:
-    return _scan(name, tuple(sys.path))
+    points: EntryPoints = _scan(tuple(sys.path)).select(group=f"tutti.{name}")
+    return points
 
 
 def names(group: str) -> list[str]:

@@ -11,7 +11,6 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from transformers.models.whisper.feature_extraction_whisper import WhisperFeatureExtractor
 
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
@@ -95,6 +94,8 @@ class Whisper:
             self._model = WhisperModel(config, Checkpoint(files), backend)
         except KeyError as error:
             raise SetupError(f"The files of {name} lack the setting {error}. Download it again.") from error
+        from transformers import WhisperFeatureExtractor  # Slow to import, and not every thinker hears.
+
         self._extractor = WhisperFeatureExtractor(feature_size=config["num_mel_bins"])
         backend.release_spare_memory()
         # The first pass over each shape is slow, and most questions use this one.

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers import WhisperFeatureExtractor
 
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
@@ -58,6 +57,10 @@ class AudioEncoder:
         tokens_per_second: float,
         pads_with_silence: bool,
     ) -> None:
+        from transformers import (
+            WhisperFeatureExtractor,
+        )  # Slow to import, and a text model has no use for it.
+
         self.tokens_per_second = tokens_per_second
         self._pads_with_silence = pads_with_silence
         self._backend = backend
