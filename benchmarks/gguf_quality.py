@@ -53,16 +53,16 @@ def post(server, route, **body):
     return httpx.post(server.url + route, json=body, timeout=300).raise_for_status().json()
 
 
-def log_probability_gap(server, ids, logits):
-    """The mean difference for llama.cpp's five likeliest tokens, after every eighth token of the passage."""
+def log_probability_gaps(server, ids, *sides):
+    """Each side's mean difference on llama.cpp's five likeliest tokens, after every eighth token of `ids`."""
     gaps = []
     for end in range(8, len(ids) + 1, 8):
         answer = post(server, "/completion", prompt=ids[:end].tolist(), n_predict=1, n_probs=5)
-        ours = logits[end - 1].log_softmax(0)
+        rows = torch.stack([logits[end - 1].float() for logits in sides]).log_softmax(1)
         gaps += [
-            abs(ours[x["id"]] - x["logprob"]) for x in answer["completion_probabilities"][0]["top_logprobs"]
+            rows[:, x["id"]] - x["logprob"] for x in answer["completion_probabilities"][0]["top_logprobs"]
         ]
-    return float(sum(gaps) / len(gaps))
+    return torch.stack(gaps).abs().mean(0).tolist()
 
 
 def has_the_same_prompts(server, path):
@@ -78,7 +78,7 @@ def has_the_same_prompts(server, path):
 
 def compare_weights(kinds, texts, targets):
     titles = (
-        "logits differ by | reference's perplexity | Tutti's | log probabilities beside llama.cpp's | prompts"
+        "logits differ by | reference's perplexity | Tutti's | from llama.cpp (the reference's) | prompts"
     )
     print(f"\n| file | types | {titles} |\n{'|---' * 7}|")
     for kind in kinds:
@@ -92,17 +92,15 @@ def compare_weights(kinds, texts, targets):
         change = perplexity(served, texts) / theirs - 1
         with llama_server(path, 1) as server:
             server.ready()
-            gap, is_same = (
-                log_probability_gap(server, start, served(start)),
-                has_the_same_prompts(server, path),
-            )
+            gap, its_own = log_probability_gaps(server, start, served(start), logits)
+            is_same = has_the_same_prompts(server, path)
         cells = (
             ", ".join(sorted(types - {"F32"})),
             f"{error:.0e}{targets.require(f'logits of {kind}', error < 2e-3)}",
             f"{theirs:.3f}",
             f"{change:+.2%}{targets.require(f'perplexity of {kind}', abs(change) < 0.01)}",
-            # Both round each layer's inputs to 8 bits.
-            f"{gap:.3f}{targets.require(f'log probabilities of {kind}', gap < 0.15)}",
+            # Both round each layer's inputs to 8 bits, so llama.cpp's own error sets the scale.
+            f"{gap:.3f} ({its_own:.3f}){targets.require(f'log probabilities of {kind}', gap < 2 * its_own)}",
             ("the same" if is_same else "differ") + targets.require(f"prompts of {kind}", is_same),
         )
         print(f"| {kind} | {' | '.join(cells)} |", flush=True)
