@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
+import transformers
 
 from benchmarks.lower_bounds import reading_seconds
 from benchmarks.qwen_models import EDITIONS, RandomModel
@@ -125,6 +126,7 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="only check that the benchmark runs")
     parser.add_argument("flags", nargs="*", help="for `tutti serve`")
     options = parser.parse_args()
+    transformers.logging.set_verbosity_error()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))  # So that the files are deleted.
     bandwidth = GIB / reading_seconds(GIB, psutil.cpu_count(logical=False), times=2)
     print(f"{machine()}; memory is read at {bandwidth / 1e9:.1f} GB/s")
