@@ -108,7 +108,7 @@ def _from_config(config: Json) -> Quantization | None:
 def _integers(tool: str, entry: Json, overrides: Json | None = None) -> tuple[Scheme, ...]:
     """`overrides` has other settings for some layers, by name or pattern."""
     schemes = []
-    for override in ({}, *(overrides or {}).values()):
+    for override in (entry, *(overrides or {}).values()):
         layer = entry | (override or {})
         if (bits := layer["bits"]) in (16, 32):
             continue

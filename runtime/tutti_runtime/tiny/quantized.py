@@ -59,7 +59,7 @@ class Rounded:
         bits = self.scheme.bits
         values = F.pad(levels.int() + (1 << bits - 1), (0, -levels.shape[1] % (32 // bits)))
         shifted = values.unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits, dtype=torch.int32)
-        return shifted.sum(-1, dtype=torch.int32)
+        return torch.sum(shifted, -1, dtype=torch.int32)
 
 
 Tensors = dict[str, Tensor]
@@ -200,9 +200,12 @@ def save_quantized(
     chosen = LAYOUTS[layout] if isinstance(layout, str) else layout
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*.safetensors*"))
     stem = "quant_model_weights" if chosen.modelslim_name and not dequantized else "model"
-    shard_of, kinds, kept = {}, {}, []
+    shard_of: dict[str, str] = {}
+    kinds: dict[str, str] = {}
+    kept: list[str] = []
     for path in sorted(source.glob("model*.safetensors")):
-        tensors, shard = {}, path.name.replace("model", stem, 1)
+        tensors: Tensors = {}
+        shard = path.name.replace("model", stem, 1)
         for name, tensor in load_file(path).items():
             layer, is_matrix = name.removesuffix(".weight"), name.endswith(".weight") and tensor.ndim == 2
             # The tools leave a layer alone if it does not fill whole words.
