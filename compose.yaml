@@ -220,7 +220,7 @@ services:
       <<: *stage-settings
       TUTTI_MODEL: ${TUTTI_CODE2WAV_MODEL:-${TUTTI_MODEL:-compact}}
       TUTTI_DEVICE: ${TUTTI_CODE2WAV_DEVICE:-${TUTTI_DEVICE:-cpu}}
-      TUTTI_DTYPE: ${TUTTI_CODE2WAV_DTYPE:-} # As in `tutti serve`, the common one does not narrow a vocoder.
+      TUTTI_DTYPE: ${TUTTI_CODE2WAV_DTYPE:-} # The common one would change the sound of Qwen2.5-Omni.
       TUTTI_ENFORCE_EAGER: ${TUTTI_CODE2WAV_ENFORCE_EAGER:-${TUTTI_ENFORCE_EAGER:-}}
       TUTTI_ENGINE: ${TUTTI_CODE2WAV_ENGINE:-${TUTTI_ENGINE:-}}
       TUTTI_ENGINE_ARGS: ${TUTTI_CODE2WAV_ENGINE_ARGS:-${TUTTI_ENGINE_ARGS:-}}

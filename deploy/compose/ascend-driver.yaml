@@ -11,6 +11,14 @@ services:
       - /usr/local/bin/npu-smi:/usr/local/bin/npu-smi:ro
       - /usr/local/dcmi:/usr/local/dcmi:ro
 
+  # For the speech stages of a 310P. The default is the second chip of an Atlas 300I Duo.
+  stage-with-talker-chip:
+    extends: stage
+    devices: ["/dev/davinci${TUTTI_TALKER_CHIP:-1}"]
+  stage-with-code2wav-chip:
+    extends: stage
+    devices: ["/dev/davinci${TUTTI_CODE2WAV_CHIP:-1}"]
+
   # Whole services, for replicas that compose.yaml does not have.
   thinker:
     <<: *driver

@@ -22,20 +22,26 @@ services:
       TUTTI_DEVICE: ${TUTTI_THINKER_DEVICE:-${TUTTI_DEVICE:-ascend310p}}
       TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-none}
 
-  # A speech stage gets a chip only if one is named. /dev/null stands for none.
+  # A speech stage gets a chip only if its own device is set, so the default needs no second chip.
   talker:
     <<: *ascend
+    extends:
+      file: deploy/compose/ascend-driver.yaml
+      service: stage${TUTTI_TALKER_DEVICE:+-with-talker-chip}
     image: tutti-talker:ascend310p
-    devices: ["/dev/${TUTTI_TALKER_CHIP:+davinci}${TUTTI_TALKER_CHIP:-null}"]
     environment:
       TUTTI_DEVICE: ${TUTTI_TALKER_DEVICE:-cpu}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-none}
 
   code2wav:
     <<: *ascend
+    extends:
+      file: deploy/compose/ascend-driver.yaml
+      service: stage${TUTTI_CODE2WAV_DEVICE:+-with-code2wav-chip}
     image: tutti-code2wav:ascend310p
-    devices: ["/dev/${TUTTI_CODE2WAV_CHIP:+davinci}${TUTTI_CODE2WAV_CHIP:-null}"]
     environment:
       TUTTI_DEVICE: ${TUTTI_CODE2WAV_DEVICE:-cpu}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-none}
 
   diffusion:
     environment:

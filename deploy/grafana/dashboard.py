@@ -11,8 +11,15 @@ _SOURCE = {"type": "prometheus", "uid": "prometheus"}
 _COLUMNS, _HEIGHT = 24, 7
 _STAGE, _REPLICA = "{{stage}}", "{{stage}} {{instance}}"
 
-_BUSY = "avg by (stage) (rate(tutti_replica_busy_seconds_total[1m]))"
-_WAITING = "avg by (stage) (avg_over_time(tutti_replica_requests_waiting[1m]))"
+
+def or_from_gateway(query: str) -> str:
+    """Where no stage is scraped, as under `tutti serve`, the gateway's copies of their metrics stand in."""
+    copies = query.replace("tutti_replica_", "tutti_stage_")
+    return f"({query} or {copies} unless on () tutti_replica_serving)"
+
+
+_BUSY = or_from_gateway("avg by (stage) (rate(tutti_replica_busy_seconds_total[1m]))")
+_WAITING = or_from_gateway("avg by (stage) (avg_over_time(tutti_replica_requests_waiting[1m]))")
 # A stage that batches is as busy with one request as with many, so its queue length counts too.
 BOTTLENECK = f'topk(1, {_BUSY} + {_WAITING} > 0.5) or on () label_replace(vector(0), "stage", "none", "", "")'
 
@@ -106,13 +113,14 @@ def experience() -> list[Panel]:
     ]
 
 
-def latency(prefix: str, by: str, legend: str) -> list[Panel]:
+def latency(prefix: str, by: str) -> list[tuple[str, str, str]]:
+    """The title, description and query of each panel."""
     parts = {
         "queue": ("Queue", "Waiting before work began."),
         "first_output": ("First output", "From the first input."),
     }
     return [
-        graph(f"{title}, p95", text, "s", {legend: quantile(f"{prefix}_{name}_seconds", by)})
+        (f"{title}, p95", text, quantile(f"{prefix}_{name}_seconds", by))
         for name, (title, text) in parts.items()
     ]
 
@@ -138,6 +146,7 @@ def reply_time() -> list[Panel]:
         graph("Bottleneck of each reply", "Replies a second, by what held them longest.", "reqps", parts),
         graph("Work", "The mean for a call, with hearing apart from the thinker.", "s", work),
         graph("Waiting", "The mean for a call. Only the queue counts against the stage.", "s", waits),
+        *(graph(title, text, "s", {_STAGE: query}) for title, text, query in latency("stage", "stage")),
     ]
 
 
@@ -179,7 +188,8 @@ def replicas() -> list[Panel]:
         return rate(f"replica_{name}", "stage, instance")
 
     def one(title: str, text: str, unit: str, query: str) -> Panel:
-        return graph(title, text, unit, {_REPLICA: query}, **({"max": 1} if unit == "percentunit" else {}))
+        limits = {"max": 1} if unit == "percentunit" else {}
+        return graph(title, text, unit, {_REPLICA: or_from_gateway(query)}, **limits)
 
     def hits(cache: str) -> str:
         return f"{each(f'{cache}_cache_hits_total')} / {each(f'{cache}_cache_queries_total')}"
@@ -190,11 +200,11 @@ def replicas() -> list[Panel]:
         one("Busy", "The share of time spent computing.", "percentunit", each("busy_seconds_total")),
         one("Waiting", "Requests that have input, but no room.", "short", "tutti_replica_requests_waiting"),
         one("Batch size", "The mean number of requests in a step.", "short", batch),
-        one("Calls", "All that ended, each second.", "reqps", each("requests_total")),
+        graph("Calls", "All that ended, each second.", "reqps", {_REPLICA: each("requests_total")}),
         one("Tokens a second", "Tokens, rows or steps.", "short", each("tokens_total")),
-        one("Errors", "Failed or refused calls.", "reqps", each("errors_total")),
+        graph("Errors", "Failed or refused calls.", "reqps", {_REPLICA: each("errors_total")}),
         one("Work", "The mean for a call, hearing included. Waiting is left out.", "s", work),
-        *latency("replica", "stage, instance", _REPLICA),
+        *(one(title, text, "s", query) for title, text, query in latency("replica", "stage, instance")),
         one("KV cache in use", "Of its blocks.", "percentunit", "tutti_replica_kv_cache_usage_ratio"),
         one("Preemptions", "Requests put back for want of cache.", "reqps", each("preemptions_total")),
         one("Device memory", "On a CPU, resident memory.", "bytes", "tutti_replica_device_memory_used_bytes"),
@@ -208,7 +218,7 @@ def dashboard() -> dict[str, Any]:
         ("Which stage is the bottleneck right now?", bottleneck(), 4),
         ("Is there room for another listener?", listeners(), 2),
         ("Latency that clients see", experience(), 4),
-        ("Latency of each stage", [*reply_time(), *latency("stage", "stage", _STAGE)], 3),
+        ("Latency of each stage", reply_time(), 3),
         ("Throughput", throughput(), 4),
         ("Transfers", transfers(), 2),
         ("Errors", errors(), 4),

@@ -34,12 +34,16 @@ groups:
         annotations:
           summary: "{{ $labels.model }} has not served for 15 minutes. /health says which stage it lacks."
 
+      # Where no stage is scraped, as under `tutti serve`, the gateway's copy of the queue stands in.
+      - record: stage:tutti_requests_waiting:avg1m
+        expr: |
+          sum by (stage) (avg_over_time(tutti_replica_requests_waiting[1m]))
+          or sum by (stage) (avg_over_time(tutti_stage_requests_waiting[1m])) unless on () tutti_replica_serving
+
       - alert: TuttiQueueGrowing
         expr: |
-          sum by (stage) (avg_over_time(tutti_replica_requests_waiting[1m])) >= 2
-          unless
-          sum by (stage) (avg_over_time(tutti_replica_requests_waiting[1m]))
-            < 1 + sum by (stage) (avg_over_time(tutti_replica_requests_waiting[1m] offset 5m))
+          stage:tutti_requests_waiting:avg1m >= 2
+          unless stage:tutti_requests_waiting:avg1m < 1 + stage:tutti_requests_waiting:avg1m offset 5m
         for: 3m
         labels: {severity: warning}
         annotations:

@@ -55,6 +55,17 @@ tests:
           - exp_labels: {severity: warning, stage: talker}
             exp_annotations: {summary: More and more requests wait for the talker. Add a replica of it.}
 
+  - name: a queue grows under `tutti serve`, where only the gateway is scraped
+    interval: 1m
+    input_series:
+      - {series: 'tutti_stage_requests_waiting{stage="talker", replica="a"}', values: 0+1x15}
+    alert_rule_test:
+      - alertname: TuttiQueueGrowing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, stage: talker}
+            exp_annotations: {summary: More and more requests wait for the talker. Add a replica of it.}
+
   - name: a fifth of the replies begin to stutter
     interval: 1m
     input_series:

@@ -61,10 +61,12 @@ def test_values_reach_tutti_as_they_were_meant():
 
 
 def test_shared_settings_spare_the_vision_model_and_the_vocoder():
-    objects = helm("cuda", settings={"TUTTI_ENGINE": "vllm", "TUTTI_DTYPE": "bfloat16"})
+    settings = {"TUTTI_ENGINE": "vllm", "TUTTI_DTYPE": "bfloat16", "TUTTI_MAX_NUM_SEQS": 256}
+    objects = helm("cuda", settings=settings)
     found = {name: parse_pod(objects, name).stages[name] for name in ("thinker", "code2wav", "vision")}
     assert [x.engine for x in found.values()] == ["vllm", "vllm", "native"]
     assert [x.dtype for x in found.values()] == ["bfloat16", "auto", "bfloat16"]
+    assert [x.max_num_seqs for x in found.values()] == [256, 256, None]
 
 
 def test_in_a_single_pod_each_stage_can_have_every_compute_setting():
@@ -171,6 +173,8 @@ def test_autoscaling_reads_metrics_that_the_pod_exports(tmp_path, recipe, name, 
         (None, {"settings": {"TUTTI_TALKER_DTYPE": "float32"}}, "talker.settings.TUTTI_DTYPE"),
         (None, {"settings": {"TUTTI_API_KEY": "key"}}, "secrets.apiKey"),
         (None, {"settings": {"TUTTI_TEXT_ONLY": True}}, "enabled=false"),
+        (None, {"settings": {"TUTTI_IMAGE_MODEL": "none"}}, "diffusion.enabled=false"),
+        (None, {"settings": {"TUTTI_VISION_MODEL": "none"}}, "vision.enabled=false"),
         (None, {"ingress": {"enabled": True}}, "allowAnonymous"),
         (None, {"modelCache": {"create": True, "hostPath": "/x"}}, "only one"),
         ("cuda-1gpu", {"talker": {"replicas": 2}}, "gateway.replicas"),

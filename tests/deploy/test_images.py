@@ -1,7 +1,9 @@
 """The Dockerfiles and their scripts. check_images.py builds them."""
 
+import os
 import re
 import subprocess
+import sys
 
 import pytest
 
@@ -41,6 +43,20 @@ def test_mirrors_are_arguments_with_no_default(name):
     before_any_download = DOCKERFILES[name].partition("\nRUN ")[0]
     assert wanted <= set(re.findall(r"^ARG (\w+)$", before_any_download, re.MULTILINE))
     assert "PIP_INDEX_URL" in wanted and "://" not in DOCKERFILES[name]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the script needs GNU's coreutils")
+@pytest.mark.parametrize("is_local", [True, False])
+def test_packed_weights_are_kept_with_the_models_only_on_a_local_disk(tmp_path, is_local):
+    (models := tmp_path / "models").mkdir()
+    # This is how `df --local` answers for a folder on a local disk, and for one on NFS.
+    (tmp_path / "df").write_text(f"#!/bin/sh\nexit {int(not is_local)}\n")
+    (tmp_path / "df").chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HOME": str(tmp_path), "HF_HOME": str(models)}
+    command = [SCRIPTS / "start.sh", "realpath", "-m", tmp_path / ".cache/tutti/weights"]
+    for _ in ("start", "restart"):
+        result = subprocess.run(command, env=variables, capture_output=True, text=True, check=True)
+        assert (result.stdout == f"{models}/weights\n", result.stderr) == (is_local, "")
 
 
 def use_mirror(url, folder):

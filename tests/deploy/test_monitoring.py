@@ -25,6 +25,17 @@ def promtool(*words):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def assert_results(folder, series, expected):
+    """`expected` maps each query to its samples, two minutes into `series`."""
+    checks = [
+        {"expr": query.replace("$__rate_interval", "1m"), "eval_time": "2m", "exp_samples": samples}
+        for query, samples in expected.items()
+    ]
+    test = {"interval": "5s", "input_series": series, "promql_expr_test": checks}
+    (folder / "test.yml").write_text(json.dumps({"tests": [test]}))
+    promtool("test", "rules", folder / "test.yml")
+
+
 def test_the_dashboard_is_that_of_its_source():
     assert json.loads(TARGET.read_text()) == dashboard(), "Run `python deploy/grafana/dashboard.py`."
 
@@ -36,6 +47,7 @@ def test_promtool_passes_the_config_and_the_rule_tests():
 
 
 @pytest.mark.deploy
+@pytest.mark.parametrize("prefix", ["replica", "stage"], ids=["stages scraped", "only the gateway scraped"])
 @pytest.mark.parametrize(
     ("replicas", "stage", "value"),
     [
@@ -45,17 +57,29 @@ def test_promtool_passes_the_config_and_the_rule_tests():
         ([("thinker", 0.75, 0), ("talker", 0.5, 0), ("talker", 0.5, 0)], "thinker", 0.75),
     ],
 )
-def test_the_first_panel_names_the_bottleneck(tmp_path, replicas, stage, value):
+def test_the_first_panel_names_the_bottleneck(tmp_path, prefix, replicas, stage, value):
     series = []
     for number, (name, busy, waiting) in enumerate(replicas):
         labels = f'{{stage="{name}", instance="{number}"}}'
-        series.append({"series": f"tutti_replica_busy_seconds_total{labels}", "values": f"0+{busy * 5}x30"})
-        series.append({"series": f"tutti_replica_requests_waiting{labels}", "values": f"{waiting}x30"})
+        series.append({"series": f"tutti_{prefix}_busy_seconds_total{labels}", "values": f"0+{busy * 5}x30"})
+        series.append({"series": f"tutti_{prefix}_requests_waiting{labels}", "values": f"{waiting}x30"})
     samples = [{"labels": f'{{stage="{stage}"}}', "value": value}]
-    check = {"expr": BOTTLENECK, "eval_time": "2m", "exp_samples": samples}
-    test = {"interval": "5s", "input_series": series, "promql_expr_test": [check]}
-    (tmp_path / "test.yml").write_text(json.dumps({"tests": [test]}))
-    promtool("test", "rules", tmp_path / "test.yml")
+    assert_results(tmp_path, series, {BOTTLENECK: samples})
+
+
+@pytest.mark.deploy
+@pytest.mark.parametrize(("are_stages_scraped", "instance"), [(True, "talker"), (False, "gateway")])
+def test_a_replicas_panel_has_the_stages_figure_or_else_the_gateways(tmp_path, are_stages_scraped, instance):
+    names = {"tutti_stage_batch_size_sum": "gateway", "tutti_stage_batch_size_count": "gateway"}
+    if are_stages_scraped:
+        names |= {f"tutti_replica_{x}": "talker" for x in ("batch_size_sum", "batch_size_count", "serving")}
+    series = [
+        {"series": f'{name}{{stage="talker", instance="{source}"}}', "values": "0+1x30"}
+        for name, source in names.items()
+    ]
+    (panel,) = (panel for panel in dashboard()["panels"] if panel["title"] == "Batch size")
+    samples = [{"labels": f'{{stage="talker", instance="{instance}"}}', "value": 1}]
+    assert_results(tmp_path, series, {panel["targets"][0]["expr"]: samples})
 
 
 @pytest.mark.deploy
@@ -69,16 +93,13 @@ def test_the_work_panel_leaves_out_waiting_and_shows_hearing_apart(tmp_path):
             labels = f'{{stage="{stage}", activity="{activity}"}}'
             series.append({"series": f"tutti_stage_time_seconds_total{labels}", "values": f"0+{seconds}x30"})
     (panel,) = (panel for panel in reply_time() if panel["title"] == "Work")
-    checks = []
+    expected = {}
     for target, values in zip(
         panel["targets"], ({"thinker": 1}, {"thinker": 2, "code2wav": 0.5}), strict=True
     ):
         samples = [{"labels": f'{{stage="{stage}"}}', "value": value} for stage, value in values.items()]
-        query = target["expr"].replace("$__rate_interval", "1m")
-        checks.append({"expr": query, "eval_time": "2m", "exp_samples": samples})
-    test = {"interval": "5s", "input_series": series, "promql_expr_test": checks}
-    (tmp_path / "test.yml").write_text(json.dumps({"tests": [test]}))
-    promtool("test", "rules", tmp_path / "test.yml")
+        expected[target["expr"]] = samples
+    assert_results(tmp_path, series, expected)
 
 
 class Prometheus(Process):
@@ -161,7 +182,7 @@ def test_under_load_every_query_has_data_and_a_lost_stage_alerts(scraped):
     assert not missing
     # A rule on a misspelt name would pass promtool, and never fire.
     rules = [rule["query"] for group in prometheus.ask("rules")["groups"] for rule in group["rules"]]
-    for selector in {x for rule in rules for x in re.findall(r"tutti_\w+(?:\{.*?\})?", rule)}:
+    for selector in {x for rule in rules for x in re.findall(r"(?:stage:)?tutti_[\w:]+(?:\{.*?\})?", rule)}:
         assert prometheus.series(selector), selector
 
     outages = {"TuttiStageDown", "TuttiGatewayDown"}

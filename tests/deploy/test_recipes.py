@@ -90,7 +90,7 @@ def test_a_compose_recipe_uses_its_cards_and_needs_no_other(overlay):
         elif device != "cpu":
             assert {volume["target"] for volume in service["volumes"]} == {"/models", *DRIVER}
             nodes = {node["source"] for node in service["devices"]}
-            assert {"/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc"} < nodes
+            assert {"/dev/davinci_manager", "/dev/devmm_svm", "/dev/hisi_hdc"} <= nodes
     assert in_order(cards.values()) == in_order(IN_COMPOSE[overlay])
     # A chip can be in only one container, and must exist even if it is not used.
     mapped = sorted(chip for service in services for chip in chips_of(service))
@@ -114,13 +114,18 @@ def test_a_kubernetes_recipe_uses_every_card_that_it_asks_for(recipe):
     assert in_order(cards) == in_order(IN_KUBERNETES[recipe])
 
 
-def test_on_a_310p_the_common_device_leaves_diffusion_on_the_cpu_and_a_named_chip_is_given():
-    services = containers(
-        "ascend310p", TUTTI_DEVICE="ascend310p", TUTTI_TALKER_DEVICE="ascend310p", TUTTI_TALKER_CHIP="1"
-    )
-    devices = [stages_of(services[name])[name].device for name in STAGES]
-    assert devices == ["ascend310p", "ascend310p", "cpu", "cpu"]
-    assert [chips_of(services[name]) for name in STAGES] == [["/dev/davinci0"], ["/dev/davinci1"], [], []]
+@pytest.mark.parametrize(
+    ("name", "chosen", "chip"), [("talker", "", 1), ("code2wav", "", 1), ("talker", "3", 3)]
+)
+def test_on_a_310p_only_its_own_device_gives_a_speech_stage_a_chip(name, chosen, chip):
+    own = {f"TUTTI_{name.upper()}_DEVICE": "ascend310p", f"TUTTI_{name.upper()}_CHIP": chosen}
+    services = containers("ascend310p", TUTTI_DEVICE="ascend310p", **own)
+    found = {x: (stages_of(services[x])[x].device, chips_of(services[x])) for x in STAGES}
+    on_chips = {"thinker": ("ascend310p", ["/dev/davinci0"]), name: ("ascend310p", [f"/dev/davinci{chip}"])}
+    assert found == dict.fromkeys(STAGES, ("cpu", [])) | on_chips
+    assert stages_of(services[name])[name].shares_card_with == ("none",)
+    assert len(services[name]["devices"]) == len(services["thinker"]["devices"])
+    assert services[name]["volumes"] == services["thinker"]["volumes"]
 
 
 def test_the_second_replicas_of_eight_910s_differ_only_in_their_chips():

@@ -441,6 +441,8 @@ spec:
         - {name: TUTTI_GPU_MEMORY_UTILIZATION, value: ''}
         - {name: TUTTI_KV_CACHE_MEMORY_BYTES, value: ''}
         - {name: TUTTI_MAX_MODEL_LEN, value: ''}
+        - {name: TUTTI_MAX_NUM_BATCHED_TOKENS, value: ''}
+        - {name: TUTTI_MAX_NUM_SEQS, value: ''}
         - {name: TUTTI_METRICS_PORT, value: '9400'}
         - {name: TUTTI_PORT, value: '50060'}
         - {name: TUTTI_TENSOR_PARALLEL_SIZE, value: ''}

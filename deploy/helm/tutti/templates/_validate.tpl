@@ -27,6 +27,11 @@
 {{- if and $isTextOnly (not $values.singlePod.cards) (or $values.talker.enabled $values.code2wav.enabled $values.diffusion.enabled) -}}
   {{- fail "With TUTTI_TEXT_ONLY, the talker, code2wav and diffusion would exit. Set enabled=false for each." -}}
 {{- end -}}
+{{- range $role, $name := dict "diffusion" "TUTTI_IMAGE_MODEL" "vision" "TUTTI_VISION_MODEL" -}}
+  {{- if and (eq (toString (get $values.settings $name)) "none") (get $values $role).enabled (not $values.singlePod.cards) -}}
+    {{- fail (printf "With %s=none, the pod %s would have nothing to serve. Set %s.enabled=false." $name $role $role) -}}
+  {{- end -}}
+{{- end -}}
 {{- if $values.singlePod.cards }}{{ include "tutti.validateSinglePod" (list $values $stages) }}{{ end -}}
 
 {{- with $values.secrets -}}

@@ -67,11 +67,12 @@ TUTTI_DEVICE: cpu
 {{- end }}
 {{- if $values.singlePod.cards }}
 {{- else if eq $role "code2wav" }}
-  {{- /* As in `tutti serve`, the shared dtype does not narrow a vocoder. An empty variable counts as unset. */}}
+  {{- /* The shared dtype would change the sound of Qwen2.5-Omni. An empty variable counts as unset. */}}
 TUTTI_DTYPE: ""
 {{- else if eq $role "vision" }}
   {{- /* The shared values of these are for the main model. */}}
-  {{- range list "ENGINE" "ENGINE_ARGS" "TENSOR_PARALLEL_SIZE" "GPU_MEMORY_UTILIZATION" "KV_CACHE_MEMORY_BYTES" "MAX_MODEL_LEN" }}
+  {{- range list "ENGINE" "ENGINE_ARGS" "TENSOR_PARALLEL_SIZE" "GPU_MEMORY_UTILIZATION" "KV_CACHE_MEMORY_BYTES"
+    "MAX_MODEL_LEN" "MAX_NUM_BATCHED_TOKENS" "MAX_NUM_SEQS" }}
 TUTTI_{{ . }}: ""
   {{- end }}
 {{- end }}
