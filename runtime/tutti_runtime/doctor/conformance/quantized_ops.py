@@ -103,9 +103,8 @@ def _linear(harness: Harness, name: str, inputs: int, outputs: int) -> None:
 
 def _joined_linear(harness: Harness, first: str, second: str) -> None:
     backend, x = harness.backend, harness.random(3, 256)
-    weights, plains = zip(
-        random_weight(harness, first, 64, 256), random_weight(harness, second, 32, 256), strict=True
-    )
+    pairs = random_weight(harness, first, 64, 256), random_weight(harness, second, 32, 256)
+    weights, plains = [weight for weight, _ in pairs], [plain for _, plain in pairs]
     last = harness.random(32, 256, scale=1 / 16)
     layer = backend.joined_linear([*map(backend.quantized_linear, weights), backend.linear(last.float())])
     precision = max(_precision(harness, first), backend.precision, key=TOLERANCES.__getitem__)
