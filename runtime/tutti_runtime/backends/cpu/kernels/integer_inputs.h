@@ -50,26 +50,33 @@ INLINE float round_piece(const vec *x, int piece, int offset, char *values, roun
     return scale * sum_of(totals);
 }
 
-// With no inputs it is a row of padding.
-INLINE void round_row(const layer *l, int piece, const float *x, long inputs, long row, long rows, char *tile) {
+// One row's inputs from `first` to `end`. With no `inputs` it is a row of padding.
+INLINE void round_row(const layer *l, int piece, const float *x, long inputs, long first, long end, long row, long rows, char *tile) {
+    char *to = tile + first / piece * staged_piece_bytes(rows, piece);
     long per_group = pieces_per_group(l), left = per_group;
-    float *group_sums = (float *)(tile + group_sums_start(l, rows)) + row * group_count(l), sum = 0;
-    for (long first = 0; first < l->inputs; first += piece, tile += staged_piece_bytes(rows, piece)) {
+    float *group_sums = (float *)(tile + group_sums_start(l, rows)) + row * group_count(l) + first / piece / per_group, sum = 0;
+    for (; first < end; first += piece, to += staged_piece_bytes(rows, piece)) {
         vec given[MAX_PIECE / LANES];
         UNROLLED for (int v = 0; v < piece / LANES; v++) given[v] = load_inputs(l, x, first + v * LANES, inputs);
-        float total = round_piece(given, piece, level_offset(l->bits), tile + row * piece, (rounding *)(tile + rows * piece) + row);
+        float total = round_piece(given, piece, level_offset(l->bits), to + row * piece, (rounding *)(to + rows * piece) + row);
         if (!l->has_offsets) continue;
         *group_sums = sum += total;
         if (!--left) group_sums++, sum = 0, left = per_group;
     }
 }
 
-static void stage_tile(const product *p, long tile) {
+INLINE long staged_tiles(const product *p) { return p->layer->format == INTEGERS ? CEIL_DIV(p->rows, p->tile_rows) : 0; }
+INLINE long stagings_per_tile(const product *p) { return CEIL_DIV(p->layer->inputs, p->inputs_per_staging); }
+
+static long staging_task(const product *p, long task) {
     const layer l = *p->layer;  // A copy, which the stores cannot change.
+    long tile = task / stagings_per_tile(p), first = task % stagings_per_tile(p) * p->inputs_per_staging;
+    long end = MIN(l.inputs, first + p->inputs_per_staging);
+    char *to = p->staged + tile * p->tile_bytes;
     for (long r = 0, row = tile * p->tile_rows; r < p->tile_rows; r++, row++) {
         long inputs = row < p->rows ? l.inputs : 0;
-        char *to = p->staged + tile * p->tile_bytes;
-        if (l.piece == 16) round_row(&l, 16, p->x + row * inputs, inputs, r, p->tile_rows, to);
-        else round_row(&l, 32, p->x + row * inputs, inputs, r, p->tile_rows, to);
+        if (l.piece == 16) round_row(&l, 16, p->x + row * inputs, inputs, first, end, r, p->tile_rows, to);
+        else round_row(&l, 32, p->x + row * inputs, inputs, first, end, r, p->tile_rows, to);
     }
+    return 0;
 }

@@ -8,6 +8,8 @@
 #include "integer_inputs.h"
 
 #define INTEGER_TILE (REGISTERS == 32 ? 8 : 4)
+// Each size is compiled for each kind of weight, which takes long, so the larger odd ones are left out.
+#define IS_TILE_SIZE(rows) (rows % 2 == 0 || rows < (REGISTERS == 32 ? 3 : 5))
 
 // A whole panel's sums. `is_scaled` says whether its groups have scales.
 INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_scaled, const char *x, const char *panel,
@@ -40,9 +42,9 @@ INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_sca
 
 __attribute__((noinline)) static void sum_integer_tile(const layer *l, long rows, const char *x, const char *panel,
                                                        lookahead ahead, vec sums[][2]) {
-#define SCALED_ROWS(n, bits, piece) sum_pieces(l, n, bits, piece, 1, x, panel, ahead, sums)
+#define SCALED_ROWS(n, bits, piece) if (IS_TILE_SIZE(n)) sum_pieces(l, n, bits, piece, 1, x, panel, ahead, sums)
 #define SCALED(bits, piece) FOR_SIZE(rows, INTEGER_TILE, SCALED_ROWS, bits, piece)
-#define UNSCALED_ROWS(n) sum_pieces(l, n, 8, 32, 0, x, panel, ahead, sums)
+#define UNSCALED_ROWS(n) if (IS_TILE_SIZE(n)) sum_pieces(l, n, 8, 32, 0, x, panel, ahead, sums)
     if (!l->group) FOR_SIZE(rows, INTEGER_TILE, UNSCALED_ROWS)
     else FOR_PIECE(l, SCALED)
 }
@@ -64,7 +66,8 @@ INLINE int is_on_amx(const product *p) {
 
 // All tiles of a product have the same number of rows, and the last is padded.
 static long integer_tile_rows(const product *p) {
-    return is_on_amx(p) ? AMX_INTEGER_ROWS : CEIL_DIV(p->rows, CEIL_DIV(p->rows, INTEGER_TILE));
+    long rows = CEIL_DIV(p->rows, CEIL_DIV(p->rows, INTEGER_TILE));
+    return is_on_amx(p) ? AMX_INTEGER_ROWS : rows + !IS_TILE_SIZE(rows);
 }
 
 static void multiply_panel(const product *p, region own, const long *offsets, long panel) {

@@ -17,7 +17,7 @@ long emulates_int8(void) { return EMULATES_INT8; }
 
 // Whole decoder blocks. In Python, the calls between their matmuls would take as long as a small model's step.
 
-#define TASK_ROWS 16
+#define MAX_TASK_ROWS 16
 
 typedef struct {
     const layer *qkv, *out, *gate_up, *down;
@@ -35,14 +35,14 @@ typedef struct {
     float *sum, *in, *out, *cache;  // Each layer reads `in` and writes `out`.
     const int64_t *slots;
     float *result, *gates;
-    long rows, hidden, size;
+    long rows, task_rows, hidden, size;
 } step;
 
-static long rows_from(const step *s, long task) { return MIN(TASK_ROWS, s->rows - task * TASK_ROWS); }
+static long rows_from(const step *s, long task) { return MIN(s->task_rows, s->rows - task * s->task_rows); }
 
 static long before_attention(const void *job, long task) {
     const step *s = job;
-    long at = task * TASK_ROWS * s->hidden;
+    long at = task * s->task_rows * s->hidden;
     rms_norm(s->x + at, s->residual + at, s->sum + at, s->in + at, s->block->attention_norm, rows_from(s, task),
              s->hidden, s->block->eps);
     return 0;
@@ -51,7 +51,7 @@ static long before_attention(const void *job, long task) {
 static long rotate_and_cache(const void *job, long task) {
     const step *s = job;
     const block *b = s->block;
-    long first = task * TASK_ROWS, rows = rows_from(s, task), width = b->qkv->outputs, size = s->size;
+    long first = task * s->task_rows, rows = rows_from(s, task), width = b->qkv->outputs, size = s->size;
     float *q = s->out + first * width, *k = q + b->heads * size, *v = k + b->kv_heads * size;
     for (long at = 0; b->q_norm && at < rows * width; at += width) {
         rms_norm(q + at, NULL, NULL, q + at, b->q_norm, b->heads, size, b->eps);
@@ -64,7 +64,7 @@ static long rotate_and_cache(const void *job, long task) {
 
 static long before_mlp(const void *job, long task) {
     const step *s = job;
-    long at = task * TASK_ROWS * s->hidden;
+    long at = task * s->task_rows * s->hidden;
     rms_norm(s->out + at, s->sum + at, s->sum + at, s->in + at, s->block->mlp_norm, rows_from(s, task), s->hidden,
              s->block->eps);
     return 0;
@@ -72,14 +72,14 @@ static long before_mlp(const void *job, long task) {
 
 static long inside_mlp(const void *job, long task) {
     const step *s = job;
-    long width = s->block->down->inputs, at = task * TASK_ROWS * width;
+    long width = s->block->down->inputs, at = task * s->task_rows * width;
     swiglu(s->out + 2 * at, s->in + at, rows_from(s, task), width);
     return 0;
 }
 
 static long add_shared_expert(const void *job, long task) {
     const step *s = job;
-    for (long row = task * TASK_ROWS; row < task * TASK_ROWS + rows_from(s, task); row++) {
+    for (long row = task * s->task_rows; row < task * s->task_rows + rows_from(s, task); row++) {
         float share = 1 / (1 + expf(-s->gates[row]));
         for (long i = row * s->hidden; i < (row + 1) * s->hidden; i++) s->result[i] += share * s->out[i];
     }
@@ -92,7 +92,7 @@ static long multiply_prefetching(const layer *next, const layer *l, const float 
     return multiply(l, x, out, 1, rows, NULL, 0);
 }
 
-static long for_all_rows(task_fn run, const step *s) { return in_parallel(run, s, CEIL_DIV(s->rows, TASK_ROWS)); }
+static long for_all_rows(task_fn run, const step *s) { return in_parallel(run, s, CEIL_DIV(s->rows, s->task_rows)); }
 
 static long run_mlp(const step *s, const layer *next, float *to) {
     const block *b = s->block;
@@ -122,6 +122,7 @@ long run_blocks(const block *blocks, float *const *caches, long count, const flo
                 long table_width, const int64_t *runs, long run_count, long rows) {
     long hidden = blocks->qkv->inputs, failed = 0;
     step s = {NULL, x, residual, cos, sin, result + rows * hidden, .slots = slots, .result = result, .rows = rows, .hidden = hidden};
+    s.task_rows = MAX(2, MIN(MAX_TASK_ROWS, CEIL_DIV(rows, pool.workers + 1)));
     for (const block *b = blocks; b < blocks + count && !failed; b++, s.x = result, s.residual = s.sum) {
         const layer *next = b + 1 < blocks + count ? b[1].qkv : NULL;
         long half = ROUND_UP(rows * widest_row(b), 16);

@@ -36,7 +36,7 @@ typedef struct {
     long period, rows;  // Batch items are concatenated with their padding, `period` rows apart: `rows` in total.
     long addend_count, number, row_bytes, rows_per_task, panels_per_task, tasks_across;
     // Only for INTEGERS, whose inputs are staged once for all threads.
-    long tile_rows, tile_bytes, tiles_per_staging;
+    long tile_rows, tile_bytes, inputs_per_staging;
     char *staged;
 } product;
 

@@ -5,7 +5,9 @@
 #include "widened_matmul.h"
 
 #define TASK_WEIGHTS 32768             // Enough to repay a task's overhead, and few enough to balance the threads.
-#define TASK_INPUTS 8192               // The same for a task that rounds inputs.
+#define TASK_INPUTS 4096               // The same for a task that rounds inputs.
+#define TASKS_PER_THREAD 3             // Enough that the last ones leave few threads idle for long.
+#define LEAST_TASK_ROWS (4 * TILE)     // Enough to repay reading the weights again.
 #define STAGED_BYTES (192 * 1024)      // A task's inputs stay in the second-level cache.
 #define AMX_STAGED_BYTES (768 * 1024)  // That cache is larger in a CPU with AMX, which needs more rows for each weight.
 
@@ -13,21 +15,33 @@ long weight_bytes(const layer *l) {
     return CEIL_DIV(l->outputs, PANEL) * (l->format < INTEGERS ? float_panel_bytes(l) : quantized_panel_bytes(l));
 }
 
+static void plan_staging(product *p) {
+    const layer *l = p->layer;
+    p->tile_rows = integer_tile_rows(p);
+    p->tile_bytes = staged_tile_bytes(l, p->tile_rows), p->row_bytes = p->tile_bytes / p->tile_rows;
+    // One task sums all of a group's inputs.
+    p->inputs_per_staging = ROUND_UP(TASK_INPUTS / p->tile_rows, l->has_offsets ? l->group : l->piece);
+}
+
+// Rows are split so that a task's inputs stay in the cache, and further if the panels are too few for the threads.
+static long row_blocks(const product *p) {
+    int is_amx = p->layer->format == INTEGERS ? is_on_amx(p) : uses_amx(p->layer);
+    long cached_rows = (is_amx ? AMX_STAGED_BYTES : STAGED_BYTES) / p->row_bytes;
+    long for_cache = CEIL_DIV(p->rows, MIN(256, MAX(LEAST_TASK_ROWS, cached_rows)));
+    long for_threads = MIN(p->rows / LEAST_TASK_ROWS, CEIL_DIV(TASKS_PER_THREAD * (pool.workers + 1), p->tasks_across));
+    return MAX(for_cache, for_threads);
+}
+
+// It has at least one row.
 static product plan_matmul(const layer *l, const float *x, float *out, long width, long items, long x_rows) {
     static atomic_long count;
-    long period = x_rows + 2 * l->padding, rows = items * period - receptive_span(l);
-    product p = {l, x, NULL, out, width, period, MAX(1, rows), .number = ++count, .row_bytes = staged_row_bytes(l)};
-    p.tile_rows = l->format == INTEGERS ? integer_tile_rows(&p) : tile_rows_of(l);
-    if (l->format == INTEGERS) {
-        p.tile_bytes = staged_tile_bytes(l, p.tile_rows), p.row_bytes = p.tile_bytes / p.tile_rows;
-        p.tiles_per_staging = CEIL_DIV(TASK_INPUTS, p.tile_rows * l->inputs);
-    }
-    long staged_rows = (uses_amx(l) || (l->format == INTEGERS && is_on_amx(&p)) ? AMX_STAGED_BYTES : STAGED_BYTES) / p.row_bytes;
-    long blocks = CEIL_DIV(p.rows, MIN(256, MAX(4 * TILE, staged_rows)));
-    p.rows_per_task = ROUND_UP(CEIL_DIV(p.rows, blocks), p.tile_rows);
+    long period = x_rows + 2 * l->padding;
+    product p = {l, x, NULL, out, width, period, items * period - receptive_span(l), .number = ++count};
+    if (l->format == INTEGERS) plan_staging(&p);
+    else p.tile_rows = tile_rows_of(l), p.row_bytes = staged_row_bytes(l);
     p.panels_per_task = CEIL_DIV(TASK_WEIGHTS, l->taps * l->inputs * PANEL);
     p.tasks_across = CEIL_DIV(l->outputs, PANEL * p.panels_per_task);
-    p.rows = MAX(0, rows);
+    p.rows_per_task = ROUND_UP(CEIL_DIV(p.rows, row_blocks(&p)), p.tile_rows);
     return p;
 }
 
@@ -38,14 +52,6 @@ static long matmul_task(const product *p, long task) {
     long offsets[own.rows];
     find_offsets(p, first_row, own.rows, offsets);
     return (format < INTEGERS ? multiply_floats : format == INTEGERS ? multiply_integers : multiply_widened)(p, own, offsets);
-}
-
-static long staged_tiles(const product *p) { return p->tile_bytes ? CEIL_DIV(p->rows, p->tile_rows) : 0; }
-
-static long staging_task(const product *p, long task) {
-    long first = task * p->tiles_per_staging;
-    for (long tile = first; tile < MIN(staged_tiles(p), first + p->tiles_per_staging); tile++) stage_tile(p, tile);
-    return 0;
 }
 
 // The tasks of several products, as one job. `ends` says where those of each product end.
@@ -61,7 +67,7 @@ static long product_task(const void *job, long task) {
 static long run_products(product *products, long count) {
     long staging_ends[count + 1], ends[count + 1], staging_tasks = 0, tasks = 0, bytes = 0;
     for (const product *p = products; p < products + count; p++) {
-        staging_ends[p - products] = staging_tasks += p->tile_bytes ? CEIL_DIV(staged_tiles(p), p->tiles_per_staging) : 0;
+        staging_ends[p - products] = staging_tasks += p->tile_bytes ? staged_tiles(p) * stagings_per_tile(p) : 0;
         ends[p - products] = tasks += p->tasks_across * CEIL_DIV(p->rows, p->rows_per_task);
         bytes += staged_tiles(p) * p->tile_bytes;
     }
@@ -77,6 +83,7 @@ long multiply(const layer *l, const float *x, float *out, long items, long x_row
               long addend_count) {
     const layer *parts = l->format == JOINED ? l->parts : l;
     long count = l->format == JOINED ? l->part_count : 1;
+    if (!l->outputs || items * (x_rows + 2 * l->padding) <= receptive_span(parts)) return 0;
     product products[count];
     const float *shifted[count][addend_count + 1];
     for (long i = 0, first = 0; i < count; first += parts[i++].outputs) {

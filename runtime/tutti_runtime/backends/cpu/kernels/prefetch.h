@@ -17,7 +17,7 @@ typedef struct { const char *at; long stride; } lookahead;
 INLINE void fetch_bytes(const char *at, long bytes) {
     _Pragma("GCC unroll 1") for (uintptr_t next = (uintptr_t)at; next < (uintptr_t)at + bytes; next += FETCH_PAGES * 64) {
         const char *line = (const char *)(next / FETCH_WINDOW * FETCH_WINDOW + next % FETCH_WINDOW / FETCH_PAGES);
-        UNROLLED for (int page = 0; page < FETCH_PAGES; page++) __builtin_prefetch(line + page * PAGE_BYTES, 0, 2);
+        UNROLLED for (int page = 0; page < FETCH_PAGES; page++) __builtin_prefetch(line + page * PAGE_BYTES);
     }
 }
 
