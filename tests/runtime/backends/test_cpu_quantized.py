@@ -26,7 +26,7 @@ KINDS = [
     (8, 0, True, False),
 ]
 # Rows, inputs and outputs.
-SIZES = [(1, 7, 1), (3, 64, 33), (8, 101, 70), (13, 1100, 40), (301, 160, 9)]
+SIZES = [(1, 7, 1), (3, 64, 33), (8, 101, 70), (27, 1100, 40), (301, 160, 9)]
 
 
 def integers(outputs, inputs, bits, group, has_offsets=False, has_order=False):
@@ -94,7 +94,7 @@ def test_a_row_has_the_same_bits_in_any_batch(build, settings):
     for kind in KINDS:
         layer = backend.quantized_linear(integers(35, 600, *kind))
         whole = layer(x)
-        assert all(torch.equal(layer(x[:rows]), whole[:rows]) for rows in range(14)), kind
+        assert all(torch.equal(layer(x[:rows]), whole[:rows]) for rows in (*range(14), 24, 25)), kind
 
 
 @pytest.mark.parametrize("build", BUILDS)
@@ -161,3 +161,19 @@ def test_each_expert_may_have_its_own_layout():
     found = backend.quantized_grouped_linear(weights)(x, torch.tensor(counts).cumsum(0).int())
     alone = [backend.quantized_linear(w)(rows) for w, rows in zip(weights, x.split(counts), strict=True)]
     assert torch.equal(found, torch.cat(alone))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_an_embedding_gives_the_dequantized_rows(build, dtype):
+    backend, ids = native(build), torch.tensor([[6, 0], [3, 3]])
+    for weight in (fp8(7, 101, 32), integers(7, 101, 4, 5), *(integers(7, 101, *kind) for kind in KINDS)):
+        offsets = None if weight.offsets is None else weight.offsets.to(dtype)
+        table = dataclasses.replace(weight, scales=weight.scales.to(dtype), offsets=offsets)
+        torch.testing.assert_close(backend.quantized_embedding(table)(ids), table.dequantized()[ids])
+
+
+@pytest.mark.parametrize("outside", [-1, 7])
+def test_an_id_outside_the_embedding_is_refused(outside):
+    with pytest.raises(IndexError, match="7 rows"):
+        native().quantized_embedding(integers(7, 64, 4, 32))(torch.tensor([0, outside]))

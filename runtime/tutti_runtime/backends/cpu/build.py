@@ -26,7 +26,9 @@ _FLAGS = (_NATIVE, "-O3", "-ffp-contract=fast", "-fno-math-errno", "-shared", "-
 _SIGNATURES = {
     "use_threads": "n",
     "weight_bytes": "p",
-    "pack_quantized": "ppnnpp",
+    "pack_quantized": "pp",
+    "fp8_to_int8": "ppp",
+    "look_up": "ppnp",
     "multiply": "pppnnpn",
     "multiply_groups": "ppppn",
     "mix_experts": "ppppn",
@@ -42,6 +44,7 @@ _SIGNATURES = {
 }
 # These return 0, or 1 if they could not allocate their working memory.
 _MAY_FAIL = ("multiply", "multiply_groups", "mix_experts", "attend", "attend_on_tiles", "run_blocks")
+_GIVE_NUMBERS = ("weight_bytes", "look_up")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 
 
@@ -57,7 +60,7 @@ def load_kernels(*extra_flags: str) -> ctypes.CDLL | None:
     for name, signature in _SIGNATURES.items():
         function = getattr(library, name)
         function.argtypes = [_TYPES[letter] for letter in signature]
-        function.restype = _check if name in _MAY_FAIL else ctypes.c_long if name == "weight_bytes" else None
+        function.restype = _check if name in _MAY_FAIL else ctypes.c_long if name in _GIVE_NUMBERS else None
     return library
 
 

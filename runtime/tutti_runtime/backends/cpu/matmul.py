@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.cpu.packing import Format, Layer, layer_of, on_huge_pages, pack_floats
+from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats
+from tutti_runtime.backends.cpu.structs import Format, Layer, layer_of
 from tutti_runtime.backends.packed_ops import PackedWeight
 
 

@@ -23,9 +23,10 @@ from tutti_runtime.backends.cpu.matmul import (
     contiguous,
 )
 from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int8, pack_quantized
+from tutti_runtime.backends.cpu.structs import StoredWeight
 from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend
 from tutti_runtime.backends.packed_ops import PackedWeight
-from tutti_runtime.checkpoints.quantized.weights import Weight
+from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
 
 # A long chunk's attention is split into runs of this many rows, which are the threads' tasks.
 _RUN_ROWS = 12
@@ -109,6 +110,21 @@ class NativeCpuBackend(TorchCpuBackend):
         return self.packed_linear(on_huge_pages(self.pack(weight)), bias)
 
     quantized_linear = linear
+
+    def quantized_embedding(self, weight: QuantizedWeight) -> Op:
+        """It reads the table where it lies, so one that is mapped from a file takes little memory."""
+        is_narrow = weight.scales.itemsize == 2 and (
+            weight.offsets is None or weight.offsets.dtype == weight.scales.dtype
+        )
+        table = StoredWeight(weight, weight.scales.dtype if is_narrow else torch.float32)
+
+        def look_up(ids: Tensor) -> Tensor:
+            ids, out = ids.long().contiguous(), torch.empty(*ids.shape, table.inputs)
+            if self._kernels.look_up(ctypes.byref(table), ids.data_ptr(), ids.numel(), out.data_ptr()):
+                raise IndexError(f"An id is outside the embedding's {table.outputs} rows.")
+            return out
+
+        return look_up
 
     def joined_linear(self, layers: Sequence[Op]) -> Op:
         return Matmul.joined(self._kernels, cast(Sequence[Matmul], layers))

@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import enum
 import itertools
 import threading
 from collections.abc import Iterator
@@ -12,18 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tutti_runtime.backends.cpu.structs import FLOAT_FORMATS, Format, Layer, StoredWeight, layer_of
 from tutti_runtime.backends.cpu.torch_backend import shrink_exactly
 from tutti_runtime.backends.packed_ops import PackedWeight
 from tutti_runtime.checkpoints.quantized.weights import IntegerWeight, QuantizedWeight
 
-Format = enum.IntEnum(
-    "Format", "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INTEGERS WIDENED_INTEGERS WIDENED_FP8 JOINED", start=0
-)
-_FLOAT_FORMATS = {
-    torch.float32: Format.FLOAT32,
-    torch.bfloat16: Format.BFLOAT16,
-    torch.float16: Format.FLOAT16,
-}
 # The sizes of a piece, which is the inputs that share a scale when they are rounded.
 _SHORT_PIECE, _PIECE = 16, 32
 # About this many weights are packed at a time, so that a vocabulary is never in float32 all at once.
@@ -31,33 +23,12 @@ _PACKED_AT_ONCE = 1 << 22
 _ARENA_BYTES = 64 << 20
 
 
-class Layer(ctypes.Structure):
-    """As in kernels/layer.h."""
-
-    _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("weight", "bias", "order")),
-        *((name, ctypes.c_long) for name in ("format", "inputs", "outputs")),
-        *((name, ctypes.c_long) for name in ("bits", "piece", "group", "has_offsets")),
-        *((name, ctypes.c_long) for name in ("taps", "dilation", "padding")),
-        ("slope", ctypes.c_double),
-        ("gelu", ctypes.c_long),
-        ("parts", ctypes.c_void_p),
-        ("part_count", ctypes.c_long),
-    )
-
-
-def layer_of(weight: PackedWeight) -> Layer:
-    """It points into the weight's tensors, which must outlive it."""
-    pointers = {name: tensor.data_ptr() for name, tensor in weight.tensors.items()}
-    return Layer(outputs=weight.outputs, dilation=1, slope=1.0, **pointers, **weight.layout)
-
-
 def pack_floats(kernels: ctypes.CDLL, weight: Tensor, *, in_bfloat16: bool) -> PackedWeight:
     """`weight` is [outputs, taps, inputs]. Unless `in_bfloat16`, it loses nothing."""
     (outputs, taps, inputs), width = weight.shape, kernels.panel_width()
     blocks = weight.split(_outputs_at_once(kernels, taps * inputs))
     dtype = torch.bfloat16 if in_bfloat16 else _smallest_dtype(kernels, blocks)
-    form = Format.BFLOAT16_PAIRS if in_bfloat16 and kernels.multiplies_bfloat16() else _FLOAT_FORMATS[dtype]
+    form = Format.BFLOAT16_PAIRS if in_bfloat16 and kernels.multiplies_bfloat16() else FLOAT_FORMATS[dtype]
     packed = _allocated(kernels, outputs, {"format": form, "inputs": inputs, "taps": taps})
     rest = packed.tensors["weight"].view(dtype)
     for block in blocks:
@@ -70,7 +41,7 @@ def pack_floats(kernels: ctypes.CDLL, weight: Tensor, *, in_bfloat16: bool) -> P
 def pack_int8(kernels: ctypes.CDLL, weight: Tensor) -> PackedWeight:
     """Rounds [outputs, inputs] to int8, with one scale for each output."""
     outputs, inputs = weight.shape
-    blocks = (_in_int8(block, inputs) for block in weight.split(_outputs_at_once(kernels, inputs)))
+    blocks = map(_in_int8, weight.split(_outputs_at_once(kernels, inputs)))
     return _pack_blocks(kernels, outputs, blocks, rounds_inputs=True)
 
 
@@ -81,7 +52,7 @@ def pack_quantized(kernels: ctypes.CDLL, weight: QuantizedWeight, *, rounds_inpu
     blocks = (weight[start : start + step] for start in range(0, len(weight), step))
     if rounds_inputs and not isinstance(weight, IntegerWeight):
         # No CPU multiplies FP8. This is as small, and its error is a fifth of that which FP8 already has.
-        blocks = (_in_int8(block.dequantized(), _PIECE) for block in blocks)
+        blocks = (_fp8_in_int8(kernels, block) for block in blocks)
     return _pack_blocks(kernels, len(weight), blocks, rounds_inputs=rounds_inputs)
 
 
@@ -134,13 +105,19 @@ def _in_panels(weight: Tensor, form: Format, width: int) -> Tensor:
     return halves.permute((0, 3, 2, 1) if form == Format.BFLOAT16 else (0, 3, 1, 2))
 
 
-def _in_int8(weight: Tensor, group: int) -> IntegerWeight:
-    inputs = weight.shape[1]
-    groups = (F.pad(weight, (0, -inputs % group)) if inputs % group else weight).unflatten(1, (-1, group))
-    scales = groups.abs().amax(dim=2).float().clamp(min=1e-30) / 127
-    levels = (groups / scales[..., None]).round_().to(torch.int8).flatten(1)[:, :inputs]
-    values = levels.view(torch.uint8).add_(128)
-    return IntegerWeight(values=values, inputs=inputs, group=group, scales=scales, bits=8)
+def _in_int8(weight: Tensor) -> IntegerWeight:
+    scales = weight.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30) / 127
+    values, inputs = (weight / scales).round_().to(torch.int8).view(torch.uint8).add_(128), weight.shape[1]
+    return IntegerWeight(values=values, inputs=inputs, group=inputs, scales=scales, bits=8)
+
+
+def _fp8_in_int8(kernels: ctypes.CDLL, weight: QuantizedWeight) -> IntegerWeight:
+    scales = torch.empty(len(weight), -(-weight.inputs // _PIECE))
+    values = torch.empty(len(weight), scales.shape[1] * _PIECE, dtype=torch.uint8)
+    kernels.fp8_to_int8(ctypes.byref(StoredWeight(weight)), values.data_ptr(), scales.data_ptr())
+    return IntegerWeight(
+        values=values.add_(128), inputs=weight.inputs, group=_PIECE, scales=scales, order=weight.order, bits=8
+    )
 
 
 def _quantized_layout(weight: QuantizedWeight, rounds_inputs: bool) -> dict[str, int]:
@@ -167,23 +144,7 @@ def _pack_blocks(
         packed.tensors["order"] = first.order.long().contiguous()
     layer = layer_of(packed)
     for block in itertools.chain([first], blocks):
-        _check_shapes(block)
-        values, bits = block.values.contiguous(), block.bits if isinstance(block, IntegerWeight) else 8
-        floats = [None if x is None else x.float().contiguous() for x in (block.scales, block.offsets)]
-        pointers = (None if x is None else x.data_ptr() for x in floats)
         layer.outputs = len(block)
-        kernels.pack_quantized(ctypes.byref(layer), values.data_ptr(), bits, values.shape[1], *pointers)
+        kernels.pack_quantized(ctypes.byref(layer), ctypes.byref(StoredWeight(block)))
         layer.weight += kernels.weight_bytes(ctypes.byref(layer))
     return packed
-
-
-def _check_shapes(weight: QuantizedWeight) -> None:
-    """The kernels take raw addresses, so a wrong size would end the process."""
-    groups, order = (len(weight), -(-weight.inputs // weight.group)), weight.order
-    if weight.values.itemsize != 1 or any(
-        x is not None and x.shape != groups for x in (weight.scales, weight.offsets)
-    ):
-        found = {name: list(tensor.shape) for name, tensor in weight.by_output().items()}
-        raise ValueError(f"A weight of {weight.inputs} inputs in groups of {weight.group} has {found}.")
-    if order is not None and (len(order) != weight.inputs or order.min() < 0 or order.max() >= len(order)):
-        raise ValueError(f"The order of a weight's inputs does not name its {weight.inputs} inputs.")

@@ -47,6 +47,9 @@ INLINE ivec levels_of(const char *w, int bits, int piece, long pair, int half, i
     return (ivec)((bytes)step_of(w, bits, piece, pair, half, v) - (uint8_t)level_offset(bits));
 }
 
+// The float8_e4m3fn in one of each lane's bytes. Its bits move to their places in a float32, with too low an exponent.
+INLINE vec widen_fp8(ivec v, int index) { return (vec)((uvec)byte_of(v, index) << 20 & 0x87f00000) * 0x1p120f; }
+
 // Runs `call(bits, piece)` with the layer's two numbers as constants.
 #define FOR_PIECE(l, call)                                    \
     if (l->bits == 5) { call(5, 32); }                        \

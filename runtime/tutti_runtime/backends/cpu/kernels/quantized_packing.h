@@ -1,14 +1,10 @@
 // Rearranges a checkpoint's quantized weight as quantized_layout.h describes.
 #pragma once
 #include "quantized_layout.h"
+#include "stored_weight.h"
 
-typedef struct {
-    const layer *layer;  // What is written.
-    // As in checkpoints/quantized/weights.py: [outputs][row_bytes], and each of the floats is [outputs][groups].
-    const uint8_t *values;
-    const float *scales, *offsets;
-    long bits, row_bytes;
-} packing;
+// `layer` is what is written. The weight's scales and offsets are in float32.
+typedef struct { const layer *layer; stored_weight from; } packing;
 
 // The last output stands in for those past the end, whose sums are dropped.
 INLINE long output_at(const layer *l, long panel, long lane) { return MIN(panel * PANEL + lane, l->outputs - 1); }
@@ -16,13 +12,13 @@ INLINE long output_at(const layer *l, long panel, long lane) { return MIN(panel 
 // The largest power of two in an output's scales and offsets, divided by the largest that is safe in float16.
 static float factor_of(const packing *p, long output) {
     long groups = group_count(p->layer);
-    if (!p->layer->group) return p->scales[output];
+    if (!p->layer->group) return ((const float *)p->from.scales)[output];
     if (p->layer->format != INTEGERS) return 1;
     union { int32_t bits; float value; } top = {.value = 0x1p-100f};
     for (int i = 0; i <= p->layer->has_offsets; i++)
         for (long g = 0; g < groups; g++) {
             int32_t bits;
-            memcpy(&bits, (i ? p->offsets : p->scales) + output * groups + g, 4);
+            memcpy(&bits, (const float *)(i ? p->from.offsets : p->from.scales) + output * groups + g, 4);
             top.bits = MAX(top.bits, bits & 0x7f800000);
         }
     return top.value * 0x1p-14f;
@@ -40,7 +36,7 @@ static void pack_scales(const layer *l, const float *given, long panel, long gro
 // Four bytes of each output, from byte `at` on, with zeros past the end of the row.
 INLINE void gather_words(const packing *p, const uint8_t *const rows[PANEL], long at, uvec to[2]) {
     uint32_t words[PANEL] = {0};
-    long left = p->row_bytes - at;
+    long left = p->from.row_bytes - at;
     if (left >= 4) for (int lane = 0; lane < PANEL; lane++) memcpy(words + lane, rows[lane] + at, 4);
     else if (left > 0) for (int lane = 0; lane < PANEL; lane++) memcpy(words + lane, rows[lane] + at, left);
     memcpy(to, words, sizeof words);
@@ -55,11 +51,11 @@ INLINE uvec spread_nibbles(uvec x) {
 // Two steps, from the input `first` on, as `step_of` returns them.
 INLINE void read_steps(const packing *p, const uint8_t *const rows[PANEL], long first, uvec steps[2][2]) {
     const layer *l = p->layer;
-    uint8_t change = l->format == WIDENED_FP8 ? 0 : level_offset(l->bits) - (1 << (p->bits - 1));
-    gather_words(p, rows, p->bits == 4 ? first / 2 : first, steps[0]);
-    if (p->bits != 4) gather_words(p, rows, first + 4, steps[1]);
+    uint8_t change = p->from.is_fp8 ? 0 : level_offset(l->bits) - (1 << (p->from.bits - 1));
+    gather_words(p, rows, p->from.bits == 4 ? first / 2 : first, steps[0]);
+    if (p->from.bits != 4) gather_words(p, rows, first + 4, steps[1]);
     for (int v = 0; v < 2; v++) {
-        if (p->bits == 4) steps[1][v] = spread_nibbles(steps[0][v] >> 16), steps[0][v] = spread_nibbles(steps[0][v] & 0xffff);
+        if (p->from.bits == 4) steps[1][v] = spread_nibbles(steps[0][v] >> 16), steps[0][v] = spread_nibbles(steps[0][v] & 0xffff);
         for (int i = 0; i < 2; i++) steps[i][v] = (uvec)((bytes)steps[i][v] + change);
     }
 }
@@ -90,14 +86,14 @@ static long pack_panel(const void *job, long panel) {
     float *factors = (float *)(start + factors_start(l));
     const uint8_t *rows[PANEL];
     for (long lane = 0; lane < PANEL; lane++) {
-        rows[lane] = p->values + output_at(l, panel, lane) * p->row_bytes;
+        rows[lane] = p->from.values + output_at(l, panel, lane) * p->from.row_bytes;
         factors[lane] = factor_of(p, output_at(l, panel, lane));
     }
     cursor c = before_first_piece(l, start);
     for (long first = 0, group = 0; first < l->inputs; first += l->piece) {
         if (next_piece(&c, l->bits, l->piece) && l->group) {
-            pack_scales(l, p->scales, panel, group, factors, (char *)c.scales);
-            if (l->has_offsets) pack_scales(l, p->offsets, panel, group, factors, offsets + group * c.scale_bytes);
+            pack_scales(l, p->from.scales, panel, group, factors, (char *)c.scales);
+            if (l->has_offsets) pack_scales(l, p->from.offsets, panel, group, factors, offsets + group * c.scale_bytes);
             group++;
         }
         pack_piece(p, rows, first, (char *)c.values);
@@ -106,6 +102,6 @@ static long pack_panel(const void *job, long panel) {
 }
 
 // Fills the layer's weight, which has `weight_bytes`.
-void pack_quantized(const layer *l, const uint8_t *values, long bits, long row_bytes, const float *scales, const float *offsets) {
-    in_parallel(pack_panel, &(packing){l, values, scales, offsets, bits, row_bytes}, CEIL_DIV(l->outputs, PANEL));
+void pack_quantized(const layer *l, const stored_weight *w) {
+    in_parallel(pack_panel, &(packing){l, *w}, CEIL_DIV(l->outputs, PANEL));
 }

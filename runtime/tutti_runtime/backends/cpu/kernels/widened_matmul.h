@@ -5,9 +5,6 @@
 
 #define WIDENED_INPUTS 128  // Their weights stay in the first-level cache.
 
-// The float8_e4m3fn in one of each lane's bytes. Its bits move to their places in a float32, with too low an exponent.
-INLINE vec widen_fp8(ivec v, int index) { return (vec)((uvec)byte_of(v, index) << 20 & 0x87f00000) * 0x1p120f; }
-
 INLINE void widen_piece(int bits, int piece, int is_fp8, const cursor *c, const char *offsets, vec to[][2]) {
     UNROLLED for (int v = 0; v < 2; v++) {
         vec scale = load(c->scales + v * sizeof(vec)), offset = offsets ? load(offsets + v * sizeof(vec)) : splat(0);
