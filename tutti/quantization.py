@@ -1,7 +1,7 @@
 """How a checkpoint is quantized, from its JSON files alone, so that no weight has to be downloaded first."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tutti.errors import SetupError, quoted
@@ -15,7 +15,8 @@ MODELSLIM_SUFFIXES = ("w8a8", "w8a8_dynamic", "w8a8_mix", "w8a8s", "w8a16")
 
 _REMEDY = (
     "Choose the 16-bit original, which --quantization int4 can round as it loads, or an edition in AWQ, "
-    "GPTQ, compressed-tensors (W4A16, W8A16, W8A8, FP8), block FP8, ModelSlim's W8A8 or GGUF."
+    "GPTQ, compressed-tensors (W4A16, W8A16, W8A8, FP8), block FP8, ModelSlim's W8A8 or GGUF. On Ascend, "
+    "choose the original or W8A8, which both chips run."
 )
 
 
@@ -55,6 +56,8 @@ class Quantization:
     schemes: tuple[Scheme, ...]
     # Why Tutti cannot read its quantized layers, if it cannot. vLLM may.
     refusal: str = ""
+    # ModelSlim's own names for its schemes, whether or not Tutti reads them.
+    modelslim_schemes: tuple[str, ...] = field(default=(), compare=False)
 
     def __str__(self) -> str:
         return f"{self.format} ({'; '.join(map(str, self.schemes))})" if self.schemes else self.format
@@ -75,7 +78,7 @@ def read_quantization(files: ModelFiles, *, strict: bool = True) -> Quantization
         refusal = f"The model {files.name} is quantized as {error}, which Tutti cannot run. {_REMEDY}"
         if strict:
             raise SetupError(refusal) from None
-        return Quantization("modelslim" if description else "other", (), refusal)
+        return Quantization("modelslim" if description else "other", (), refusal, _scheme_names(description))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise SetupError(
@@ -210,13 +213,17 @@ def _modelslim(description: Json) -> Quantization:
     description = {key.removeprefix("thinker."): value for key, value in description.items()}
     if (description.get("metadata") or {}).get("quarot"):
         raise _Unsupported("ModelSlim's QuaRot with rotated activations")
-    schemes = []
-    for name in sorted({kind for key, kind in description.items() if key.endswith(".weight")} - {"FLOAT"}):
+    names, schemes = _scheme_names(description), []
+    for name in names:
         if name.lower() not in MODELSLIM_SUFFIXES:
             raise _Unsupported(f"ModelSlim's {quoted(name)}")
         groups = (None, description.get("group_size") or None)
         schemes += [Scheme("int", 8, group, int8_inputs=name != "W8A16") for group in groups]
-    return Quantization("modelslim", tuple(dict.fromkeys(schemes)))
+    return Quantization("modelslim", tuple(dict.fromkeys(schemes)), modelslim_schemes=names)
+
+
+def _scheme_names(description: Json) -> tuple[str, ...]:
+    return tuple(sorted({kind for key, kind in description.items() if key.endswith(".weight")} - {"FLOAT"}))
 
 
 _METHODS: dict[str, Callable[[Json], Quantization]] = {

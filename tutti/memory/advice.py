@@ -74,7 +74,7 @@ def _fewer_bits(stages: Stages, can_run: CanRun) -> Iterator[_Remedy]:
         if can_run(edition):
             bits = bits_per_weight(edition.schemes[0])
             yield what, [replace(x, stored_bits=bits) if x in plain else x for x in stages]
-    if plain[0].settings.engine == "native" and plain[0].settings.quantization != "int4":
+    if plain[0].settings.engine == "native" and plain[0].settings.quantization != "int4" and can_run(_AWQ):
         yield "--quantization int4", [x.with_settings(quantization="int4") for x in stages]
 
 

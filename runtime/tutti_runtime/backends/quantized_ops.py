@@ -24,7 +24,7 @@ class QuantizedOps(DecoderOps):
     def quantization_refusal(cls, quantization: Quantization, settings: ComputeSettings) -> str | None:
         """Why this device cannot run such a checkpoint, with the editions that it can run; or None.
 
-        It is asked before any weight is downloaded.
+        It is asked before any weight is downloaded. `settings.engine` is the engine that would run it.
         """
         return None
 
@@ -68,7 +68,7 @@ class QuantizedOps(DecoderOps):
     def mixed_grouped_linear(self, experts: Sequence[Sequence[Weight]]) -> GroupedOp | None:
         """The same for a layer that is quantized in part, where an expert's outputs may have several weights.
 
-        With None, such experts run one by one after a read on the host, so a step has no graph.
+        With None, such experts run one by one after a read on the host, which no graph can record.
         """
         return None
 

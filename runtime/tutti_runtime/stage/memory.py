@@ -49,10 +49,9 @@ def cards_by_index(stage: SizedStage, backend: Backend) -> dict[str, Card]:
 
 
 def check_quantization(stage: SizedStage, kind: type[Backend]) -> None:
-    """vLLM has its own kernels, so the back end has no say in what it runs."""
-    if not stage.quantization or (stage.role, stage.settings.engine) == ("thinker", "vllm"):
-        return
-    if reason := kind.quantization_refusal(stage.quantization, stage.settings):
+    # --engine reaches every stage, but only a thinker runs on vLLM.
+    settings = stage.settings if stage.role == "thinker" else replace(stage.settings, engine="native")
+    if stage.quantization and (reason := kind.quantization_refusal(stage.quantization, settings)):
         raise SetupError(reason)
 
 

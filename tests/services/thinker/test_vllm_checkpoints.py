@@ -1,5 +1,6 @@
 """What vLLM is given of a quantized checkpoint. `make test-vllm` runs some of them on it."""
 
+import contextlib
 import json
 
 import pytest
@@ -80,23 +81,18 @@ def test_a_format_that_only_vllm_reads_is_passed_on(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("entry", "description", "on_cuda", "on_ascend"),
+    ("entry", "description", "words"),
     [
-        (LAYOUTS["w8a8"].config, None, None, None),
-        (LAYOUTS["awq"].config, None, None, "awq .*vllm-ascend does not read.*ModelSlim"),
-        (LAYOUTS["gptq"].config, None, "with activation order.*Leave out --engine vllm", "gptq"),
-        ({"quant_method": "gguf"}, None, "gguf, which vLLM does not read", "gguf, which vllm-ascend"),
-        ({"quant_method": "quark"}, None, None, "quark, which vllm-ascend"),
-        ({"load_in_4bit": True}, None, "bitsandbytes", "bitsandbytes"),
-        (None, {"a.weight": "W8A8"}, "modelslim .*vLLM does not read on this device", None),
-        (None, {"a.weight": "W4A8_DYNAMIC"}, "W4A8_DYNAMIC", None),
+        (LAYOUTS["w8a8"].config, None, None),
+        (LAYOUTS["awq"].config, None, None),
+        (LAYOUTS["gptq"].config, None, "with activation order.*Leave out --engine vllm"),
+        ({"quant_method": "gguf"}, None, "gguf, which vLLM does not read"),
+        ({"quant_method": "quark"}, None, None),
+        ({"load_in_4bit": True}, None, "bitsandbytes"),
+        (None, {"a.weight": "W8A8"}, "modelslim .*vLLM does not read on this device"),
+        (None, {"a.weight": "W4A8_DYNAMIC"}, "W4A8_DYNAMIC"),
     ],
 )
-def test_what_vllm_cannot_read_is_refused_from_the_config(tmp_path, entry, description, on_cuda, on_ascend):
-    files = described(tmp_path, entry, description)
-    for is_ascend, words in ((False, on_cuda), (True, on_ascend)):
-        if words is None:
-            refuse_unreadable(files, METHODS, on_ascend=is_ascend)
-        else:
-            with pytest.raises(SetupError, match=words):
-                refuse_unreadable(files, METHODS, on_ascend=is_ascend)
+def test_what_vllm_cannot_read_is_refused_from_the_config(tmp_path, entry, description, words):
+    with pytest.raises(SetupError, match=words) if words else contextlib.nullcontext():
+        refuse_unreadable(described(tmp_path, entry, description), METHODS)

@@ -35,6 +35,9 @@ class Ascend310PBackend(QuantizedAscendBackend):
         "the 16-bit original, or an edition in 8 bits with a scale for each output: W8A8 or W8A16, from "
         "ModelSlim or compressed-tensors"
     )
+    vllm_editions = "the 16-bit original, or ModelSlim's W8A8 or W8A8S"
+    # Not W8A8SC: it is stored in a file for each rank, which the thinker cannot open.
+    vllm_modelslim_schemes = ("W8A8", "W8A8_DYNAMIC", "W8A8S")
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
         if settings.dtype == "bfloat16":

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tutti.quantization import Quantization
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.ascend.base import AscendPlan, Cache, ExpertsProduct, causal_mask, joined
 from tutti_runtime.backends.ascend.graphs import AscendGraphs
@@ -36,6 +37,11 @@ class Ascend910Backend(QuantizedAscendBackend):
     editions = (
         "the 16-bit original, which --quantization int4 can round, or an edition in ModelSlim's W8A8 or "
         "W8A16, AWQ, GPTQ, or compressed-tensors (W8A8, W8A16, W4A16), with groups of a multiple of 32"
+    )
+    vllm_editions = "the 16-bit original, ModelSlim's W8A8, W8A16 or W4A8, or W8A8 from compressed-tensors"
+    vllm_modelslim_schemes = (
+        *("W8A8", "W8A8_DYNAMIC", "W8A8_MIX", "W8A16"),
+        *("W4A8_DYNAMIC", "W4A16", "W4A4_DYNAMIC", "W4A4_FLATQUANT_DYNAMIC"),
     )
     graphs: AscendGraphs | None
 
@@ -130,6 +136,13 @@ class Ascend910Backend(QuantizedAscendBackend):
         return q, k
 
     # Quantized products
+
+    @classmethod
+    def _vllm_runs(cls, quantization: Quantization) -> bool:
+        if quantization.format != "compressed-tensors":
+            return super()._vllm_runs(quantization)
+        # It has no W8A16 for this format, and W4A16 only for experts.
+        return all(x.int8_inputs and x.symmetric and x.group is None for x in quantization.schemes)
 
     def _int8_matrix(self, levels: Tensor) -> Tensor:
         return self._matrix(levels.T)

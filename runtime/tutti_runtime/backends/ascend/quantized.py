@@ -3,7 +3,9 @@
 import functools
 import logging
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from tutti.quantization import Quantization, Scheme
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.ascend.base import TILE, AscendBackend, ExpertsProduct
 from tutti_runtime.backends.base import GroupedOp, Op
-from tutti_runtime.checkpoints.quantized.weights import IntegerWeight, QuantizedWeight
+from tutti_runtime.checkpoints.quantized.weights import IntegerWeight, QuantizedWeight, Weight
 
 logger = logging.getLogger(__name__)
 
@@ -28,11 +30,31 @@ class QuantizedAscendBackend(AscendBackend):
     has_grouped_weights: bool
     # Completes "Choose ...".
     editions: str
+    # The same for vllm-ascend, which has operators of its own, and the ModelSlim schemes that it runs here.
+    vllm_editions: str
+    vllm_modelslim_schemes: tuple[str, ...]
 
     @classmethod
     def quantization_refusal(cls, quantization: Quantization, settings: ComputeSettings) -> str | None:
-        if settings.engine == "vllm":  # It has operators and refusals of its own.
+        reason = cls._native_refusal(quantization)
+        if settings.engine != "vllm":
+            return reason
+        if cls._vllm_runs(quantization):
             return None
+        if quantization.modelslim_schemes:
+            weights = f"ModelSlim's {' and '.join(quantization.modelslim_schemes)}"
+        else:
+            weights = "this checkpoint's format" if quantization.refusal else str(quantization)
+        remedy = "Choose" if reason or quantization.refusal else "Leave out --engine vllm, or choose"
+        return f"On an {cls.chip}, vLLM cannot run weights in {weights}. {remedy} {cls.vllm_editions}."
+
+    @classmethod
+    def _vllm_runs(cls, quantization: Quantization) -> bool:
+        is_known = {*quantization.modelslim_schemes} <= {*cls.vllm_modelslim_schemes}
+        return quantization.format == "modelslim" and is_known
+
+    @classmethod
+    def _native_refusal(cls, quantization: Quantization) -> str | None:
         # A GGUF file names no scheme, and all its quantized types have groups.
         is_grouped_gguf = quantization.format == "gguf" and not cls.has_grouped_weights
         if not is_grouped_gguf and all(map(cls._runs, quantization.schemes)):
@@ -136,6 +158,40 @@ class QuantizedAscendBackend(AscendBackend):
         multiply = self._quantized_grouped(weights)
         return lambda x, ends: multiply(x.contiguous(), ends.long(), False)
 
+    def mixed_grouped_linear(self, experts: Sequence[Sequence[Weight]]) -> GroupedOp:
+        """Each set of alike experts multiplies all rows and keeps its own, so the host reads nothing."""
+        alike: dict[object, list[int]] = defaultdict(list)
+        for expert, weights in enumerate(experts):
+            alike[tuple((len(x), None if isinstance(x, Tensor) else _kind(x)) for x in weights)].append(
+                expert
+            )
+        parts = [self._some_experts(experts, members) for members in alike.values()]
+
+        def multiply(x: Tensor, ends: Tensor) -> Tensor:
+            owners, out = _owners(len(x), ends.float()), x.new_zeros(())
+            for product, is_member in parts:
+                out = torch.where(is_member.index_select(0, owners), product(x, ends), out)
+            return out
+
+        return multiply
+
+    def _some_experts(self, experts: Sequence[Sequence[Any]], members: list[int]) -> tuple[GroupedOp, Tensor]:
+        """A product that is right for the rows of `members`, and [experts, 1]: whether each is a member."""
+        products = [
+            self.grouped_linear(torch.stack(weights))
+            if isinstance(weights[0], Tensor)
+            else self.quantized_grouped_linear(weights)
+            for weights in zip(*(experts[expert] for expert in members), strict=True)
+        ]
+        # The groups must cover all rows, so a member takes those before its own, and the last those after.
+        bounds = self.upload(torch.tensor([*members[:-1], len(experts) - 1]))
+
+        def multiply(x: Tensor, ends: Tensor) -> Tensor:
+            own = ends.index_select(0, bounds)
+            return torch.cat([product(x, own) for product in products], dim=1)
+
+        return multiply, self.upload(torch.tensor([[expert in members] for expert in range(len(experts))]))
+
     def quantized_experts(
         self,
         gate_up: Sequence[QuantizedWeight],
@@ -163,8 +219,7 @@ class QuantizedAscendBackend(AscendBackend):
 
         def multiply(x: Tensor, groups: Tensor, counts: bool) -> Tensor:
             """Each expert has an order of its own for its inputs."""
-            ends = groups.float().cumsum(0) if counts else groups.float()
-            owners = (torch.arange(len(x), dtype=ends.dtype, device=x.device)[:, None] >= ends).sum(dim=1)
+            owners = _owners(len(x), groups.float().cumsum(0) if counts else groups.float())
             return product(x.gather(1, orders.index_select(0, owners)), groups, counts)
 
         return multiply
@@ -208,6 +263,11 @@ def in_words(levels: Tensor) -> Tensor:
     """
     nibbles = levels.contiguous().view(torch.uint8) & 15
     return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).view(torch.int32)
+
+
+def _owners(rows: int, ends: Tensor) -> Tensor:
+    """Each sorted row's expert, from the experts' running totals in float32."""
+    return (torch.arange(rows, dtype=ends.dtype, device=ends.device)[:, None] >= ends).sum(dim=1)
 
 
 def _is_aligned(shape: tuple[int, int]) -> bool:

@@ -62,8 +62,8 @@ def load_vllm_engine(
         from tutti_thinker.vllm.engine import VllmEngine
     except ImportError as error:
         raise SetupError(f"The installed vLLM cannot be used ({error}). {_REMEDY}") from error
-    if files:
-        refuse_unreadable(files, QUANTIZATION_METHODS, on_ascend=bool(ascend_version()))
+    if files and not ascend_version():  # Each Ascend back end knows what vllm-ascend runs on its chip.
+        refuse_unreadable(files, QUANTIZATION_METHODS)
     return VllmEngine
 
 

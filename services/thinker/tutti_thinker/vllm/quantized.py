@@ -17,26 +17,21 @@ from tutti_thinker.family import is_decoders
 _RELATIVE_NAME = re.compile(r"^((?:re:|[+-]:)?\^?)(?=model\\?\.|lm_head)")
 # Each method's list of the layers that it left alone. vLLM finds those of GPTQ by itself.
 _EXEMPT_LISTS = {"awq": "modules_to_not_convert", "fp8": "ignored_layers", "compressed-tensors": "ignore"}
-_NATIVE = "Leave out --engine vllm, or choose"
 
 
-def refuse_unreadable(files: ModelFiles, methods: Collection[str], *, on_ascend: bool) -> None:
+def refuse_unreadable(files: ModelFiles, methods: Collection[str]) -> None:
     """Before any weight is downloaded. `methods` are the values of `quant_method` that vLLM knows."""
     found = read_quantization(files, strict=False)
-    if found is None or (found.format == "modelslim" and on_ascend):
+    if found is None:
         return
     method = quantization_entry(files.read_json("config.json")).get("quant_method")
     if found.refusal and method not in methods:
         raise SetupError(found.refusal)
-    cannot = f"The model {files.name} is quantized as {method if found.refusal else found}, which"
-    if on_ascend and method != "compressed-tensors":
-        raise SetupError(
-            f"{cannot} vllm-ascend does not read. {_NATIVE} an edition from ModelSlim or compressed-tensors."
-        )
     if found.format in ("gguf", "modelslim") or any(scheme.reordered for scheme in found.schemes):
         raise SetupError(
-            f"{cannot} vLLM does not read on this device. {_NATIVE} an edition in AWQ, FP8 or "
-            "compressed-tensors, or in GPTQ without activation order."
+            f"The model {files.name} is quantized as {found}, which vLLM does not read on this device. Leave "
+            "out --engine vllm, or choose an edition in AWQ, FP8 or compressed-tensors, or in GPTQ without "
+            "activation order."
         )
 
 

@@ -7,6 +7,7 @@ from torch_npu import chip
 from tutti.quantization import Quantization, Scheme
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
+from tutti_runtime.backends.graphs import Graphs
 from tutti_runtime.checkpoints.quantized.weights import InputRounding, IntegerWeight, in_nibbles
 
 WEIGHT_ONLY, GROUPED = "npu_weight_quant_batchmatmul", "npu_grouped_matmul"
@@ -79,6 +80,31 @@ def test_experts_stay_small_if_the_chip_has_their_operator(backend, uploaded, ki
     expected = select_backend(ComputeSettings(device="torch:cpu", threads=1)).experts(*plain, 2, True)
     assert error(mix(backend.place(x), backend.place(logits)), expected(x, logits)) < 0.03
     assert chip.calls[operator] - before == 2 * bool(operator)
+
+
+def test_experts_that_are_quantized_in_part_stay_small_and_have_a_graph(backend, uploaded):
+    options = DYNAMIC if chip.IS_310P else KINDS["GPTQ"][0]
+    # Expert 2 is in 16 bits, and so is the second half of expert 4. Expert 1 gets no row.
+    experts = [[random_weight(64, 256, **options) for _ in range(2)] for _ in range(8)]
+    plain = [torch.cat([half.dequantized() for half in halves]) for halves in experts]
+    experts[2], experts[4][1] = [plain[2]], plain[4][64:]
+    multiply = backend.mixed_grouped_linear(experts)
+    assert sum(uploaded) < 0.7 * 2 * sum(weight.numel() for weight in plain)
+    for counts in ([2, 0, 3, 1, 2, 1, 1, 2], [0, 0, 1, 4, 5, 2, 0, 0]):
+        x, counts = torch.randn(12, 256), torch.tensor(counts)
+        expected = torch.cat(
+            [rows @ weight.T for rows, weight in zip(x.split(list(counts)), plain, strict=True)]
+        )
+        # The 310P records only decode steps, so ask the base class.
+        found = Graphs.call(
+            backend.graphs, multiply, backend.place(x), backend.upload(counts.cumsum(0).int())
+        )
+        assert error(found, expected) < 0.02
+    assert len(backend.graphs.recordings[multiply]) == 1
+    mix = backend.mixture(multiply, backend.grouped_linear(torch.randn(8, 256, 64) / 8), 8, 2, True)
+    for _ in range(2):
+        inputs = backend.place(torch.randn(3, 256)), backend.place(torch.randn(3, 8))
+        assert torch.equal(Graphs.call(backend.graphs, mix, *inputs).cpu(), mix(*inputs).cpu())
 
 
 def test_a_vocabulary_takes_several_products(backend):
