@@ -1,4 +1,4 @@
-"""Triton's interpreter, with what it lacks for bfloat16 and FP8. Needs TRITON_INTERPRET=1."""
+"""Triton's interpreter, with what it lacks: bfloat16, FP8 and a check of addresses. Needs TRITON_INTERPRET=1."""
 
 import contextlib
 from unittest import mock
@@ -29,4 +29,25 @@ def with_narrow_floats():
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def with_checked_addresses(arguments):
+    """A read past a tensor's end may give the right result here, and an illegal access on a card."""
+    storages = [x.untyped_storage() for x in arguments if isinstance(x, torch.Tensor)]
+    spans = [range(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in storages]
+
+    def checked(name, mask_position):
+        access = getattr(interpreter.InterpreterBuilder, name)
+
+        def check(builder, pointers, *others):
+            if (used := pointers.data[others[mask_position].data.astype(bool)]).size:
+                low, high = int(used.min()), int(used.max())
+                assert any(low in span and high in span for span in spans), "an address is out of bounds"
+            return access(builder, pointers, *others)
+
+        return mock.patch.object(interpreter.InterpreterBuilder, name, check)
+
+    with checked("create_masked_load", 0), checked("create_masked_store", 1):
         yield

@@ -41,6 +41,7 @@ class Interpreted(TritonBackend):
             interpreter.with_narrow_floats(),
             torch._C.DisableTorchFunction(),
             torch._C._DisableTorchDispatch(),
+            interpreter.with_checked_addresses(arguments),
         ):
             super().launch(kernel, *arguments, **constants)
 

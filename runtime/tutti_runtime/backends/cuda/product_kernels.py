@@ -59,7 +59,7 @@ def _from_tiles(words, rows, has_row, start, INPUTS: tl.constexpr):
     They are 16 words. Input 32 a + 8 b + 2 c + d is in word 4 c + a, at bit 16 d + 4 b.
     """
     first = ((rows // 8 * (INPUTS // 128) + start // 128) * 8 + rows % 8) * 16
-    found = tl.load(words + first[:, None] + tl.arange(0, 16)[None, :], has_row, 0)
+    found = tl.load(words + first[:, None] + tl.arange(0, 16)[None, :], has_row & (start < INPUTS), 0)
     found = tl.permute(tl.reshape(found, (rows.shape[0], 4, 4)), (0, 2, 1))
     found = found[:, :, None, :] >> (4 * tl.arange(0, 4))[None, None, :, None]
     return tl.reshape(tl.join(found & 15, (found >> 16) & 15), (rows.shape[0], 128))

@@ -79,6 +79,13 @@ def test_each_card_multiplies_with_the_kernels_that_it_has_and_reads_nothing_on_
 
 
 @pytest.mark.slow
+def test_a_short_last_split_reads_nothing_past_the_weight():
+    # Nine tiles of inputs in two splits of five, as Qwen2.5-Omni-7B's QKV has 28 in three of ten.
+    (results,) = interpret(["linear", "bfloat16", 80, 8, 9 * 128, "AWQ"])
+    assert kernels_used(results, "bfloat16") == {"AWQ": ["int4", "product", "dequantize"]}
+
+
+@pytest.mark.slow
 def test_experts_may_differ_in_layout_and_order():
     (errors,) = interpret(["mixed_experts", "float16", 2, 20, 90])
     assert max(errors) < TOLERANCES["float16"]
