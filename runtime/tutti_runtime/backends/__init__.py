@@ -84,11 +84,18 @@ def _device_count(name: str) -> int:
         return 0
 
 
-def _has_faulty_card(name: str) -> bool:
+def _stops_auto(name: str) -> bool:
+    """Whether it has a card that should work but does not. A CPU build of torch is the user's own choice."""
     try:
-        return bool(plugins.load("backends", name, "device").fault())
+        kind: Any = plugins.load("backends", name, "device")
+        fault, is_built = kind.fault(), kind.is_built()
     except Exception:  # `_device_count` has reported a back end that is broken.
         return False
+    if fault and not is_built:
+        logger.warning(
+            "--device auto falls back to the CPU. %s If you want the CPU, give --device cpu.", fault
+        )
+    return bool(fault and is_built)
 
 
 def _refusal(name: str, settings: ComputeSettings, stage: tuple[str, str] | None) -> str | None:
@@ -105,7 +112,7 @@ def _auto_device(settings: ComputeSettings, stage: tuple[str, str] | None) -> st
             logger.info("--device auto chose %s", name)
             return name
     for name in plugins.names("backends"):
-        if _has_faulty_card(name):
+        if _stops_auto(name):
             return name  # It refuses, with the remedy. The CPU would be many times slower, without a word.
     logger.info("--device auto chose cpu, having found no card to use")
     return "cpu"

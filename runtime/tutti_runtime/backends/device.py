@@ -61,6 +61,11 @@ class Device:
         return None
 
     @classmethod
+    def is_built(cls) -> bool:
+        """Whether torch was built for this kind of card. If not, a `fault` does not stop `--device auto`."""
+        return True
+
+    @classmethod
     def drivers(cls) -> dict[str, str]:
         """The versions of the vendor's installed software, by name. It works without a card."""
         return {}

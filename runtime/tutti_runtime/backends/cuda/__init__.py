@@ -74,6 +74,10 @@ class CudaBackend(PackedAttention, Accelerator):
         return card_fault(index) if cls.device_count() else driver_fault()
 
     @classmethod
+    def is_built(cls) -> bool:
+        return torch.version.cuda is not None
+
+    @classmethod
     def drivers(cls) -> dict[str, str]:
         driver = re.search(r"\d+(\.\d+)+", _DRIVER_VERSION.read_text() if _DRIVER_VERSION.exists() else "")
         found = {"driver": driver and driver[0], "CUDA": torch.version.cuda}

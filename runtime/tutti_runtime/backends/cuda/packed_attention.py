@@ -105,7 +105,7 @@ _Sizes = tuple[Tensor, Tensor, int, int]
 def _flash(q: Tensor, k: Tensor, v: Tensor, sizes: _Sizes, causal: bool, scale: float) -> Tensor:
     """The operator behind `varlen_attn`, whose own arguments differ between versions of torch.
 
-    From 2.14 that function also prefers cuDNN, whatever `enable_cudnn_sdp` says.
+    From 2.14 that function also sends long windows to cuDNN on Hopper, whatever `enable_cudnn_sdp` says.
     """
     out: Tensor = torch.ops.aten._flash_attention_forward(q, k, v, *sizes, 0.0, causal, False, scale=scale)[0]
     return out

@@ -1,6 +1,7 @@
 """What the CUDA back end chooses for each card and driver, on a mock of `torch.cuda`."""
 
 import contextlib
+import re
 import sys
 from unittest import mock
 
@@ -153,7 +154,6 @@ def driver(monkeypatch):
             r"too old: it supports CUDA 12\.4, .* CUDA 13\.0\. Update the driver to 580 .*12\.6",
         ),
         (0, 11080, "12.8", r"supports CUDA 11\.8, .* to 525 or later\."),
-        (0, 13000, None, r"built without CUDA\. .*make install DEVICE=cuda"),
         (803, 13000, "13.0", r"does not start \(CUDA error 803\).*restart"),
     ],
 )
@@ -166,8 +166,22 @@ def test_an_unusable_card_is_named_with_the_remedy(driver, status, version, buil
     assert select_backend(ComputeSettings(device="cpu")).device.type == "cpu"
 
 
-@pytest.mark.parametrize("status", [34, 100])
-def test_a_driver_with_no_visible_card_leaves_auto_on_the_cpu(driver, status):
-    driver(status, 12040, "13.0")
+@pytest.mark.parametrize(("status", "version"), [(0, 13000), (0, 11080), (803, 13000)])
+def test_a_cpu_build_beside_a_card_runs_on_the_cpu_and_warns(driver, caplog, status, version):
+    driver(status, version, None)
+    assert select_backend(ComputeSettings(device="cpu")).device.type == "cpu"
+    assert "NVIDIA" not in caplog.text
     assert select_backend(ComputeSettings()).device.type == "cpu"
-    assert cuda_lines()[0].startswith("none found")
+    (warning,) = (x.message for x in caplog.records if x.levelname == "WARNING" and "NVIDIA" in x.message)
+    assert re.search(r"the CPU\..*built without CUDA.*make install DEVICE=cuda.*--device cpu", warning)
+    assert cuda_lines()[0] in warning
+    with pytest.raises(SetupError, match="built without CUDA"):
+        select_backend(ComputeSettings(device="cuda"))
+
+
+@pytest.mark.parametrize("build", ["13.0", None])
+@pytest.mark.parametrize("status", [34, 100])
+def test_a_driver_with_no_visible_card_leaves_auto_on_the_cpu(driver, caplog, status, build):
+    driver(status, 12040, build)
+    assert select_backend(ComputeSettings()).device.type == "cpu"
+    assert cuda_lines()[0].startswith("none found") and "NVIDIA" not in caplog.text
