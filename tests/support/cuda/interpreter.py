@@ -1,4 +1,4 @@
-"""Triton's interpreter, with what it lacks: bfloat16, FP8 and a check of addresses. Needs TRITON_INTERPRET=1."""
+"""Triton's interpreter, with bfloat16, FP8 and a check of addresses added. Needs TRITON_INTERPRET=1."""
 
 import contextlib
 from unittest import mock
