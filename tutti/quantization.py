@@ -81,9 +81,9 @@ def read_quantization(files: ModelFiles, *, strict: bool = True) -> Quantization
         return Quantization("modelslim" if description else "other", (), refusal, _scheme_names(description))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        source = "ModelSlim's description file" if description else "the quantization_config of config.json"
         raise SetupError(
-            f"In the model {files.name}, the quantization_config of config.json cannot be read ({cause}). "
-            "Download that file again."
+            f"In the model {files.name}, {source} cannot be read ({cause}). Download that file again."
         ) from error
 
 
@@ -127,6 +127,8 @@ def _awq(entry: Json) -> Quantization:
     version = str(entry.get("version") or entry.get("format") or "gemm").lower()
     if version != "gemm" or entry.get("backend") == "llm-awq":
         raise _Unsupported(f"AWQ in the layout {quoted('llm-awq' if version == 'gemm' else version)}")
+    if entry["bits"] != 4:
+        raise _Unsupported(f"AWQ in {entry['bits']} bits")
     schemes = _integers("AWQ", entry | {"sym": not entry.get("zero_point", True), "desc_act": False})
     return Quantization("awq", schemes)
 
@@ -175,17 +177,19 @@ def _compressed_tensors(entry: Json) -> Quantization:
         raise _Unsupported("compressed-tensors with rotated activations (SpinQuant or QuIP)")
     # A dense checkpoint has scales, but its weights were saved without applying them.
     groups = () if entry.get("format") == "dense" else (entry.get("config_groups") or {}).values()
-    schemes = (_compressed_scheme(group) for group in groups if group.get("weights"))
+    schemes = (_compressed_scheme(group, entry.get("format")) for group in groups if group.get("weights"))
     return Quantization("compressed-tensors", tuple(dict.fromkeys(schemes)))
 
 
-def _compressed_scheme(group: Json) -> Scheme:
+def _compressed_scheme(group: Json, layout: str | None) -> Scheme:
     weights, inputs = group["weights"], group.get("input_activations") or {}
     kind, bits, size = weights.get("type", "int"), weights["num_bits"], weights.get("group_size")
     if (kind, bits) == ("float", 4):
         raise _Unsupported("NVFP4" if size == 16 else "MXFP4")
     if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)):
         raise _Unsupported(f"compressed-tensors with {kind} weights of {bits} bits")
+    if bits == 4 and (group.get("format") or layout) in ("int-quantized", "naive-quantized"):
+        raise _Unsupported("compressed-tensors with 4-bit weights that are not packed (W4A8)")
     outputs, size = weights.get("block_structure") or (1, None if size == -1 else size)
     rounds_inputs = bits == 8 and (inputs.get("type", "int"), inputs.get("num_bits")) == (kind, 8)
     return Scheme(

@@ -66,6 +66,8 @@ def test_a_format_is_described(tmp_path, entry, expected):
         ({"quant_method": "mxfp4"}, "mxfp4"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
         (AWQ | {"version": "gemv"}, "gemv"),
+        (AWQ | {"bits": 8}, "AWQ in 8 bits"),
+        (compressed(W4, INT8, format="int-quantized"), "W4A8"),
         (GPTQ | {"bits": 3}, "GPTQ in 3 bits"),
         (GPTQ | {"is_marlin_format": True}, "marlin"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "mx_fp"),
@@ -96,5 +98,7 @@ def test_modelslim_is_known_by_its_description(tmp_path):
     assert str(read(tmp_path, config, description | {"metadata": {}})) == "modelslim (W8A8)"
     with pytest.raises(SetupError, match="ModelSlim's 'W8A8SC'"):
         read(tmp_path, config, description | {"c.weight": "W8A8SC"})
+    with pytest.raises(SetupError, match="ModelSlim's description file cannot be read"):
+        read(tmp_path, config, description | {"c.weight": None})
     with pytest.raises(SetupError, match="QuaRot"):
         read(tmp_path, config, description | {"thinker.metadata": {"quarot": {"max_tp_size": 4}}})

@@ -23,17 +23,16 @@ _PARTS = frozenset(
     | {"input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}
 )
 _SIGNS_OF_QUANTIZATION = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".deq_scale")
-# The scales of a quantized KV cache or attention, which Tutti keeps wider, and ModelSlim's copies of norms.
+# The scales of a quantized KV cache or attention, which Tutti keeps wider.
 _UNUSED = re.compile(
     r"\.((k|v|q|kv|prob|output)_(scale|zero_point)|kv_cache_(scale|offset)|fa_[qkv]\.(scale|offset))$"
-    r"|norm\.module\.(weight|bias)$"
 )
 # Some tools save a vision model under the names that transformers gives it in memory.
 _NAMES_IN_MEMORY = re.compile(r"^model\.(?=visual\.)|(?<=^model\.)language_model\.")
 # The layers that read each norm of a decoder block.
 _NORM_READERS = {
-    "input_layernorm.bias": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "post_attention_layernorm.bias": ("mlp.gate_proj", "mlp.up_proj"),
+    "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
 }
 
 
@@ -121,19 +120,34 @@ class LayerTensors:
                 if f"{layer}.{part}" in self._plain:
                     parts[part] = self._plain.pop(f"{layer}.{part}")
         if quantization.format == "modelslim":
-            self._move_norm_biases()
+            self._read_smoothing()
 
-    def _move_norm_biases(self) -> None:
-        """ModelSlim's smoothing gives RMS norms a bias. The next layers add its effect to their own."""
-        for name in [name for name in self._plain if name.endswith(tuple(_NORM_READERS))]:
-            block, norm, _ = name.rsplit(".", 2)
-            readers = [f"{block}.{reader}" for reader in _NORM_READERS[f"{norm}.bias"]]
-            if all(reader in self._layers or f"{reader}.weight" in self._plain for reader in readers):
-                stored = self._plain.pop(name)
-                for reader in readers:
-                    own = (part for part in ("weight", "bias") if f"{reader}.{part}" in self._plain)
-                    self._layers[reader] |= {part: self._plain.pop(f"{reader}.{part}") for part in own}
-                    self._layers[reader]["norm_bias"] = stored
+    def _read_smoothing(self) -> None:
+        """ModelSlim's smoothing rescales a norm's weight and gives it a bias.
+
+        MindIE's files have those under `module`. In the older ones, the usual name holds the original weight.
+        """
+        copies = [name for name in self._plain if "norm.module." in name]
+        smoothed = {name.replace(".module.", "."): self._plain.pop(name) for name in copies}
+        biases = (name for name in self._plain if name.endswith("norm.bias"))
+        for norm in {name.rpartition(".")[0] for name in (*smoothed, *biases)}:
+            block, _, last = norm.rpartition(".")
+            readers = [f"{block}.{reader}" for reader in _NORM_READERS.get(last, ())]
+            if readers and all(x in self._layers or f"{x}.weight" in self._plain for x in readers):
+                self._connect(norm, readers, smoothed)
+
+    def _connect(self, norm: str, readers: list[str], smoothed: Mapping[str, str]) -> None:
+        """The norm takes its smoothed weight. The layers that read it add its bias's effect to their own."""
+        weight, bias = self._plain.get(f"{norm}.weight"), self._plain.pop(f"{norm}.bias", None)
+        if smoothed_weight := smoothed.get(f"{norm}.weight"):
+            self._plain[f"{norm}.weight"] = smoothed_weight
+        for reader in readers:
+            if reader in self._layers:
+                parts = {"norm_bias": smoothed.get(f"{norm}.bias", bias)}
+            else:
+                parts = {part: self._plain.pop(f"{reader}.{part}", None) for part in ("weight", "bias")}
+                parts |= {"norm_bias": bias, "original_norm": weight, "smoothed_norm": smoothed_weight}
+            self._layers[reader] |= {part: stored for part, stored in parts.items() if stored}
 
 
 def published_name(stored: str) -> str:
@@ -152,12 +166,21 @@ def _weight(layer: StoredLayer) -> Weight:
     if "weight_packed" in layer or ("weight" not in layer and "weight_shape" in layer):
         return read_pack_quantized(layer)
     if _PARTS.isdisjoint(layer.parts):
-        return layer.get("weight", FLOATS, None, None)
+        return _unquantized(layer)
     weight = read_bytes(layer)
     if weight.input_rounding and "norm_bias" in layer and layer.scales("norm_bias").any():
         # The stored scale suits the inputs only with that bias added.
         return dataclasses.replace(weight, input_rounding=InputRounding())
     return weight
+
+
+def _unquantized(layer: StoredLayer) -> Tensor:
+    """A layer that ModelSlim left in 16 bits expects the original norm, so it undoes the smoothed one."""
+    weight = layer.get("weight", FLOATS, None, None)
+    if "smoothed_norm" not in layer:
+        return weight
+    original, smoothed = (layer.scales(f"{x}_norm", weight.shape[1]) for x in ("original", "smoothed"))
+    return weight * torch.where(smoothed == 0, 1, original.float() / smoothed)
 
 
 def _bias(layer: StoredLayer) -> Tensor:

@@ -98,8 +98,9 @@ def test_each_tensor_that_is_missing_cut_or_of_another_type_is_named(tmp_path, n
                 assert key.endswith(("g_idx", "input_scale", "quant_bias")), key
 
 
-def test_groups_of_unequal_sizes_are_refused(tmp_path):
-    edit_tensors(folder := saved(tmp_path, "gptq"), lambda x: x[f"{LAYER}.g_idx"].clamp_(max=1))
+@pytest.mark.parametrize("damage", [lambda x: x.clamp_(max=1), lambda x: x.add_(1), lambda x: x.fill_(-1)])
+def test_groups_of_unequal_sizes_or_out_of_range_are_refused(tmp_path, damage):
+    edit_tensors(folder := saved(tmp_path, "gptq"), lambda x: damage(x[f"{LAYER}.g_idx"]))
     with pytest.raises(SetupError, match=r"up_proj\.g_idx does not divide 72 inputs into groups of 32"):
         opened(folder).take_weight(LAYER, 40, 72)
 
@@ -171,6 +172,22 @@ def test_the_bias_that_modelslim_gives_a_norm_moves_into_the_next_layers(tmp_pat
     expected = {LAYER: weight.dequantized() @ noise(72) + noise(40), gate: noise(12, 72) @ noise(72)}
     for layer, bias in expected.items():
         torch.testing.assert_close(checkpoint.take_bias(layer, len(bias), required=False), bias)
+    checkpoint.finish()
+
+
+def test_older_mindie_files_have_the_smoothed_norm_beside_the_original(tmp_path):
+    """A quantized layer reads the smoothed norm, and a layer that was left in 16 bits reads the original."""
+    norm, gate = f"{BLOCK}.post_attention_layernorm", f"{BLOCK}.mlp.gate_proj"
+    original, smoothed, shift, x = (row.clone() for row in noise(4, 72))
+    others = {f"{norm}.weight": original, f"{norm}.module.weight": smoothed, f"{norm}.module.bias": shift}
+    checkpoint = opened(saved(tmp_path, "modelslim-w8a8", **others, **{f"{gate}.weight": noise(12, 72)}))
+    normed = x * checkpoint.take(f"{norm}.weight", 72)
+    up = checkpoint.take(f"{LAYER}.weight", 40, 72)
+    found = up @ normed + checkpoint.take_bias(LAYER, 40, required=True)
+    torch.testing.assert_close(found, up @ (x * smoothed + shift))
+    found = checkpoint.take(f"{gate}.weight", 12, 72) @ normed
+    torch.testing.assert_close(found, noise(12, 72) @ (x * original))
+    assert checkpoint.take_bias(gate, 12, required=False) is None
     checkpoint.finish()
 
 
