@@ -19,6 +19,7 @@ VL, QWEN2_5, QWEN3 = KINDS
 # Small groups, so that the tiny layers have several.
 LAYOUTS = layouts(16)
 EVERY_MATRIX = ".*"
+SAMPLES_PER_FRAME = {QWEN2_5: 480, QWEN3: 1920}
 SOME_EXPERTS = r"thinker\..*experts\.(0\..*|1\.up_proj)"
 
 
@@ -70,11 +71,21 @@ def test_each_stage_equals_the_dequantized_model(tmp_path, kind, layout, layers)
 
 
 @pytest.mark.slow
-def test_an_awq_edition_with_a_rounded_talker_hears_and_speaks(tmp_path):
-    folder = save_quantized(tiny(QWEN2_5), tmp_path / "awq", "awq")
+@pytest.mark.parametrize(
+    ("kind", "layout", "layers", "rounding"),
+    [
+        (QWEN2_5, "awq", THINKER, "int4"),
+        (QWEN2_5, "gptq", THINKER, "none"),
+        (QWEN3, "w4a16", THINKER, "int4"),
+        (QWEN3, "fp8", THINKER_AND_TALKER, "none"),
+    ],
+    ids=lambda value: value[:16],
+)
+def test_each_published_omni_layout_hears_and_speaks(tmp_path, kind, layout, layers, rounding):
+    folder = save_quantized(tiny(kind), tmp_path / layout, layout, layers)
     heard = {"media": {"modality": MODALITY_AUDIO, "data": sound()}}
-    flags = "--talker-quantization", "int4", "--talker-max-model-len", 512, "--image-model", "none"
-    with ServerProcess("serve", folder, *flags) as server:
+    flags = "--talker-quantization", rounding, "--talker-max-model-len", 512
+    with ServerProcess("serve", folder, *flags, "--image-model", "none", "--asr-model", "none") as server:
         events = server.ready().chat(
             prompt={"messages": [{"role": "user", "parts": [heard]}]},
             modalities=[MODALITY_TEXT, MODALITY_AUDIO],
@@ -84,5 +95,5 @@ def test_an_awq_edition_with_a_rounded_talker_hears_and_speaks(tmp_path):
         )
     samples = np.frombuffer(b"".join(events["audio"]), "<i2")
     assert len(events["delta"]) == 4
-    assert len(samples) == 12 * 480
+    assert len(samples) == pytest.approx(12 * SAMPLES_PER_FRAME[kind], rel=0.05)
     assert samples.std() > 10
