@@ -137,7 +137,9 @@ def cards_of(role: str, settings: ComputeSettings) -> list[str]:
     indices = (device.rpartition(":")[2] for device in listed(settings.device))
     cards = [index if index.isdecimal() or index == "cpu" else "0" for index in indices]
     if role == "thinker" and len(cards) == 1 and cards != ["cpu"]:
-        return [str(int(cards[0]) + rank) for rank in range(settings.tensor_parallel_size)]
+        stages = json.loads(settings.engine_args or "{}").get("pipeline_parallel_size")
+        ranks = settings.tensor_parallel_size * (stages if isinstance(stages, int) and stages > 0 else 1)
+        return [str(int(cards[0]) + rank) for rank in range(ranks)]
     return cards
 
 

@@ -17,6 +17,7 @@ CanRun = Callable[[Quantization], bool]
 _AWQ = Quantization("awq", (Scheme("int", 4, 128, symmetric=False),))
 _INT8 = Quantization("modelslim", (Scheme("int", 8, int8_inputs=True),))
 _MAX_CARDS = 8
+_VOCODER_BATCH = 4
 _SPEECH_ROLES = ("talker", "code2wav")
 _LIMITS = ("max_model_len", "max_input_pixels", "max_num_batched_tokens", "max_num_seqs")
 
@@ -24,10 +25,11 @@ _LIMITS = ("max_model_len", "max_input_pixels", "max_num_batched_tokens", "max_n
 def refusal(stages: Stages, plan: CardPlan, device: str, can_run: CanRun) -> str:
     """`device` is the kind of card, as --device names it."""
     loaded = [x for x in plan.allotments if not x.stage.settings.background]
-    models = " and ".join(dict.fromkeys(x.stage.model for x in loaded if x.weights))
+    models = dict.fromkeys(x.stage.model for x in loaded if x.weights)
+    subject = " and ".join(models) + (" do" if len(models) > 1 else " does")
     weights = ", ".join(f"{x.stage.role} {gibibytes(x.weights)}" for x in loaded if x.weights)
     problem = (
-        f"{models} does not fit on {device}:{plan.index}, which has {gibibytes(plan.card.total_bytes)}. The "
+        f"{subject} not fit on {device}:{plan.index}, which has {gibibytes(plan.card.total_bytes)}. The "
         f"weights are: {weights}. With working memory and the smallest KV cache, it is "
         f"{gibibytes(plan.shortfall)} short."
     )
@@ -55,6 +57,12 @@ def remedies(stages: Stages, card: Card, device: str, can_run: CanRun) -> list[s
 
 
 def _fewer_demands(stages: Stages) -> Iterator[_Remedy]:
+    # A vocoder's memory is in proportion to its batch, so a value that suits a thinker is far too large.
+    if any(x.role == "code2wav" and (x.settings.max_num_seqs or 0) > _VOCODER_BATCH for x in stages):
+        smaller = [
+            x.with_settings(max_num_seqs=_VOCODER_BATCH) if x.role == "code2wav" else x for x in stages
+        ]
+        yield f"--code2wav-max-num-seqs {_VOCODER_BATCH}", smaller
     for name in ("gpu_memory_utilization", *_LIMITS):
         given = [x for x in stages if getattr(x.settings, name) and x.footprint]
         if given:
@@ -103,17 +111,18 @@ def _fewer_stages(stages: Stages) -> Iterator[_Remedy]:
 def _more_cards(stages: Stages, device: str) -> Iterator[_Remedy]:
     """The fewest cards come first."""
     others = sorted({x.role for x in stages if x.role in _SPEECH_ROLES}, reverse=True)
+    is_vllm = any(x.role == "thinker" and x.settings.engine == "vllm" for x in stages)
     for count in range(2, _MAX_CARDS + 1) if any(x.role == "thinker" for x in stages) else ():
         cards = [f"{device}:{index}" for index in range(count)]
         last = _moved(stages, {x.role for x in stages} - {"thinker"}, cards[-1])
-        if others:
-            flags = "".join(f" --{role}-device {cards[-1]}" for role in others)
-            own = ",".join(cards[:-1])
-            yield f"{count} such cards: --thinker-device {own}{flags}", _moved(last, ["thinker"], own)
-        split = _moved(last, ["thinker"], ",".join(cards))
-        is_vllm = any(x.settings.engine == "vllm" for x in stages)
-        flags = f" --tensor-parallel-size {count}" if is_vllm else ""
-        yield f"{count} such cards: --device {','.join(cards)}{flags}", split
+        apart = "".join(f" --{role}-device {cards[-1]}" for role in others)
+        choices = [("--thinker-device", cards[:-1], apart)] if others else []
+        for flag, own, flags in (*choices, ("--device", cards, "")):
+            if is_vllm and len(own).bit_count() > 1:  # It divides the attention heads between the cards.
+                continue
+            ranks = f" --thinker-tensor-parallel-size {len(own)}" if is_vllm else ""
+            listed = ",".join(own)
+            yield f"{count} such cards: {flag} {listed}{ranks}{flags}", _moved(last, ["thinker"], listed)
 
 
 def _moved(stages: Stages, roles: Sequence[str] | set[str], device: str) -> Stages:

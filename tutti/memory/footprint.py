@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tutti.positions import max_positions
+
 Json = dict[str, Any]
 
 
@@ -57,7 +59,7 @@ def decoder_footprint(config: Json, other_weights: int = 0) -> Footprint:
         block_weights=layers * hidden * (2 * queries + 2 * keys + 3 * ffn),
         layers=layers,
         kv_values=2 * layers * keys,
-        max_positions=config["max_position_embeddings"],
+        max_positions=max_positions(config),
         step_values=live + 6 * hidden,
         vocabulary=config["vocab_size"],
     )

@@ -6,6 +6,7 @@ loads, and gives its KV cache what is really left of its share.
 """
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -34,17 +35,22 @@ class _Level:
     vocoder_batch: int | None = None
     step_tokens: int | None = None
     sequences: int | None = None
+    # The part of the weights that is added to the working memory, for what the allocator loses.
+    margin: float = 0
 
 
 # What costs least goes first. A step of video has up to 768 tokens, so pictures go no lower than the probe.
 _LEVELS = (
     _Level(32768),
-    _Level(32768, 4096),
+    _Level(32768, step_tokens=2048),
+    _Level(32768, 4096, step_tokens=2048),
     _Level(32768, 4096, True, 8, 2048),
     _Level(16384, 2048, True, 4, 1024, 32),
     _Level(8192, 1024, True, 2, 512, 16),
-    _Level(2048, 1024, True, 1, 256, 8),
+    # These caches are too small to make up for an estimate that is low.
+    _Level(2048, 1024, True, 1, 256, 8, margin=0.01),
 )
+_WHOLE_CONTEXT = _Level(sys.maxsize)
 
 
 @dataclass(frozen=True)
@@ -138,8 +144,8 @@ def _plan_pool(
     for stage in sorted(optional, key=lambda x: x.role != "vision"):
         need = _allot(stage, index, card, _LEVELS[0])
         left = ceiling - need.total - card.process_bytes
-        # Nothing is lowered for an image model that nobody has asked for.
-        levels = _LEVELS[:1] if _is_default_image_model(stage) else _LEVELS[:-2]
+        # No default is lowered, and no context cut, for an image model that nobody has asked for.
+        levels = (_WHOLE_CONTEXT,) if _is_default_image_model(stage) else _LEVELS[:-2]
         if left >= 0 and not (beside := _fit(pooled, index, card, min(usual, left), left, levels)).shortfall:
             plan, ceiling, kept = beside, left, [*kept, need]
     left_out = [stage for stage in optional if all(stage is not x.stage for x in kept)]
@@ -189,7 +195,8 @@ def _allot(stage: SizedStage, index: str, card: Card, level: _Level) -> Allotmen
             lowered[name] = limit
         return lowered.get(name, default)
 
-    pictures, working = 0, is_first * footprint.other_values * size
+    weights, pictures = stage.weight_bytes(index, card), 0
+    working = is_first * footprint.other_values * size + int(stage.has_cache * level.margin * weights)
     if (vision := footprint.pictures) and is_first:
         limit = level.picture_tokens and level.picture_tokens * vision.token_pixels
         tokens = setting("max_input_pixels", vision.default_pixels, limit) / vision.token_pixels
@@ -211,7 +218,7 @@ def _allot(stage: SizedStage, index: str, card: Card, level: _Level) -> Allotmen
         working += 2 * max(rows * footprint.step_values * size + widened, logits * _SAMPLER_BYTES_PER_LOGIT)
     token_bytes = (footprint.kv_values * part + is_first * footprint.state_values) * size
     cache = _least_cache(stage, token_bytes, card, level)
-    return Allotment(stage, stage.weight_bytes(index, card), pictures, working, *cache, lowered)
+    return Allotment(stage, weights, pictures, working, *cache, lowered)
 
 
 def _least_cache(stage: SizedStage, token_bytes: float, card: Card, level: _Level) -> tuple[int, float]:
@@ -219,7 +226,6 @@ def _least_cache(stage: SizedStage, token_bytes: float, card: Card, level: _Leve
     settings, footprint = stage.settings, stage.footprint or Footprint()
     if token_bytes and settings.kv_cache_memory_bytes:
         return settings.kv_cache_memory_bytes, token_bytes
-    # The stage itself refuses a length that the model does not have.
     context = min(settings.max_model_len or level.context, footprint.max_positions)
     return math.ceil(context * token_bytes / card.cache_share), token_bytes / card.cache_share
 

@@ -8,7 +8,7 @@ from tutti import catalogue
 from tutti.errors import SetupError
 from tutti.families import installed
 from tutti.gguf.files import GgufFiles
-from tutti.hub import ModelFiles
+from tutti.hub import ModelFiles, expanded
 from tutti.memory.card import Card
 from tutti.memory.footprint import Footprint, decoder_footprint
 from tutti.quantization import Quantization, Scheme, read_quantization
@@ -91,11 +91,18 @@ def bits_per_weight(scheme: Scheme) -> float:
 
 
 def size_stage(stage: PlacedStage) -> SizedStage:
-    """It reads only configs, and none of a model that loads at first use, which may never be wanted."""
-    role, settings = "thinker" if stage.role == "vision" else stage.role, stage.settings
+    """It reads only configs, and fetches none of a model that loads at first use, and may never be wanted."""
     name = _model_name(stage)
-    if settings.background:
-        return SizedStage(stage.role, settings, stage.has_own_share, name, "", _by_name(name, stage.role))
+    if not stage.settings.background:
+        return _from_configs(stage, name)
+    with contextlib.suppress(SetupError):  # Only a request for that model is to fail.
+        if expanded(name).is_dir() and (sized := _from_configs(stage, name)).footprint:
+            return sized
+    return SizedStage(stage.role, stage.settings, stage.has_own_share, name, "", _by_name(name, stage.role))
+
+
+def _from_configs(stage: PlacedStage, name: str) -> SizedStage:
+    role, settings = "thinker" if stage.role == "vision" else stage.role, stage.settings
     resolve = catalogue.resolve_pipeline if role == "diffusion" else catalogue.resolve
     model = catalogue.for_stage(role, resolve(name), settings)
     footprint = _footprint(role, model)

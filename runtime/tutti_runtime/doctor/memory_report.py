@@ -17,7 +17,7 @@ from tutti.settings import listed
 from tutti.stage_plan import PlacedStage
 from tutti_runtime.backends import DEFAULT_CARD, select_backend
 from tutti_runtime.doctor.printing import say, section
-from tutti_runtime.stage.memory import cards_by_index, check_quantization
+from tutti_runtime.stage.memory import cards_by_index, check_can_run
 
 _HEADER = ["", "weights", "pictures", "working", "KV cache", "context"]
 
@@ -32,6 +32,8 @@ class _Device:
 
 def report_plan(placed: Sequence[PlacedStage], card_bytes: int | None) -> bool:
     """Prints the plan, and returns whether everything fits. `card_bytes` stands for this machine's cards."""
+    if card_bytes and all(stage.cards == ["cpu"] for stage in placed):
+        raise SetupError("--card-memory plans for a card, but --device is cpu. Leave out one of the two.")
     logging.getLogger("tutti_runtime").setLevel(logging.WARNING)
     devices: dict[str, _Device] = {}
     stages = [_on_its_device(size_stage(stage), card_bytes, devices) for stage in placed]
@@ -63,7 +65,7 @@ def _on_its_device(stage: SizedStage, card_bytes: int | None, devices: dict[str,
 
 def _real_cards(stage: SizedStage) -> dict[str, _Device]:
     backend = select_backend(stage.settings, stage=(stage.role, stage.family))
-    check_quantization(stage, kind := type(backend))
+    check_can_run(stage, kind := type(backend))
     return {x: _Device(backend.flag_name, kind, card) for x, card in cards_by_index(stage, backend).items()}
 
 
@@ -81,19 +83,23 @@ def _imagined_cards(stage: SizedStage, card_bytes: int) -> dict[str, _Device]:
         raise SetupError(reason)
     if stage.settings.quantization == "int8" and not device.kind.has_int8:
         raise SetupError(f"--quantization int8 does not run on {name}. Choose int4, or an edition in 8 bits.")
-    check_quantization(stage, device.kind)
+    check_can_run(stage, device.kind)
     return dict.fromkeys(stage.cards, device)
 
 
 def _table(plan: CardPlan) -> Iterator[list[str]]:
     yield _HEADER
-    has_several = len({x.stage.settings.model for x in plan.allotments}) > 1
     for line in plan.allotments:
         sizes = (line.weights, line.pictures, line.working, line.cache)
-        title = line.stage.role + (f" of {line.stage.settings.names[0]}" if has_several else "")
+        title = _title(line, plan)
         yield [title, *(f"{size / GIB:7.2f}" if size else "" for size in sizes), _context(line, plan)]
     driver = plan.processes * plan.card.process_bytes
-    yield [f"the driver, for {plan.processes} processes", "", "", f"{driver / GIB:7.2f}", "", ""]
+    yield ["the driver", "", "", f"{driver / GIB:7.2f}", "", ""]
+
+
+def _title(line: Allotment, plan: CardPlan) -> str:
+    has_several = len({x.stage.settings.model for x in plan.allotments}) > 1
+    return line.stage.role + (f" of {line.stage.settings.names[0]}" if has_several else "")
 
 
 def _context(line: Allotment, plan: CardPlan) -> str:
@@ -114,7 +120,7 @@ def _notes(stages: Sequence[SizedStage], plan: CardPlan, device: _Device) -> Ite
             stages, plan, device.name, lambda x: not device.kind.quantization_refusal(x, settings)
         )
         return
-    lowered = (note for x in plan.allotments for note in notes.lowered_notes(x.stage.role, x.lowered))
+    lowered = (note for x in plan.allotments for note in notes.lowered_notes(_title(x, plan), x.lowered))
     if found := [f"{note[0].upper()}{note[1:]}." for note in (*lowered, *notes.left_out_notes(plan))]:
         yield "\n".join(found)
 
@@ -129,3 +135,5 @@ def _report_host(stages: Sequence[SizedStage]) -> None:
     section(f"cpu, {advice.gibibytes(memory)}", [["", "weights", ""], *rows])
     if sum(size for x, size in weights.items() if not x.settings.background) > memory:
         say("The weights exceed the memory. Choose a quantized edition, or add --quantization int4.\n")
+    else:
+        say("The weights fit in the memory. The KV caches and working memory come on top.\n")

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tutti.errors import SetupError
+from tutti.positions import max_positions, rope_parameters
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,6 @@ class DecoderConfig:
         _refuse_unsupported(config)
         try:
             heads = config["num_attention_heads"]
-            rope = _rope(config)
             return cls(
                 layers=config["num_hidden_layers"],
                 hidden=config["hidden_size"],
@@ -54,8 +54,8 @@ class DecoderConfig:
                 head_dim=config.get("head_dim") or config["hidden_size"] // heads,
                 ffn=config["intermediate_size"],
                 eps=config.get("rms_norm_eps", 1e-6),
-                max_positions=_max_positions(config, rope),
-                rope=rope,
+                max_positions=max_positions(config),
+                rope=rope_parameters(config),
                 qkv_bias=qkv_bias or config.get("attention_bias", False),
                 out_bias=config.get("attention_bias", False),
                 mlp_bias=config.get("mlp_bias", False),
@@ -82,26 +82,3 @@ def _experts(config: dict[str, Any]) -> ExpertsConfig:
         shared_ffn=config.get("shared_expert_intermediate_size") or 0,
         dense_layers=frozenset([*(config.get("mlp_only_layers") or ()), *between]),
     )
-
-
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    # Published checkpoints have `rope_theta` and `rope_scaling`; those saved again have `rope_parameters`.
-    given = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope = {
-        "rope_theta": config.get("rope_theta", 10000.0),
-        "rope_type": given.get("type", "default"),
-        "original_max_position_embeddings": config["max_position_embeddings"],
-        **given,
-    }
-    # Qwen2.5-VL's "mrope" is not a scaling method. It only says that there is an `mrope_section`.
-    return rope | {"rope_type": "default"} if rope["rope_type"] == "mrope" else rope
-
-
-def _max_positions(config: dict[str, Any], rope: dict[str, Any]) -> int:
-    positions: int = config["max_position_embeddings"]
-    if rope["rope_type"] == "yarn":
-        positions = max(positions, int(rope["original_max_position_embeddings"] * rope["factor"]))
-    if config.get("use_sliding_window") and config.get("sliding_window"):
-        # There is no windowed attention here. Up to the window's length, full attention is the same.
-        positions = min(positions, config["sliding_window"])
-    return positions

@@ -48,7 +48,13 @@ def cards_by_index(stage: SizedStage, backend: Backend) -> dict[str, Card]:
     return dict(zip(stage.cards, cards + cards[:1] * len(stage.cards), strict=False))
 
 
-def check_quantization(stage: SizedStage, kind: type[Backend]) -> None:
+def check_can_run(stage: SizedStage, kind: type[Backend]) -> None:
+    """Refuses what no amount of memory would let the stage load."""
+    length = stage.settings.max_model_len or 0
+    if stage.footprint and 0 < stage.footprint.max_positions < length:
+        raise SetupError(
+            f"--max-model-len is {length}, but the model reads {stage.footprint.max_positions}. Lower it."
+        )
     # --engine reaches every stage, but only a thinker runs on vLLM.
     settings = stage.settings if stage.role == "thinker" else replace(stage.settings, engine="native")
     if stage.quantization and (reason := kind.quantization_refusal(stage.quantization, settings)):
@@ -60,7 +66,7 @@ def _check_on_host(role: str, settings: StageSettings, backend: Backend) -> None
     if role != "thinker":
         return
     stage = size_stage(PlacedStage(role, replace(settings, background=False, asr_model="none")))
-    check_quantization(stage, type(backend))
+    check_can_run(stage, type(backend))
     weights, memory = stage.host_weight_bytes, psutil.virtual_memory().total
     if weights > memory:
         logger.warning(
@@ -77,7 +83,7 @@ def _first_plans_that_fit(
     kind = type(backend)
     for number, (placed, neighbours) in enumerate(layouts(role, settings)):
         own = size_stage(placed)
-        check_quantization(own, kind)
+        check_can_run(own, kind)
         nearby = (size_stage(x) for x in neighbours if {*x.cards} & {*own.cards})
         # With `--device auto`, a stage that this kind of card refuses goes elsewhere.
         stages = [own, *(x for x in nearby if not kind.refusal(x.role, x.family, x.settings))]
@@ -90,6 +96,8 @@ def _first_plans_that_fit(
                     "(--shares-card-with)",
                     role,
                 )
+            if not (settings.layout or settings.shares_card_with):
+                _log_assumed_neighbours(own, plans)
             return own, plans
     assert short
     message = advice.refusal(
@@ -97,11 +105,24 @@ def _first_plans_that_fit(
     )
     if not settings.layout and stages[1:]:
         message += "\nIf the other stages have cards of their own, set --shares-card-with none."
-    # Whoever sizes the cache by hand has taken the plan over.
-    if not any(x.settings.kv_cache_memory_bytes for x in stages):
+    # Whoever sizes the cache by hand has taken the plan over. vLLM's arguments may offload or quantize.
+    is_up_to_vllm = role == "thinker" and settings.engine_args and not any(x.has_cache for x in stages[1:])
+    if not (is_up_to_vllm or any(x.settings.kv_cache_memory_bytes for x in stages)):
         raise SetupError(message)
     logger.warning("%s", message)
     return own, {}
+
+
+def _log_assumed_neighbours(own: SizedStage, plans: Mapping[str, CardPlan]) -> None:
+    others = [x for plan in plans.values() for x in plan.allotments if x.stage is not own and x.total]
+    if others:
+        logger.warning(
+            "the %s leaves %s of its card to other stages (%s). If they run elsewhere, give it "
+            "--shares-card-with none",
+            own.role,
+            advice.gibibytes(sum(x.total for x in others)),
+            ", ".join(x.stage.role for x in others),
+        )
 
 
 def _shares(

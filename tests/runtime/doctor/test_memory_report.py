@@ -31,6 +31,16 @@ def test_what_does_not_fit_fails_with_advice_that_does(doctor):
     assert status == 0 and "cuda:1, 48.0 GiB" in text
 
 
+@pytest.mark.parametrize(("flags", "working"), [([], "2.3"), (["--device", "ascend910"], "0.7")])
+def test_a_large_gpu_is_planned_with_its_larger_steps(doctor, flags, working):
+    assert re.search(rf"thinker( +\S+){{2}} +{working}", doctor(LARGE, "--card-memory", "80", *flags)[1])
+
+
+def test_a_card_size_with_no_stage_on_a_card(doctor):
+    status, text = doctor(LARGE, "--card-memory", "80", "--device", "cpu")
+    assert status == 1 and "--device is cpu" in text
+
+
 def test_a_chips_own_refusal_is_reported(doctor):
     status, text = doctor(LARGE, "--card-memory", "44", "--device", "ascend310p")
     assert status == 1 and "An ascend310p cannot run the thinker" in text

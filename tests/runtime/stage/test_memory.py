@@ -11,7 +11,16 @@ import torch
 from tests.support.fake_accelerator import Card
 from tests.support.golden import MINIMIND
 from tests.support.mirror import MODEL, mirror_of
-from tests.support.plans import AWQ, LARGE, MOE, SMALL, card, published_files, save_published
+from tests.support.plans import (
+    AWQ,
+    LARGE,
+    MOE,
+    SMALL,
+    card,
+    published_config,
+    published_files,
+    save_published,
+)
 from tests.support.processes import HOST, run_tutti
 from tests.support.simulator import simulated
 from tutti.errors import SetupError
@@ -62,6 +71,30 @@ def test_stages_that_start_alone_make_the_plan_of_serve(tmp_path, share):
 def test_a_lowered_picture_size_is_logged(tmp_path, caplog):
     assert alone("thinker", save_published(tmp_path, LARGE), 24).max_input_pixels == 802_816
     assert "--max-input-pixels 802816" in caplog.text
+
+
+@pytest.mark.parametrize("named", [(), ROLES, ("none",)])
+def test_a_stage_says_when_it_only_assumes_that_it_shares_its_card(tmp_path, caplog, named):
+    alone("thinker", save_published(tmp_path, LARGE), 24, shares_card_with=named)
+    assert ("other stages (talker, code2wav)" in caplog.text) == (not named)
+
+
+def test_a_length_that_the_model_lacks_is_refused_and_yarn_extends_it(tmp_path):
+    with pytest.raises(SetupError, match="the model reads 32768"):
+        alone("thinker", save_published(tmp_path, LARGE), 80, max_model_len=65536)
+    own = published_config(LARGE)["thinker_config"]
+    text = own["text_config"] | {"rope_parameters": {"rope_type": "yarn", "factor": 4}}
+    model = save_published(tmp_path, LARGE, thinker_config=own | {"text_config": text})
+    longest = {"max_model_len": 131072, "text_only": True}
+    assert alone("thinker", model, 48, **longest).gpu_memory_utilization
+    with pytest.raises(SetupError, match="does not fit"):
+        alone("thinker", model, 24, **longest)
+
+
+def test_vllm_decides_what_fits_with_arguments_of_its_own(tmp_path, caplog):
+    offloaded = {"engine": "vllm", "engine_args": '{"cpu_offload_gb": 8}', "text_only": True}
+    assert alone("thinker", save_published(tmp_path, LARGE), 16, **offloaded).gpu_memory_utilization is None
+    assert "does not fit" in caplog.text
 
 
 def test_a_stage_with_a_card_or_a_share_of_its_own_takes_it(tmp_path):

@@ -1,11 +1,26 @@
 """How the published models divide cards of the usual sizes."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.golden import MINIMIND
-from tests.support.plans import AWQ, CARDS, LARGE, MAX_PIXELS, MOE, SMALL, card, lines, planned, sized
+from tests.support.plans import (
+    AWQ,
+    CARDS,
+    LARGE,
+    MAX_PIXELS,
+    MOE,
+    SMALL,
+    card,
+    lines,
+    planned,
+    published_config,
+    sized,
+)
 from tutti.memory.advice import refusal, remedies
 from tutti.memory.card import GIB
+from tutti.memory.plan import plan_cards
 
 
 def assert_adds_up(plan):
@@ -48,6 +63,36 @@ def test_a_roomy_card_lowers_nothing_and_keeps_room_for_the_image_model(publishe
     assert list(lines(plan)) == ["thinker", "talker", "code2wav", "diffusion"]
     (tight,) = planned(24, published(SMALL))
     assert [stage.role for stage in tight.left_out] == ["diffusion"]
+
+
+def test_the_default_image_model_does_not_cut_a_long_context(published):
+    own = published_config(MOE)["thinker_config"]
+    longer = own | {"text_config": own["text_config"] | {"max_position_embeddings": 65536}}
+    (plan,) = planned(48, published(MOE, thinker_config=longer), compute={"quantization": "int4"})
+    assert lines(plan)["thinker"].tokens >= 65536
+
+
+def test_large_steps_are_given_up_before_large_pictures(published):
+    stages = sized(published(LARGE), text_only=True)
+    (plan,) = plan_cards(stages, replace(card(26), step_tokens=8192))
+    assert lines(plan)["thinker"].lowered == {"max_num_batched_tokens": 2048}
+
+
+def test_the_tightest_plan_survives_weights_that_take_half_a_percent_more(published):
+    stages = sized(published(LARGE))
+    plans = (plan_cards(stages, card(size / 50))[0] for size in range(1100, 1200))
+    plan = next(plan for plan in plans if not plan.shortfall)
+    for line in (lines(plan)["thinker"], lines(plan)["talker"]):
+        step = 2 * 256 * line.stage.footprint.step_values * 2
+        assert line.total - 1.005 * line.weights - line.pictures - step >= 2048 * line.token_bytes
+
+
+def test_a_vision_model_in_a_folder_is_sized_from_its_config(published, tmp_path):
+    (plan,) = planned(80, published(SMALL), vision_model=published(LARGE))
+    assert lines(plan)["vision"].weights / GIB == pytest.approx(16.64, rel=0.01)
+    assert_adds_up(plan)
+    (empty := tmp_path / "empty").mkdir()
+    assert lines(planned(80, published(SMALL), vision_model=str(empty))[0])["vision"].weights < 2 * GIB
 
 
 def test_a_vision_model_gets_room_without_being_fetched(published):
@@ -94,6 +139,12 @@ def test_tensor_parallelism_spreads_a_thinker_over_the_next_cards(published):
     assert [(plan.index, plan.shortfall) for plan in plans] == [(x, 0) for x in "0123"]
 
 
+def test_so_does_pipeline_parallelism(published):
+    compute = {"engine": "vllm", "engine_args": '{"pipeline_parallel_size": 2}'}
+    plans = planned(48, published(MOE), compute=compute, text_only=True)
+    assert [(plan.index, plan.shortfall) for plan in plans] == [("0", 0), ("1", 0)]
+
+
 def test_several_models_share_a_card_and_a_fixed_share_is_kept(published):
     (plan,) = planned(80, published(SMALL), published(LARGE), str(MINIMIND), image_model="none")
     fixed = sum(plan.share(line.stage) for line in plan.allotments if not line.stage.footprint)
@@ -124,7 +175,16 @@ def test_advice_names_the_flag_that_is_in_the_way(published):
 
 def test_advice_names_no_edition_that_the_device_refuses(published):
     found = advice(16, published(LARGE), lambda quantization: quantization.format == "modelslim")
-    assert "4 bits" not in found
+    assert "4 bits" not in found and "int4" not in found
+
+
+def test_advice_keeps_a_large_batch_for_the_thinker(published):
+    assert "--code2wav-max-num-seqs 4" in advice(24, published(SMALL), compute={"max_num_seqs": 128})
+
+
+def test_advice_gives_vllm_a_number_of_cards_that_it_can_use(published):
+    found = advice(31.4, published(MOE), compute={"engine": "vllm"})
+    assert "4 such cards: --device cuda:0,cuda:1,cuda:2,cuda:3 --thinker-tensor-parallel-size 4" in found
 
 
 def test_a_model_that_nothing_helps_is_told_so(published):

@@ -5,10 +5,12 @@ import logging
 import re
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from tutti.memory.card import Card
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.accelerator import Accelerator
 from tutti_runtime.backends.cuda.driver import card_fault, driver_fault
@@ -64,6 +66,12 @@ class CudaBackend(PackedAttention, Accelerator):
             yield
         finally:
             torch.backends.cuda.matmul.allow_tf32 = False
+
+    @classmethod
+    def imagined_card(cls, total_bytes: int) -> Card:
+        """A large card is taken to be Hopper or later. An A100's smaller steps need less."""
+        card = super().imagined_card(total_bytes)
+        return replace(card, step_tokens=_LARGE_STEP_TOKENS) if total_bytes >= _LARGE_CARD_BYTES else card
 
     @classmethod
     def device_count(cls) -> int:

@@ -26,6 +26,8 @@ class SpeechPrompt:
             return [system, *_without_system_turns(turns, self.default)]
         if turns[0].role != "system":
             return [system, *turns]
+        if _is_blank(turns[0]):  # Many clients send one when the user has written none.
+            return [system, *turns[1:]]
         return [_joined("system", [turns[0], Turn("system", [self.addition])]), *turns[1:]]
 
 
@@ -40,8 +42,8 @@ def _without_system_turns(turns: Sequence[Turn], fixed_prompt: str) -> list[Turn
         if turn and turn.role == "system":
             # The authors' examples send the fixed prompt themselves.
             parts = [x.replace(fixed_prompt, "") if isinstance(x, str) else x for x in turn.parts]
-            if any(isinstance(x, int) or x.strip() for x in parts):
-                pending.append(replace(turn, parts=parts))
+            if not _is_blank(rest := replace(turn, parts=parts)):
+                pending.append(rest)
         elif turn and turn.role == "user":
             result.append(_joined("user", [*pending, turn]))
             pending = []
@@ -52,6 +54,10 @@ def _without_system_turns(turns: Sequence[Turn], fixed_prompt: str) -> list[Turn
             result += [turn] if turn else []
             pending = []
     return result
+
+
+def _is_blank(turn: Turn) -> bool:
+    return not any(isinstance(x, int) or x.strip() for x in turn.parts)
 
 
 def _joined(role: str, turns: Iterable[Turn]) -> Turn:

@@ -12,7 +12,7 @@ from tutti.memory import advice
 from tutti.memory.card import GIB
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.ascend import Ascend310PBackend, Ascend910Backend
-from tutti_runtime.stage.memory import check_quantization
+from tutti_runtime.stage.memory import check_can_run
 
 
 def compressed(bits, group=None, input_bits=None):
@@ -50,10 +50,10 @@ def test_what_vllm_ascend_lacks_on_a_chip_is_refused(tmp_path, edition, on_910, 
     (thinker,) = (x for x in sized(model, compute={"engine": "vllm"}) if x.role == "thinker")
     for kind, words in ((Ascend910Backend, on_910), (Ascend310PBackend, on_310p)):
         if words is None:
-            check_quantization(thinker, kind)
+            check_can_run(thinker, kind)
         else:
             with pytest.raises(SetupError, match=f"On an {kind.chip}, vLLM cannot run .*{words}"):
-                check_quantization(thinker, kind)
+                check_can_run(thinker, kind)
 
 
 def test_a_talker_beside_vllm_is_judged_by_the_chips_own_operators(tmp_path):
@@ -61,9 +61,9 @@ def test_a_talker_beside_vllm_is_judged_by_the_chips_own_operators(tmp_path):
     index = {"weight_map": {"talker.model.layers.0.mlp.up_proj.scales": "model.safetensors"}}
     Path(model, "model.safetensors.index.json").write_text(json.dumps(index))
     (talker,) = (x.with_settings(engine="vllm") for x in sized(model) if x.role == "talker")
-    check_quantization(talker, Ascend910Backend)
+    check_can_run(talker, Ascend910Backend)
     with pytest.raises(SetupError, match="An ascend310p has no operator for weights in awq"):
-        check_quantization(talker, Ascend310PBackend)
+        check_can_run(talker, Ascend310PBackend)
 
 
 def test_vllm_on_a_full_910_is_not_told_to_take_awq(tmp_path, capsys):

@@ -40,7 +40,7 @@ def test_a_fixed_prompt_is_the_only_system_turn(given, expected):
 
 
 def test_advice_follows_the_clients_own_prompt():
-    assert applied(ADVISED, "u:hi") == "s:DEFAULT u:hi"
+    assert applied(ADVISED, "u:hi") == applied(ADVISED, "s: u:hi") == "s:DEFAULT u:hi"
     assert applied(ADVISED, "s:long u:hi s:French") == "s:long+ADVICE u:hi s:French"
 
 
