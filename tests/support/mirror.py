@@ -29,7 +29,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return data or b""
 
     def do_GET(self):
-        if self.path.startswith(f"/api/models/{MODEL}") and not self.server.status:
+        if (
+            self.path.startswith(f"/api/models/{MODEL}")
+            and self.server.lists_files
+            and not self.server.status
+        ):
             return self._list_files()
         data = self.do_HEAD()
         if self.path.endswith(".safetensors"):
@@ -58,7 +62,7 @@ def mirror_of(files, home):
     with http.server.ThreadingHTTPServer((HOST, 0), _Handler) as server:
         server.files, server.paths, server.names_errors, server.status = files, [], True, None
         server.variables = {"HF_ENDPOINT": f"http://{HOST}:{server.server_port}", "HF_HOME": str(home)}
-        server.user_agents, server.sends_weights = set(), threading.Event()
+        server.user_agents, server.sends_weights, server.lists_files = set(), threading.Event(), True
         server.sends_weights.set()
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()
         try:

@@ -54,6 +54,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         wanted = fault != "no range" and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
         start, end = (int(wanted[1]), int(wanted[2] or len(data))) if wanted else (0, len(data))
         part = data[::-1] if fault == "garbled" else data[start : end + 1]
+        part = part[: len(part) // 2] if fault == "short" else part
         headers = {"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(data)}"} if wanted else {}
         self._send(206 if wanted else 200, part, len(part) // 2 if fault == "cut" else None, **headers)
 

@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import math
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from tutti.gguf.header import MAGIC, Header, read_header
 from tutti.hub import PIPELINE_INDEX, ModelFiles, expanded
 from tutti.repositories.base import sizes_in
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(/|$)")
 _OTHER_WEIGHTS = (".safetensors", ".bin", ".pth", ".onnx")
 # The bits of a weight once it is loaded, with its scales and offsets, by ggml's number for its type.
 _LOADED_BITS = {0: 16, 1: 16, 30: 16, 2: 4.5, 3: 6, 7: 10, 10: 8, 11: 6, 12: 6, 13: 10, 14: 10, 23: 9}
@@ -40,6 +43,13 @@ class GgufFiles(ModelFiles):
         return int(
             sum(math.prod(x.shape) * _LOADED_BITS.get(x.type, _USUAL_LOADED_BITS) for x in tensors) / 8
         )
+
+    def download(self) -> dict[str, Path]:
+        """Each shard's path. The header may have been fetched long before, from an earlier upload."""
+        paths = {shard: self.get(shard) for shard in self.shards}
+        if not self.is_local and self._joined_header().tensors != self.header.tensors:
+            raise self.header.error("has changed on the hub since its header was read", "Start it again.")
+        return paths
 
     def find(self, filename: str) -> Path | None:
         return self._home.get(filename) if filename in self.shards else None
@@ -87,13 +97,12 @@ def open_gguf(name: str, *, search: bool = False) -> GgufFiles | None:
     where, _, tag = name.rpartition(":") if ":" in name and not path.is_dir() else (name, "", "")
     if expanded(where).is_dir():
         return _in_folder(name, where, tag)
-    is_path = where.startswith((".", "/", "~")) or expanded(where.partition("/")[0]).is_dir()
-    if selection.is_gguf_name(name) and not tag:
-        if name.count("/") > 1 and not is_path:
+    if selection.is_gguf_name(name):
+        if not _HUB_NAME.match(where) or (not tag and expanded(where.partition("/")[0]).is_dir()):
+            raise SetupError(f"There is no file {name}. Check the path, or give OWNER/REPOSITORY:TAG.")
+        if name.count("/") > 1 and not tag:
             owner, repository, filename = name.split("/", 2)
             return GgufFiles(name, ModelFiles(f"{owner}/{repository}"), filename)
-        if is_path or "/" not in name:
-            raise SetupError(f"There is no file {name}. Check the path, or give OWNER/REPOSITORY:TAG.")
     if where.count("/") == 1 and (tag or search or "gguf" in where.lower()):
         return _in_repository(name, ModelFiles(where), tag)
     return None
@@ -102,8 +111,7 @@ def open_gguf(name: str, *, search: bool = False) -> GgufFiles | None:
 def _in_folder(name: str, where: str, tag: str) -> GgufFiles | None:
     folder = expanded(where)
     at_top = sizes_in(folder, "*")
-    is_checkpoint = "config.json" in at_top and any(file.endswith(_OTHER_WEIGHTS) for file in at_top)
-    if not tag and (is_checkpoint or PIPELINE_INDEX in at_top):
+    if not tag and _is_other_checkpoint(at_top):
         return None
     # Publishers put the parts of each large model in a folder of their own.
     found = [file for file in at_top | sizes_in(folder, "*/*") if selection.is_gguf_name(file)]
@@ -115,14 +123,38 @@ def _in_folder(name: str, where: str, tag: str) -> GgufFiles | None:
 
 
 def _in_repository(name: str, home: ModelFiles, tag: str) -> GgufFiles | None:
-    found = list(filter(selection.is_gguf_name, home.listing()))
-    if tag and not selection.matches(found, tag):  # It may have been added since the last listing.
-        found = list(filter(selection.is_gguf_name, home.listing(refresh=True)))
-    if not found and tag:
+    listing = _listing(home)
+    try:
+        return _among(listing, name, home, tag)
+    except SetupError:
+        # The listing may be an old one, from before the file was added or renamed.
+        if (latest := _listing(home, refresh=True)) == listing:
+            raise
+    return _among(latest, name, home, tag)
+
+
+def _listing(home: ModelFiles, refresh: bool = False) -> dict[str, int]:
+    try:
+        return home.listing(refresh)
+    except SetupError as error:
+        remedy = f"If a mirror lists no files, name a GGUF file as {home.name}/FILE.gguf."
+        raise SetupError(f"{error.message} {remedy}") from error
+
+
+def _among(filenames: Collection[str], name: str, home: ModelFiles, tag: str) -> GgufFiles | None:
+    found = list(filter(selection.is_gguf_name, filenames))
+    if not tag and (not found or _is_other_checkpoint(filenames)):
+        return None
+    if not found:
         raise SetupError(
             f"The model {home.name} has no GGUF file, which :{tag} would choose. Leave that out."
         )
-    return GgufFiles(name, home, selection.choose(home.name, found, tag, is_folder=False)) if found else None
+    return GgufFiles(name, home, selection.choose(home.name, found, tag, is_folder=False))
+
+
+def _is_other_checkpoint(filenames: Collection[str]) -> bool:
+    has_weights = any(file.endswith(_OTHER_WEIGHTS) and "/" not in file for file in filenames)
+    return PIPELINE_INDEX in filenames or ("config.json" in filenames and has_weights)
 
 
 def _has_magic(path: Path) -> bool:

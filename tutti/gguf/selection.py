@@ -9,7 +9,8 @@ from tutti.errors import SetupError, quoted
 _PREFERRED = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q5_K_M", "Q8_0", "Q6_K", "BF16", "F16")
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _TYPE = re.compile(r"(?<![A-Z0-9])(UD-)?([IT]?Q\d\w*|B?FP?(16|32))(?![A-Z0-9])", re.IGNORECASE)
-_COMPANION = re.compile(r"mmproj|(^|/)imatrix|\.imatrix\.gguf$", re.IGNORECASE)
+# Encoders, and the file that macOS writes beside each one on a foreign disk.
+_COMPANION = re.compile(r"mmproj|(^|/)\._", re.IGNORECASE)
 
 
 def is_gguf_name(filename: str) -> bool:
@@ -45,22 +46,30 @@ def choose(model: str, filenames: Sequence[str], tag: str, *, is_folder: bool) -
             f"The model {model} has no GGUF file for the tag {quoted(tag)}. {_choices(model, every)}"
         )
     # The plain Q4_K_M goes before UD-Q4_K_M, and a whole file before the same model in parts.
-    plainest = min(found, key=len)
+    plainest = min(found, key=lambda name: (len(_words(name)), len(name)))
     if not all(_words(plainest) <= _words(name) for name in found):
         raise SetupError(f"The model {model} has several GGUF files that fit. {_choices(model, found)}")
     return plainest
 
 
 def _models(filenames: Iterable[str]) -> list[str]:
-    return sorted({parts_of(name)[0] for name in filenames if not _COMPANION.search(name)})
+    return sorted({parts_of(name)[0] for name in filenames if _is_model(name)})
+
+
+def _is_model(filename: str) -> bool:
+    """An importance matrix has no type in its name, unlike a model that was quantized with one."""
+    return not _COMPANION.search(filename) and ("imatrix" not in filename or bool(_TYPE.search(filename)))
 
 
 def _stem(filename: str) -> str:
-    return _PART.sub("", filename.rpartition("/")[2]).lower().removesuffix(".gguf")
+    """With the folder, unless that only repeats the name: llama.cpp gives every model the same file name."""
+    whole = _PART.sub("", filename).lower().removesuffix(".gguf")
+    folder, _, name = whole.rpartition("/")
+    return name if re.search(rf"(?<![a-z0-9]){re.escape(folder)}(?!\w)", name) else whole
 
 
 def _words(filename: str) -> set[str]:
-    return set(re.split(r"[-.]", _stem(filename)))
+    return set(re.split(r"[-./]", _stem(filename)))
 
 
 def _choices(model: str, filenames: Sequence[str]) -> str:

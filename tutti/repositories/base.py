@@ -61,13 +61,16 @@ class Repository(ABC):
     def _download_start(self, filename: str, count: int) -> bytes: ...
 
     def listing(self, refresh: bool = False) -> dict[str, int]:
-        """Each file's size. Without the hub or an earlier answer from it, these are the cached files."""
+        """Each file's size. Without the hub or an earlier answer from it, these are the cached files.
+
+        With `refresh`, only a new answer will do.
+        """
         try:
             answer = self._remembered(
                 "listing", lambda: json.dumps(self._download_listing()).encode(), refresh
             )
         except Exception:
-            if (snapshot := self._snapshot()) and (cached := sizes_in(snapshot)):
+            if not refresh and (snapshot := self._snapshot()) and (cached := sizes_in(snapshot)):
                 return cached
             raise
         return dict(json.loads(answer))

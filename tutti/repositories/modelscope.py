@@ -39,7 +39,7 @@ _NAMES = {
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _REVISION = "master"
 _TIMEOUT = httpx.Timeout(60, connect=10)
-# The pause before each further try of a download, which goes on from where it broke off.
+# A download goes on from where it broke off. These are the pauses after tries in a row that get no further.
 _PAUSES = (0, 1, 2, 4, 8)
 _DOWN_FOR_SECONDS = 20
 # For each model whose listing failed: when it did.
@@ -57,7 +57,8 @@ class ModelScopeRepository(Repository):
 
     def cached(self, filename: str) -> Path | None:
         path = self._snapshot() / filename
-        return path if os.path.isfile(path) else None  # noqa: PTH113 (Path's raises without permission)
+        # Path's `is_file` raises without permission.
+        return path if _is_inside(filename) and os.path.isfile(path) else None  # noqa: PTH113
 
     def fetch(self, filename: str, is_optional: bool) -> Path | None:
         if path := self.cached(filename):
@@ -148,7 +149,7 @@ class ModelScopeRepository(Repository):
             raise _Refused(reason, "Check the name and MODELSCOPE_ENDPOINT") from None
 
     def _download(self, filename: str, entry: dict[str, Any]) -> Path:
-        if filename.startswith("/") or ".." in PurePosixPath(filename).parts:
+        if not _is_inside(filename):
             raise _Refused(f"{quoted(filename)} is outside the model's folder", "Choose another model")
         target = self._snapshot() / filename
         partial = self._note(f"partial/{filename}/{entry}")
@@ -168,18 +169,20 @@ class ModelScopeRepository(Repository):
             return partial.replace(target)
 
     def _complete(self, filename: str, partial: Path, size: int, bar: Any) -> None:
-        for pause in (*_PAUSES, None):
+        furthest, pauses = 0, iter(_PAUSES)
+        while (done := partial.stat().st_size) < size:
             try:
-                self._append(filename, partial, size, bar)
-                return
+                self._append(filename, partial, done, bar)
+                if partial.stat().st_size < size:  # Some proxies end a broken answer as if it were whole.
+                    raise httpx.ReadError(f"{filename} ends early")
             except httpx.HTTPError as error:
-                if pause is None or not _is_temporary(error):
+                if (reached := partial.stat().st_size) > furthest:
+                    furthest, pauses = reached, iter(_PAUSES)
+                if not _is_temporary(error) or (pause := next(pauses, None)) is None:
                     raise
                 time.sleep(pause)
 
-    def _append(self, filename: str, partial: Path, size: int, bar: Any) -> None:
-        if (done := partial.stat().st_size) >= size:
-            return
+    def _append(self, filename: str, partial: Path, done: int, bar: Any) -> None:
         headers = {"Range": f"bytes={done}-"} if done else {}
         with self._get("repo", headers, FilePath=filename) as response, partial.open("ab") as file:
             if response.status_code != httpx.codes.PARTIAL_CONTENT:
@@ -207,7 +210,8 @@ class ModelScopeRepository(Repository):
 
 @functools.cache
 def _client() -> httpx.Client:
-    headers = {"User-Agent": f"tutti/{__version__}"}
+    # A range of a compressed answer would count other bytes than those of the file.
+    headers = {"User-Agent": f"tutti/{__version__}", "Accept-Encoding": "identity"}
     return httpx.Client(headers=headers, timeout=_TIMEOUT, follow_redirects=True)
 
 
@@ -224,6 +228,11 @@ def _name_there(name: str) -> str:
         raise SetupError(f"{MODELSCOPE_NAMES} must be as OWNER/MODEL=OWNER/MODEL, with commas between.")
     usual = next((there for pattern, there in _NAMES.items() if fnmatchcase(name, pattern)), name)
     return given.get(name, usual.replace("*", name.partition("/")[2]))
+
+
+def _is_inside(filename: str) -> bool:
+    """Names come from the hub, in its listings and in a checkpoint's index."""
+    return not filename.startswith("/") and ".." not in PurePosixPath(filename).parts
 
 
 def _folder_of(filename: str) -> str:

@@ -24,6 +24,7 @@ QWEN = [
 OTHERS = [
     *("mmproj-F16.gguf", "imatrix.gguf", "M-Q2_K_L.gguf", "M-Q2_K.gguf", "M-IQ4_XS.gguf", "M-Q4_0_4_4.gguf"),
     *("M-UD-Q4_K_XL.gguf", "M-UD-Q8_0.gguf", "M.Q8_0.gguf", "BF16/M-BF16-00001-of-00003.gguf"),
+    *("M-imatrix.gguf", "._M.Q8_0.gguf", "M-UD-Q6_K.gguf", "Q6_K/M-Q6_K-00001-of-00002.gguf"),
 ]
 
 
@@ -48,7 +49,10 @@ def files_of(name):
         (OTHERS, "Q4_K_XL", "M-UD-Q4_K_XL.gguf"),
         (OTHERS, "UD-Q8_0", "M-UD-Q8_0.gguf"),
         (OTHERS, "M-IQ4_XS.gguf", "M-IQ4_XS.gguf"),
-        (OTHERS, "BF16", OTHERS[-1]),
+        (OTHERS, "BF16", "BF16/M-BF16-00001-of-00003.gguf"),
+        (OTHERS, "Q6_K", OTHERS[-1]),
+        (["imatrix/M-Q4_0.gguf", "imatrix/M.gguf"], "Q4_0", "imatrix/M-Q4_0.gguf"),
+        (["Q8_0/model.gguf", "Q4_0/model.gguf"], "", "Q4_0/model.gguf"),
     ],
 )
 def test_a_tag_chooses_a_file(names, tag, expected):
@@ -82,6 +86,14 @@ def test_a_folder_with_several_files(tmp_path):
     assert files_of(f"{tmp_path}:b-q8_0").shards == ["b-Q8_0.gguf"]
     (tmp_path / "model.safetensors").touch()
     assert not catalogue.resolve(str(tmp_path)).is_gguf
+
+
+def test_models_with_one_file_name_are_told_apart_by_their_folders():
+    names = ["a/ggml-model-Q4_0.gguf", "b/ggml-model-Q4_0.gguf"]
+    for tag in ("", "Q4_0"):
+        with pytest.raises(SetupError, match=r"several GGUF files.*a/ggml-model-q4_0, b/ggml-model-q4_0"):
+            choose("models", names, tag, is_folder=True)
+    assert choose("models", names, "b/ggml-model-q4_0", is_folder=True) == names[1]
 
 
 def test_a_split_model_opens_by_any_part_and_needs_them_all(tmp_path):
@@ -149,7 +161,7 @@ def test_a_file_that_is_something_else(tmp_path, content, message):
 
 
 def test_a_file_that_is_absent_or_big_endian(tmp_path):
-    for name in ("absent.gguf", tmp_path / "absent.gguf"):
+    for name in ("absent.gguf", tmp_path / "absent.gguf", "my models/new/m.gguf", tmp_path / "v1: a/m.gguf"):
         with pytest.raises(SetupError, match=f"There is no file {re.escape(str(name))}"):
             files_of(name)
     with pytest.raises(SetupError, match="big-endian"):

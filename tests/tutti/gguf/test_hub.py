@@ -13,7 +13,7 @@ CODE = """
 import sys
 from tutti import catalogue
 files = catalogue.resolve(sys.argv[1]).files()
-print(*files.shards, *(files.get(shard).stat().st_size for shard in files.shards if sys.argv[2:]))
+print(*files.shards, *(x.stat().st_size for x in (files.download().values() if sys.argv[2:] else ())))
 """
 
 
@@ -50,5 +50,14 @@ def test_files_that_another_program_has_cached_serve_offline(mirror, tmp_path):
     whole = opened("org/model:Q4_K_M", "download", **mirror.variables)
     offline = mirror.variables | {"HF_HUB_OFFLINE": "1", "HF_ASSETS_CACHE": str(tmp_path / "empty")}
     assert opened("org/model", "download", **offline) == whole
-    assert "no GGUF file for the tag 'Q8_0'" in opened("org/model:Q8_0", **offline)
+    assert "HF_HUB_OFFLINE is set" in opened("org/model:Q8_0", **offline)
     assert "Could not download the model org/typo" in opened("org/typo:Q8_0", **mirror.variables)
+
+
+@pytest.mark.slow
+def test_a_mirror_that_lists_no_files_serves_one_by_its_name(mirror):
+    mirror.lists_files, part = False, "m-q4_k_m-00001-of-00002.gguf"
+    assert "name a GGUF file as org/model/FILE.gguf" in opened("org/model:Q4_K_M", **mirror.variables)
+    whole = opened(f"org/model/{part}", "download", **mirror.variables)
+    assert whole[0] == part and opened("org/model:Q4_K_M", "download", **mirror.variables) == whole
+    assert "org/model/FILE.gguf" in opened("org/model:Q8_0", **mirror.variables)

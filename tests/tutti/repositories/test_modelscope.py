@@ -1,6 +1,7 @@
 """Downloads from a loopback ModelScope."""
 
 import itertools
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from tests.support.modelscope import modelscope_with
 from tutti import __version__, catalogue
 from tutti.errors import SetupError
 from tutti.hub import ModelFiles, uses_modelscope
+from tutti.repositories import modelscope
 
 WEIGHTS = random.Random(0).randbytes(200_000)
 FILES = {"config.json": b'{"model_type": "llama"}', "a b/模型.bin": WEIGHTS, "empty.txt": b""}
@@ -62,6 +64,32 @@ def test_a_broken_download_goes_on_from_where_it_stopped(hub, second):
     hub.faults += ["cut", second]
     assert hub.files.get("a b/模型.bin").read_bytes() == WEIGHTS
     assert downloads(hub) == [None, "bytes=100000-"]
+
+
+@pytest.mark.parametrize("fault", ["cut", "short"])
+def test_a_download_may_break_any_number_of_times_while_it_gets_further(hub, fault):
+    hub.faults += [fault] * 9
+    assert hub.files.get("a b/模型.bin").read_bytes() == WEIGHTS
+    assert len(downloads(hub)) == 10
+
+
+def test_a_download_that_gets_no_further_ends_and_the_next_start_resumes_it(hub, monkeypatch):
+    monkeypatch.setattr(modelscope, "_PAUSES", (0, 0))
+    hub.models[hub.name]["two"], hub.faults = b"12", ["cut"] * 3
+    with pytest.raises(SetupError, match="Check the network"):
+        hub.files.get("two")
+    assert hub.files.get("two").read_bytes() == b"12"
+    assert downloads(hub) == [None, *["bytes=1-"] * 3]
+
+
+def test_a_listed_name_cannot_lead_out_of_the_models_folder(hub, tmp_path):
+    snapshot = hub.files.get("config.json").parent
+    (tmp_path / "own").write_text("the user's")
+    for name in (str(tmp_path / "own"), os.path.relpath(tmp_path / "own", snapshot), "../new"):
+        hub.models[hub.name][name] = b"the hub's"
+        with pytest.raises(SetupError, match="outside the model's folder"):
+            hub.files.get(name)
+    assert (tmp_path / "own").read_text() == "the user's" and not downloads(hub)[1:]
 
 
 def test_a_garbled_download_is_not_kept(hub):
@@ -132,6 +160,29 @@ def test_a_gguf_model_is_known_from_its_header_alone(hub, tmp_path):
     assert downloads(hub) == ["bytes=0-65535"] and files.get(files.shards[0]).read_bytes() == data
     hub.models[hub.name]["m-Q6_K.gguf"] = data
     assert catalogue.resolve(f"{hub.name}:Q6_K").is_gguf
+    hub.models[hub.name]["renamed-Q8_0.gguf"] = data
+    del hub.models[hub.name]["m-Q8_0.gguf"]
+    assert catalogue.resolve(f"{hub.name}:Q8_0").files().shards == ["renamed-Q8_0.gguf"]
+
+
+def test_a_header_from_an_earlier_upload_is_not_laid_over_the_new_file(hub, tmp_path):
+    keys, tensors = blank_model()
+    for template in ("old", "mended" * 20):
+        path = write(tmp_path / "m.gguf", keys | {"tokenizer.chat_template": template}, tensors)
+        hub.models[hub.name] = {path.name: path.read_bytes()}
+        files = catalogue.resolve(hub.name).files()
+    with pytest.raises(SetupError, match="has changed on the hub"):
+        files.download()
+    files = catalogue.resolve(hub.name).files()
+    assert files.download() and files.header.keys["tokenizer.chat_template"] == template
+
+
+def test_a_checkpoint_goes_before_the_gguf_files_beside_it_whatever_its_name(hub, tmp_path):
+    data = write(tmp_path / "m.gguf", *blank_model()).read_bytes()
+    hub.models["org/with-GGUF"] = FILES | {"model.safetensors": b"", "m-Q8_0.gguf": data}
+    hub.models["org/only-GGUF"] = FILES | {"m-Q8_0.gguf": data}
+    names = ("org/with-GGUF", "org/with-GGUF:Q8_0", "org/only-GGUF")
+    assert [catalogue.resolve(name).is_gguf for name in names] == [False, True, True]
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class GgufTensors:
         tensors = self._header.tensors
         self.shard_of = {name: tensors[stored].filename for name, stored in files.tensor_names.items()}
         ends = {stored: info.offset + self._size(stored, info) for stored, info in tensors.items()}
-        self._paths = {shard: files.get(shard) for shard in files.shards}
+        self._paths = files.download()
         for stored, end in ends.items():
             path = self._paths[tensors[stored].filename]
             if (size := path.stat().st_size) < end:

@@ -63,7 +63,8 @@ class ChatTemplate:
         if self._source is None:
             raise InvalidRequestError(
                 "This model has no chat template, so it takes only a raw prompt. Serve its instruct version, "
-                "as Qwen/Qwen2.5-0.5B-Instruct is for Qwen/Qwen2.5-0.5B.",
+                "as Qwen/Qwen2.5-0.5B-Instruct is for Qwen/Qwen2.5-0.5B, or a newer conversion of an old "
+                "GGUF file.",
                 param="messages",
             )
         if self.call_format is None:
