@@ -87,7 +87,7 @@ def test_experts_and_encoders(tmp_path, weights_read, layers):
 def overwrite_in_disguise(path):
     """Other weights, in a file of the same name, size and time of modification."""
     before, other = path.stat(), path.with_suffix(".new")
-    save_file({name: -tensor for name, tensor in load_file(path).items()}, other, {"format": "pt"})
+    save_file({name: x.flip(0) for name, x in load_file(path).items()}, other, {"format": "pt"})
     os.utime(other, ns=(before.st_atime_ns, before.st_mtime_ns))
     other.replace(path)
     assert path.stat().st_size == before.st_size
