@@ -1,7 +1,5 @@
 """A checkpoint's tensors, read one at a time, with every name accounted for."""
 
-import functools
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +13,7 @@ from tutti_runtime.checkpoints.quantized.tensors import LayerTensors, StoredTens
 from tutti_runtime.checkpoints.quantized.weights import Weight
 from tutti_runtime.checkpoints.shards import Shards
 from tutti_runtime.checkpoints.shards import read_pickle as read_pickle
+from tutti_runtime.checkpoints.source_file import SourceFile
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _MODELSLIM_FILES = (
@@ -31,14 +30,17 @@ class Checkpoint:
     """
 
     def __init__(self, files: ModelFiles, filenames: tuple[str, ...] = _WEIGHT_FILES) -> None:
-        self._files, self._path = files, functools.cache(files.get)
-        self._opened_ns = time.time_ns()
+        self._files = files
         may_be_quantized = any(name.endswith(".safetensors") for name in filenames)
         # A format that Tutti cannot read fails only at a quantized layer, since vLLM may be given those.
         self.quantization = read_quantization(files, strict=False) if may_be_quantized else None
         if self.quantization and self.quantization.format == "modelslim":
             filenames = (*_MODELSLIM_FILES, *filenames)
         self._stored = _stored_tensors(files, filenames)
+        self.shards = set(self._stored.shard_of.values())
+        # A folder may be replaced during the load, so its files are noted now. A hub's never are.
+        found = {shard: files.find(shard) for shard in self.shards if files.is_local}
+        self._sources = {shard: SourceFile(path) for shard, path in found.items() if path}
         self._tensors = LayerTensors(self._stored, self.quantization, files.name)
         self._left = set(self._tensors.names)
         self.bytes_taken = 0
@@ -55,7 +57,7 @@ class Checkpoint:
         """Leaves those tensors for another engine to read, and returns the files that hold them."""
         names = set(filter(wanted, self._tensors.names))
         self._left -= names
-        return [self._path(shard) for shard in sorted(set().union(*map(self._tensors.shards, names)))]
+        return [self._files.get(shard) for shard in sorted(set().union(*map(self._tensors.shards, names)))]
 
     def take(self, name: str, *shape: int | None) -> Tensor:
         """The tensor, on the host in its stored dtype. It must have `shape`, where None is any size.
@@ -82,18 +84,16 @@ class Checkpoint:
         """Accounts for a weight that the caller has from elsewhere, without reading it."""
         self._left.discard(f"{layer}.weight")
 
-    def sources(self, layer: str) -> list[Path]:
-        """The files whose content decides what `take_weight` gives."""
+    def sources(self, layer: str) -> list[SourceFile]:
+        """The files that hold a layer's weight."""
         self._require(name := f"{layer}.weight")
-        return [*map(self._path, sorted(self._tensors.shards(name))), *self._config_files]
+        shards = sorted(self._tensors.shards(name))
+        self._sources |= {x: SourceFile(self._files.get(x)) for x in shards if x not in self._sources}
+        return [self._sources[shard] for shard in shards]
 
-    def has_changed(self, source: Path) -> bool:
-        """Whether a file was replaced since the checkpoint was opened. A hub's files never are."""
-        return self._files.is_local and source.stat().st_ctime_ns > self._opened_ns
-
-    @functools.cached_property
-    def shard_count(self) -> int:
-        return len(set(self._stored.shard_of.values()))
+    def shards_to_download(self) -> int:
+        others = () if self._files.is_local else self.shards - self._sources.keys()
+        return sum(not self._files.at_hand(shard) for shard in others)
 
     def finish(self, unused: Callable[[str], bool] = lambda name: False) -> None:
         """Fails on any tensor that was not taken, unless `unused` says that this stage has no use for it."""
@@ -106,11 +106,6 @@ class Checkpoint:
                 f"The model {self._files.name} has unexpected weights: {', '.join(unexpected[:3])}{more}. "
                 "Check that its config.json belongs to these weights."
             )
-
-    @functools.cached_property
-    def _config_files(self) -> list[Path]:
-        config = self._files.find("config.json") if self.quantization else None
-        return [config] if config else []
 
     def _take(self, name: str, shape: tuple[int | None, ...]) -> Weight:
         self._require(name)

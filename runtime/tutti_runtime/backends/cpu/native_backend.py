@@ -36,7 +36,7 @@ _MAX_KEY_VALUES = 128 * 1024
 class NativeCpuBackend(TorchCpuBackend):
     """Its tensors are always float32. `--dtype bfloat16` and `--quantization` apply only to matmuls."""
 
-    has_int8 = fuses_experts = True
+    has_int8 = True
 
     def __init__(
         self, device: str, settings: ComputeSettings, core_share: float, kernels: ctypes.CDLL
@@ -45,6 +45,8 @@ class NativeCpuBackend(TorchCpuBackend):
         self.dtype = torch.float32
         self.prefers_int8 = not kernels.emulates_int8()
         self._kernels = kernels
+        # A subclass's own `fuse` may know only dense blocks.
+        self.fuses_experts = not self._overrides("fuse")
         # Whether the inputs of quantized weights are rounded to int8.
         is_exact = settings.dtype == "float32" or settings.quantization == "none"
         self._rounds_inputs = settings.quantization == "int8" or (self.prefers_int8 and not is_exact)
@@ -90,8 +92,13 @@ class NativeCpuBackend(TorchCpuBackend):
         return RunPlan(**vars(super().plan(layout)), runs=integers(runs))
 
     @property
-    def packing(self) -> str:
+    def packing(self) -> str | None:
+        if self._overrides("linear", "grouped_linear", "experts", "quantized_linear", "quantized_experts"):
+            return None  # Packed weights from the cache would bypass the subclass.
         return f"{digest_of(self._kernels)} {self.precision} {self.quantized_precision}"
+
+    def _overrides(self, *methods: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(NativeCpuBackend, name) for name in methods)
 
     def pack(self, weight: Weight) -> PackedWeight:
         if not isinstance(weight, Tensor):

@@ -31,7 +31,8 @@ class TorchCpuBackend(Backend):
         return torch.from_numpy(data).view(self.dtype).view(shape) if data.size else super().zeros(*shape)
 
     def embedding(self, weight: Tensor) -> Op:
-        table = shrink_exactly(weight)
+        # A table in 16 bits may be mapped from the weight cache, and a check would read all of it.
+        table = weight if weight.itemsize == 2 else shrink_exactly(weight)
         return lambda ids: F.embedding(ids, table).to(self.dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:

@@ -5,6 +5,7 @@ if the power fails, its checksum tells.
 """
 
 import contextlib
+import fcntl
 import logging
 import os
 import re
@@ -21,10 +22,9 @@ logger = logging.getLogger(__name__)
 # The folder may be one that the user named, so no other file in it is counted or deleted.
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.packed(\.\w+\.tmp)?")
 _DISK_RESERVE_BYTES = 2 << 30
-# Other processes write too, so the folder is measured again after this much.
+# Other processes write too, so the folder is measured again after this much, or after a 16th of its room.
 _BYTES_BETWEEN_SCANS = 256 << 20
 _UNUSED_SECONDS = 30 * 86400
-_ABANDONED_SECONDS = 3600
 # The stages of one server start within this time of each other.
 _START_SECONDS = 60
 
@@ -57,12 +57,13 @@ class CacheFolder:
                 path.unlink()
         return None
 
-    def put(self, key: str, products: Products) -> Entry | None:
+    def put(self, key: str, products: Products, spared: int = 0) -> Entry | None:
+        """`spared` is the disk space that the caller will need, beyond the reserve."""
         if self._has_given_up:
             return None
         try:
             self._path.mkdir(parents=True, exist_ok=True)
-            self._claim(entry_bytes(products))
+            self._claim(entry_bytes(products), _DISK_RESERVE_BYTES + spared)
             self._write(key, products)
         except FileNotFoundError:  # The folder was deleted meanwhile. The next entry makes it again.
             return None
@@ -84,31 +85,37 @@ class CacheFolder:
         descriptor, name = tempfile.mkstemp(".tmp", f"{key}.packed.", self._path)
         try:
             with os.fdopen(descriptor, "wb") as file:
+                with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                    fcntl.flock(file, fcntl.LOCK_EX)
                 write_entry(file, key, products)
-            Path(name).replace(self._path / f"{key}.packed")
+                file.flush()
+                Path(name).replace(self._path / f"{key}.packed")
         finally:
             Path(name).unlink(missing_ok=True)
 
-    def _claim(self, size: int) -> None:
+    def _claim(self, size: int, reserve: int) -> None:
         if size > self._room:
-            self._room = min(self._make_room(size), size + _BYTES_BETWEEN_SCANS)
+            self._room = size + min((self._make_room(size, reserve) - size) // 16, _BYTES_BETWEEN_SCANS)
         self._room -= size
 
-    def _make_room(self, size: int) -> int:
+    def _make_room(self, size: int, reserve: int) -> int:
         """Evicts the files that were used least recently. Returns the bytes that may now be written."""
         files = sorted(self._scan())
         in_cache = self._max_bytes - sum(file.size for file in files)
-        on_disk = shutil.disk_usage(self._path).free - _DISK_RESERVE_BYTES
-        room = min(in_cache, on_disk)
+        on_disk = shutil.disk_usage(self._path).free - reserve
         evictable = [file for file in files if file.last_used < self._started]
-        if room + sum(file.size for file in evictable) < size:
-            raise OSError("it has reached --weight-cache-bytes" if room == in_cache else "the disk is full")
-        for file in evictable:
-            if room >= size:
-                break
-            file.path.unlink(missing_ok=True)
-            room += file.size
-        return room
+        if 0 < size - min(in_cache, on_disk) <= sum(file.size for file in evictable):
+            for file in evictable:
+                file.path.unlink(missing_ok=True)
+                in_cache, on_disk = in_cache + file.size, on_disk + file.size
+                if min(in_cache, on_disk) >= size:
+                    break
+            # A file that a running server maps keeps its room on the disk, even when it is deleted.
+            on_disk = shutil.disk_usage(self._path).free - reserve
+        if min(in_cache, on_disk) < size:
+            is_at_limit = in_cache <= on_disk
+            raise OSError("it has reached --weight-cache-bytes" if is_at_limit else "the disk is nearly full")
+        return min(in_cache, on_disk)
 
     def _scan(self) -> list[_File]:
         """The cache's files, after deleting those long unused, and those that a crash left half written."""
@@ -117,9 +124,17 @@ class CacheFolder:
             if _OWN_FILE.fullmatch(path.name):
                 with contextlib.suppress(FileNotFoundError):
                     status = path.stat()
-                    lifetime = _ABANDONED_SECONDS if path.suffix == ".tmp" else _UNUSED_SECONDS
-                    if now - status.st_mtime > lifetime:
+                    if now - status.st_mtime > _UNUSED_SECONDS or (status.st_size and _is_abandoned(path)):
                         path.unlink()
                     else:
                         files.append(_File(status.st_mtime, status.st_size, path))
         return files
+
+
+def _is_abandoned(path: Path) -> bool:
+    """A writer holds a lock on its temporary file from before the first byte until the rename."""
+    if path.suffix == ".tmp":
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+    return False

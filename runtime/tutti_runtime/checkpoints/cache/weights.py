@@ -17,6 +17,7 @@ from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoints.cache.entry import Products
 from tutti_runtime.checkpoints.cache.folder import CacheFolder
 from tutti_runtime.checkpoints.reader import Checkpoint
+from tutti_runtime.checkpoints.source_file import SourceFile
 
 logger = logging.getLogger(__name__)
 
@@ -58,21 +59,25 @@ def cached(
 
     The `repr` of `recipe` must name all that `pack` depends on, besides the files and the back end.
     """
-    settings = backend.settings
-    if backend.packing is None or not all(f"{layer}.weight" in checkpoint for layer in layers):
+    if backend.packing is None or not _is_read_as_stored(checkpoint, layers):
         return None
-    paths = {path for layer in layers for path in checkpoint.sources(layer)}
-    # A file that is open would still give its old weights, which would be stored under its new identity.
-    if any(map(checkpoint.has_changed, paths)) or not (folder := _folder_for(checkpoint, paths, settings)):
+    sources = {source for layer in layers for source in checkpoint.sources(layer)}
+    shard_bytes = max(source.size for source in sources)
+    folder = _folder_for(backend.settings, len(checkpoint.shards) * shard_bytes)
+    if not folder or not (key := _key(checkpoint, backend, sources, recipe)):
         return None
-    made_by = _code_digest(), torch.__version__, backend.packing, settings.quantization
-    key = hashlib.sha256(repr((made_by, sorted(map(_identity, paths)), recipe)).encode()).hexdigest()[:32]
     taken = checkpoint.bytes_taken
     if entry := folder.get(key):
         for layer in layers:
             checkpoint.skip_weight(layer)
-    elif not (entry := folder.put(key, products := pack())):
-        return _copied(products, backend)
+    else:
+        products = pack()
+        # Shards are downloaded as the load reaches them, so the cache must not take their room.
+        spared = checkpoint.shards_to_download() * shard_bytes
+        if any(source.has_changed() for source in sources) or not (
+            entry := folder.put(key, products, spared)
+        ):
+            return _copied(products, backend)
     checkpoint.bytes_taken = taken + entry.size  # It sizes the KV cache, which every start should do alike.
     if use is Use.EVERY_STEP and (entry.size < _MIN_MAPPED_BYTES or _maps_small_pages()):
         return _copied(entry.products, backend)
@@ -81,10 +86,25 @@ def cached(
     return entry.products
 
 
-def _folder_for(checkpoint: Checkpoint, paths: set[Path], settings: ComputeSettings) -> CacheFolder | None:
+def _is_read_as_stored(checkpoint: Checkpoint, layers: Sequence[str]) -> bool:
+    """A subclass may rename or change weights in ways that no key names."""
+    kind = type(checkpoint)
+    is_plain = kind.take is Checkpoint.take and kind.take_weight is Checkpoint.take_weight
+    return is_plain and all(f"{layer}.weight" in checkpoint for layer in layers)
+
+
+def _key(checkpoint: Checkpoint, backend: Backend, sources: set[SourceFile], recipe: object) -> str | None:
+    """None if a file was replaced or deleted during the load."""
+    if any(source.has_changed() for source in sources):
+        return None
+    stored = sorted(source.identity for source in sources), checkpoint.quantization
+    made_by = _code_digest(), torch.__version__, backend.packing, backend.settings.quantization
+    return hashlib.sha256(repr((stored, made_by, recipe)).encode()).hexdigest()[:32]
+
+
+def _folder_for(settings: ComputeSettings, model_bytes: int) -> CacheFolder | None:
     named = settings.weight_cache_dir
-    is_small = checkpoint.shard_count * max(path.stat().st_size for path in paths) < _MIN_MODEL_BYTES
-    is_off = named.lower() == "none" if named else is_small
+    is_off = named.lower() == "none" if named else model_bytes < _MIN_MODEL_BYTES
     return None if is_off else _folder(named, settings.weight_cache_bytes)
 
 
@@ -95,12 +115,6 @@ def _folder(named: str | None, max_bytes: int) -> CacheFolder | None:
     except OSError as error:
         logger.warning("weights are not cached (%s). Name a folder with --weight-cache-dir", error)
         return None
-
-
-def _identity(path: Path) -> tuple[str, int, int, int]:
-    """A copy can keep a file's size and its time of modification, but not its `ctime`."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.cache

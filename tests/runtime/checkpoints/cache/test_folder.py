@@ -127,8 +127,8 @@ def test_a_model_that_is_too_large_does_not_evict_itself(tmp_path, caplog):
 
 
 def test_only_its_own_leftovers_are_deleted(cache, tmp_path):
-    ages = {f"{A}.packed": 31 * DAY, f"{A}.packed.x1.tmp": 2 * HOUR}
-    kept = {f"{B}.packed": 29 * DAY, f"{B}.packed.x2.tmp": 100, "mine.packed": 99 * DAY, "a.tmp": 99 * DAY}
+    ages = {f"{A}.packed": 31 * DAY, f"{A}.packed.x1.tmp": 1}
+    kept = {f"{B}.packed": 29 * DAY, "mine.packed": 99 * DAY, "a.tmp": 99 * DAY}
     for name, seconds in (ages | kept).items():
         (tmp_path / name).write_text("x")
         age(tmp_path / name, seconds)
@@ -139,7 +139,37 @@ def test_only_its_own_leftovers_are_deleted(cache, tmp_path):
 def test_the_last_of_the_disk_is_left_free(cache, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2 << 30))
     assert cache.put(A, products()) is None
-    assert not keys(tmp_path) and "the disk is full" in caplog.text
+    assert not keys(tmp_path) and "the disk is nearly full" in caplog.text
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_an_evicted_file_that_a_server_maps_frees_no_disk(cache, tmp_path, monkeypatch, is_mapped):
+    def disk_usage(_):
+        return SimpleNamespace(free=(2 << 30) + (0 if is_mapped or A in keys(tmp_path) else 300_000))
+
+    cache.put(A, products(150_000))
+    age(tmp_path / f"{A}.packed", HOUR)
+    monkeypatch.setattr(shutil, "disk_usage", disk_usage)
+    assert (CacheFolder(tmp_path, 1 << 30).put(B, products()) is None) == is_mapped
+
+
+def test_stages_that_take_turns_share_the_limit(tmp_path):
+    stages = [CacheFolder(tmp_path, 1_000_000) for _ in range(3)]
+    for number in range(12):
+        stages[number % 3].put(f"{number:032x}", products())
+    assert 800_000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 1_000_000
+
+
+def test_a_file_that_is_being_written_is_no_leftover(cache, tmp_path, monkeypatch):
+    write_entry = folder_module.write_entry
+
+    def interrupted(file, key, stored):
+        write_entry(file, key, stored)
+        if key == A:
+            CacheFolder(tmp_path, 1 << 30).put(B, products())
+
+    monkeypatch.setattr(folder_module, "write_entry", interrupted)
+    assert cache.put(A, products()) and keys(tmp_path) == {A, B}
 
 
 def test_a_write_that_fails_leaves_nothing(cache, tmp_path, monkeypatch, caplog):

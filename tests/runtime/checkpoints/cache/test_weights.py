@@ -1,5 +1,7 @@
+import dataclasses
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +14,11 @@ from tutti.hub import ModelFiles
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
 from tutti_runtime.backends.cpu.build import load_kernels
+from tutti_runtime.backends.cpu.native_backend import NativeCpuBackend
+from tutti_runtime.checkpoints import source_file
 from tutti_runtime.checkpoints.cache import weights
 from tutti_runtime.checkpoints.reader import Checkpoint
-from tutti_runtime.layers.linear import fused_linear
+from tutti_runtime.layers.linear import embedding, fused_linear
 from tutti_runtime.tiny.quantized import THINKER, save_quantized
 
 pytestmark = pytest.mark.skipif(load_kernels() is None, reason="only our own kernels pack weights")
@@ -93,7 +97,11 @@ def overwrite_in_disguise(path):
     assert path.stat().st_size == before.st_size
 
 
-def test_a_changed_checkpoint_is_read_again(dense, tmp_path):
+@pytest.mark.parametrize("keeps_ctime", [True, False])
+def test_a_changed_checkpoint_is_read_again(dense, tmp_path, monkeypatch, keeps_ctime):
+    if not keeps_ctime:
+        status = source_file._status
+        monkeypatch.setattr(source_file, "_status", lambda path: (*status(path)[:3], 0))
     model = shutil.copytree(dense, tmp_path / "model")
     old = logits(model, tmp_path / "cache")
     overwrite_in_disguise(model / "model.safetensors")
@@ -101,15 +109,100 @@ def test_a_changed_checkpoint_is_read_again(dense, tmp_path):
     assert torch.equal(new, logits(model, "none")) and not torch.equal(new, old)
 
 
-def test_a_checkpoint_that_changes_during_the_load_is_not_cached(dense, tmp_path):
-    model = shutil.copytree(dense, tmp_path / "model")
+def backend_for(cache):
+    return select_backend(ComputeSettings(device="cpu", weight_cache_dir=str(cache)))
+
+
+def up_projection(checkpoint, backend):
+    return fused_linear(checkpoint, backend, {"model.layers.0.mlp.up_proj": 96}, 64)(torch.ones(1, 64))
+
+
+@pytest.mark.parametrize("change", ["overwritten", "swapped", "deleted"])
+def test_a_checkpoint_that_changes_during_the_load_is_not_cached(dense, tmp_path, change):
+    model, other = (shutil.copytree(dense, tmp_path / name) for name in ("model", "other"))
+    overwrite_in_disguise(other / "model.safetensors")
     checkpoint = Checkpoint(ModelFiles(str(model)))
-    opened = (model / "model.safetensors").stat().st_ctime_ns
-    backend = select_backend(ComputeSettings(device="cpu", weight_cache_dir=str(tmp_path / "cache")))
-    while (model / "model.safetensors").stat().st_ctime_ns < opened + 100e6:  # A file's clock is coarse.
+    if change == "overwritten":
         overwrite_in_disguise(model / "model.safetensors")
-    fused_linear(checkpoint, backend, {"model.layers.0.mlp.up_proj": 96}, 64)
+    else:
+        shutil.rmtree(model)
+    if change == "swapped":  # Renaming a folder leaves the times of its files as they were.
+        other.rename(model)
+    found = up_projection(checkpoint, backend_for(tmp_path / "cache"))
+    assert torch.equal(found, up_projection(Checkpoint(ModelFiles(str(dense))), backend_for("none")))
     assert not (tmp_path / "cache").exists()
+
+
+def test_the_same_tensors_in_another_format_are_read_again(dense, tmp_path):
+    files = ModelFiles(str(save_quantized(dense, tmp_path / "model", "gptq", r".*up_proj")))
+    backend, checkpoint = backend_for(tmp_path / "cache"), Checkpoint(files)
+    up_projection(checkpoint, backend)
+    checkpoint.quantization = dataclasses.replace(checkpoint.quantization, format="gptq_v2")
+    up_projection(checkpoint, backend)
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+
+
+@pytest.mark.parametrize("is_downloaded", [True, False])
+def test_room_is_left_for_the_shards_that_are_still_to_come(tmp_path, monkeypatch, is_downloaded):
+    class OnHub(ModelFiles):
+        is_local = False
+
+        def get(self, filename):
+            return self.find(filename)
+
+        def at_hand(self, filename):
+            return self.find(filename) if is_downloaded else None
+
+    checkpoint = Checkpoint(OnHub(str(tiny("qwen3_omni_moe"))))
+    layer = "thinker.model.layers.0.self_attn.q_proj"
+    outputs, inputs = checkpoint.take(f"{layer}.weight", None, None).shape
+    free = (2 << 30) + checkpoint.sources(layer)[0].size
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    fused_linear(checkpoint, backend_for(tmp_path), {layer: outputs}, inputs)
+    assert any(tmp_path.iterdir()) == is_downloaded
+
+
+def test_a_family_that_changes_weights_neither_reads_nor_fills_the_cache(dense, tmp_path):
+    class Negated(Checkpoint):
+        def take(self, name, *shape):
+            return super().take(name, *shape).neg_()
+
+    files, backend = ModelFiles(str(dense)), backend_for(tmp_path)
+    first, plain, second = (up_projection(kind(files), backend) for kind in (Negated, Checkpoint, Negated))
+    assert plain.any() and torch.equal(first, -plain) and torch.equal(second, first)
+
+
+@pytest.mark.parametrize("method", ["linear", "grouped_linear", "experts", "embedding"])
+def test_the_cache_does_not_bypass_a_subclass_of_the_back_end(tmp_path, method):
+    calls = []
+
+    def own(self, weight, *rest):
+        calls.append(weight)
+        return getattr(NativeCpuBackend, method)(self, weight, *rest)
+
+    def count(cache):
+        calls.clear()
+        settings = ComputeSettings(device="cpu", weight_cache_dir=str(cache))
+        kind = type("Own", (NativeCpuBackend,), {method: own})
+        LocalThinker(tiny("qwen3_omni_moe"), kind("cpu", settings, 1.0, load_kernels()))
+        return len(calls)
+
+    assert count(tmp_path) == count("none") > 0
+
+
+def test_a_subclass_is_not_asked_to_fuse_experts():
+    class Own(NativeCpuBackend):
+        def fuse(self, blocks):
+            raise AssertionError("It knows only dense blocks.")
+
+    LocalThinker(tiny("qwen3_omni_moe"), Own("cpu", ComputeSettings(device="cpu"), 1.0, load_kernels()))
+
+
+def test_a_table_in_float16_is_used_where_it_lies():
+    table = torch.ones(4, 8, dtype=torch.float16)
+    look_up = embedding(backend_for("none"), table)
+    table[2] = 3
+    assert look_up(torch.tensor([2])).tolist() == [[3] * 8]
 
 
 def test_a_cache_that_holds_only_a_part_gives_the_same_logits(dense, tmp_path, caplog):

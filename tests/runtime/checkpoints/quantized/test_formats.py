@@ -150,7 +150,7 @@ def test_a_vision_model_under_the_names_that_it_has_in_memory(tmp_path):
     checkpoint = opened(folder)
     assert checkpoint.take_weight(LAYER, 40, 72).bits == 4
     assert checkpoint.take("visual.merger.ln_q.weight", 3).sum() == 3
-    assert [path.name for path in checkpoint.sources(LAYER)] == ["model.safetensors", "config.json"]
+    assert [source.path.name for source in checkpoint.sources(LAYER)] == ["model.safetensors"]
 
 
 def test_modelslims_files_for_mindie_and_a_bias_that_only_quant_bias_holds(tmp_path):
