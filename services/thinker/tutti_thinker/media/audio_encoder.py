@@ -57,9 +57,7 @@ class AudioEncoder:
         tokens_per_second: float,
         pads_with_silence: bool,
     ) -> None:
-        from transformers import (
-            WhisperFeatureExtractor,
-        )  # Slow to import, and a text model has no use for it.
+        from transformers import WhisperFeatureExtractor  # Slow to import, and not every thinker hears.
 
         self.tokens_per_second = tokens_per_second
         self._pads_with_silence = pads_with_silence
