@@ -13,7 +13,7 @@ from tutti_runtime.backends.cpu import NativeCpuBackend, load_kernels
 BUILDS = {
     "native": ((), ""),
     "128-bit": (("-DLANES=4",), ""),
-    "512-bit": (("-DLANES=16", "-mno-avx512f"), "avx2"),
+    "512-bit": (("-DLANES=16", "-mno-avx512f", "-O1"), "avx2"),  # -O3 takes three times as long here.
     "avx2": (("-march=haswell",), "avx512f"),
     "avx-vnni": (("-march=haswell", "-mavxvnni"), "avx_vnni"),
     "avx512-without-vnni": (("-march=skylake-avx512",), "avx512_vnni"),

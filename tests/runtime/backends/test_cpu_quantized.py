@@ -116,6 +116,33 @@ def test_float32_scales_of_any_size_keep_eleven_bits(build, size):
     torch.testing.assert_close(found.T, weight.dequantized(), rtol=1.01 * 2**-11, atol=0)
 
 
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("rows", [3, 30])
+def test_an_overflow_spoils_its_own_row_alone(build, rows):
+    backend, x = native(build, quantization="int8"), torch.randn(rows, 200)
+    spoiled = x.clone()
+    spoiled[0, 199], spoiled[1, 0] = torch.nan, -torch.inf
+    for kind in KINDS:
+        layer = backend.quantized_linear(integers(35, 200, *kind))
+        found = layer(spoiled)
+        assert not found[:2].isfinite().any() and torch.equal(found[2:], layer(x)[2:]), kind
+
+
+def test_an_output_whose_scales_are_zero_gives_zero():
+    weight = integers(3, 64, 4, 32, True)
+    weight.scales[1] = weight.offsets[1] = 0
+    found = native(quantization="int8").quantized_linear(weight)(torch.randn(2, 64))
+    assert not found[:, 1].any() and found[:, ::2].all()
+
+
+@pytest.mark.parametrize("kind", [(4, 128, True, True), (8, 0, True)])
+def test_a_row_that_several_tasks_round(kind):
+    weight = integers(3, 18944, *kind)
+    x, rounded = inputs_for(weight, 2)
+    found = native(quantization="int8").quantized_linear(weight)(x)
+    assert_product(found, rounded, weight.dequantized())
+
+
 def test_a_weight_larger_than_one_block_of_packing():
     weight = integers(2100, 2048, 4, 128, True)
     x, rounded = inputs_for(weight, 2)
@@ -161,6 +188,14 @@ def test_each_expert_may_have_its_own_layout():
     found = backend.quantized_grouped_linear(weights)(x, torch.tensor(counts).cumsum(0).int())
     alone = [backend.quantized_linear(w)(rows) for w, rows in zip(weights, x.split(counts), strict=True)]
     assert torch.equal(found, torch.cat(alone))
+
+
+def test_more_rows_than_experts_take_at_once():
+    gate_up, down = ([integers(*shape, 4, 32) for _ in range(128)] for shape in ((32, 40), (40, 16)))
+    mix = native().quantized_experts(gate_up, down, 8, True)
+    x, logits = torch.randn(1030, 40), torch.randn(1030, 128)
+    in_parts = torch.cat([mix(*part) for part in zip(x.split(515), logits.split(515), strict=True)])
+    assert torch.equal(mix(x, logits), in_parts)
 
 
 @pytest.mark.parametrize("build", BUILDS)
