@@ -135,7 +135,7 @@ def test_an_output_whose_scales_are_zero_gives_zero():
     assert not found[:, 1].any() and found[:, ::2].all()
 
 
-@pytest.mark.parametrize("kind", [(4, 128, True, True), (8, 0, True)])
+@pytest.mark.parametrize("kind", [(4, 96, True, True), (8, 0, True)])
 def test_a_row_that_several_tasks_round(kind):
     weight = integers(3, 18944, *kind)
     x, rounded = inputs_for(weight, 2)
