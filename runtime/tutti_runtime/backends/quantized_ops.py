@@ -26,6 +26,13 @@ class QuantizedOps(DecoderOps):
 
         It is asked before any weight is downloaded. `settings.engine` is the engine that would run it.
         """
+        is_reordered = any(scheme.reordered for scheme in quantization.schemes)
+        if settings.engine == "vllm" and (is_reordered or quantization.format in ("gguf", "modelslim")):
+            return (
+                f"The model is quantized as {quantization}, which vLLM does not read on this device. Leave "
+                "out --engine vllm, or choose an edition in AWQ, FP8 or compressed-tensors, or in GPTQ "
+                "without activation order."
+            )
         return None
 
     @property

@@ -8,8 +8,9 @@ import pytest
 from tests.support.qwen import tiny
 from tutti.errors import SetupError
 from tutti.hub import ModelFiles
+from tutti.quantization import read_quantization
 from tutti.settings import ComputeSettings, ModelSettings
-from tutti_runtime.backends import select_backend
+from tutti_runtime.backends import Backend, select_backend
 from tutti_runtime.tiny.quantized import LAYOUTS, save_quantized
 from tutti_thinker.engines import choose_engine
 from tutti_thinker.families.qwen2_5_omni import Qwen25OmniThinker
@@ -95,4 +96,7 @@ def test_a_format_that_only_vllm_reads_is_passed_on(tmp_path):
 )
 def test_what_vllm_cannot_read_is_refused_from_the_config(tmp_path, entry, description, words):
     with pytest.raises(SetupError, match=words) if words else contextlib.nullcontext():
-        refuse_unreadable(described(tmp_path, entry, description), METHODS)
+        refuse_unreadable(files := described(tmp_path, entry, description), METHODS)
+        found = read_quantization(files, strict=False)
+        if reason := Backend.quantization_refusal(found, ComputeSettings(engine="vllm")):
+            raise SetupError(reason)

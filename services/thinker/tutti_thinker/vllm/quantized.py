@@ -27,12 +27,6 @@ def refuse_unreadable(files: ModelFiles, methods: Collection[str]) -> None:
     method = quantization_entry(files.read_json("config.json")).get("quant_method")
     if found.refusal and method not in methods:
         raise SetupError(found.refusal)
-    if found.format in ("gguf", "modelslim") or any(scheme.reordered for scheme in found.schemes):
-        raise SetupError(
-            f"The model {files.name} is quantized as {found}, which vLLM does not read on this device. Leave "
-            "out --engine vllm, or choose an edition in AWQ, FP8 or compressed-tensors, or in GPTQ without "
-            "activation order."
-        )
 
 
 def quantization_config(files: ModelFiles, prefix: str, shards: Iterable[Path]) -> Json:
