@@ -98,7 +98,7 @@ test-clients: $(DEV_INSTALLED) $(CLIENTS:%=.venv-clients/%/installed)
 	@touch $@
 
 check-gpu:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
+	HF_HUB_OFFLINE=$${HF_HUB_OFFLINE:-1} $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 lint: $(DEV_INSTALLED)
 	$(BIN)/ruff check .

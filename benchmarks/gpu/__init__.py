@@ -1,10 +1,8 @@
 """`make check-gpu`. It runs from a bare checkout, on a machine where Tutti is not installed."""
 
-import os
 import sys
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[2]
 
 sys.path += [str(folder) for folder in (_ROOT / "runtime", *sorted(_ROOT.glob("services/*")))]
-os.environ.setdefault("HF_HUB_OFFLINE", "1")

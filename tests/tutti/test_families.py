@@ -66,7 +66,8 @@ def test_its_flags_and_variables_work_under_each_command(install, monkeypatch, c
     assert "beams, at 100% load (default: 1)" in capsys.readouterr().out
 
 
-def test_its_flags_reach_each_stage_with_its_share_of_the_card(install):
+def test_its_flags_reach_each_stage_with_its_share_of_the_card(install, monkeypatch):
+    monkeypatch.delenv("TUTTI_WEIGHT_CACHE_DIR")
     install(GOOD)
     keywords = {"model": "small", "image_model": "none", "codec_model": "my/codec", **VALUES}
     served = ModelSettings(**pop_keywords(keywords, ModelSettings))

@@ -7,6 +7,11 @@ from tutti.flags import add_flags, read_flags, to_flags
 from tutti.settings import GatewaySettings, StageSettings, item_limits
 
 
+@pytest.fixture(autouse=True)
+def _no_variables(monkeypatch):
+    monkeypatch.delenv("TUTTI_WEIGHT_CACHE_DIR")
+
+
 def parse(kind, *words):
     parser = argparse.ArgumentParser()
     add_flags(parser, kind)

@@ -26,6 +26,8 @@ from tutti.supervisor import Supervisor
 
 # These also affect the requests, so they are allowed with a server that is already running.
 _FOR_ANY_SERVER = ("model", "voice", "text_only")
+# These change no answer, and are often set in the environment, so a running server will still do.
+_WEIGHT_CACHE = ("weight_cache_dir", "weight_cache_bytes")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +90,7 @@ def answer(args: argparse.Namespace, source: Source) -> "_Progress":
     served, compute = read_flags(args, ModelSettings), read_flags(args, ComputeSettings)
     overrides = stage_overrides(args)
     names = (*served, *served.get("family_flags", ()), *compute)
-    own_flags = [name for name in names if name not in (*_FOR_ANY_SERVER, "family_flags")]
+    own_flags = [name for name in names if name not in (*_FOR_ANY_SERVER, *_WEIGHT_CACHE, "family_flags")]
     own_flags += [f"{role}_{name}" for role, given in overrides.items() for name in given]
     if args.url and (given := [name for name in own_flags if getattr(args, name) is not None]):
         raise SetupError(

@@ -160,6 +160,6 @@ def test_a_codec_that_cannot_be_streamed_is_refused(change, tmp_path):
 def test_a_weight_of_the_decoder_that_would_be_ignored_is_refused(tmp_path):
     path = shutil.copytree(tiny_mimi(), tmp_path / "mimi") / "model.safetensors"
     weights = load_file(tiny_mimi() / path.name)
-    save_file(weights | {"decoder.layers.0.conv.weight_scale": torch.ones(1)}, path)
+    save_file(weights | {"decoder.layers.0.conv.extra": torch.ones(1)}, path)
     with pytest.raises(SetupError, match="unexpected weights"):
         load(path.parent)

@@ -240,7 +240,7 @@ def test_only_its_own_shard_is_read_and_all_of_it(kind, tmp_path):
     for shard in set(shards.values()) - {shards[own]}:
         (folder / shard).unlink()
     load(kind, folder)
-    path.write_text(json.dumps({"weight_map": shards | {f"{own}_scale": shards[own]}}))
+    path.write_text(json.dumps({"weight_map": shards | {f"{own}_extra": shards[own]}}))
     with pytest.raises(SetupError, match="unexpected weights"):
         load(kind, folder)
 

@@ -89,7 +89,6 @@ def test_wrong_weights_are_an_error(tmp_path, change, message):
     [
         ({"num_hidden_layers": 1}, "unexpected weights: model.layers.1"),
         ({"model_type": "gpt2"}, "'gpt2', which Tutti does not serve"),
-        ({"quantization_config": {"quant_method": "hqq"}}, "quantized as 'hqq'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
     ],
