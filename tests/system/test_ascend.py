@@ -74,7 +74,9 @@ def test_a_310p_refuses_qwen_omni_as_it_starts():
 def test_all_four_stages_on_a_910():
     flags = ["--thinker-device", "ascend910:0,ascend910:1", "--image-model", tiny_qwen_image()]
     flags += ["--max-num-seqs", 2, "--max-num-batched-tokens", 64, "--max-model-len", 1024]
-    with ServerProcess("serve", tiny("qwen3_omni_moe"), *flags, env=simulated("910")) as server:
+    with ServerProcess(
+        "serve", tiny("qwen3_omni_moe"), *flags, env=simulated("910", bytes=1 << 30)
+    ) as server:
         client = server.ready().client()
         url = f"data:image/png;base64,{base64.b64encode(qwen_media.picture()).decode()}"
         messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
