@@ -1,6 +1,5 @@
 import os
 import sys
-from importlib import metadata
 
 import pytest
 from hypothesis import settings
@@ -13,8 +12,6 @@ os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 telemetry.opt_out()
 # Servers and `LocalThinker` read this, so that no test fills the user's cache.
 os.environ["TUTTI_WEIGHT_CACHE_DIR"] = "none"
-if metadata.version("torch").endswith("+cpu"):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `--device auto` warns of a card that torch was not built for.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
