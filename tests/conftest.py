@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -22,6 +23,14 @@ def _one_torch_thread():
     """Another worker has the other core, so a second thread would keep each small operator waiting."""
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _no_stale_log_handler():
+    """A server command that runs in this process logs to the test's stderr, which is closed afterwards."""
+    yield
+    for handler in [x for x in logging.root.handlers if type(x) is logging.StreamHandler]:
+        logging.root.removeHandler(handler)
 
 
 @pytest.fixture(scope="session")
