@@ -84,7 +84,7 @@ def test_each_stage_equals_the_dequantized_model(tmp_path, kind, layout, layers)
 def test_each_published_omni_layout_hears_and_speaks(tmp_path, kind, layout, layers, rounding):
     folder = save_quantized(tiny(kind), tmp_path / layout, layout, layers)
     heard = {"media": {"modality": MODALITY_AUDIO, "data": sound()}}
-    flags = "--talker-quantization", rounding, "--talker-max-model-len", 512
+    flags = "--quantization", rounding, "--talker-max-model-len", 512
     with ServerProcess("serve", folder, *flags, "--image-model", "none", "--asr-model", "none") as server:
         events = server.ready().chat(
             prompt={"messages": [{"role": "user", "parts": [heard]}]},
