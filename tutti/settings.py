@@ -173,7 +173,8 @@ def modalities(text: str) -> tuple[str, ...]:
 
 
 def stage_list(text: str) -> tuple[str, ...]:
-    return tuple(map(one_of("thinker", "talker", "code2wav", "diffusion", "vision", "none"), listed(text)))
+    stage = one_of("thinker", "talker", "code2wav", "diffusion", "vision", "auto", "none")
+    return tuple(map(stage, listed(text)))
 
 
 def limits(text: str) -> tuple[str, ...]:
@@ -384,8 +385,8 @@ class StageSettings(ComputeSettings, ModelSettings, ProcessSettings):
         (),
         stage_list,
         "STAGE[,STAGE]",
-        "the model's stages that run on the same card, or 'none'. They divide --gpu-memory-utilization "
-        "(default: all, if they fit, and that flag is this stage's own share)",
+        "the model's stages that run on the same card, or 'auto' for all that fit. They divide "
+        "--gpu-memory-utilization (default: none, and that flag is this stage's own share)",
         kw_only=True,
     )
     # From `tutti serve`: all of its stages, for the memory plan. See `tutti.stage_plan.layouts`.

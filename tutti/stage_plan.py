@@ -112,20 +112,22 @@ def place_stages(
 def layouts(role: str, settings: StageSettings) -> Iterator[tuple[PlacedStage, list[PlacedStage]]]:
     """A stage and the others that may be on its cards. The first of these layouts that fits is taken.
 
-    `tutti serve` tells its stages the layout. A stage that was started alone takes its model's other stages
-    to have its own settings, and to be beside it if they fit there.
+    `tutti serve` tells its stages the layout. A stage that was started alone has `--shares-card-with`, and
+    takes those stages to have its own settings.
     """
     named = settings.shares_card_with
-    has_share = bool(settings.gpu_memory_utilization) and (not named or NO_MODEL in named)
+    is_alone, is_auto = not named or NO_MODEL in named, "auto" in named
+    has_share = bool(settings.gpu_memory_utilization) and is_alone
     if settings.layout and not settings.background:
         index, everyone = json.loads(settings.layout)
         stages = [PlacedStage(x, from_flags(flags, StageSettings), is_own) for x, flags, is_own in everyone]
         yield stages.pop(index), stages
         return
-    if not (settings.background or role == "diffusion" or NO_MODEL in named or has_share):
-        beside = set(named or stage_names())
+    if not (settings.background or role == "diffusion" or is_alone):
+        beside = set(stage_names() if is_auto else named)
         yield _beside(role, settings, beside)
-        if role == "thinker" and named:
+        # A share for all stages together says that they are on one card.
+        if role == "thinker" and (settings.gpu_memory_utilization or not is_auto):
             return
         if role != "thinker":  # Which may be split, or on another card.
             yield _beside(role, settings, beside - {"thinker"})
@@ -137,10 +139,14 @@ def cards_of(role: str, settings: ComputeSettings) -> list[str]:
     indices = (device.rpartition(":")[2] for device in listed(settings.device))
     cards = [index if index.isdecimal() or index == "cpu" else "0" for index in indices]
     if role == "thinker" and len(cards) == 1 and cards != ["cpu"]:
-        stages = json.loads(settings.engine_args or "{}").get("pipeline_parallel_size")
-        ranks = settings.tensor_parallel_size * (stages if isinstance(stages, int) and stages > 0 else 1)
-        return [str(int(cards[0]) + rank) for rank in range(ranks)]
+        return [str(int(cards[0]) + rank) for rank in range(vllm_ranks(settings))]
     return cards
+
+
+def vllm_ranks(settings: ComputeSettings) -> int:
+    given = json.loads(settings.engine_args or "{}")
+    stages = given.get("pipeline_parallel_size") or given.get("pipeline-parallel-size")
+    return settings.tensor_parallel_size * (stages if isinstance(stages, int) and stages > 0 else 1)
 
 
 def _beside(role: str, settings: StageSettings, roles: set[str]) -> tuple[PlacedStage, list[PlacedStage]]:

@@ -10,7 +10,7 @@ x-cuda: &cuda
         devices:
           - {driver: nvidia, count: all, capabilities: [gpu]}
 
-# TUTTI_GPU_MEMORY_UTILIZATION is the share of all stages that TUTTI_SHARES_CARD_WITH names, together.
+# TUTTI_GPU_MEMORY_UTILIZATION is the share of all the stages on a GPU together.
 # A stage's own share is for it alone, which `none` says.
 services:
   thinker:
@@ -23,28 +23,28 @@ services:
     shm_size: 16gb # An upper limit. vLLM's workers exchange tensors there.
     environment:
       TUTTI_DEVICE: ${TUTTI_THINKER_DEVICE:-${TUTTI_DEVICE:-cuda}}
-      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_THINKER_GPU_MEMORY_UTILIZATION:+,none}}}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-auto${TUTTI_THINKER_GPU_MEMORY_UTILIZATION:+,none}}
 
   talker:
     <<: *cuda
     image: tutti-talker:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_TALKER_DEVICE:-${TUTTI_DEVICE:-cuda}}
-      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_TALKER_GPU_MEMORY_UTILIZATION:+,none}}}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-auto${TUTTI_TALKER_GPU_MEMORY_UTILIZATION:+,none}}
 
   code2wav:
     <<: *cuda
     image: tutti-code2wav:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_CODE2WAV_DEVICE:-${TUTTI_DEVICE:-cuda}}
-      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_CODE2WAV_GPU_MEMORY_UTILIZATION:+,none}}}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-auto${TUTTI_CODE2WAV_GPU_MEMORY_UTILIZATION:+,none}}
 
   diffusion:
     <<: *cuda
     image: tutti-diffusion:cuda
     environment:
       TUTTI_DEVICE: ${TUTTI_DIFFUSION_DEVICE:-${TUTTI_DEVICE:-cuda}}
-      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_DIFFUSION_GPU_MEMORY_UTILIZATION:+,none}}}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-auto${TUTTI_DIFFUSION_GPU_MEMORY_UTILIZATION:+,none}}
 
   vision:
     <<: *cuda
@@ -52,4 +52,4 @@ services:
     environment:
       TUTTI_DEVICE: ${TUTTI_VISION_DEVICE:-${TUTTI_DEVICE:-cuda}}
       TUTTI_GPU_MEMORY_UTILIZATION: ${TUTTI_VISION_GPU_MEMORY_UTILIZATION:-${TUTTI_GPU_MEMORY_UTILIZATION:-}}
-      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-${TUTTI_GPU_MEMORY_UTILIZATION:+thinker,talker,code2wav,diffusion,vision${TUTTI_VISION_GPU_MEMORY_UTILIZATION:+,none}}}
+      TUTTI_SHARES_CARD_WITH: ${TUTTI_SHARES_CARD_WITH:-auto${TUTTI_VISION_GPU_MEMORY_UTILIZATION:+,none}}

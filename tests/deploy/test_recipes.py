@@ -151,6 +151,7 @@ def test_a_gpu_is_divided_as_the_user_says(overlay):
         found = [stages_of(services[name])[name] for name in ("talker", "code2wav", "vision")]
         return [(x.gpu_memory_utilization, "none" in x.shares_card_with) for x in found]
 
-    assert [share for share, _ in shares()] == [None] * 3
+    assert shares() == [(None, False)] * 3
+    assert stages_of(containers(overlay)["talker"])["talker"].shares_card_with
     given = shares(TUTTI_GPU_MEMORY_UTILIZATION="0.5", TUTTI_TALKER_GPU_MEMORY_UTILIZATION="0.1")
     assert given == [(0.1, True), (0.5, False), (0.5, False)]

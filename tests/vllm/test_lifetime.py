@@ -67,7 +67,7 @@ def test_qwen2_5_vl_takes_video_and_its_engine_ends_with_a_stage_that_is_killed(
             ["--engine-args", '{"blok_size": 16}'],
             "no engine argument 'blok_size'. Did you mean 'block_size'?",
         ),
-        (["--tensor-parallel-size", 3], "divisible by tensor parallel size"),
+        (["--tensor-parallel-size", 3], "does not divide the attention heads"),
     ],
 )
 def test_what_vllm_refuses_is_named(flags, words):

@@ -19,7 +19,13 @@ _INT8 = Quantization("modelslim", (Scheme("int", 8, int8_inputs=True),))
 _MAX_CARDS = 8
 _VOCODER_BATCH = 4
 _SPEECH_ROLES = ("talker", "code2wav")
-_LIMITS = ("max_model_len", "max_input_pixels", "max_num_batched_tokens", "max_num_seqs")
+_LIMITS = (
+    "kv_cache_memory_bytes",
+    "max_model_len",
+    "max_input_pixels",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+)
 
 
 def refusal(stages: Stages, plan: CardPlan, device: str, can_run: CanRun) -> str:
@@ -28,10 +34,10 @@ def refusal(stages: Stages, plan: CardPlan, device: str, can_run: CanRun) -> str
     models = dict.fromkeys(x.stage.model for x in loaded if x.weights)
     subject = " and ".join(models) + (" do" if len(models) > 1 else " does")
     weights = ", ".join(f"{x.stage.role} {gibibytes(x.weights)}" for x in loaded if x.weights)
+    cache = " and the smallest KV cache" if any(x.cache for x in loaded) else ""
     problem = (
         f"{subject} not fit on {device}:{plan.index}, which has {gibibytes(plan.card.total_bytes)}. The "
-        f"weights are: {weights}. With working memory and the smallest KV cache, it is "
-        f"{gibibytes(plan.shortfall)} short."
+        f"weights are: {weights}. With working memory{cache}, it is {gibibytes(plan.shortfall)} short."
     )
     if found := remedies(stages, plan.card, device, can_run):
         return "\n  - ".join([f"{problem} Any of these fits:", *found])
@@ -45,12 +51,12 @@ def remedies(stages: Stages, card: Card, device: str, can_run: CanRun) -> list[s
     def on_this_card(stages: Stages) -> Iterator[_Remedy]:
         yield from _fewer_demands(stages)
         yield from _fewer_bits(stages, can_run)
-        yield from _fewer_stages(stages)
+        yield from _fewer_stages(stages, card)
 
     pairs = (
         (f"{first}, together with {second}", after)
         for first, smaller in _fewer_bits(stages, can_run)
-        for second, after in _fewer_stages(smaller)
+        for second, after in _fewer_stages(smaller, card)
     )
     found = list(fitting(on_this_card(stages))) or list(fitting(pairs))
     return found + list(fitting(_more_cards(stages, device)))[:1]
@@ -92,7 +98,7 @@ def _awq_edition(thinkers: Stages) -> str:
     return "an edition in 4 bits" + (f", such as {' and '.join(names)}" if names else " (AWQ or GPTQ)")
 
 
-def _fewer_stages(stages: Stages) -> Iterator[_Remedy]:
+def _fewer_stages(stages: Stages, card: Card) -> Iterator[_Remedy]:
     loaded = [x for x in stages if not x.settings.background and x.cards != ["cpu"]]
     roles = {x.role for x in loaded}
     if "thinker" in roles and roles & {*_SPEECH_ROLES}:
@@ -100,33 +106,42 @@ def _fewer_stages(stages: Stages) -> Iterator[_Remedy]:
     if any(x.role == "code2wav" and x.footprint for x in loaded):
         on_cpu = _moved(stages, ["code2wav"], "cpu")
         yield "--code2wav-device cpu, which may be slower than real time", on_cpu
-    if "diffusion" in roles:
+    if image_stages := [x for x in loaded if x.role == "diffusion"]:
         for parts in ("encoder", "all"):
-            yield f"--image-offload {parts}", [x.with_settings(image_offload=parts) for x in stages]
+            host = gibibytes(sum(_offloaded_bytes(x, parts, card) for x in image_stages))
+            offloaded = [x.with_settings(image_offload=parts) for x in stages]
+            yield f"--image-offload {parts}, which takes {host} of the host's memory", offloaded
     if len(models := dict.fromkeys(x.settings.model for x in loaded)) > 1:
         for model in models:
             yield f"a server without {model}", [x for x in stages if x.settings.model != model]
 
 
+def _offloaded_bytes(stage: SizedStage, parts: str, card: Card) -> int:
+    weights = stage.footprint.offloaded.get(parts, 0) if stage.footprint else 0
+    return weights * stage.value_bytes(card.auto_dtype)
+
+
 def _more_cards(stages: Stages, device: str) -> Iterator[_Remedy]:
     """The fewest cards come first."""
-    others = sorted({x.role for x in stages if x.role in _SPEECH_ROLES}, reverse=True)
-    is_vllm = any(x.role == "thinker" and x.settings.engine == "vllm" for x in stages)
+    others = dict.fromkeys(x.role for x in stages if x.role != "thinker" and not x.settings.background)
+    on_vllm = [x for x in stages if x.role == "thinker" and x.settings.engine == "vllm"]
     for count in range(2, _MAX_CARDS + 1) if any(x.role == "thinker" for x in stages) else ():
         cards = [f"{device}:{index}" for index in range(count)]
         last = _moved(stages, {x.role for x in stages} - {"thinker"}, cards[-1])
         apart = "".join(f" --{role}-device {cards[-1]}" for role in others)
         choices = [("--thinker-device", cards[:-1], apart)] if others else []
         for flag, own, flags in (*choices, ("--device", cards, "")):
-            if is_vllm and len(own).bit_count() > 1:  # It divides the attention heads between the cards.
+            if not all(x.can_divide_heads(len(own)) for x in on_vllm):
                 continue
-            ranks = f" --thinker-tensor-parallel-size {len(own)}" if is_vllm else ""
+            ranks = f" --thinker-tensor-parallel-size {len(own)}" if on_vllm else ""
             listed = ",".join(own)
-            yield f"{count} such cards: {flag} {listed}{ranks}{flags}", _moved(last, ["thinker"], listed)
+            after = _moved(last, ["thinker"], listed, len(own) if on_vllm else 1)
+            yield f"{count} such cards: {flag} {listed}{ranks}{flags}", after
 
 
-def _moved(stages: Stages, roles: Sequence[str] | set[str], device: str) -> Stages:
-    return [x.with_settings(device=device, tensor_parallel_size=1) if x.role in roles else x for x in stages]
+def _moved(stages: Stages, roles: Sequence[str] | set[str], device: str, ranks: int = 1) -> Stages:
+    changes = {"device": device, "tensor_parallel_size": ranks}
+    return [x.with_settings(**changes) if x.role in roles else x for x in stages]
 
 
 def gibibytes(count: float) -> str:

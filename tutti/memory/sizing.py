@@ -81,7 +81,19 @@ class SizedStage:
         if card.widens_fp8 and self.quantization and any(x.kind == "fp8" for x in self.quantization.schemes):
             bits = 8 * size
         whole = footprint.weights - footprint.offloaded.get(self.settings.image_offload, 0)
-        return int(footprint.block_weights * part * bits / 8) + is_first * whole * size
+        is_parallel = self.role == "thinker" and self.settings.tensor_parallel_size > 1
+        divided = footprint.table_weights if is_parallel else 0
+        blocks = footprint.block_weights * bits / 8
+        return int((blocks + divided * size) * part) + is_first * (whole - divided) * size
+
+    def encoder_bytes(self, card: Card) -> int:
+        """A thinker's weights outside its decoder."""
+        footprint = self.footprint or Footprint()
+        return (footprint.weights - footprint.table_weights) * self.value_bytes(card.auto_dtype)
+
+    def can_divide_heads(self, ranks: int) -> bool:
+        sizes = self.footprint.parallel_sizes if self.footprint else ()
+        return not sizes or ranks in sizes
 
 
 def bits_per_weight(scheme: Scheme) -> float:
@@ -153,9 +165,8 @@ def _with_quantization(stage: SizedStage, files: ModelFiles) -> SizedStage:
         # Its embeddings and head are quantized too.
         footprint = decoder_footprint(files.read_json("config.json"))
         bits = 8 * files.weight_bytes / footprint.block_weights
-        stage = replace(
-            stage, footprint=replace(stage.footprint, weights=stage.footprint.weights - footprint.weights)
-        )
+        others = stage.footprint.weights - footprint.weights
+        stage = replace(stage, footprint=replace(stage.footprint, weights=others, table_weights=0))
     return replace(stage, quantization=quantization, stored_bits=bits)
 
 

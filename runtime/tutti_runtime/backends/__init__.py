@@ -1,6 +1,7 @@
 """Devices. No file outside this package asks which one it is on."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from tutti.families import installed
 from tutti.settings import ComputeSettings, listed
 from tutti_runtime.backends.base import Backend
 
-__all__ = ["DEFAULT_CARD", "Backend", "found_cards", "select_backend"]
+__all__ = ["DEFAULT_CARD", "Backend", "found_cards", "kind_of", "select_backend"]
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +31,7 @@ def select_backend(
     With `may_round`, it quantizes to int8 where that is faster.
     """
     devices = (_auto_device(settings, stage),) if settings.device == "auto" else listed(settings.device)
-    kinds = {device.partition(":")[0] for device in devices}
-    if len(kinds) != 1:
-        raise SetupError(
-            f"--device is {quoted(settings.device)}. Name one device, or several of one kind: cuda:0,cuda:1."
-        )
-    if devices[1:] and stage and stage[0] != _SPLIT_ROLE:
-        raise SetupError(
-            f"The {stage[0]} cannot be split over {quoted(settings.device)}: only the {_SPLIT_ROLE}'s layers "
-            "can. Give it one device, and start replicas on the others."
-        )
-    name = kinds.pop()
+    name = kind_of(devices, settings, stage[0] if stage else None)
     if reason := _refusal(name, settings, stage):
         raise SetupError(reason)
     kind = plugins.load("backends", name, "device")
@@ -63,6 +54,21 @@ def select_backend(
         # Without the precision: a family may not use it, so the stage logs its own once it has loaded.
         logger.info("device %s", part.summary().replace(f" {part.precision},", ""))
     return backend
+
+
+def kind_of(devices: Sequence[str], settings: ComputeSettings, role: str | None) -> str:
+    """The name of the back end for a stage's devices. Refuses a list that no back end can take."""
+    kinds = {device.partition(":")[0] for device in devices}
+    if len(kinds) != 1:
+        raise SetupError(
+            f"--device is {quoted(settings.device)}. Name one device, or several of one kind: cuda:0,cuda:1."
+        )
+    if devices[1:] and role and role != _SPLIT_ROLE:
+        raise SetupError(
+            f"The {role} cannot be split over {quoted(settings.device)}: only the {_SPLIT_ROLE}'s layers "
+            "can. Give it one device, and start replicas on the others."
+        )
+    return kinds.pop()
 
 
 def found_cards() -> dict[str, int]:

@@ -8,18 +8,22 @@ from typing import Any
 import psutil
 
 from tutti import plugins
-from tutti.errors import SetupError
+from tutti.errors import SetupError, quoted
 from tutti.memory import advice, notes
 from tutti.memory.card import GIB, Card
 from tutti.memory.plan import Allotment, CardPlan, plan_card
 from tutti.memory.sizing import SizedStage, size_stage
 from tutti.settings import listed
 from tutti.stage_plan import PlacedStage
-from tutti_runtime.backends import DEFAULT_CARD, select_backend
+from tutti_runtime.backends import DEFAULT_CARD, kind_of, select_backend
 from tutti_runtime.doctor.printing import say, section
 from tutti_runtime.stage.memory import cards_by_index, check_can_run
 
 _HEADER = ["", "weights", "pictures", "working", "KV cache", "context"]
+_SOLD_AS = (
+    "A card can have a tenth less than it is sold as: an L4 of 24 GB has 22 GiB. For an exact plan, give "
+    "--card-memory the MiB that nvidia-smi or npu-smi shows."
+)
 
 
 @dataclass(frozen=True)
@@ -32,11 +36,14 @@ class _Device:
 
 def report_plan(placed: Sequence[PlacedStage], card_bytes: int | None) -> bool:
     """Prints the plan, and returns whether everything fits. `card_bytes` stands for this machine's cards."""
-    if card_bytes and all(stage.cards == ["cpu"] for stage in placed):
-        raise SetupError("--card-memory plans for a card, but --device is cpu. Leave out one of the two.")
     logging.getLogger("tutti_runtime").setLevel(logging.WARNING)
     devices: dict[str, _Device] = {}
     stages = [_on_its_device(size_stage(stage), card_bytes, devices) for stage in placed]
+    if card_bytes and not devices:
+        raise SetupError(
+            f"--card-memory plans for a card, but --device is {placed[0].settings.device}, which has no "
+            "plan. Leave out one of the two."
+        )
     fits = True
     for index, device in sorted(devices.items(), key=lambda item: int(item[0])):
         plan = plan_card(stages, index, device.card)
@@ -48,6 +55,8 @@ def report_plan(placed: Sequence[PlacedStage], card_bytes: int | None) -> bool:
         _report_host(on_host)
     if fits and devices:
         say("It fits. Sizes are in GiB. Working memory is an estimate: a stage measures its own.")
+        if card_bytes and card_bytes % GIB == 0:
+            say(_SOLD_AS)
     return fits
 
 
@@ -70,14 +79,12 @@ def _real_cards(stage: SizedStage) -> dict[str, _Device]:
 
 
 def _imagined_cards(stage: SizedStage, card_bytes: int) -> dict[str, _Device]:
-    name = (
-        DEFAULT_CARD
-        if stage.settings.device == "auto"
-        else listed(stage.settings.device)[0].partition(":")[0]
-    )
+    named = listed(DEFAULT_CARD if stage.settings.device == "auto" else stage.settings.device)
+    name = kind_of(named, stage.settings, stage.role)
     kind = plugins.load("backends", name, "device")
     if not (card := kind.imagined_card(card_bytes) if isinstance(kind, type) else None):  # type: ignore[attr-defined]
         return {}
+    _check_indices(name, named)
     device = _Device(name, kind, card)
     if reason := device.kind.refusal(stage.role, stage.family, stage.settings):
         raise SetupError(reason)
@@ -85,6 +92,16 @@ def _imagined_cards(stage: SizedStage, card_bytes: int) -> dict[str, _Device]:
         raise SetupError(f"--quantization int8 does not run on {name}. Choose int4, or an edition in 8 bits.")
     check_can_run(stage, device.kind)
     return dict.fromkeys(stage.cards, device)
+
+
+def _check_indices(name: str, devices: Sequence[str]) -> None:
+    """A back end checks these as it opens its cards."""
+    indices = [device.partition(":")[2] or "0" for device in devices]
+    flag = f"--device {quoted(','.join(devices))}"
+    if not all(index.isdecimal() for index in indices):
+        raise SetupError(f"{flag} names no card. Give its number, as in {name}:0.")
+    if len(set(indices)) < len(indices):
+        raise SetupError(f"{flag} names a device twice. Name each once.")
 
 
 def _table(plan: CardPlan) -> Iterator[list[str]]:

@@ -19,7 +19,10 @@ def section(title: str, table: Sequence[Sequence[str]]) -> None:
 
 def say(text: str, indent: int = 0) -> None:
     for line in text.split("\n"):
-        _print(" " * indent, line)
+        if line.startswith("  - "):  # A remedy's flags are copied together, so they stay on one line.
+            print(harmless(" " * indent + line), flush=True)
+        else:
+            _print(" " * indent, line)
 
 
 def _print(lead: str, text: str) -> None:

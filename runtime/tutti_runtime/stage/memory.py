@@ -7,16 +7,20 @@ from typing import Any
 
 import psutil
 
+from tutti.engine_flags import check_engine_flags, check_vllm_devices
 from tutti.errors import SetupError
 from tutti.memory import advice, notes
 from tutti.memory.card import Card
 from tutti.memory.plan import CardPlan, plan_card
 from tutti.memory.sizing import SizedStage, size_stage
-from tutti.settings import StageSettings
-from tutti.stage_plan import PlacedStage, layouts
+from tutti.settings import StageSettings, listed
+from tutti.stage_plan import PlacedStage, layouts, vllm_ranks
 from tutti_runtime.backends import Backend
 
 logger = logging.getLogger(__name__)
+
+# The most cards that an error suggests for tensor parallelism.
+_MAX_RANKS = 16
 
 
 def fit_to_device(role: str, settings: StageSettings, backend: Backend) -> StageSettings:
@@ -59,6 +63,22 @@ def check_can_run(stage: SizedStage, kind: type[Backend]) -> None:
     settings = stage.settings if stage.role == "thinker" else replace(stage.settings, engine="native")
     if stage.quantization and (reason := kind.quantization_refusal(stage.quantization, settings)):
         raise SetupError(reason)
+    if stage.role == "thinker" and stage.has_cache:
+        _check_engine(stage)
+
+
+def _check_engine(stage: SizedStage) -> None:
+    """vLLM itself would refuse these only after the download."""
+    settings = stage.settings
+    check_engine_flags(settings)
+    if settings.engine == "vllm":
+        check_vllm_devices(len(listed(settings.device)), vllm_ranks(settings))
+    if not stage.can_divide_heads(settings.tensor_parallel_size):
+        sizes = ", ".join(str(x) for x in range(1, _MAX_RANKS + 1) if stage.can_divide_heads(x))
+        raise SetupError(
+            f"--tensor-parallel-size {settings.tensor_parallel_size} does not divide the attention heads of "
+            f"{stage.model}. Choose from: {sizes}."
+        )
 
 
 def _check_on_host(role: str, settings: StageSettings, backend: Backend) -> None:
@@ -96,7 +116,7 @@ def _first_plans_that_fit(
                     "(--shares-card-with)",
                     role,
                 )
-            if not (settings.layout or settings.shares_card_with):
+            if "auto" in settings.shares_card_with and not settings.layout:
                 _log_assumed_neighbours(own, plans)
             return own, plans
     assert short
@@ -130,7 +150,17 @@ def _shares(
 ) -> Sequence[float | None]:
     if settings.background:  # Without a share of its own, it takes a small cache from what is free.
         return [settings.gpu_memory_utilization if own.has_own_share else None] * len(plans)
-    shares = [plan.share(own) for plan in plans.values()]
-    if settings.engine == "vllm" and shares and None not in shares:  # It has one share for all its cards.
-        return [min(filter(None, shares))] * len(shares)
-    return shares
+    if own.role == "thinker" and settings.engine == "vllm" and own.has_cache and not own.has_own_share:
+        return [_vllm_share(own, list(plans.values())) for _ in plans]
+    return [plan.share(own) for plan in plans.values()]
+
+
+def _vllm_share(own: SizedStage, plans: Sequence[CardPlan]) -> float:
+    """vLLM fills one share on all its cards: this one, less the encoders, which are only on the first.
+
+    So the memory for pictures must stay outside it.
+    """
+    first, *others = (plan.allotment(own) for plan in plans)
+    card = plans[0].card
+    rooms = [first.total - first.pictures, *(x.total + own.encoder_bytes(card) for x in others)]
+    return min(rooms) / card.total_bytes

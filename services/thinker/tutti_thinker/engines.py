@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import ClassVar, Protocol
 
-from tutti.errors import SetupError
+from tutti.engine_flags import check_engine_flags
 from tutti.hub import ModelFiles
 from tutti.quantization import read_quantization
 from tutti.settings import ComputeSettings
@@ -55,14 +55,9 @@ def choose_engine(
     settings: ComputeSettings, family: type[ThinkerFamily], files: ModelFiles | None = None
 ) -> type[ReplyEngine]:
     """Called before any weight is read, so that bad settings and unreadable formats fail early."""
+    check_engine_flags(settings)
     if settings.engine == "vllm":
         return load_vllm_engine(settings, family, files)
     if files:
         read_quantization(files)
-    if settings.tensor_parallel_size > 1 or settings.engine_args:
-        flag = "--engine-args" if settings.engine_args else "--tensor-parallel-size"
-        raise SetupError(
-            f"{flag} is for vLLM. Add --engine vllm, or leave it out; "
-            "the native engine splits its layers over cards with --device A,B."
-        )
     return NativeEngine

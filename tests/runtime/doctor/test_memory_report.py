@@ -1,10 +1,11 @@
 """`tutti doctor MODEL`."""
 
+import json
 import re
 
 import pytest
 
-from tests.support.plans import LARGE, MOE, save_published
+from tests.support.plans import LARGE, MOE, published_config, save_published
 from tutti.cli import main
 
 
@@ -23,12 +24,56 @@ def test_a_plan_for_a_card_that_is_elsewhere(doctor):
     assert re.search(r"thinker +16\.6\d", text) and re.search(r"code2wav +1\.1\d", text)
 
 
-def test_what_does_not_fit_fails_with_advice_that_does(doctor):
-    status, text = doctor(MOE, "--card-memory", "48GB")
+@pytest.mark.parametrize(("size", "engine"), [(16, "native"), (24, "native"), (48, "native"), (48, "vllm")])
+def test_what_does_not_fit_fails_with_advice_that_does(doctor, size, engine):
+    asked = "--card-memory", f"{size}GB", "--engine", engine
+    status, text = doctor(MOE, *asked)
     assert status == 1
-    flags = re.search(r"2 such cards: (.*)", text)[1].split()
-    status, text = doctor(MOE, "--card-memory", "48GB", *flags)
-    assert status == 0 and "cuda:1, 48.0 GiB" in text
+    status, text = doctor(MOE, *asked, *re.search(r"such cards: (.*)", text)[1].split())
+    assert status == 0 and f"cuda:1, {size}.0 GiB" in text
+
+
+@pytest.fixture
+def qwen_image(tmp_path):
+    denoiser = {"num_layers": 60, "num_attention_heads": 24, "attention_head_dim": 128}
+    vae = {"base_dim": 96, "dim_mult": [1, 2, 4, 4], "num_res_blocks": 2}
+    text = published_config("Qwen2.5-VL-7B-Instruct")
+    for part, config in {"transformer": denoiser, "vae": vae, "text_encoder": text}.items():
+        (tmp_path / "image" / part).mkdir(parents=True)
+        (tmp_path / "image" / part / "config.json").write_text(json.dumps(config))
+    (tmp_path / "image" / "model_index.json").write_text('{"_class_name": "QwenImagePipeline"}')
+    return str(tmp_path / "image")
+
+
+def test_advice_for_more_cards_moves_an_image_model_too(doctor, qwen_image):
+    _, text = doctor(LARGE, qwen_image, "--card-memory", "64")
+    assert re.search(r"--image-offload all, which takes 5\d\.\d GiB of the host's memory", text)
+    flags = re.search(r"such cards: (.*)", text)[1].split()
+    assert doctor(LARGE, qwen_image, "--card-memory", "64", *flags)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--tensor-parallel-size 2", "is for vLLM"),
+        ("--engine vllm --quantization int4", "int4 is for the native engine"),
+        ("--engine vllm --device cuda:0,cuda:1", "Add --tensor-parallel-size 2"),
+        ("--engine vllm --tensor-parallel-size 3", "attention heads"),
+        ("--device cuda:0,cuda:0", "names a device twice"),
+        ("--device cuda:0,cpu", "several of one kind"),
+        ("--device cuda:x", "cuda:0"),
+        ("--talker-device cuda:0,cuda:1", "talker cannot be split"),
+        ("--device torch:cuda", "--device is torch:cuda"),
+    ],
+)
+def test_no_plan_is_shown_for_flags_that_serve_refuses(doctor, flags, words):
+    status, text = doctor(LARGE, "--card-memory", "80", *flags.split())
+    assert status == 1 and "error" in text and words in text
+
+
+@pytest.mark.parametrize(("size", "warns"), [("24", True), ("24564MiB", False)])
+def test_a_round_size_may_be_the_one_that_a_card_is_sold_as(doctor, size, warns):
+    assert ("nvidia-smi" in doctor(LARGE, "--card-memory", size)[1]) == warns
 
 
 @pytest.mark.parametrize(("flags", "working"), [([], "2.3"), (["--device", "ascend910"], "0.7")])

@@ -190,3 +190,12 @@ def test_advice_gives_vllm_a_number_of_cards_that_it_can_use(published):
 def test_a_model_that_nothing_helps_is_told_so(published):
     stages, (plan,) = sized(published(MOE)), planned(2, published(MOE))
     assert "Choose a smaller model" in refusal(stages, plan, "cuda", lambda quantization: True)
+
+
+def test_advice_gives_vllm_no_number_of_cards_that_its_heads_forbid(published):
+    assert "size 8" not in advice(7.6, published(LARGE), compute={"engine": "vllm"})
+
+
+def test_advice_names_a_cache_size_that_is_in_the_way(published):
+    given = {"kv_cache_memory_bytes": 8 * GIB}
+    assert "no --kv-cache-memory-bytes" in advice(24, published(LARGE), compute=given)

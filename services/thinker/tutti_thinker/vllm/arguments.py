@@ -4,6 +4,7 @@ import json
 import os
 from typing import Any
 
+from tutti.engine_flags import check_vllm_devices
 from tutti.errors import SetupError, quoted
 from tutti.settings import DEFAULT_MEMORY_SHARE, ComputeSettings
 from tutti_runtime.backends import Backend
@@ -96,11 +97,7 @@ def _device_ids(backend: Backend) -> list[int] | None:
     extra = extra_arguments(backend.settings)
     ranks = backend.settings.tensor_parallel_size * extra.get("pipeline_parallel_size", 1)
     listed = [part.device.index for part in backend.parts]
-    if len(listed) not in (1, ranks):
-        raise SetupError(
-            f"--device lists {len(listed)} devices, but vLLM is to use {ranks}. "
-            f"Add --tensor-parallel-size {len(listed)}, or name only the first."
-        )
+    check_vllm_devices(len(listed), ranks)
     if len(listed) > 1:
         return listed
     return list(range(listed[0], listed[0] + ranks)) if listed[0] else None

@@ -39,11 +39,6 @@ def load_vllm_engine(
             f"--engine vllm cannot run {family.__name__}: it does not load a decoder that is stored as "
             f"{family.decoder_name}. Leave out --engine vllm."
         )
-    if settings.quantization == "int4":
-        raise SetupError(
-            "--quantization int4 is for the native engine. Give vLLM a quantized checkpoint, or one of its "
-            "own methods in --engine-args, and use --talker-quantization for the talker."
-        )
     extra_arguments(settings)
     if importlib.util.find_spec("vllm") is None:
         raise SetupError(f"--engine vllm needs vLLM, which is not installed. {_REMEDY}")
