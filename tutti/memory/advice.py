@@ -62,6 +62,26 @@ def remedies(stages: Stages, card: Card, device: str, can_run: CanRun) -> list[s
     return found + list(fitting(_more_cards(stages, device)))[:1]
 
 
+def host_warning(stages: Stages, memory: int) -> str:
+    """What to do if the weights of stages on a CPU exceed its memory. Empty if they fit."""
+
+    def weights(stages: Stages) -> int:
+        return sum(x.host_weight_bytes for x in stages if not x.settings.background)
+
+    if weights(stages) <= memory:
+        return ""
+    decoders = [x for x in stages if x.has_cache and x.settings.engine == "native"]
+    rounded = [x.with_settings(quantization="int4") if x in decoders else x for x in stages]
+    choices = {
+        "--quantization int4": rounded,
+        "--text-only": [x for x in stages if x.role not in _SPEECH_ROLES],
+        "--quantization int4 --text-only": [x for x in rounded if x.role not in _SPEECH_ROLES],
+    }
+    fitting = (f"Add {flags}." for flags, after in choices.items() if after and weights(after) <= memory)
+    problem = f"The weights take {gibibytes(weights(stages))}, and this machine has {gibibytes(memory)}."
+    return f"{problem} {next(fitting, 'Choose a smaller model.')}"
+
+
 def _fewer_demands(stages: Stages) -> Iterator[_Remedy]:
     # A vocoder's memory is in proportion to its batch, so a value that suits a thinker is far too large.
     if any(x.role == "code2wav" and (x.settings.max_num_seqs or 0) > _VOCODER_BATCH for x in stages):

@@ -150,7 +150,7 @@ def _report_host(stages: Sequence[SizedStage]) -> None:
         for x, size in weights.items()
     ]
     section(f"cpu, {advice.gibibytes(memory)}", [["", "weights", ""], *rows])
-    if sum(size for x, size in weights.items() if not x.settings.background) > memory:
-        say("The weights exceed the memory. Choose a quantized edition, or add --quantization int4.\n")
+    if warning := advice.host_warning(stages, memory):
+        say(f"{warning}\n")
     else:
         say("The weights fit in the memory. The KV caches and working memory come on top.\n")

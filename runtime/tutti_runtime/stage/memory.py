@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 
+from tutti import catalogue
 from tutti.engine_flags import check_engine_flags, check_vllm_devices
 from tutti.errors import SetupError
 from tutti.memory import advice, notes
@@ -87,13 +88,18 @@ def _check_on_host(role: str, settings: StageSettings, backend: Backend) -> None
         return
     stage = size_stage(PlacedStage(role, replace(settings, background=False, asr_model="none")))
     check_can_run(stage, type(backend))
-    weights, memory = stage.host_weight_bytes, psutil.virtual_memory().total
-    if weights > memory:
-        logger.warning(
-            "the thinker's weights take %s, and this machine has %s. Choose a quantized edition, or add "
-            "--quantization int4",
-            *map(advice.gibibytes, (weights, memory)),
-        )
+    stages = [stage, *map(size_stage, _own_speech_on_host(settings))]
+    if warning := advice.host_warning(stages, psutil.virtual_memory().total):
+        logger.warning("%s", warning)
+
+
+def _own_speech_on_host(settings: StageSettings) -> list[PlacedStage]:
+    """An omni thinker's talker and vocoder. Only under `tutti serve` are they known to be on its machine."""
+    if not settings.layout or catalogue.resolve(settings.model).needs_tts:
+        return []
+    own, others = next(layouts("thinker", settings))
+    speech = (x for x in others if x.role in ("talker", "code2wav") and x.settings.model == settings.model)
+    return [x for x in speech if x.cards in (own.cards, ["cpu"])]
 
 
 def _first_plans_that_fit(
