@@ -49,13 +49,8 @@ def run(args: argparse.Namespace) -> int:
         listeners: list[Listener] = [SpeechFile(args.output)] if args.output else []
         if args.play:
             listeners.append(stack.enter_context(contextlib.closing(open_player())))
-        try:
-            with gateway(args.url, lambda url: serves(url, args.model), lambda: Supervisor(served)) as url:
-                timings = _show(events(url, CHAT, body, args.api_key, args.ssl_ca_certs), listeners)
-        except BrokenPipeError:
-            # The reader closed the pipe, as `head` does. Python would fail again as it flushes on exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
+        with gateway(args.url, lambda url: serves(url, args.model), lambda: Supervisor(served)) as url:
+            timings = _show(events(url, CHAT, body, args.api_key, args.ssl_ca_certs), listeners)
         if timings:
             print(f"\n{timings_table(timings)}", file=sys.stderr)
         for listener in listeners:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -22,6 +24,14 @@ def test_a_plan_for_a_card_that_is_elsewhere(doctor):
     status, text = doctor(LARGE, "--card-memory", "24564MiB")
     assert status == 0 and "cuda:0, 24.0 GiB" in text and "--max-input-pixels" in text
     assert re.search(r"thinker +16\.6\d", text) and re.search(r"code2wav +1\.1\d", text)
+
+
+def test_a_reader_that_closes_the_pipe_ends_it_quietly(tmp_path):
+    command = [sys.executable, "-m", "tutti", "doctor", save_published(tmp_path, LARGE)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert b"BrokenPipeError" not in process.stderr.read()
+    assert process.returncode == 141
 
 
 @pytest.mark.parametrize(("size", "engine"), [(16, "native"), (24, "native"), (48, "native"), (48, "vllm")])
