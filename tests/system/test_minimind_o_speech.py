@@ -142,6 +142,8 @@ def test_one_trace_runs_from_the_client_through_every_phase_of_every_stage(serve
         audio={"voice": "plain", "format": "wav"},
         max_tokens=12,
         temperature=0,
+        # A random talker may end before its first frame, and would then have no `decode`.
+        extra_body={"sampling_params_list": [{}, {"max_tokens": 20, "ignore_eos": True}]},
         extra_headers=TRACEPARENT,
     )
     roles = ["thinker", "talker", "code2wav"]

@@ -39,17 +39,18 @@ def ask(client, *parts, history=(), **options):
 
 def test_a_spoken_question_about_a_picture_is_answered_aloud(client):
     question = part("audio", clips.question("What color is the circle?"))
-    speech = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}}
+    # The reply is one word. Whisper hears a lone "green" as "three", also from Piper's own library.
+    speech = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "wav"}, "seed": 1}
     audio = (
-        ask(client, part("image", pictures.picture(circle("green"))), question, **speech)
+        ask(client, part("image", pictures.picture(circle("yellow"))), question, **speech)
         .choices[0]
         .message.audio
     )
-    assert "green" in audio.transcript.lower() and audio.transcript[0] != " "
+    assert "yellow" in audio.transcript.lower() and audio.transcript[0] != " "
     heard = client.audio.transcriptions.create(
         model="whisper-1", file=io.BytesIO(base64.b64decode(audio.data))
     )
-    assert "green" in heard.text.lower()
+    assert "yellow" in heard.text.lower()
 
 
 def test_a_later_turn_sees_the_picture_from_the_prefix_cache(client):
