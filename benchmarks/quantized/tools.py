@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DEQUANTIZED = "dequantized.safetensors"
@@ -124,7 +125,6 @@ def block_fp8(source, folder):
 def llm_compressor(source, folder, preset, group=None, calibrated=False):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
-    from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
@@ -135,7 +135,9 @@ def llm_compressor(source, folder, preset, group=None, calibrated=False):
     recipe = QuantizationModifier(
         config_groups={"group_0": scheme}, ignore=["lm_head"], kv_cache_scheme=cache
     )
-    data = {"dataset": Dataset.from_dict({"text": samples()}), "pipeline": "basic"} if calibrated else {}
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    batches = [dict(tokenizer(text, return_tensors="pt")) for text in samples()]
+    data = {"dataset": DataLoader(batches, batch_size=None), "pipeline": "basic"} if calibrated else {}
     oneshot(model=model, recipe=recipe, **data)
     model.save_pretrained(folder, save_compressed=True)
     scheme = QuantizationScheme.model_validate(entry(folder)["config_groups"]["group_0"])
