@@ -125,7 +125,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="*", default=KINDS, help="as llama-quantize names them")
     parser.add_argument("--tokenizers", nargs="*", default=TOKENIZERS, help="as llama.cpp's files name them")
-    parser.add_argument("--passages", type=int, default=4, help="of 256 tokens")
+    parser.add_argument("--passages", type=int, default=16, help="of 256 tokens")
     args, targets = parser.parse_args(), Targets()
     torch.set_grad_enabled(False)
     logging.disable_progress_bar()

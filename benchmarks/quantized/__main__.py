@@ -86,7 +86,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--editions", nargs="+", choices=tools.EDITIONS, default=list(tools.EDITIONS))
     parser.add_argument("--rounding", nargs="*", metavar="MODEL", help="default: SmolLM2-135M and -360M")
-    parser.add_argument("--passages", type=int, help="of 256 tokens (default: 4, or 16 with --rounding)")
+    # With four, the standard error of a change in perplexity is up to 0.4%, too near the limit of 1%.
+    parser.add_argument("--passages", type=int, default=16, help="of 256 tokens")
     parser.add_argument("--folder", type=Path, default=FOLDER / "editions", help="for 3 GB of files")
     args, targets = parser.parse_args(), Targets()
     torch.set_grad_enabled(False)
@@ -94,9 +95,9 @@ def main():
     print(machine())
     if args.rounding is None:
         args.folder.mkdir(parents=True, exist_ok=True)
-        compare_editions(args.editions, args.folder.resolve(), passages(args.passages or 4, 256), targets)
+        compare_editions(args.editions, args.folder.resolve(), passages(args.passages, 256), targets)
     else:
-        compare_rounding(args.rounding or ("compact", MODEL), passages(args.passages or 16, 256))
+        compare_rounding(args.rounding or ("compact", MODEL), passages(args.passages, 256))
     targets.finish()
 
 
