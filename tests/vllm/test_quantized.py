@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import vllm
 
 from tests.support.engines import LocalThinker
 from tests.support.processes import StageProcess
@@ -31,6 +32,8 @@ GPTQ_IN_ORDER = replace(
     ids=["awq", "gptq", "compressed-tensors"],
 )
 def test_the_states_and_the_first_token_are_the_native_ones(tmp_path, kind, layout):
+    if layout == "awq" and vllm.__version__ == "0.23.0":
+        pytest.skip("vLLM 0.23 needs a GPU's kernel for it. That version is for Ascend, which refuses AWQ.")
     folder = save_quantized(tiny(kind), tmp_path / "model", layout, LAYERS)
     config = json.loads((folder / "config.json").read_text())
     config["quantization_config"].pop("ignore", None)
