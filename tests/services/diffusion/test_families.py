@@ -129,11 +129,15 @@ def test_a_special_token_in_a_prompt_stays_text(loop):
     assert len(plain) == len(spelled)
 
 
-@pytest.mark.parametrize(("build", "fields"), [(tiny_qwen_image, COFFEE), (tiny_lcm, LCM)])
-def test_in_bfloat16(build, fields):
+# In torch 2.10 a seed's noise depends on its dtype. On the CPU kernels, Qwen-Image's latents stay in float32.
+@pytest.mark.parametrize(
+    ("build", "fields", "latents"),
+    [(tiny_qwen_image, COFFEE, torch.float32), (tiny_lcm, LCM, torch.bfloat16)],
+)
+def test_in_bfloat16(build, fields, latents):
     fields = fields | {"steps": 2}
     pixels = draw(open_loop(build(), dtype="bfloat16"), fields)[-1].pixels
-    expected = expected_pixels(build(), dtype=torch.bfloat16, **fields)
+    expected = expected_pixels(build(), dtype=latents, **fields)
     assert np.abs(pixels.astype(int) - expected).mean() < expected.std() / 10
 
 
