@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar, Unpack, overload
 
 import grpc
 
+from tutti.call_status import ServerStatus
 from tutti.client import requests
 from tutti.client.connection import CONCURRENCY, Connection, naming_prompt
 from tutti.client.requests import (
@@ -106,7 +107,7 @@ class AsyncClient(Connection):
         call = self._stub.SpeakStream(messages(), **self._call_options)
         try:
             with self._errors():
-                async for event in call:
+                async for event in _responses(call):
                     if not failures:
                         yield event
         finally:
@@ -147,13 +148,25 @@ class AsyncClient(Connection):
             call = method(iter(sent) if isinstance(sent, list) else sent, **options)
             try:
                 with self._errors():
-                    async for event in call:
+                    async for event in _responses(call):
                         yield event
                 return
             except OverloadedError as error:
                 await asyncio.sleep(self._pause_after(error, retries))
             finally:
                 call.cancel()
+
+
+async def _responses(call: Any) -> AsyncIterator[Any]:
+    """A refusal may come while the request is still being sent, and must keep its cause."""
+    status = ServerStatus(call)
+    try:
+        async for response in call:
+            yield response
+    except grpc.aio.AioRpcError:
+        if (failure := await status.get()).code() != grpc.StatusCode.OK:
+            raise failure from None
+        raise
 
 
 async def _each(answer: Callable[[T], Awaitable[Reply]], prompts: Sequence[T]) -> list[Reply]:

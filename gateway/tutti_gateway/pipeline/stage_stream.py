@@ -1,7 +1,6 @@
 """One request's gRPC stream to one replica."""
 
 import asyncio
-import functools
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -12,6 +11,7 @@ from google.protobuf import descriptor_pool
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from tutti.call_status import SYNTHETIC_STATUS, ServerStatus
 from tutti.errors import DeadlineError, TuttiError, UnavailableError, from_rpc_error, quoted
 from tutti.pieces import join_frames
 from tutti.priority import PRIORITY_KEY
@@ -28,8 +28,6 @@ from tutti_gateway.routing.replica import Replica
 # The thinker sends text and frames in one stream. Buffering this many bytes of frames for the next stage
 # lets the text run thousands of tokens ahead of the speech.
 _SEND_QUEUE_BYTES = 64 << 20
-_SYNTHETIC_STATUS = "Internal error from Core"
-_STATUS_SECONDS, _STATUS_POLL_SECONDS = 1, 0.005
 # gRPC's codes for a broken connection. A stage itself uses one only to refuse a call.
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.UNKNOWN)
 _LOAD_FAILED = ("model_unavailable", "image_model_unavailable", "voice_unavailable")
@@ -52,7 +50,7 @@ class StageStream:
         self._last = b""
         metadata = (REQUEST_ID_KEY, call.id), (PRIORITY_KEY, call.priority), *call.span.headers().items()
         self._stream = start(timeout=call.remaining(), metadata=metadata)
-        self._status = _StageStatus(self._stream)
+        self._status = ServerStatus(self._stream)
         # Unlike `read()`, the iterator still yields the messages that were in transit when a write failed.
         self._responses = aiter(self._stream)
         self._further: deque[Message] = deque()
@@ -156,7 +154,7 @@ class StageStream:
         code, error = status.code(), from_rpc_error(status)
         if code == grpc.StatusCode.OK:
             return self._ended_early()
-        if code in _LOST or status.details() == _SYNTHETIC_STATUS:
+        if code in _LOST or status.details() == SYNTHETIC_STATUS:
             self.replica.probe()
             self.was_draining = error.code == DRAINING
             reason = (
@@ -178,38 +176,3 @@ class StageStream:
 def _tag(field: int) -> bytes:
     """Protobuf's one-byte tag for a message field whose number is under 16."""
     return bytes([field << 3 | 2])
-
-
-class _StageStatus:
-    """The status that the stage itself sent.
-
-    When a write races the end of a stream, grpc.aio invents a status, which may arrive before the real one
-    or overwrite it (https://github.com/grpc/grpc/issues/36066). A done callback sees only the first.
-    """
-
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._first: list[grpc.aio.AioRpcError] = []
-        stream.add_done_callback(functools.partial(_record_status, self._first))
-
-    async def get(self) -> grpc.aio.AioRpcError:
-        status = next(iter(self._first), None) or await _status_of(self._stream)
-        for _ in range(round(_STATUS_SECONDS / _STATUS_POLL_SECONDS)):
-            if status.details() != _SYNTHETIC_STATUS:
-                break
-            await asyncio.sleep(_STATUS_POLL_SECONDS)
-            status = await _status_of(self._stream)
-        return status
-
-
-def _record_status(kept: list[grpc.aio.AioRpcError], stream: Any) -> None:
-    # A task would run too late. The getters of a finished call never suspend, so one step runs them all.
-    try:
-        _status_of(stream).send(None)
-    except StopIteration as result:
-        kept.append(result.value)
-
-
-async def _status_of(stream: Any) -> grpc.aio.AioRpcError:
-    code, metadata = await stream.code(), await stream.trailing_metadata()
-    return grpc.aio.AioRpcError(code, grpc.aio.Metadata(), metadata, await stream.details())

@@ -130,3 +130,15 @@ def test_files_that_cannot_serve_are_named_at_the_start(tmp_path):
     ):
         with pytest.raises(SetupError, match=cause):
             load_tls(DoorSettings(ssl_certfile=certfile, ssl_keyfile=keyfile))
+
+
+async def test_a_refusal_that_races_an_upload_keeps_its_cause(tmp_path):
+    files = certified(tmp_path)
+    async with (
+        serving(files, *chain(), api_key="sesame") as apis,
+        AsyncClient(apis.address, api_key="sesam", ca_certs=files.authority) as client,
+    ):
+        for _ in range(10):
+            calls = [client.transcribe(bytes(1 << 20 + i % 3)) for i in range(10)]
+            errors = await asyncio.gather(*calls, return_exceptions=True)
+            assert {type(error) for error in errors} == {UnauthenticatedError}
