@@ -27,7 +27,7 @@ def _one_torch_thread():
 
 @pytest.fixture(autouse=True)
 def _no_stale_log_handler():
-    """A server command that runs in this process logs to the test's stderr, which is closed afterwards."""
+    """A command that runs in this process logs to the test's stderr, which is closed afterwards."""
     yield
     for handler in [x for x in logging.root.handlers if type(x) is logging.StreamHandler]:
         logging.root.removeHandler(handler)

@@ -162,9 +162,9 @@ def _shares(
 
 
 def _vllm_share(own: SizedStage, plans: Sequence[CardPlan]) -> float:
-    """vLLM fills one share on all its cards: this one, less the encoders, which are only on the first.
+    """vLLM uses the same fraction of each card: this one, minus the encoders' weights.
 
-    So the memory for pictures must stay outside it.
+    The encoders are only on the first card. Their working memory for pictures is left out of the fraction.
     """
     first, *others = (plan.allotment(own) for plan in plans)
     card = plans[0].card

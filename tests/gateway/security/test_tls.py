@@ -139,6 +139,6 @@ async def test_a_refusal_that_races_an_upload_keeps_its_cause(tmp_path):
         AsyncClient(apis.address, api_key="sesam", ca_certs=files.authority) as client,
     ):
         for _ in range(10):
-            calls = [client.transcribe(bytes(1 << 20 + i % 3)) for i in range(10)]
+            calls = [client.transcribe(bytes(2 ** (20 + i % 3))) for i in range(10)]
             errors = await asyncio.gather(*calls, return_exceptions=True)
             assert {type(error) for error in errors} == {UnauthenticatedError}

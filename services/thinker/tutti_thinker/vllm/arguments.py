@@ -7,6 +7,7 @@ from typing import Any
 from tutti.engine_flags import check_vllm_devices
 from tutti.errors import SetupError, quoted
 from tutti.settings import DEFAULT_MEMORY_SHARE, ComputeSettings
+from tutti.stage_plan import vllm_ranks
 from tutti_runtime.backends import Backend
 
 # These go to vLLM as they are.
@@ -94,8 +95,7 @@ def _memory_share(backend: Backend) -> float:
 
 def _device_ids(backend: Backend) -> list[int] | None:
     """The cards that --device lists, or else as many as are needed from the one that it names."""
-    extra = extra_arguments(backend.settings)
-    ranks = backend.settings.tensor_parallel_size * extra.get("pipeline_parallel_size", 1)
+    ranks = vllm_ranks(backend.settings)
     listed = [part.device.index for part in backend.parts]
     check_vllm_devices(len(listed), ranks)
     if len(listed) > 1:
