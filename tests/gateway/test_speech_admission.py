@@ -18,8 +18,8 @@ from tutti.v1.gateway_pb2 import SpeakRequest
 from tutti.v1.stage_pb2 import SpeechLoad, StageInfo
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.speech_admission import SpeechAdmission
-from tutti_runtime.stage.priorities import Priorities, Tier
-from tutti_runtime.stage.speech_meter import SpeechMeter
+from tutti_runtime.stage.scheduling.priorities import Priorities, Tier
+from tutti_runtime.stage.scheduling.speech_meter import SpeechMeter
 
 SPEECH = "/v1/audio/speech"
 LONG_SOUND = VocodeResponse(audio={"samples": tensors.encode(np.zeros(20 * 16_000, np.float32))})

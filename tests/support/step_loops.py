@@ -20,7 +20,7 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.engine.loop import StepLoop
 from tutti_runtime.engine.scheduler import Scheduler
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.deadline_worker import DeadlineWorker
+from tutti_runtime.stage.scheduling.deadline_worker import DeadlineWorker
 
 
 class GatedBackend(Backend):

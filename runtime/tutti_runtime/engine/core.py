@@ -17,7 +17,7 @@ from tutti_runtime.engine.sample_spec import OVERFLOWED
 from tutti_runtime.engine.scheduler import Scheduler, Span
 from tutti_runtime.engine.step_sampler import StepSampler
 from tutti_runtime.stage.load_meter import meter
-from tutti_runtime.stage.speech_meter import speech_meter
+from tutti_runtime.stage.scheduling.speech_meter import speech_meter
 
 _DEFAULT_MAX_SEQUENCES = 64
 

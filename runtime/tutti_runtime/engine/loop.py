@@ -17,7 +17,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.request import MAX_UNREAD, AnyRequest, Out, Request
 from tutti_runtime.engine.scheduler import Span
 from tutti_runtime.stage.failures import exit_on_crash, run_batch
-from tutti_runtime.stage.priorities import POLL_SECONDS
+from tutti_runtime.stage.scheduling.priorities import POLL_SECONDS
 
 # A change to a request, to be made on the engine's thread.
 Update = Callable[[], None]

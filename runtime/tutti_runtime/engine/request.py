@@ -11,7 +11,7 @@ from tutti_runtime.engine.sampler import SampleSpec
 from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.priorities import Rank, priorities, wait_of
+from tutti_runtime.stage.scheduling.priorities import Rank, priorities, wait_of
 
 # A request with this many unread messages is not scheduled, so a slow reader slows no one else.
 MAX_UNREAD = 64

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tutti_runtime.engine.block_pool import BlockPool, block_hash
-from tutti_runtime.stage.priorities import Rank, Tier
+from tutti_runtime.stage.scheduling.priorities import Rank, Tier
 
 # Less urgent tiers get at most this share of a step's rows, since the most urgent waits for all of them.
 _SHARED_PREFILL = 0.25

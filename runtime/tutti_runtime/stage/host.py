@@ -34,8 +34,8 @@ from tutti_runtime.stage.failures import exit_if_lost
 from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.loader import Loader
 from tutti_runtime.stage.metrics import Monitor
-from tutti_runtime.stage.priorities import priorities
-from tutti_runtime.stage.speech_meter import speech_meter
+from tutti_runtime.stage.scheduling.priorities import priorities
+from tutti_runtime.stage.scheduling.speech_meter import speech_meter
 from tutti_runtime.stage.watchdog import HangLimits, watch
 
 if TYPE_CHECKING:

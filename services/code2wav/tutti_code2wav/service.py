@@ -21,10 +21,10 @@ from tutti_code2wav.family import Chunk, VocoderFamily, VocoderStream
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage import unused_sampling
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import Rows, read_rows
 from tutti_runtime.stage.host import Stage
-from tutti_runtime.stage.speech_meter import speech_meter
+from tutti_runtime.stage.scheduling.deadline_worker import DeadlineWorker
+from tutti_runtime.stage.scheduling.speech_meter import speech_meter
 from tutti_runtime.stage.voices import choose_voice
 
 _PIECE_SAMPLES = PIECE_BYTES // 4

@@ -12,7 +12,7 @@ from tutti.v1.stage_pb2 import PrioritizeRequest
 from tutti_runtime.engine.loop import StepLoop
 from tutti_runtime.engine.request import MAX_UNREAD
 from tutti_runtime.engine.scheduler import Span
-from tutti_runtime.stage.priorities import priorities
+from tutti_runtime.stage.scheduling.priorities import priorities
 
 
 @pytest.fixture

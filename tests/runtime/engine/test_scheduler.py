@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tutti_runtime.engine.block_pool import SCRATCH_BLOCK, BlockPool
 from tutti_runtime.engine.scheduler import Scheduler, Sequence
-from tutti_runtime.stage.priorities import Tier
+from tutti_runtime.stage.scheduling.priorities import Tier
 
 SIZE = 4
 

@@ -5,14 +5,14 @@ import types
 
 import pytest
 
-from tests.runtime.stage.test_deadline_worker import Bench
+from tests.runtime.stage.scheduling.test_deadline_worker import Bench
 from tutti.activities import Activity, seconds_spent
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.stage import clock as clocks
 from tutti_runtime.stage.clock import Clock, call_clocks, spending
-from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import read_rows
-from tutti_runtime.stage.priorities import Tier, priorities
+from tutti_runtime.stage.scheduling.deadline_worker import DeadlineWorker
+from tutti_runtime.stage.scheduling.priorities import Tier, priorities
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from tutti_diffusion.engine.scheduler import Scheduler
 from tutti_diffusion.family import DiffusionFamily
 from tutti_runtime.stage.failures import exit_on_crash, run_batch
 from tutti_runtime.stage.load_meter import meter
-from tutti_runtime.stage.priorities import priorities
+from tutti_runtime.stage.scheduling.priorities import priorities
 
 if TYPE_CHECKING:
     from tutti_runtime.backends import Backend

@@ -15,8 +15,8 @@ from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.backends import Backend
 from tutti_runtime.stage import unused_sampling
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.deadline_worker import DeadlineWorker
 from tutti_runtime.stage.frames import Rows
+from tutti_runtime.stage.scheduling.deadline_worker import DeadlineWorker
 from tutti_talker.family import TalkerFamily
 from tutti_talker.text.phrases import Phrase, warm_up
 from tutti_talker.tts.languages import Voices

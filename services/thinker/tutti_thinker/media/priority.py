@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, 
 from typing import Any, TypeVar
 
 from tutti_runtime.media.cancel import Cancelled
-from tutti_runtime.stage.priorities import priorities
+from tutti_runtime.stage.scheduling.priorities import priorities
 
 T = TypeVar("T")
 

@@ -16,7 +16,7 @@ from tutti_runtime.media.cancel import Cancelled, CancelledError, stop_if
 from tutti_runtime.media.container import MAX_HOURS
 from tutti_runtime.stage.clock import call_priority
 from tutti_runtime.stage.load_meter import meter
-from tutti_runtime.stage.priorities import priorities
+from tutti_runtime.stage.scheduling.priorities import priorities
 from tutti_thinker.media import SAMPLE_RATE
 from tutti_thinker.media.priority import Priority
 

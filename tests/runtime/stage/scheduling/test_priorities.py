@@ -3,11 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.runtime.stage.test_deadline_worker import Bench
+from tests.runtime.stage.scheduling.test_deadline_worker import Bench
 from tutti.v1.stage_pb2 import PrioritizeRequest
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.priorities import Priorities, Tier, priorities
-from tutti_runtime.stage.speech_meter import SpeechMeter
+from tutti_runtime.stage.scheduling.priorities import Priorities, Tier, priorities
+from tutti_runtime.stage.scheduling.speech_meter import SpeechMeter
 
 
 class Timed(Priorities):

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tutti_runtime.stage.clock import Clock
-from tutti_runtime.stage.deadline_worker import DeadlineWorker
+from tutti_runtime.stage.scheduling.deadline_worker import DeadlineWorker
 
 
 class Bench:

@@ -14,8 +14,8 @@ from tutti_runtime.backends import Backend
 from tutti_runtime.stage.clock import Clock
 from tutti_runtime.stage.failures import exit_on_crash, run_batch
 from tutti_runtime.stage.load_meter import meter
-from tutti_runtime.stage.priorities import POLL_SECONDS, Tier, priorities, wait_of
-from tutti_runtime.stage.speech_meter import speech_meter
+from tutti_runtime.stage.scheduling.priorities import POLL_SECONDS, Tier, priorities, wait_of
+from tutti_runtime.stage.scheduling.speech_meter import speech_meter
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

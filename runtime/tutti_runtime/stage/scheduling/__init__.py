@@ -1,0 +1,1 @@
+"""Whose work runs first, and how fast the stage makes speech for its listeners."""
