@@ -315,8 +315,8 @@ class ComputeSettings:
         "auto",
         one_of("auto", "none", "int8", "int4"),
         "METHOD",
-        "rounds 16-bit weights as they load: int4, int8 (CPU only), none, or auto: int8 for the default "
-        "model on a CPU, and otherwise none",
+        "rounds 16-bit weights as they load: int4, int8 (CPU only), none, or auto: int8 for the presets "
+        "compact, smolvlm and smolvlm2 on a CPU, and otherwise none",
     )
     max_model_len: int | None = _setting(
         None, count, "N", "the longest prompt plus reply, in tokens (default: the model's, if it fits)"
@@ -373,7 +373,7 @@ class ProcessSettings:
 class StageSettings(ComputeSettings, ModelSettings, ProcessSettings):
     host: str = _setting(DEFAULT_HOST, str, "HOST", "the address to listen on")
     metrics_port: int | None = _setting(None, port, "PORT", "serve Prometheus metrics on this port")
-    port: int | None = _setting(None, port, "PORT", "the gRPC port (default: 50061 to 50064, by stage)")
+    port: int | None = _setting(None, port, "PORT", "the gRPC port (default: 50061 to 50065, by stage)")
     background: bool = _setting(
         False,
         switch,

@@ -50,6 +50,14 @@ def test_the_readme_links_to_every_page():
     assert set(PAGES) - linked == {ROOT / "README.md"}
 
 
+def test_the_chinese_readme_has_the_same_links_and_speedups():
+    def facts(page):
+        to_manual = [link for link in links(page) if not link.startswith("README")]
+        return to_manual, re.findall(r"[\d.]+×", page.read_text(encoding="utf-8"))
+
+    assert facts(ROOT / "README.zh-CN.md") == facts(ROOT / "README.md")
+
+
 def test_missing_files_and_anchors_are_found(tmp_path):
     (tmp_path / "other.md").write_text("## `make run` (CPU)\n\n```sh\n# comment\n```\n")
     (page := tmp_path / "page.md").write_text(

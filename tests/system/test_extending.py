@@ -63,7 +63,7 @@ def test_its_flag_reaches_the_thinkers_process(package, tmp_path):
 def test_the_files_and_methods_that_the_page_names_exist():
     links = re.findall(r"\]\((\.\./[^)]+)\)", PAGE)
     assert links and [link for link in links if not (DOCS / link).is_file()] == []
-    methods = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|.*", PAGE.partition("## Back ends")[2], re.M)))
+    methods = re.findall(r"`(\w+)`", "".join(re.findall(r"^\|.*", PAGE.partition("## Backends")[2], re.M)))
     assert methods and all(map(functools.partial(hasattr, Backend), methods))
 
 
