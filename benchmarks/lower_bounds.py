@@ -21,6 +21,8 @@ from tutti_runtime.layers.decoder import CachedDecoder
 _BYTES = {"int8": 1, "bfloat16": 2, "float32": 2}
 # The streams that each thread reads, and how many cache lines ahead it prefetches.
 _PATTERNS = ((1, 0), (1, 64), (4, 32), (8, 0), (8, 16))
+# Of the loop of multiply-adds: about a tenth of a second.
+_STEPS = 50_000_000
 
 
 class Floors:
@@ -57,7 +59,7 @@ def reading_seconds(size, threads, times):
     """A plain loop over so many bytes, on every thread, in the fastest of several patterns."""
     memory = np.ones(size + 64, np.uint8)  # numpy asks for huge pages, as the weights have.
     lines = memory[-memory.ctypes.data % 64 :][: size // 64 * 64].reshape(-1, 64)
-    parts, reader = np.array_split(lines, threads), _compile_reader()
+    parts, reader = np.array_split(lines, threads), _compiled("bandwidth")
 
     def read(part, pattern):
         for _ in range(times):
@@ -68,12 +70,20 @@ def reading_seconds(size, threads, times):
         return min(timed(lambda x=x: list(pool.map(read, parts, x))) for x in tries) / times
 
 
+def multiply_adds_a_second(threads):
+    """In float32, in a plain loop on every thread that reads no memory."""
+    loop = _compiled("arithmetic").multiply_add
+    loop.argtypes, loop.restype, counts = [ctypes.c_long], ctypes.c_long, []
+    with ThreadPoolExecutor(threads) as pool:
+        tries = [timed(lambda: counts.append(sum(pool.map(loop, [_STEPS] * threads)))) for _ in range(3)]
+    return counts[0] / min(tries)
+
+
 @functools.cache
-def _compile_reader():
+def _compiled(name):
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("bandwidth.c"), f"{folder}/bandwidth.so"
-        subprocess.run(
-            [os.environ.get("CC", "cc"), native, "-O3", "-shared", "-fPIC", source, "-o", built], check=True
-        )
+        source, built = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"
+        flags = native, "-O3", "-ffp-contract=fast", "-shared", "-fPIC"
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", built], check=True)
         return ctypes.CDLL(built)

@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 
 import torch
+import transformers
 from safetensors.torch import save_file
 
 from tests.support.qwen_sizes import PUBLISHED
@@ -24,6 +25,8 @@ _STEP = 0.375
 _BLOCK_OUTPUT, _BLOCK_GAIN = re.compile(r"\.(o_proj|down_proj|out_proj|fc2)\.weight"), 0.1
 _BYTES = {"int4": 0.5 + 2 / _GROUP, "int8": 1, "none": 2}
 _DIT_EVALUATIONS = 36
+# The layers that `--quantization int4` rounds to 4 bits.
+_ROUNDED = r"model\.layers\..*[^v]_proj"
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,22 @@ class Edition:
     name: str
     # `--quantization` for the thinker and the talker, unless the benchmark is given another.
     quantization: str
-    # Whether the thinker's blocks are stored in compressed-tensors' W4A16.
-    is_4_bit: bool = False
+    # A pattern for the layers that are stored in compressed-tensors' W4A16.
+    in_4_bits: str | None = None
+    stages: tuple[str, ...] = ("thinker", "talker", "code2wav")
 
 
 EDITIONS = {
     "3B": Edition("Qwen2.5-Omni-3B", "int8"),
     "7B": Edition("Qwen2.5-Omni-7B", "int8"),
-    "30B": Edition("Qwen3-Omni-30B-A3B-Instruct", "int4", is_4_bit=True),
+    "30B": Edition("Qwen3-Omni-30B-A3B-Instruct", "int4", in_4_bits=THINKER),
 }
+
+
+def speech_edition(quantization):
+    """Qwen3-Omni without its thinker. What int4 would round is stored rounded, which saves a minute."""
+    rounded = rf"talker\..*{_ROUNDED}" if quantization == "int4" else None
+    return Edition(EDITIONS["30B"].name, quantization, rounded, ("talker", "code2wav"))
 
 
 class RandomModel:
@@ -50,10 +60,11 @@ class RandomModel:
         if layers:
             self._overrides = merged(self._overrides, _cut(self.kind, layers))
         self.config = model_config(self.kind, self._overrides)
-        self.shapes = tiny.weight_shapes(self.config)
+        shapes = tiny.weight_shapes(self.config)
+        self.shapes = {name: shape for name, shape in shapes.items() if tiny.stage_of(name) in edition.stages}
 
     def save(self, folder):
-        described = {"quantization_config": _W4A16.config} if self.edition.is_4_bit else {}
+        described = {"quantization_config": _W4A16.config} if self.edition.in_4_bits else {}
         return tiny.save_checkpoint(
             folder, self.kind, self._overrides | described, torch.bfloat16, self._save_shards
         )
@@ -69,6 +80,19 @@ class RandomModel:
         names = (name for name in self.shapes if tiny.stage_of(name) == stage)
         return sum(self._packed_bytes(name, quantization) * self._reads_in_a_step(name) for name in names)
 
+    def multiply_adds(self):
+        """Of Qwen3-Omni's vocoder, for one codec frame: each weight, once for each position that it reads.
+
+        Activations, norms and attention are not counted.
+        """
+        config = transformers.AutoConfig.for_model(**self.config).code2wav_config
+        rates, total = [*config.upsampling_ratios, *config.upsample_rates], 0
+        for name, shape in self.shapes.items():
+            if name.startswith("code2wav.") and len(shape) > 1 and "embed" not in name:
+                upsamplings = _upsamplings_before(name, len(config.upsampling_ratios))
+                total += math.prod(shape) * math.prod(rates[:upsamplings])
+        return total
+
     def _reads_in_a_step(self, name):
         if re.search(r"visual|audio_tower|embed|_norm\.linear|norm_out", name):
             return 0
@@ -81,7 +105,8 @@ class RandomModel:
 
     def _is_stored_in_4_bits(self, name):
         is_whole_groups = len(self.shapes[name]) == 2 and self.shapes[name][1] % _GROUP == 0
-        return self.edition.is_4_bit and is_whole_groups and re.fullmatch(rf"{THINKER}\.weight", name)
+        layers = self.edition.in_4_bits
+        return layers and is_whole_groups and re.fullmatch(rf"{layers}\.weight", name)
 
     def _stored_bytes(self, name):
         each = _BYTES["int4"] if self._is_stored_in_4_bits(name) else 4 if "token2wav." in name else 2
@@ -92,13 +117,13 @@ class RandomModel:
             quantization = "int4"
         elif tiny.stage_of(name) == "code2wav" or "embed" in name:
             quantization = "none"
-        elif quantization == "int4" and not re.search(r"model\.layers\..*[^v]_proj\.weight", name):
+        elif quantization == "int4" and not re.search(rf"{_ROUNDED}\.weight", name):
             quantization = "int8"
         return _BYTES[quantization] * math.prod(self.shapes[name])
 
     def _save_shards(self, folder, shapes, dtype):
         shards, total = {}, 0
-        for name in sorted(shapes, key=tiny.stage_of):
+        for name in sorted(self.shapes, key=tiny.stage_of):
             shards.setdefault(total // _SHARD_BYTES, []).append(name)
             total += self._stored_bytes(name)
         weight_map = {}
@@ -121,6 +146,15 @@ class RandomModel:
                 tensors[name] = tensors[name].float()
         save_file(tensors, path, {"format": "pt"})
         return list(tensors)
+
+
+def _upsamplings_before(name, in_upsampler):
+    """A block begins with a transposed convolution, whose weights are each used once for an input."""
+    if found := re.match(r"code2wav\.upsample\.(\d+)\.(\d+)", name):
+        return int(found[1]) + int(found[2])
+    if found := re.match(r"code2wav\.decoder\.(\d+)\.(block\.1\.)?", name):
+        return in_upsampler + int(found[1]) - bool(found[2])
+    return 0
 
 
 def _cut(kind, layers):

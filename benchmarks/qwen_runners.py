@@ -31,12 +31,30 @@ def _later_steps_a_second(done):
     return (done.tokens - 1) / (done.total_seconds - done.first_output_seconds)
 
 
+def talk(address, thought, frames):
+    """Codec frames a second, after the first. `thought` is the thinker's frames."""
+    start = TalkRequest(start={"sampling": _DRAWN | {"max_tokens": frames}})
+    pieces = [TalkRequest(frame=piece) for frame in thought for piece in split_frame(frame)]
+    with grpc.insecure_channel(address) as channel:
+        *_, last = TalkerServiceStub(channel).Talk(iter([start, *pieces]))
+    assert last.done.tokens == frames
+    return _later_steps_a_second(last.done)
+
+
+def vocode(address, spec, frames):
+    """Codec frames a second. They come one by one, as from a talker."""
+    codes = torch.randint(64, (frames, 1, spec.width), generator=torch.Generator().manual_seed(0))
+    each = [Frame(position=n, tensors={spec.name: to_wire(x.int())}) for n, x in enumerate(codes)]
+    pieces = [VocodeRequest(frame=piece) for frame in each for piece in split_frame(frame)]
+    start = time.perf_counter()
+    with grpc.insecure_channel(address) as channel:
+        list(Code2WavServiceStub(channel).Vocode(iter([VocodeRequest(start={}), *pieces])))
+    return frames / (time.perf_counter() - start)
+
+
 class Stages:
     def __init__(self, server):
         self._server, self._stages = server, server.stages()
-
-    def _channel(self, role):
-        return grpc.insecure_channel(self._stages[role].address)
 
     def converse(self, frames):
         """The gateway's ReplyDone for a spoken question, and a spoken answer of so many codec frames."""
@@ -57,11 +75,7 @@ class Stages:
 
     def talk(self, frames):
         """Codec frames a second, after the first."""
-        requests = [TalkRequest(start={"sampling": _DRAWN | {"max_tokens": frames}}), *self._thought()]
-        with self._channel("talker") as channel:
-            *_, last = TalkerServiceStub(channel).Talk(iter(requests))
-        assert last.done.tokens == frames
-        return _later_steps_a_second(last.done)
+        return talk(self._stages["talker"].address, self._thought(), frames)
 
     def _thought(self):
         """All that the thinker sends a talker. This also puts the system prompt in the prefix caches."""
@@ -71,21 +85,16 @@ class Stages:
             "sampling": _DRAWN | {"max_tokens": 4},
             "frames": {"tensors": [x.name for x in talker.takes], "lead_token_ids": talker.lead_token_ids},
         }
-        with self._channel("thinker") as channel:
+        with grpc.insecure_channel(self._stages["thinker"].address) as channel:
             responses = ThinkerServiceStub(channel).Think(iter([ThinkRequest(start=start)]))
-            return [TalkRequest(frame=response.frame) for response in responses if response.HasField("frame")]
+            return [response.frame for response in responses if response.HasField("frame")]
 
     def vocode(self, frames):
-        """Chunks a second, and codec frames a second. The frames come one by one, as from a talker."""
+        """Chunks a second, and codec frames a second."""
         (spec,) = self._stages["code2wav"].info.takes
-        codes = torch.randint(64, (frames, 1, spec.width), generator=torch.Generator().manual_seed(0))
-        each = [Frame(position=n, tensors={spec.name: to_wire(x.int())}) for n, x in enumerate(codes)]
-        pieces = [VocodeRequest(frame=piece) for frame in each for piece in split_frame(frame)]
-        before, start = self._chunks(), time.perf_counter()
-        with self._channel("code2wav") as channel:
-            list(Code2WavServiceStub(channel).Vocode(iter([VocodeRequest(start={}), *pieces])))
-        seconds = time.perf_counter() - start
-        return (self._chunks() - before) / seconds, frames / seconds
+        before = self._chunks()
+        rate = vocode(self._stages["code2wav"].address, spec, frames)
+        return (self._chunks() - before) * rate / frames, rate
 
     def _chunks(self):
         return self._server.loads()["code2wav"].batches
