@@ -77,6 +77,25 @@ class DenseBlock:
     experts: RoutedExperts | None = None
 
 
+@dataclass(frozen=True)
+class PredictorParts:
+    """A code predictor: a decoder that reads a state and a first code, and then each code that it samples."""
+
+    blocks: list[DenseBlock]
+    norm: Tensor
+    # Of the positions from 0 to the number of heads.
+    angles: Angles
+    # One for each pass.
+    heads: list[Op]
+    # The embeddings of all codebooks, on the host, and for each pass the row of the code 0.
+    table: Tensor
+    starts: list[int]
+    top_k: int
+    max_rows: int
+
+
+# (states [B, hidden], first codes [B], top-p [B, 1], noise [B, passes, 2, side]) to codes [B, passes].
+PredictorOp = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 # Runs a slice of the fused blocks: (slice, x, residual, angles, all their caches, plan) to (x, residual).
 BlocksOp = Callable[[slice, Tensor, Tensor, Angles, list[Kv], Plan], tuple[Tensor, Tensor]]
 # Samples one token: (logits, temperature, top-k, top-p, exponential noise or None if greedy) to an id, or
@@ -227,6 +246,10 @@ class DecoderOps(Device):
 
     def fuse(self, blocks: list[DenseBlock]) -> BlocksOp | None:
         """All the blocks as one call, for a device with high call overhead and no graphs."""
+        return None
+
+    def fuse_predictor(self, parts: PredictorParts) -> PredictorOp | None:
+        """All the passes of a code predictor as one call, for the same kind of device."""
         return None
 
     def chooser(self) -> Chooser | None:

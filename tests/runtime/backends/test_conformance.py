@@ -63,8 +63,8 @@ def test_every_operation_is_checked():
     operations = {name for name, kind in gives.items() if "Tensor" in kind and not name.startswith("_")}
     reached_through_others = {"place", "upload", "zeros", "attend_decode", "attend_prefill"}
     reached_through_others |= {"cast", "mixture", "packed_linear", "packed_experts", "mixed_grouped_linear"}
-    # A fused block is compared bit for bit with these operations, in test_cpu.py.
-    assert operations - reached_through_others - {"fuse"} == set(OPERATIONS) - {"capture"}
+    # What is fused is compared with these operations: in test_cpu.py, and in test_qwen_talkers.py.
+    assert operations - reached_through_others - {"fuse", "fuse_predictor"} == set(OPERATIONS) - {"capture"}
 
 
 def frozen_replay(self, step):

@@ -40,10 +40,19 @@ _SIGNATURES = {
     "swiglu": "ppnn",
     "elu": "ppn",
     "rotate": "pnppnnn",
+    "predict_codes": "ppppppppnn",
     "run_blocks": "ppnpppppppnpnn",
 }
 # These return 0, or 1 if they could not allocate their working memory.
-_MAY_FAIL = ("multiply", "multiply_groups", "mix_experts", "attend", "attend_on_tiles", "run_blocks")
+_MAY_FAIL = (
+    "multiply",
+    "multiply_groups",
+    "mix_experts",
+    "attend",
+    "attend_on_tiles",
+    "run_blocks",
+    "predict_codes",
+)
 _GIVE_NUMBERS = ("weight_bytes", "look_up")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 

@@ -38,6 +38,7 @@ class FusedBlocks:
     def __init__(self, kernels: ctypes.CDLL, blocks: list[DenseBlock], packed_bf16: bool) -> None:
         self._owners = blocks  # They keep alive what the addresses point at.
         self._blocks = (_Block * len(blocks))(*(_as_struct(block, packed_bf16) for block in blocks))
+        self.address = ctypes.addressof(self._blocks)
         self._hidden, self._run = len(blocks[0].attention_norm), kernels.run_blocks
         self._cache: list[Tensor] = []
         self._addresses = addresses([])

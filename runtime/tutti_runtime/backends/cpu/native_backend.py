@@ -14,6 +14,7 @@ from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
 from tutti_runtime.backends.cpu.build import digest_of
 from tutti_runtime.backends.cpu.fused_blocks import FusedBlocks, RunPlan
+from tutti_runtime.backends.cpu.fused_predictor import FusedPredictor
 from tutti_runtime.backends.cpu.matmul import (
     Convolution,
     GroupedMatmul,
@@ -25,6 +26,7 @@ from tutti_runtime.backends.cpu.matmul import (
 from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int8, pack_quantized
 from tutti_runtime.backends.cpu.structs import StoredWeight
 from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend
+from tutti_runtime.backends.decoder_ops import PredictorOp, PredictorParts
 from tutti_runtime.backends.packed_ops import PackedWeight
 from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
 
@@ -169,6 +171,14 @@ class NativeCpuBackend(TorchCpuBackend):
         if any(block.experts and not isinstance(block.experts.mix, Mixture) for block in blocks):
             return None
         return FusedBlocks(self._kernels, blocks, self._packed_bf16)
+
+    def fuse_predictor(self, parts: PredictorParts) -> PredictorOp | None:
+        blocks = self.fuse(parts.blocks)
+        if not isinstance(blocks, FusedBlocks) or not all(isinstance(x, Matmul) for x in parts.heads):
+            return None
+        cache_blocks = parts.max_rows * -(-(len(parts.heads) + 1) // self.block_size)
+        sizes = cache_blocks, parts.blocks[0].kv_heads, parts.angles[0].shape[-1]
+        return FusedPredictor(self._kernels, blocks, parts, lambda: self.new_kv(*sizes))
 
     def conv1d(self, weight: Tensor, bias: Tensor | None, *, padding: int = 0, dilation: int = 1) -> Op:
         return Convolution(

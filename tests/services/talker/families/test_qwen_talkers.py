@@ -20,10 +20,12 @@ from tests.support.talkers import (
 from tutti import catalogue
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.settings import StageSettings
-from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Sampling
 from tutti.v1.talker_pb2 import TalkStart
 from tutti.v1.tensor_pb2 import Frame
 from tutti_runtime.backends import select_backend
+from tutti_runtime.engine.sample_spec import Noise, SampleSpec
+from tutti_runtime.families.qwen_omni.tiny import save_checkpoint
 from tutti_runtime.stage.frames import to_wire
 
 both = pytest.mark.parametrize("kind", [QWEN2_5, QWEN3])
@@ -51,14 +53,40 @@ def test_inputs_positions_logits_and_codes_equal_the_reference(kind, name):
     assert not speech.messages("credit")
 
 
-def test_the_predictor_takes_a_whole_step_at_once_and_equals_the_reference():
+@pytest.mark.parametrize("is_fused", [True, False], ids=["in one call", "pass by pass"])
+def test_the_predictor_takes_a_whole_step_at_once_and_equals_the_reference(is_fused):
     talker, cases, seen = LocalTalker(QWEN3), mixed_cases(QWEN3), []
-    heads = talker.network.predictor._heads
-    heads[:] = [lambda x, head=head: seen.append(head(x)) or seen[-1] for head in heads]
+    predictor = talker.network.predictor
+    heads, fused = predictor._heads, predictor._fused
+
+    def watched(hidden, *others):
+        logits = torch.empty(len(heads), len(hidden), talker.profile.codebook_size)
+        seen.extend(logits)
+        return fused(hidden, *others, logits)
+
+    predictor._fused = watched if is_fused else None
+    predictor._heads = [lambda x, head=head: seen.append(head(x)) or seen[-1] for head in heads]
     talker.engine.scheduler._max_rows = 1000
     talker.run(*map(talker.speech, cases))
     expected = torch.stack([torch.stack(each.predictor_logits) for each in cases], dim=1)
     torch.testing.assert_close(torch.stack(seen), expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_fused_predictor_samples_the_codes_of_the_plain_one(tmp_path, dtype):
+    # More codes than top-k, in no square number, and more codebooks than a block of the cache has rows.
+    sizes = {"vocab_size": 150, "num_code_groups": 18}
+    overrides = {"talker_config": {"num_code_groups": 18, "code_predictor_config": sizes}}
+    network = LocalTalker(QWEN3, folder=save_checkpoint(tmp_path / "model", QWEN3, overrides, dtype)).network
+    predictor, settings = network.predictor, [Sampling(temperature=x) for x in (1, 0, 1, 1, 1)]
+    draws = [SampleSpec(each, Noise(seed, "talker", 0)) for seed, each in enumerate(settings)]
+    hidden = torch.randn(5, network.decoder.config.hidden, generator=torch.Generator().manual_seed(0))
+    first = [3, 1, 4, 1, 5]
+    codes = predictor(hidden, first, draws)
+    assert predictor._fused and predictor(hidden[2:3], first[2:3], draws[2:3]) == codes[2:3]
+    assert all(0 <= code < 150 for code in predictor(hidden * torch.nan, first, draws)[0])
+    predictor._fused = None
+    assert predictor(hidden, first, draws) == codes
 
 
 @both

@@ -139,3 +139,5 @@ long run_blocks(const block *blocks, float *const *caches, long count, const flo
     }
     return failed;
 }
+
+#include "predictor.h"

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tutti_runtime.backends.base import Backend, Layout, Plan, integers
+from tutti_runtime.backends.decoder_ops import PredictorParts
 from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.core import max_sequences
@@ -18,6 +19,7 @@ from tutti_runtime.engine.sample_spec import RaceNoise, SampleSpec
 from tutti_runtime.layers.config import DecoderConfig
 from tutti_runtime.layers.decoder import CachedDecoder, Decoder
 from tutti_runtime.layers.linear import fused_linear
+from tutti_runtime.layers.rotary import Rotary
 
 _NAME = "talker.code_predictor"
 # The authors hard-code these. A request's sampling only decides whether the predictor is greedy.
@@ -35,12 +37,13 @@ class CodeEmbedding:
             tables.append(checkpoint.take(f"{_NAME}.model.codec_embedding.{codebook}.weight", size, hidden))
         tables = [F.pad(table, (0, 0, 2, 0)) for table in tables]
         starts = torch.tensor([2, *map(len, tables[:-1])]).cumsum(0)
-        self._table = backend.embedding(torch.cat(tables))
-        self._starts: list[int] = starts.tolist()
+        self.weight = torch.cat(tables)
+        self._table = backend.embedding(self.weight)
+        self.starts: list[int] = starts.tolist()
         self._placed_starts = backend.place(starts)
 
     def of_codebook(self, codebook: int, codes: Tensor) -> Tensor:
-        return self._table(codes + self._starts[codebook])
+        return self._table(codes + self.starts[codebook])
 
     def of_frames(self, codes: Tensor) -> Tensor:
         return self._table(codes + self._placed_starts).sum(dim=1)
@@ -64,12 +67,22 @@ class CodePredictor:
             for i in range(talker["num_code_groups"] - 1)
         ]
         self._blocks_per_request = -(-talker["num_code_groups"] // backend.block_size)
-        blocks = backend.bucket(max_sequences(backend)) * self._blocks_per_request
-        self._decoder = CachedDecoder(decoder, blocks)
+        max_rows = backend.bucket(max_sequences(backend))
+        self._decoder = CachedDecoder(decoder, max_rows * self._blocks_per_request)
+        self._fused = backend.fuse_predictor(self._parts(decoder, max_rows))
         # For each batch size: the positions and the plan of every pass.
         self._passes: dict[int, list[tuple[Tensor, Plan]]] = {}
         self._noise = RaceNoise(self._codebook_size, len(self._heads))
         self._run = backend.capture(self.forward)
+
+    def _parts(self, decoder: Decoder, max_rows: int) -> PredictorParts:
+        config, backend, embedding = decoder.config, self._backend, self._embedding
+        blocks = [block.parts() for shard in decoder.stretches for block in shard.blocks]
+        positions = backend.place(torch.arange(len(self._heads) + 1))
+        angles = Rotary(config.head_dim, config.rope, backend)(positions)
+        return PredictorParts(
+            blocks, decoder.norm, angles, self._heads, embedding.weight, embedding.starts, _TOP_K, max_rows
+        )
 
     def __call__(self, hidden: Tensor, first: list[int], draws: list[SampleSpec]) -> list[list[int]]:
         padding = self._backend.bucket(len(first)) - len(first)
@@ -102,6 +115,8 @@ class CodePredictor:
         return backend.place(torch.tensor(positions).repeat_interleave(size)), backend.plan(layout)
 
     def forward(self, hidden: Tensor, first: Tensor, inputs: tuple[Tensor, Tensor]) -> Tensor:
+        if self._fused:
+            return self._fused(hidden, first, *inputs)
         (top_p, noise), code, size, codes = inputs, first, len(first), []
         for codebook, (positions, plan) in enumerate(self._passes[size]):
             x = self._embedding.of_codebook(codebook, code)
