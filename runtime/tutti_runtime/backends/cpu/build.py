@@ -30,6 +30,7 @@ _SIGNATURES = {
     "fp8_to_int8": "ppp",
     "look_up": "ppnp",
     "multiply": "pppnnpn",
+    "convolve_int16": "pppnnpn",
     "multiply_groups": "ppppn",
     "mix_experts": "ppppn",
     "write_kv": "ppnpnpnnnn",
@@ -46,6 +47,7 @@ _SIGNATURES = {
 # These return 0, or 1 if they could not allocate their working memory.
 _MAY_FAIL = (
     "multiply",
+    "convolve_int16",
     "multiply_groups",
     "mix_experts",
     "attend",

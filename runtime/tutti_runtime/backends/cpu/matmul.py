@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats
+from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int16
 from tutti_runtime.backends.cpu.structs import Format, Layer, layer_of
 from tutti_runtime.backends.packed_ops import PackedWeight
 
@@ -59,9 +59,13 @@ class Convolution(Matmul):
         dilation: int = 1,
         padding: int = 0,
     ) -> None:
-        """`weight` is [outputs, taps, inputs]. `precision` is float32 or bfloat16."""
-        packed = on_huge_pages(pack_floats(kernels, weight, in_bfloat16=precision == "bfloat16"))
-        super().__init__(kernels, *_with_bias(kernels, packed, bias))
+        """`weight` is [outputs, taps, inputs]. `precision` is float32, bfloat16 or int16."""
+        if precision == "int16":
+            packed = pack_int16(kernels, weight)
+        else:
+            packed = pack_floats(kernels, weight, in_bfloat16=precision == "bfloat16")
+        super().__init__(kernels, *_with_bias(kernels, on_huge_pages(packed), bias))
+        self._multiply = kernels.convolve_int16 if precision == "int16" else kernels.multiply
         self.layer.dilation, self.layer.padding = dilation, padding
 
     def __call__(self, x: Tensor, *addends: Tensor) -> Tensor:

@@ -72,6 +72,8 @@ class NativeCpuBackend(TorchCpuBackend):
     @property
     def convolution_precision(self) -> str:
         """Never int8, whose noise would be audible in a vocoder's output."""
+        if self.precision != "float32" and not self._packed_bf16 and not self._kernels.emulates_int16():
+            return "int16"
         return "bfloat16" if self._packed_bf16 or self.settings.dtype == "bfloat16" else "float32"
 
     def summary(self) -> str:
@@ -199,6 +201,8 @@ class NativeCpuBackend(TorchCpuBackend):
         return lambda x: F.conv2d(arranged(x), weight, bias, padding="same").float()
 
     def leaky_residual(self, convolve: Op, slope: float) -> Callable[..., Tensor]:
+        if slope > 1:  # The int16 kernel takes the larger of x and x * slope.
+            return super().leaky_residual(convolve, slope)
         return cast(Convolution, convolve).after_leaky_relu(slope)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import itertools
+import math
 import threading
 from collections.abc import Iterator
 
@@ -20,6 +21,10 @@ from tutti_runtime.checkpoints.quantized.weights import IntegerWeight, Quantized
 _SHORT_PIECE, _PIECE = 16, 32
 # About this many weights are packed at a time, so that a vocabulary is never in float32 all at once.
 _PACKED_AT_ONCE = 1 << 22
+# Those of kernels/winograd.h, but for infinity.
+_WINOGRAD_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
+_MOST_GROUP_TAPS = 5
+_INT16_WEIGHT_NORM = 64000
 _ARENA_BYTES = 64 << 20
 
 
@@ -36,6 +41,20 @@ def pack_floats(kernels: ctypes.CDLL, weight: Tensor, *, in_bfloat16: bool) -> P
         rest[: panels.numel()].view(panels.shape).copy_(panels)
         rest = rest[panels.numel() :]
     return packed
+
+
+def pack_int16(kernels: ctypes.CDLL, weight: Tensor) -> PackedWeight:
+    """Transforms and rounds a convolution's [outputs, taps, inputs]: see kernels/int16_convolution.h."""
+    (outputs, taps, inputs), width = weight.shape, kernels.panel_width()
+    groups = taps if taps < 3 else -(-taps // _MOST_GROUP_TAPS)
+    group = -(-taps // groups)
+    transform, panels = _winograd_transform(group), []
+    for block in weight.split(_outputs_at_once(kernels, len(transform) * groups * inputs)):
+        block = F.pad(block.float(), (0, -inputs % width, 0, groups * group - taps, 0, -len(block) % width))
+        rows = (transform @ block.unflatten(1, (groups, group))).transpose(1, 2).flatten(2)
+        panels.append(_int16_panels(rows, width))
+    layout = {"format": int(Format.INT16), "inputs": inputs, "taps": taps, "group": group}
+    return PackedWeight(outputs, layout, {"weight": torch.cat(panels)})
 
 
 def pack_int8(kernels: ctypes.CDLL, weight: Tensor) -> PackedWeight:
@@ -103,6 +122,28 @@ def _in_panels(weight: Tensor, form: Format, width: int) -> Tensor:
         return whole_pieces.reshape(len(weight) // width, width, -1, 2).transpose(1, 2)
     halves = weight.reshape(-1, 2, width // 2, weight[0].numel())
     return halves.permute((0, 3, 2, 1) if form == Format.BFLOAT16 else (0, 3, 1, 2))
+
+
+def _winograd_transform(taps: int) -> Tensor:
+    """[points, taps]. It evaluates the filter's polynomial at each point."""
+    if taps == 1:
+        return torch.ones(1, 1)
+    rows = [
+        [point**tap / math.prod(point - x for x in _WINOGRAD_POINTS if x != point) for tap in range(taps)]
+        for point in _WINOGRAD_POINTS
+    ]
+    return torch.tensor([*rows, [0] * (taps - 1) + [1]])
+
+
+def _int16_panels(rows: Tensor, width: int) -> Tensor:
+    """[outputs, points, inputs] as bytes: for each panel and point, the scales and then the weights."""
+    scales = torch.maximum(rows.norm(dim=2) / _INT16_WEIGHT_NORM, rows.abs().amax(2) / 32767).clamp(min=1e-30)
+    levels, points = (rows / scales[:, :, None]).round_().to(torch.int16), rows.shape[1]
+    pairs = levels.reshape(len(rows) // width, width, points, -1, 2, width // 2).permute(0, 2, 3, 5, 1, 4)
+    parts = scales.reshape(-1, width, points).mT.contiguous(), pairs.flatten(2)
+    return torch.cat(
+        [part.flatten().view(torch.uint8).view(*part.shape[:2], -1) for part in parts], 2
+    ).flatten()
 
 
 def _in_int8(weight: Tensor) -> IntegerWeight:

@@ -9,7 +9,9 @@ from tutti_runtime.backends.packed_ops import PackedWeight
 from tutti_runtime.checkpoints.quantized.weights import IntegerWeight, QuantizedWeight
 
 Format = enum.IntEnum(
-    "Format", "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INTEGERS WIDENED_INTEGERS WIDENED_FP8 JOINED", start=0
+    "Format",
+    "FLOAT32 BFLOAT16 FLOAT16 BFLOAT16_PAIRS INTEGERS WIDENED_INTEGERS WIDENED_FP8 JOINED INT16",
+    start=0,
 )
 FLOAT_FORMATS = {
     torch.float32: Format.FLOAT32,

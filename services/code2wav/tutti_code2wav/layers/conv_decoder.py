@@ -82,6 +82,10 @@ class ConvDecoder:
             for samples, window in zip(audio, windows, strict=True)
         ]
 
+    def group_of(self, window: Window) -> object:
+        """In int16 the rounding depends on the shape, so only windows of one shape may share a batch."""
+        return self._shape([window]) if self._backend.convolution_precision == "int16" else None
+
     def _shape(self, windows: Sequence[Window]) -> _Shape:
         stop = max(window.stop for window in windows)
         if self._backend.fixed_shapes:

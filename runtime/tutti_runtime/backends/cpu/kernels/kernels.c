@@ -5,6 +5,7 @@
 #include "amx_attention.h"
 #include "attention.h"
 #include "experts.h"
+#include "int16_convolution.h"
 #include "matmul.h"
 #include "norm_activation_rope.h"
 #include "quantized_packing.h"

@@ -10,6 +10,7 @@ enum format {
     INTEGERS,                        // Quantized. The inputs are rounded to int8, and four are multiplied at a time.
     WIDENED_INTEGERS, WIDENED_FP8,   // Quantized, and converted to float32.
     JOINED,                          // Other layers on the same input, with their outputs side by side.
+    INT16,                           // Only for int16_convolution.h.
 };
 
 #define PANEL (2 * LANES)               // Outputs computed at once.

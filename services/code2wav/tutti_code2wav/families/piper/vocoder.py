@@ -48,7 +48,9 @@ class _Stream(VocoderStream[_Job]):
     def _chunk(self, window: Window) -> Chunk[_Job]:
         decoder = self._speaker.decoder
         samples = (window.stop - window.start) * decoder.samples_per_row
-        return Chunk((self._speaker, window), group=decoder, skippable_samples=samples)
+        return Chunk(
+            (self._speaker, window), group=(decoder, decoder.group_of(window)), skippable_samples=samples
+        )
 
 
 class PiperVocoder(VocoderFamily[_Job]):
