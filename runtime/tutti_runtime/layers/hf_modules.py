@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from torch import Tensor, nn
-from transformers.initialization import no_init_weights
 
 from tutti_runtime.backends.base import Backend, Op
 from tutti_runtime.checkpoints.cache.weights import Use
@@ -27,6 +26,8 @@ class PackedLinear(nn.Module):
 
 def load_module(build: Callable[[], M], checkpoint: Checkpoint, name: str, backend: Backend) -> M:
     """Weights that were never written take no memory, so at no time are there two copies of the module."""
+    from transformers.initialization import no_init_weights  # Slow, and a text model has no such module.
+
     with no_init_weights():
         module = build()
     _fill(module, checkpoint, f"{name}." if name else "", backend)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
-import torch
 
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles
@@ -23,6 +22,7 @@ from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import Cancelled, never
 from tutti_thinker.asr.alignment import token_starts
 from tutti_thinker.asr.languages import choose_language, language_runs, rival_language
+from tutti_thinker.asr.log_mel import LogMel
 from tutti_thinker.asr.segments import Heard, segments_of
 from tutti_thinker.asr.speech import Span, Speech
 from tutti_thinker.asr.whisper_decode import (
@@ -94,9 +94,7 @@ class Whisper:
             self._model = WhisperModel(config, Checkpoint(files), backend)
         except KeyError as error:
             raise SetupError(f"The files of {name} lack the setting {error}. Download it again.") from error
-        from transformers import WhisperFeatureExtractor  # Slow to import, and not every thinker hears.
-
-        self._extractor = WhisperFeatureExtractor(feature_size=config["num_mel_bins"])
+        self._log_mel = LogMel(config["num_mel_bins"])
         backend.release_spare_memory()
         # The first pass over each shape is slow, and most questions use this one.
         silence = np.zeros(SAMPLE_RATE, np.float32)
@@ -153,8 +151,7 @@ class Whisper:
 
     def window(self, audio: Samples, size: int, options: DecodingOptions, lead: int = 0) -> Window:
         """`lead` samples of silence go before the audio."""
-        extracted = self._extractor(np.pad(audio, (lead, 0)), sampling_rate=SAMPLE_RATE, max_length=size)
-        features, seconds = torch.from_numpy(extracted["input_features"][0]), len(audio) / SAMPLE_RATE
+        features, seconds = self._log_mel(np.pad(audio, (lead, 0)), size), len(audio) / SAMPLE_RATE
         return Window(self._model, self.tokenizer, features, seconds, options, lead / SAMPLE_RATE)
 
 

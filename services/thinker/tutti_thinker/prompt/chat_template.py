@@ -1,16 +1,19 @@
 """A checkpoint's chat template, and which features it supports."""
 
 import enum
+import functools
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
+from jinja2 import Template, TemplateError
+from tokenizers import Tokenizer
 
 from tutti.errors import InvalidRequestError
 from tutti.hub import ModelFiles
+from tutti_thinker.prompt.jinja_sandbox import compile_template
 from tutti_thinker.prompt.tools.plain import without_tool_syntax
 
 Json = dict[str, Any]
@@ -33,11 +36,31 @@ class CallFormat(enum.Enum):
     BARE = r'\n\{"name": "probe", "parameters": \{"a": 1\}\}'
 
 
+class TemplateTokens(Protocol):
+    """What a template needs of a tokenizer. transformers' tokenizers have both."""
+
+    @property
+    def special_tokens_map(self) -> Mapping[str, Any]:
+        """The text of each token that is a template's variable, such as `eos_token`."""
+
+    def get_added_vocab(self) -> dict[str, int]: ...
+
+
+@dataclass(frozen=True)
+class NamedTokens:
+    backend_tokenizer: Tokenizer
+    special_tokens_map: Mapping[str, str]
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {x.content: n for n, x in self.backend_tokenizer.get_added_tokens_decoder().items()}
+
+
 class ChatTemplate:
     """What a template supports is found by rendering it, since it ignores any variable that it lacks."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, source: str | None) -> None:
-        self._tokenizer, self._source = tokenizer, source
+    def __init__(self, tokenizer: TemplateTokens, source: str | None) -> None:
+        self._source = source
+        self._variables = {**tokenizer.special_tokens_map, "tools": None, "documents": None}
         self._picture_marker: str | None = None
         self._picture_marker = self._marker_if_parts_matter()
         asked, answered = (
@@ -113,15 +136,18 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Json], opens_reply: bool = True, **variables: Any) -> str:
         marker = self._picture_marker
-        text = self._tokenizer.apply_chat_template(
-            list(messages if marker is None else map(self._with_parts, messages)),
-            chat_template=self._source,
+        text = self._template.render(
+            self._variables | variables,
+            messages=list(messages if marker is None else map(self._with_parts, messages)),
             add_generation_prompt=opens_reply,
-            tokenize=False,
-            **variables,
         )
         # The picture is already in the content, so the template's own marker for it goes.
-        return str(text).replace(marker, "") if marker else str(text)
+        return text.replace(marker, "") if marker else text
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        """Compiled at first use, so that a model with a broken template still takes raw prompts."""
+        return compile_template(self._source or "")
 
 
 def template_source(files: ModelFiles, config: Json) -> str | None:

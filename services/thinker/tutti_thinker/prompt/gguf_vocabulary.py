@@ -8,11 +8,10 @@ import logging
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers, processors
 from tokenizers.models import BPE
-from transformers import PreTrainedTokenizerFast
-from transformers.tokenization_utils_base import generate_merges
 
 from tutti.errors import SetupError, quoted
 from tutti.gguf.header import Header, Strings
+from tutti_thinker.prompt.chat_template import NamedTokens
 
 logger = logging.getLogger(__name__)
 
@@ -56,14 +55,10 @@ class GgufVocabulary:
         ends = (*_END_TOKENS, *self._named("eos", "eot", "eom").values())
         self.end_ids = {self._ids[text] for text in ends if text in self._ids}
         self.template = header.get("tokenizer.chat_template", str, "") or None
-        added = self._added_tokens()
         self.tokenizer = self._build()
-        self.tokenizer.add_tokens(added)
-        # A template needs only the added tokens, and transformers would take a second to copy all the others.
-        few = Tokenizer(BPE())
-        few.add_tokens(added)
+        self.tokenizer.add_tokens(self._added_tokens())
         names = {_TEMPLATE_TOKENS[role]: text for role, text in self._named(*_TEMPLATE_TOKENS).items()}
-        self.for_template = PreTrainedTokenizerFast(tokenizer_object=few, **names)
+        self.for_template = NamedTokens(self.tokenizer, names)
 
     def _build(self) -> Tokenizer:
         header, kind = self._header, self._header.get(f"{_KEY}.model", str)
@@ -105,6 +100,8 @@ class GgufVocabulary:
         return tokenizer
 
     def _sentencepiece(self) -> Tokenizer:
+        from transformers.tokenization_utils_base import generate_merges  # Slow to import.
+
         scores = self._per_token("scores", 0)
         ordinary = {text: n for text, n in self._ids.items() if self._types[n] == TokenType.NORMAL}
         merges = generate_merges(ordinary, {text: scores[n] for text, n in ordinary.items()})

@@ -8,9 +8,8 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.gguf.files import GgufFiles
@@ -21,14 +20,16 @@ from tutti_thinker.prompt.chat_template import (
     CallFormat,
     ChatTemplate,
     Json,
+    NamedTokens,
     json_object,
     template_source,
 )
 
 logger = logging.getLogger(__name__)
 
-# Byte-level BPE writes each byte as one printable character.
-_BYTE_OF = {ord(character): byte for byte, character in bytes_to_unicode().items()}
+# Byte-level BPE writes each byte as one printable character: its own, or else the next from 256 on.
+_PRINTED = sorted(map(ord, ByteLevel.alphabet()))
+_BYTE_OF = dict(enumerate((byte for byte in range(256) if byte not in _PRINTED), 256))
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Tokenizers leave some tokens of this form unmarked, such as Qwen's <|fim_prefix|>.
 _UNMARKED_SPECIAL = re.compile(r"<[|｜].+[|｜]>")
@@ -120,7 +121,8 @@ class HfChatTokenizer(ChatTokenizer):
     def __init__(self, files: ModelFiles) -> None:
         config = files.read_json("tokenizer_config.json", optional=True)
         loaded = _load_hf_tokenizer(files, config)
-        self.end_ids = {loaded.eos_token_id} if loaded.eos_token else set()
+        end = loaded.special_tokens_map.get("eos_token")
+        self.end_ids = {loaded.get_added_vocab()[end]} if end else set()
         self._set_up(loaded.backend_tokenizer, ChatTemplate(loaded, template_source(files, config)))
 
     def _set_up(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
@@ -281,7 +283,7 @@ def load_tokenizer(files: ModelFiles) -> ChatTokenizer:
     return ChatTokenizer()
 
 
-def _load_hf_tokenizer(files: ModelFiles, config: Json) -> PreTrainedTokenizerFast:
+def _load_hf_tokenizer(files: ModelFiles, config: Json) -> NamedTokens:
     """Not through AutoTokenizer, which imports every model's code and may offer to run the checkpoint's."""
     is_qwen = str(config.get("tokenizer_class")).startswith("Qwen2Tokenizer")
     # Qwen3-Omni has no tokenizer.json, and only Qwen's class knows how its text is split.
@@ -290,14 +292,19 @@ def _load_hf_tokenizer(files: ModelFiles, config: Json) -> PreTrainedTokenizerFa
     path, *_ = map(files.get, required)
     try:
         if is_qwen:
-            qwen: PreTrainedTokenizerFast = Qwen2Tokenizer.from_pretrained(path.parent, local_files_only=True)
-            return qwen
+            from transformers import Qwen2Tokenizer  # Slow to import, and other models do without.
+
+            qwen = Qwen2Tokenizer.from_pretrained(path.parent, local_files_only=True)
+            return NamedTokens(qwen.backend_tokenizer, qwen.special_tokens_map)
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower.
         raise SetupError(f"{path} is not a tokenizer ({error}). Download it again.") from error
     given = {name: config[name] for name in _TEMPLATE_TOKENS if config.get(name)}
     names = {name: token if isinstance(token, str) else token["content"] for name, token in given.items()}
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names)
+    named = NamedTokens(tokenizer, names)
+    added = named.get_added_vocab()
+    tokenizer.add_tokens([AddedToken(text, special=True) for text in names.values() if text not in added])
+    return named
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:

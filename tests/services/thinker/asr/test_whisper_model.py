@@ -6,7 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from transformers import WhisperConfig, WhisperForConditionalGeneration, WhisperProcessor
+from transformers import (
+    WhisperConfig,
+    WhisperFeatureExtractor,
+    WhisperForConditionalGeneration,
+    WhisperProcessor,
+)
 
 from tests.support.clips import encode, question, spoken
 from tutti.errors import InvalidRequestError, SetupError
@@ -154,8 +159,8 @@ def test_an_english_only_checkpoint(backend, special, tmp_path):
     whisper = Whisper(str(tmp_path), backend)
     samples = decode_audio(question("Hello."))
     window = whisper.window(samples, FULL, DecodingOptions())
-    features = torch.from_numpy(np.array(whisper._extractor(samples, sampling_rate=16000).input_features))
-    expected = model(features, decoder_input_ids=torch.tensor([[50257, 50362]])).logits[0, -1]
+    features = WhisperFeatureExtractor()(samples, sampling_rate=16000, return_tensors="pt")
+    expected = model(**features, decoder_input_ids=torch.tensor([[50257, 50362]])).logits[0, -1]
     np.testing.assert_allclose(window._feed_guess(window._rewind()[0], [])[0], expected.detach(), atol=2e-3)
     assert window.language == "en"
     with pytest.raises(InvalidRequestError, match="cannot hear the language 'de'"):
