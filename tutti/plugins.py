@@ -9,14 +9,14 @@ from tutti.errors import SetupError, quoted
 
 
 @functools.cache
-def _scan(search_path: tuple[str, ...]) -> Any:
+def _scan(search_path: tuple[str, ...]) -> dict[str, EntryPoints]:
     """Finding them reads a file of every installed package, and a start asks dozens of times."""
-    return entry_points()
+    found = entry_points()
+    return {group: found.select(group=group) for group in found.groups if group.startswith("tutti.")}
 
 
 def _group(name: str) -> EntryPoints:
-    points: EntryPoints = _scan(tuple(sys.path)).select(group=f"tutti.{name}")
-    return points
+    return _scan(tuple(sys.path)).get(f"tutti.{name}", EntryPoints())
 
 
 def names(group: str) -> list[str]:

@@ -4,22 +4,28 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, load_model_from_string
 
 from tutti.errors import SetupError
+from tutti_runtime.checkpoints.onnx_outline import read_outline
+from tutti_runtime.checkpoints.onnx_protos import GraphProto, ModelProto, NodeProto, TensorProto
 
 
 class UnsupportedGraphError(Exception):
     """The message says what the graph has, as a clause."""
 
 
-def read_model(path: Path) -> ModelProto:
+def read_model(path: Path, *, lazy: bool = False) -> ModelProto:
+    """With `lazy`, large weights stay in the file until `array_of` or `open_session` reads them."""
     try:
-        model = load_model_from_string(path.read_bytes())
+        model, left = read_outline(path) if lazy else (ModelProto.FromString(path.read_bytes()), [])
     except (DecodeError, OSError) as error:
         raise SetupError(f"{path} cannot be read as an ONNX model. Download it again.") from error
     if need := next(external_dependencies(model), None):
         raise UnsupportedGraphError(f"its graph needs {need}")
+    for tensor, offset, length in left:
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, value in {"location": path.absolute(), "offset": offset, "length": length}.items():
+            tensor.external_data.add(key=key, value=str(value))
     return model
 
 

@@ -2,35 +2,42 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnx
 import onnxruntime
 
 from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, nodes_for
+from tutti_runtime.checkpoints.onnx_protos import ModelProto, TensorProto, array_of
 
 
 def open_session(
-    model: onnx.ModelProto, inputs: Mapping[str, int], outputs: Sequence[str], threads: int
+    model: ModelProto, inputs: Mapping[str, int], outputs: Sequence[str], threads: int
 ) -> onnxruntime.InferenceSession:
     """`inputs` has the element type of each value that the caller will give."""
-    part = _subgraph(model, inputs, outputs)
+    part, options = _subgraph(model, inputs, outputs), _options(threads)
+    # ONNX Runtime copies these. Inside the serialized model they would be kept for the session's life.
+    left = [x for x in part.graph.initializer if x.data_location == TensorProto.EXTERNAL]
+    weights = [onnxruntime.OrtValue.ortvalue_from_numpy(array_of(x)) for x in left]
+    options.add_external_initializers([x.name for x in left], weights)
     try:
-        return onnxruntime.InferenceSession(part, _options(threads), providers=["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(
+            part.SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         reason = " ".join(str(error).split())[:200]
         raise UnsupportedGraphError(f"ONNX Runtime refuses its graph ({reason})") from error
 
 
-def _subgraph(model: onnx.ModelProto, inputs: Mapping[str, int], outputs: Sequence[str]) -> bytes:
+def _subgraph(model: ModelProto, inputs: Mapping[str, int], outputs: Sequence[str]) -> ModelProto:
     nodes = nodes_for(model.graph, outputs, inputs)
     used = {name for node in nodes for name in node.input}
-    part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    part = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     part.graph.name = "part"
     part.graph.node.extend(nodes)
     part.graph.initializer.extend(item for item in model.graph.initializer if item.name in used)
-    part.graph.input.extend(onnx.helper.make_tensor_value_info(*item, None) for item in inputs.items())
-    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
-    serialized: bytes = part.SerializeToString()
-    return serialized
+    for name, element_type in inputs.items():
+        part.graph.input.add(name=name).type.tensor_type.elem_type = element_type
+    for name in outputs:
+        part.graph.output.add(name=name)
+    return part
 
 
 def _options(threads: int) -> onnxruntime.SessionOptions:

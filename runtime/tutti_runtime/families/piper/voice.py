@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from tutti.catalogue import Model
 from tutti.errors import SetupError, quoted
 from tutti.hub import ModelFiles, read_json
 from tutti.v1.tensor_pb2 import DATA_TYPE_FLOAT32, TensorSpec
 from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, read_model
+from tutti_runtime.checkpoints.onnx_protos import ModelProto
 from tutti_runtime.families.piper.spec import REPOSITORY
 
 LATENT = "piper.latent"
@@ -25,7 +24,7 @@ _DECODER_ENTRY = "dec.conv_pre.weight"
 
 @dataclass(frozen=True)
 class VoiceGraph:
-    model: onnx.ModelProto
+    model: ModelProto
     # The value where the two halves meet, of shape [1, width, latent frames].
     latent: str
     width: int
@@ -47,9 +46,10 @@ class Voice:
     # The speaker's id for each name that a request may ask for: NAME, then any NAME/SPEAKER.
     speakers: Mapping[str, int]
 
-    def read_graph(self) -> VoiceGraph:
+    def read_graph(self, *, lazy: bool = False) -> VoiceGraph:
+        """`lazy` is as in `read_model`."""
         try:
-            model = read_model(self.path)
+            model = read_model(self.path, lazy=lazy)
         except UnsupportedGraphError as error:
             raise self.unsupported(str(error)) from error
         entry = next((node for node in model.graph.node if _DECODER_ENTRY in node.input), None)

@@ -4,9 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +12,7 @@ from torch import Tensor
 from tutti_code2wav.layers.conv_decoder import Step
 from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, downstream, nodes_for
+from tutti_runtime.checkpoints.onnx_protos import GraphProto, NodeProto, TensorProto, array_of, attributes_of
 
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "Add": torch.add,
@@ -27,7 +26,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
 
 
 def read_steps(
-    graph: onnx.GraphProto, source: str, known: dict[str, Tensor], backend: Backend
+    graph: GraphProto, source: str, known: dict[str, Tensor], backend: Backend
 ) -> tuple[list[Step], dict[str, Tensor]]:
     """The steps from `source` to the graph's first output, and the fixed values that they read.
 
@@ -52,21 +51,17 @@ def read_steps(
     return steps, {name: backend.place(value) for name, value in fixed.items() if name in read}
 
 
-def _tensor(proto: onnx.TensorProto) -> Tensor:
-    return torch.from_numpy(onnx.numpy_helper.to_array(proto).copy())
+def _tensor(proto: TensorProto) -> Tensor:
+    return torch.from_numpy(array_of(proto))
 
 
-def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
-    return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
-
-
-def _unknown(node: onnx.NodeProto) -> UnsupportedGraphError:
+def _unknown(node: NodeProto) -> UnsupportedGraphError:
     return UnsupportedGraphError(f"its decoder has a kind of {node.op_type} node that Tutti does not run")
 
 
-def _fold_constant(node: onnx.NodeProto, inputs: list[Tensor]) -> Tensor:
+def _fold_constant(node: NodeProto, inputs: list[Tensor]) -> Tensor:
     """Constants, and the path from a speaker's id to the decoder's bias for that speaker."""
-    attributes = _attributes(node)
+    attributes = attributes_of(node)
     match node.op_type, inputs:
         case "Constant", [] if "value" in attributes:
             return _tensor(attributes["value"])
@@ -81,7 +76,7 @@ def _fold_constant(node: onnx.NodeProto, inputs: list[Tensor]) -> Tensor:
     raise _unknown(node)
 
 
-def _steps(nodes: list[onnx.NodeProto], fixed: dict[str, Tensor], backend: Backend) -> list[Step]:
+def _steps(nodes: list[NodeProto], fixed: dict[str, Tensor], backend: Backend) -> list[Step]:
     """A convolution is fused with the leaky ReLU before it and the additions after it, for speed."""
     readers = Counter(name for node in nodes for name in node.input)
     leaky_relus = {node.output[0]: node for node in nodes if node.op_type == "LeakyRelu"}
@@ -105,11 +100,11 @@ def _steps(nodes: list[onnx.NodeProto], fixed: dict[str, Tensor], backend: Backe
     return [step for step in steps if step.output in read or step is steps[-1]]
 
 
-def _slope(node: onnx.NodeProto) -> float:
-    return float(_attributes(node).get("alpha", 0.01))
+def _slope(node: NodeProto) -> float:
+    return float(attributes_of(node).get("alpha", 0.01))
 
 
-def _step(node: onnx.NodeProto) -> Step:
+def _step(node: NodeProto) -> Step:
     if node.op_type == "LeakyRelu":
         run = functools.partial(F.leaky_relu, negative_slope=_slope(node))
         return Step(run, tuple(node.input), node.output[0])
@@ -118,10 +113,10 @@ def _step(node: onnx.NodeProto) -> Step:
     raise _unknown(node)
 
 
-def _convolution(node: onnx.NodeProto, fixed: dict[str, Tensor], backend: Backend) -> Step:
+def _convolution(node: NodeProto, fixed: dict[str, Tensor], backend: Backend) -> Step:
     """Only the centred kind, whose output is exactly `stride` times as long as its input."""
     source, *names = filter(None, node.input)
-    attributes = _attributes(node)
+    attributes = attributes_of(node)
     if not all(name in fixed for name in names) or fixed[names[0]].dim() != 3:
         raise _unknown(node)
     weight, bias = fixed[names[0]], fixed[names[1]] if names[1:] else None

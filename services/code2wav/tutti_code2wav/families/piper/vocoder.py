@@ -88,7 +88,7 @@ class PiperVocoder(VocoderFamily[_Job]):
 
 
 def _load(voice: Voice, backend: Backend) -> tuple[ConvDecoder, int]:
-    graph = voice.read_graph()
+    graph = voice.read_graph(lazy=True)
     all_speakers = {SPEAKER_INPUT: torch.arange(voice.speaker_count)}
     try:
         steps, fixed = read_steps(graph.model.graph, graph.latent, all_speakers, backend)

@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 import onnxruntime
 
 from tutti.tensors import Array
 from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, downstream, nodes_for
+from tutti_runtime.checkpoints.onnx_protos import ModelProto, TensorProto
 from tutti_runtime.checkpoints.onnx_session import open_session
 from tutti_runtime.families.piper.voice import SPEAKER_INPUT, Voice
 
 # Gives float32 noise of a shape, where the voice expects a standard normal.
 Noise = Callable[[tuple[int, ...]], Array]
 
-_FLOAT = onnx.TensorProto.FLOAT
+_FLOAT = TensorProto.FLOAT
 _INPUTS = {"input", "input_lengths", "scales"}
 _DURATION_NOISE_WIDTH = 2
 
@@ -34,7 +34,7 @@ class Encoded:
 
 class PiperEncoder:
     def __init__(self, voice: Voice, threads: int) -> None:
-        graph = voice.read_graph()
+        graph = voice.read_graph(lazy=True)
         self.voice = voice
         self.width = graph.width
         model = graph.model
@@ -75,14 +75,14 @@ class PiperEncoder:
         }
         return np.ascontiguousarray(self._second.run(None, feed)[0][0].T)
 
-    def _outputs_of(self, model: onnx.ModelProto, kind: str, count: int) -> list[str]:
+    def _outputs_of(self, model: ModelProto, kind: str, count: int) -> list[str]:
         names = [node.output[0] for node in model.graph.node if node.op_type == kind]
         if len(names) != count:
             raise self.voice.unsupported(f"its graph has {len(names)} {kind} nodes, and Piper's has {count}")
         return names
 
     def _session(
-        self, model: onnx.ModelProto, inputs: dict[str, int], outputs: list[str], threads: int
+        self, model: ModelProto, inputs: dict[str, int], outputs: list[str], threads: int
     ) -> onnxruntime.InferenceSession:
         try:
             return open_session(model, inputs, outputs, threads)
@@ -92,4 +92,4 @@ class PiperEncoder:
 
 def _element_type(described: str) -> int:
     """ONNX's number for a type that ONNX Runtime describes as "tensor(float)"."""
-    return int(onnx.TensorProto.DataType.Value(described.removeprefix("tensor(")[:-1].upper()))
+    return int(TensorProto.DataType.Value(described.removeprefix("tensor(")[:-1].upper()))
