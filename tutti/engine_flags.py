@@ -2,6 +2,7 @@
 
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
+from tutti.speculative_config import OFF
 
 
 def check_engine_flags(settings: ComputeSettings) -> None:
@@ -10,6 +11,11 @@ def check_engine_flags(settings: ComputeSettings) -> None:
             raise SetupError(
                 "--quantization int4 is for the native engine. Give vLLM a quantized checkpoint, or one of "
                 "its own methods in --engine-args, and use --talker-quantization for the talker."
+            )
+        if settings.speculative_config not in (None, OFF):
+            raise SetupError(
+                "--speculative-config is for the native engine: vLLM does not speculate with a sampler other "
+                "than its own, and the thinker needs Tutti's. Leave out this flag or --engine vllm."
             )
     elif settings.tensor_parallel_size > 1 or settings.engine_args:
         flag = "--engine-args" if settings.engine_args else "--tensor-parallel-size"

@@ -86,6 +86,9 @@ _LOAD_METRICS = {
     "preemptions": ("counter", "Times that a request lost its cache blocks to another."),
     "prefix_cache_queries": ("counter", "Prompt tokens looked for in the prefix cache."),
     "prefix_cache_hits": ("counter", "Prompt tokens found in the prefix cache."),
+    "spec_decode_num_drafts": ("counter", "Drafts of speculative decoding."),
+    "spec_decode_num_draft_tokens": ("counter", "Tokens in those drafts."),
+    "spec_decode_num_accepted_tokens": ("counter", "Drafted tokens that were accepted."),
     "media_cache_queries": ("counter", "Lookups in the media cache."),
     "media_cache_hits": ("counter", "Lookups that the media cache answered."),
     "device_memory_used_bytes": ("gauge", "The device's memory that the process holds."),
@@ -125,6 +128,10 @@ def _samples(info: StageInfo, load: StageLoad) -> Iterator[tuple[str, str, float
         yield "preemptions", "_total", load.preemptions
         yield "prefix_cache_queries", "_total", load.prefix_queries
         yield "prefix_cache_hits", "_total", load.prefix_hits
+    if load.blocks_total and info.inputs:
+        yield "spec_decode_num_drafts", "_total", load.drafts
+        yield "spec_decode_num_draft_tokens", "_total", load.draft_tokens
+        yield "spec_decode_num_accepted_tokens", "_total", load.accepted_tokens
     if info.inputs:
         yield "media_cache_queries", "_total", load.media_queries
         yield "media_cache_hits", "_total", load.media_hits

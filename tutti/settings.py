@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Generic, TypeVar
 
+from tutti.speculative_config import speculation
+
 T = TypeVar("T")
 
 DEFAULT_MODEL = "compact"
@@ -347,6 +349,14 @@ class ComputeSettings:
         kw_only=True,
     )
     weight_cache_bytes: int = _setting(64 << 30, count, "BYTES", "the most that is kept there", kw_only=True)
+    speculative_config: str | None = _setting(
+        None,
+        speculation,
+        "JSON",
+        "the thinker's speculative decoding, with vLLM's keys, or 'none' (default: prompt lookup on a CPU, "
+        "and none on a card)",
+        kw_only=True,
+    )
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from tutti.settings import (
     StageSettings,
     listed,
 )
+from tutti.speculative_config import OFF
 
 Overrides = Mapping[str, Mapping[str, Any]]
 
@@ -223,6 +224,7 @@ def _settings(stage: _Stage, compute: ComputeSettings, overrides: Overrides) -> 
     values = dataclasses.asdict(compute)
     if stage.role == "vision":
         values = {name: values[name] for name in _FOR_VISION_TOO}
+        values["speculative_config"] = OFF if compute.speculative_config == OFF else None
     if stage.role != "thinker":
         # Only a thinker can be split. Its first card also holds its encoders, so other stages take the last.
         values["device"] = compute.device.rpartition(",")[2].strip()

@@ -356,6 +356,9 @@ class StageLoad(_message.Message):
     MEDIA_HITS_FIELD_NUMBER: _builtins.int
     MEMORY_USED_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     SPEECH_FIELD_NUMBER: _builtins.int
     LOADING_FIELD_NUMBER: _builtins.int
     streams: _builtins.int
@@ -387,6 +390,10 @@ class StageLoad(_message.Message):
     memory_used_bytes: _builtins.int
     """The device's memory that this process holds, and all that the device has."""
     memory_total_bytes: _builtins.int
+    drafts: _builtins.int
+    """Speculative decoding since the start: the drafts, their tokens, and those that were accepted."""
+    draft_tokens: _builtins.int
+    accepted_tokens: _builtins.int
     @_builtins.property
     def speech(self) -> Global___SpeechLoad: ...
     @_builtins.property
@@ -413,12 +420,15 @@ class StageLoad(_message.Message):
         media_hits: _builtins.int = ...,
         memory_used_bytes: _builtins.int = ...,
         memory_total_bytes: _builtins.int = ...,
+        drafts: _builtins.int = ...,
+        draft_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
         speech: Global___SpeechLoad | None = ...,
         loading: Global___Loading | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["loading", b"loading", "speech", b"speech"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batched_requests", b"batched_requests", "batches", b"batches", "blocks_total", b"blocks_total", "blocks_used", b"blocks_used", "busy_seconds", b"busy_seconds", "loading", b"loading", "media_hits", b"media_hits", "media_queries", b"media_queries", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "preemptions", b"preemptions", "prefix_hits", b"prefix_hits", "prefix_queries", b"prefix_queries", "running", b"running", "sequences", b"sequences", "speech", b"speech", "steps", b"steps", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "batched_requests", b"batched_requests", "batches", b"batches", "blocks_total", b"blocks_total", "blocks_used", b"blocks_used", "busy_seconds", b"busy_seconds", "draft_tokens", b"draft_tokens", "drafts", b"drafts", "loading", b"loading", "media_hits", b"media_hits", "media_queries", b"media_queries", "memory_total_bytes", b"memory_total_bytes", "memory_used_bytes", b"memory_used_bytes", "preemptions", b"preemptions", "prefix_hits", b"prefix_hits", "prefix_queries", b"prefix_queries", "running", b"running", "sequences", b"sequences", "speech", b"speech", "steps", b"steps", "streams", b"streams", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

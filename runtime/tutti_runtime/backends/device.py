@@ -32,6 +32,8 @@ class Device:
     # Whether its work runs beside the host's. If so, a decode step has one copy each way (see bundle.py),
     # and the host prepares the next step meanwhile.
     is_asynchronous = False
+    # Whether a row's result has the same bits whatever else is in its step.
+    is_batch_invariant = False
 
     def __init__(self, device: str, settings: ComputeSettings, core_share: float = 1.0) -> None:
         self.settings = settings

@@ -20,7 +20,9 @@ logger = logging.getLogger(__name__)
 _MIN_SEQUENCES = 64
 
 
-def size_cache(model: Model, backend: Backend, max_sequences: int, max_rows: int) -> tuple[int, int]:
+def size_cache(
+    model: Model, backend: Backend, max_sequences: int, max_rows: int, draft_model: Model | None = None
+) -> tuple[int, int]:
     """Returns the number of blocks, and the longest allowed sequence, which fits in them when alone."""
     settings, config = backend.settings, model.decoder.config
     length = settings.max_model_len or config.max_positions
@@ -34,7 +36,8 @@ def size_cache(model: Model, backend: Backend, max_sequences: int, max_rows: int
         backend.reserve_for(step, times=2)
     one_sequence = -(-length // backend.block_size)
     wanted = max(max_sequences, _MIN_SEQUENCES) * one_sequence
-    usable = min(_affordable_blocks(model.decoder, one_sequence + 1) - 1, wanted)
+    decoders = [x.decoder for x in (model, draft_model) if x]
+    usable = min(_affordable_blocks(decoders, one_sequence + 1) - 1, wanted)
     room = max(0, usable) * backend.block_size
     if room < length:
         if settings.max_model_len or not room:
@@ -48,12 +51,18 @@ def size_cache(model: Model, backend: Backend, max_sequences: int, max_rows: int
     return usable + 1, min(length, room)
 
 
-def _affordable_blocks(decoder: Decoder, min_blocks: int) -> int:
+def _affordable_blocks(decoders: list[Decoder], min_blocks: int) -> int:
     """Each device holds its own layers' part of every block, so the fullest one decides."""
-    config, counts = decoder.config, []
-    for shard in decoder.stretches:
+    decoder, counts = decoders[0], []
+    for index, shard in enumerate(decoder.stretches):
         backend = shard.backend
-        row_values = 2 * len(shard.blocks) * config.kv_heads * backend.cached_head_dim(config.head_dim)
+        row_values = sum(
+            2
+            * len(x.stretches[index].blocks)
+            * x.config.kv_heads
+            * backend.cached_head_dim(x.config.head_dim)
+            for x in decoders
+        )
         if backend is decoder.backend:
             row_values += decoder.kept_width
         block_bytes = row_values * backend.dtype.itemsize * backend.block_size

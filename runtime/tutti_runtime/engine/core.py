@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from tutti.errors import TuttiError
+from tutti.speculative_config import SpeculativeConfig
 from tutti.v1.stage_pb2 import StageLoad
 from tutti_runtime.backends import Backend
 from tutti_runtime.engine.block_pool import BlockPool
@@ -15,7 +17,10 @@ from tutti_runtime.engine.model_runner import ModelRunner
 from tutti_runtime.engine.request import AnyRequest, Model, Predictor
 from tutti_runtime.engine.sample_spec import OVERFLOWED
 from tutti_runtime.engine.scheduler import Scheduler, Span
-from tutti_runtime.engine.step_sampler import StepSampler
+from tutti_runtime.engine.speculation.draft_model import DraftModel
+from tutti_runtime.engine.speculation.prompt_lookup import PromptLookup
+from tutti_runtime.engine.speculation.speculator import Speculator
+from tutti_runtime.engine.step_sampler import Specs, StepSampler
 from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.scheduling.speech_meter import speech_meter
 
@@ -28,25 +33,47 @@ def max_sequences(backend: Backend) -> int:
 
 
 class Engine:
-    def __init__(self, model: Model, backend: Backend, predictor: Predictor | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        predictor: Predictor | None = None,
+        speculation: SpeculativeConfig | None = None,
+        draft_model: Model | None = None,
+    ) -> None:
         self.backend = backend
         # Called while an asynchronous device runs a step.
         self.meanwhile: Callable[[], None] = lambda: None
         self.max_num_seqs = max_sequences(backend)
         max_rows = backend.settings.max_num_batched_tokens or backend.step_tokens
-        blocks, self.max_model_len = size_cache(model, backend, self.max_num_seqs, max_rows)
+        blocks, self.max_model_len = size_cache(model, backend, self.max_num_seqs, max_rows, draft_model)
         self._sampler = StepSampler(model, backend, predictor)
         self._runner = ModelRunner(model, backend, blocks, self._sampler)
         self.scheduler: Scheduler[AnyRequest] = Scheduler(
             BlockPool(blocks), backend.block_size, self.max_num_seqs, max_rows
         )
-        self._steps = 0
+        self._speculator: Speculator | None = None
+        if speculation:
+            drafter = (
+                DraftModel(draft_model, backend, blocks, max_rows)
+                if draft_model
+                else PromptLookup(speculation)
+            )
+            self._speculator = Speculator(
+                drafter, speculation.num_speculative_tokens, self.scheduler, max_rows
+            )
+        # The logits of each drafted row, from the step until `settle`.
+        self._unverified: dict[AnyRequest, Tensor] = {}
+        self._steps = self._drafts = self._drafted = self._accepted = 0
 
     def add(self, request: AnyRequest) -> None:
         self.scheduler.add(request)
         self.settle(request)
 
     def remove(self, request: AnyRequest) -> None:
+        if self._speculator:
+            self._speculator.drafter.forget(request)
+        self._unverified.pop(request, None)
         self.scheduler.remove(request)
 
     def schedule(self) -> list[Span[AnyRequest]]:
@@ -60,18 +87,16 @@ class Engine:
         began = time.monotonic()
         with meter.working(len(spans)):
             self._step(spans)
-        only_decodes = all(len(span) == 1 for span in spans)
+        # A step with drafts says nothing of how many other replies would fit.
+        only_decodes = len(spans[-1]) == 1 and not self._unverified
         speech = sum(span.sequence.step_speech_seconds for span in spans) if only_decodes else 0
         speech_meter.add(time.monotonic() - began, speech, len(spans))
 
     def settle(self, request: AnyRequest) -> None:
         """Lets the request react to a step or an update, and frees its blocks if it finished or rewound."""
-        if request.overflowed:
-            raise TuttiError(
-                f"The model's values overflowed {self.backend.dtype_name}. Run this stage on a device with "
-                "bfloat16, or with --dtype float32; if it is so already, check the weights."
-            )
-        request.settle(functools.partial(self._runner.states, request))
+        self._react(request)
+        if request in self._unverified:
+            self._verify(request, self._unverified.pop(request))
         if request.finished:
             self.remove(request)
         elif request.rewound:
@@ -97,20 +122,55 @@ class Engine:
             waiting=self.scheduler.waiting,
             prefix_queries=self.scheduler.prefix_queries,
             prefix_hits=self.scheduler.prefix_hits,
+            drafts=self._drafts,
+            draft_tokens=self._drafted,
+            accepted_tokens=self._accepted,
         )
 
     def _step(self, spans: list[Span[AnyRequest]]) -> None:
-        specs = [span.sequence.draws() if span.stop == len(span.sequence.keys) else () for span in spans]
-        outputs = self._runner.launch(spans, specs)
+        specs: Specs = [x.sequence.draws() if x.stop == len(x.sequence.keys) else () for x in spans]
+        rows, specs = self._speculator.begin(spans, specs) if self._speculator else (spans, specs)
+        outputs = self._runner.launch(rows, specs)
         if self.backend.is_asynchronous:
             self.meanwhile()
             self._sampler.prepare_next(specs)
-        drawn = self._runner.read(spans, outputs)
+        drawn = self._runner.read(rows, outputs)
+        if self._speculator:
+            self._speculator.end()
         self._steps += 1
         for span in spans:
             self.scheduler.commit(span)
-        for row, ids in self._sampler.choose(specs, drawn, outputs.logits, outputs.hidden).items():
-            if OVERFLOWED in ids:
-                spans[row].sequence.overflowed = True
-            else:
-                spans[row].sequence.choose(ids, outputs.logits[row])
+        choices = self._sampler.choose(specs, drawn, outputs.logits, outputs.hidden)
+        for row, ids in choices.items():
+            _give(rows[row].sequence, ids, outputs.logits[row])
+        for row in choices if len(rows) > len(spans) else ():
+            if draft := rows[row].sequence.draft:
+                self._unverified[rows[row].sequence] = outputs.logits[row + 1 : row + 1 + len(draft)]
+
+    def _react(self, request: AnyRequest) -> None:
+        if request.overflowed:
+            raise TuttiError(
+                f"The model's values overflowed {self.backend.dtype_name}. Run this stage on a device with "
+                "bfloat16, or with --dtype float32; if it is so already, check the weights."
+            )
+        request.settle(functools.partial(self._runner.states, request))
+
+    def _verify(self, request: AnyRequest, logits: Tensor) -> None:
+        """A drafted row whose token was indeed chosen is the request's next step, already computed."""
+        self._drafts += 1
+        self._drafted += len(request.draft)
+        for index, token in enumerate(request.draft):
+            if request.finished or request.rewound or request.keys[request.computed :] != [token]:
+                break
+            self._accepted += 1
+            self.scheduler.commit(Span(request, request.computed, request.computed + 1))
+            if specs := request.draws():
+                _give(request, self._sampler.sample(specs, own := logits[index]), own)
+            self._react(request)
+
+
+def _give(request: AnyRequest, ids: list[int | None], logits: Tensor) -> None:
+    if OVERFLOWED in ids:
+        request.overflowed = True
+    else:
+        request.choose(ids, logits)

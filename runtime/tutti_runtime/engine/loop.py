@@ -135,18 +135,18 @@ class StepLoop:
     def _apply(self, request: AnyRequest, update: Update = lambda: None) -> None:
         if request not in self._readers:
             return
+        failure = None
         try:
             update()
             self._engine.settle(request)
         except Exception as error:
-            self._end(request, error)
-            return
+            failure = error  # What it had emitted by then is still sent.
         if request.outbox:
             self._delivery(request, _COALESCE_SECONDS if request.is_patient else 0).messages += request.outbox
             request.sent += len(request.outbox)
             request.outbox = []
-        if request.finished:
-            self._end(request)
+        if failure or request.finished:
+            self._end(request, failure)
 
     def _end(self, request: AnyRequest, error: Exception | None = None) -> None:
         delivery = self._delivery(request, 0)

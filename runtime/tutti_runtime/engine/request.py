@@ -40,6 +40,8 @@ class Request(Sequence, ABC, Generic[Out]):
         self.finished = False
         self.rewound = False
         self.overflowed = False
+        # Guessed tokens that follow `keys` in this step.
+        self.draft: list[int] = []
 
     @property
     def runnable(self) -> bool:
@@ -64,6 +66,11 @@ class Request(Sequence, ABC, Generic[Out]):
     def is_patient(self) -> bool:
         """Whether its messages may be delayed briefly, to be sent together with its next ones."""
         return False
+
+    @property
+    def draft_limit(self) -> int:
+        """The longest `draft` that is of use. If above 0, `inputs` must cover the draft too."""
+        return 0
 
     def packed(self, messages: list[Out]) -> list[Out]:
         """Merges messages that are sent together. It is called on the event loop."""

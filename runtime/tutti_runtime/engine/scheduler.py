@@ -106,10 +106,18 @@ class Scheduler(Generic[S]):
             sequence.names.append(self._next_hash(sequence, sequence.names))
             self.pool.publish(sequence.blocks[index], sequence.names[index])
 
+    def make_room(self, sequence: S, rows: int) -> int:
+        """Gives it blocks for up to `rows` drafted rows, and says for how many. It preempts nobody."""
+        while (
+            room := len(sequence.blocks) * self._block_size - len(sequence.keys)
+        ) < rows and self.pool.free:
+            sequence.blocks.append(self.pool.take())
+        return min(room, rows)
+
     def _reserve(self, sequence: S, chosen: list[Span[S]]) -> bool:
         """Gives it blocks for all of its known rows, or leaves everything as it was."""
         needed = -(-len(sequence.keys) // self._block_size) - len(sequence.blocks)
-        if not needed:
+        if needed <= 0:
             return True
         hashes, hits = ([], []) if sequence.blocks else self._cached_prefix(sequence)
         victims = self._victims(sequence, chosen, needed - len(hits), hits)

@@ -80,6 +80,10 @@ class StepSampler:
             )
         return choices
 
+    def sample(self, specs: Sequence[SampleSpec | None], logits: Tensor) -> list[int | None]:
+        """The ids of one row, outside a step. `logits` is [codebooks, vocabulary]."""
+        return self._sample({0: specs}, logits[None])[0]
+
     def _of_head(self, specs: Specs) -> list[SampleSpec | None]:
         return [own[i] if own else None for own in specs for i in range(self._codebooks)]
 

@@ -3,12 +3,16 @@
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import ClassVar, Protocol
 
+from tutti import catalogue, plugins
 from tutti.engine_flags import check_engine_flags
+from tutti.errors import SetupError
 from tutti.hub import ModelFiles
 from tutti.quantization import read_quantization
 from tutti.settings import ComputeSettings
+from tutti.speculative_config import SpeculativeConfig, read_speculative_config
 from tutti.v1.stage_pb2 import StageLoad
 from tutti.v1.thinker_pb2 import ThinkResponse
+from tutti_runtime.backends import Backend
 from tutti_runtime.engine.core import Engine
 from tutti_runtime.engine.loop import StepLoop, Update
 from tutti_thinker.family import ThinkerFamily
@@ -37,7 +41,9 @@ class NativeEngine:
     needs_decoder: ClassVar[bool] = True
 
     def __init__(self, family: ThinkerFamily, files: ModelFiles) -> None:
-        self._engine = engine = Engine(family, family.backend)
+        config = _speculation(family.backend)
+        draft_model = _load_draft_model(config.model, family) if config and config.model else None
+        self._engine = engine = Engine(family, family.backend, None, config, draft_model)
         self.max_model_len, self.max_num_seqs = engine.max_model_len, engine.max_num_seqs
 
     def start(self, warm_up: Reply) -> None:
@@ -49,6 +55,31 @@ class NativeEngine:
 
     def load(self) -> StageLoad:
         return self._engine.load()
+
+
+def _speculation(backend: Backend) -> SpeculativeConfig | None:
+    """Prompt lookup is the default only where it is certain to change no token."""
+    if given := backend.settings.speculative_config:
+        return read_speculative_config(given)
+    return SpeculativeConfig() if backend.is_batch_invariant else None
+
+
+def _load_draft_model(name: str, target: ThinkerFamily) -> ThinkerFamily:
+    remedy = "Give --speculative-config a smaller language model with the same tokenizer."
+    try:
+        model = catalogue.resolve(name)
+    except SetupError as error:
+        raise SetupError(f"The draft model cannot be used. {error.message} {remedy}") from error
+    if not model.chats:
+        raise SetupError(f"The draft model {name} is not a language model. {remedy}")
+    kind = plugins.load("families.thinker", model.model_type, "thinker family")
+    draft: ThinkerFamily = kind(model.files(), target.backend, target.settings)
+    if draft.vocabulary_size != target.vocabulary_size:
+        raise SetupError(
+            f"The draft model {name} has {draft.vocabulary_size} tokens, and the model that it drafts for "
+            f"has {target.vocabulary_size}. {remedy}"
+        )
+    return draft
 
 
 def choose_engine(

@@ -1,15 +1,19 @@
 """Choosing an engine, as far as that goes without vLLM. `make test-vllm` has the rest."""
 
 import importlib.util
+import json
 import os
 import types
 
 import pytest
 import torch
 
+from tests.support.engines import LocalThinker
+from tests.support.golden import MINIMIND
+from tests.support.tiny import save_tiny
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
-from tutti_thinker.engines import choose_engine
+from tutti_thinker.engines import NativeEngine, choose_engine
 from tutti_thinker.families.dense import DenseThinker
 from tutti_thinker.families.minimind_o.thinker import MiniMindThinker
 from tutti_thinker.vllm.arguments import engine_arguments, show_only
@@ -26,11 +30,39 @@ from tutti_thinker.vllm.loader import check_versions
         (DenseThinker, {"engine": "vllm", "engine_args": '{"speculative_config": {}}'}, "does not speculate"),
         (DenseThinker, {"engine": "vllm", "engine_args": '{"trust-remote-code": true}'}, "runs no code"),
         (DenseThinker, {"engine": "vllm", "quantization": "int4"}, "int4 is for the native engine"),
+        (
+            DenseThinker,
+            {"engine": "vllm", "speculative_config": "{}"},
+            "--speculative-config is for the native",
+        ),
     ],
 )
 def test_what_an_engine_cannot_honour_is_refused_by_name(family, settings, words):
     with pytest.raises(SetupError, match=words):
         choose_engine(ComputeSettings(**settings), family)
+
+
+@pytest.mark.parametrize(
+    ("device", "config", "drafts"),
+    [("cpu", None, True), ("cpu", "none", False), ("torch:cpu", None, False), ("torch:cpu", "{}", True)],
+)
+def test_prompt_lookup_is_the_default_only_where_it_changes_no_bit(device, config, drafts):
+    thinker = LocalThinker(MINIMIND, device=device, speculative_config=config)
+    engine = NativeEngine(thinker.family, None)
+    engine.start(thinker.reply([7] * 20, logit_bias={7: 100}, max_tokens=20))
+    assert bool(engine.load().accepted_tokens) == drafts
+
+
+def test_a_draft_model_that_cannot_serve_is_refused(tmp_path):
+    save_tiny(tmp_path)
+    for model, words in [
+        (tmp_path, "has 211 tokens"),
+        ("piper", "not a language model"),
+        ("x", "not a preset"),
+    ]:
+        thinker = LocalThinker(MINIMIND, speculative_config=json.dumps({"model": str(model)}))
+        with pytest.raises(SetupError, match=f"{words}.*Give --speculative-config a smaller"):
+            NativeEngine(thinker.family, None)
 
 
 @pytest.mark.skipif(importlib.util.find_spec("vllm") is not None, reason="vLLM is installed")

@@ -38,7 +38,7 @@ _MAX_KEY_VALUES = 128 * 1024
 class NativeCpuBackend(TorchCpuBackend):
     """Its tensors are always float32. `--dtype bfloat16` and `--quantization` apply only to matmuls."""
 
-    has_int8 = True
+    has_int8 = is_batch_invariant = True
 
     def __init__(
         self, device: str, settings: ComputeSettings, core_share: float, kernels: ctypes.CDLL

@@ -96,6 +96,10 @@ class Reply(Request[ThinkResponse]):
         return self._limit - self.sampling_state.count if self._reason is None else 0
 
     @property
+    def draft_limit(self) -> int:
+        return max(self.tokens_left - 1, 0)
+
+    @property
     def takes_rows(self) -> bool:
         return self._feed is not None and self._feed.takes_rows
 
@@ -112,7 +116,7 @@ class Reply(Request[ThinkResponse]):
         self._more_credit = False
 
     def inputs(self, start: int, stop: int) -> Inputs:
-        return self.prompt.inputs(start, stop, self.keys)
+        return self.prompt.inputs(start, stop, self.keys + self.draft if stop > len(self.keys) else self.keys)
 
     def kept_rows(self, kept: Tensor, start: int, stop: int) -> Tensor:
         """What `States` gives for those rows, for an engine that has only the decoder's hidden states."""
