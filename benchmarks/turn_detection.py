@@ -14,8 +14,8 @@ import numpy as np
 
 from tests.support import asterisk, smart_turn
 from tutti import telemetry
-from tutti.sound import SAMPLE_RATE
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS, Resampler
+from tutti.sound import BYTES_PER_MS, SAMPLE_RATE
+from tutti_gateway.api.realtime.audio.formats import Resampler
 from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS
 from tutti_gateway.api.realtime.turns.input_buffer import InputAudioBuffer, SpeechStarted, SpeechStopped
 from tutti_gateway.api.realtime.turns.turn_model import TurnModel

@@ -14,7 +14,7 @@ from tutti.hub import ModelFiles
 from tutti.settings import DEFAULT_TTS_MODEL, NO_MODEL, ModelSettings
 from tutti.v1.stage_pb2 import Sampling
 
-_SPEECH_ROLES = ("talker", "code2wav")
+SPEECH_ROLES = ("talker", "code2wav")
 # The family that runs a diffusers pipeline with no family of its own.
 _FALLBACK_PIPELINE = "DiffusionPipeline"
 
@@ -189,7 +189,7 @@ def vision_model(model: Model, served: ModelSettings) -> str:
 
 def for_stage(role: str, model: Model, served: ModelSettings) -> Model:
     """What a stage of `model` loads: the model itself, or the text-to-speech model that speaks for it."""
-    if not (role in _SPEECH_ROLES and model.needs_tts and role in roles(model, served)):
+    if not (role in SPEECH_ROLES and model.needs_tts and role in roles(model, served)):
         return model
     tts = resolve_tts(served.tts_model)
     # A preset that trades precision for speed does so in its vocoder too.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from tutti.errors import TuttiError, cause_of, outcome_of
+from tutti.errors import TuttiError, cause_of, explained, outcome_of
 from tutti.v1.stage_pb2 import StageDone
 
 logger = logging.getLogger(__name__)
@@ -60,6 +60,13 @@ def bug(request_id: str, error: BaseException) -> None:
     trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     fields = {"id": request_id or None, "error": type(error).__name__}
     logger.error("internal error\n%s", trace, extra={"fields": _compact(fields)})
+
+
+def for_caller(request_id: str, error: Exception) -> TuttiError:
+    """The error that the caller sees. An unexpected one is logged first."""
+    if not isinstance(error, TuttiError):
+        bug(request_id, error)
+    return explained(error)
 
 
 def _compact(fields: Fields) -> Fields:

@@ -6,7 +6,8 @@ from tutti.errors import InvalidRequestError, TooLargeError
 from tutti.v1.prompt_pb2 import Media, Prompt
 from tutti.v1.tensor_pb2 import Frame, Tensor
 
-PIECE_BYTES = 2 << 20
+MAX_MESSAGE_BYTES = 4 << 20
+PIECE_BYTES = MAX_MESSAGE_BYTES // 2
 MAX_FRAME_BYTES = 1 << 30
 MAX_MEDIA_BYTES = 512 << 20
 

@@ -18,7 +18,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tutti import lifeline, logs, telemetry
-from tutti.errors import InvalidRequestError, SetupError, TuttiError, explained
+from tutti.errors import InvalidRequestError, SetupError, TuttiError
 
 M = TypeVar("M", bound=Message)
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -160,9 +160,7 @@ async def reporting_errors(context: Context, call_id: str = "") -> AsyncIterator
     except Exception as error:
         if caller_left(context, error):
             return
-        if not isinstance(error, TuttiError):
-            logs.bug(call_id, error)
-        told = explained(error)
+        told = logs.for_caller(call_id, error)
         await context.abort(told.grpc_status, told.details(), told.metadata())
 
 

@@ -8,6 +8,9 @@ import numpy as np
 
 SAMPLE_RATE = 24_000
 SAMPLE_BYTES = 2
+BYTES_PER_MS = SAMPLE_RATE * SAMPLE_BYTES // 1000
+# The longest turn of a live conversation.
+MAX_TURN_MS = 600_000
 # Decoders do not recognise a compressed file that holds no packet.
 _LEAST_SILENCE = bytes(SAMPLE_RATE // 10 * SAMPLE_BYTES)
 

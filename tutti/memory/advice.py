@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from tutti.catalogue import SPEECH_ROLES
 from tutti.families import installed
 from tutti.memory.card import GIB, Card
 from tutti.memory.plan import CardPlan, plan_cards
@@ -18,7 +19,6 @@ _AWQ = Quantization("awq", (Scheme("int", 4, 128, symmetric=False),))
 _INT8 = Quantization("modelslim", (Scheme("int", 8, int8_inputs=True),))
 _MAX_CARDS = 8
 _VOCODER_BATCH = 4
-_SPEECH_ROLES = ("talker", "code2wav")
 _LIMITS = (
     "kv_cache_memory_bytes",
     "max_model_len",
@@ -74,8 +74,8 @@ def host_warning(stages: Stages, memory: int) -> str:
     rounded = [x.with_settings(quantization="int4") if x in decoders else x for x in stages]
     choices = {
         "--quantization int4": rounded,
-        "--text-only": [x for x in stages if x.role not in _SPEECH_ROLES],
-        "--quantization int4 --text-only": [x for x in rounded if x.role not in _SPEECH_ROLES],
+        "--text-only": [x for x in stages if x.role not in SPEECH_ROLES],
+        "--quantization int4 --text-only": [x for x in rounded if x.role not in SPEECH_ROLES],
     }
     fitting = (f"Add {flags}." for flags, after in choices.items() if after and weights(after) <= memory)
     problem = f"The weights take {gibibytes(weights(stages))}, and this machine has {gibibytes(memory)}."
@@ -121,8 +121,8 @@ def _awq_edition(thinkers: Stages) -> str:
 def _fewer_stages(stages: Stages, card: Card) -> Iterator[_Remedy]:
     loaded = [x for x in stages if not x.settings.background and x.cards != ["cpu"]]
     roles = {x.role for x in loaded}
-    if "thinker" in roles and roles & {*_SPEECH_ROLES}:
-        yield "--text-only", [x for x in stages if x.role not in _SPEECH_ROLES]
+    if "thinker" in roles and roles & {*SPEECH_ROLES}:
+        yield "--text-only", [x for x in stages if x.role not in SPEECH_ROLES]
     if any(x.role == "code2wav" and x.footprint for x in loaded):
         on_cpu = _moved(stages, ["code2wav"], "cpu")
         yield "--code2wav-device cpu, which may be slower than real time", on_cpu

@@ -3,7 +3,7 @@
 from google.protobuf.message import Message
 
 from tutti.errors import InvalidRequestError
-from tutti.pieces import media_of
+from tutti.pieces import MAX_MESSAGE_BYTES, media_of
 from tutti.settings import DEFAULT_MODEL, DEFAULT_VISION_MODEL
 from tutti.v1 import stage_pb2
 from tutti.v1.gateway_pb2 import ChatStart
@@ -13,7 +13,6 @@ from tutti_gateway.routing.model import Model
 from tutti_gateway.routing.models import Models
 
 MAX_SPEECH_CHARACTERS = 100_000
-_MAX_MESSAGE_BYTES = 4 << 20
 
 _MEDIA_NAMES = {
     stage_pb2.MODALITY_AUDIO: "audio",
@@ -74,10 +73,10 @@ def check_input(modality: Modality.ValueType, model: Model, models: Models, para
 
 
 def check_start_size(start: Message) -> None:
-    if (size := start.ByteSize()) > _MAX_MESSAGE_BYTES:
+    if (size := start.ByteSize()) > MAX_MESSAGE_BYTES:
         raise InvalidRequestError(
             f"The prompt is too long: without its media it has {size} bytes, and the limit is "
-            f"{_MAX_MESSAGE_BYTES}. Shorten it.",
+            f"{MAX_MESSAGE_BYTES}. Shorten it.",
             param="messages",
             code="context_length_exceeded",
         )

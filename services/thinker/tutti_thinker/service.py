@@ -11,7 +11,7 @@ import grpc
 from tutti import catalogue, rpc, sampling
 from tutti.catalogue import Model
 from tutti.errors import InvalidRequestError, quoted
-from tutti.pieces import attach_media, media_of
+from tutti.pieces import MAX_MESSAGE_BYTES, attach_media, media_of
 from tutti.seeds import new_seed, seed_of
 from tutti.settings import DEFAULT_MODEL, item_limits
 from tutti.v1 import thinker_pb2_grpc
@@ -51,8 +51,6 @@ if TYPE_CHECKING:
     from tutti_thinker.prompt.layout import Features, PromptRows
     from tutti_thinker.prompt.processor import ProcessedPrompt
     from tutti_thinker.prompt.speech_prompt import SpeechPrompt
-
-_MAX_MESSAGE_BYTES = 4 << 20
 
 
 class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
@@ -323,9 +321,9 @@ class Thinker(Stage, thinker_pb2_grpc.ThinkerServiceServicer):
 
 
 def _check_answer_size(size: int, param: str) -> None:
-    if size > _MAX_MESSAGE_BYTES:
+    if size > MAX_MESSAGE_BYTES:
         raise InvalidRequestError(
-            f"The answer has {size} bytes, over the limit of {_MAX_MESSAGE_BYTES}. Send {param} in parts.",
+            f"The answer has {size} bytes, over the limit of {MAX_MESSAGE_BYTES}. Send {param} in parts.",
             param=param,
         )
 

@@ -7,10 +7,10 @@ instead, or change it. So the text goes to the talker as it is, and a warning sa
 import re
 from collections.abc import Sequence
 
+from tutti.sound import BYTES_PER_MS
 from tutti.v1.gateway_pb2 import ChatResponse, SpeakRequest
 from tutti.v1.stage_pb2 import Notice
 from tutti.v1.thinker_pb2 import TextDelta
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
 from tutti_gateway.api.realtime.items import Item
 from tutti_gateway.api.realtime.options import Options
 from tutti_gateway.api.realtime.session_tasks import SessionTasks

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tutti.errors import TuttiError
+from tutti.sound import BYTES_PER_MS
 from tutti.v1.gateway_pb2 import ChatResponse, ReplyDone
 from tutti.v1.prompt_pb2 import ToolCall
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, Notice
 from tutti_gateway.api.encoding import Json, error_json, warnings_json
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS, Encoder, seconds_of
+from tutti_gateway.api.realtime.audio.formats import Encoder, seconds_of
 from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.conversation import ROOT, Conversation
 from tutti_gateway.api.realtime.early_response import EarlyResponse

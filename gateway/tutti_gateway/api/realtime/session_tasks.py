@@ -7,7 +7,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any, TypeVar
 
 from tutti import logs, tracing
-from tutti.errors import TuttiError, explained
+from tutti.errors import TuttiError
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.model import Model, Task
@@ -53,9 +53,7 @@ class SessionTasks:
         return Call(self.request_id, headers=self._headers)
 
     def explained(self, error: Exception) -> TuttiError:
-        if not isinstance(error, TuttiError):
-            logs.bug(self.request_id, error)
-        return explained(error)
+        return logs.for_caller(self.request_id, error)
 
     async def cancel_all(self) -> None:
         for task in self._tasks:

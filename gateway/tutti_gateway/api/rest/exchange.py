@@ -4,22 +4,24 @@ This is plain ASGI to save CPU time: every token passes through it, on cores tha
 """
 
 import asyncio
-import io
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tutti import logs
-from tutti.errors import StalledError, TooLargeError, TuttiError, explained
+from tutti.errors import TuttiError
+from tutti_gateway.api.body import BodyLimit, read_body
 from tutti_gateway.api.encoding import Json, error_json, error_response, to_json
 from tutti_gateway.gateway import Gateway
 from tutti_gateway.pipeline.call import Call
 
 MAX_BODY_BYTES = 256 << 20
 EVENT_STREAM = "text/event-stream"
+DONE_LINE = b"data: [DONE]\n\n"
 _PIECE_BYTES = 256 << 10
 _BURST_BYTES = 16 << 10
 
@@ -27,11 +29,12 @@ _BURST_BYTES = 16 << 10
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.call: Call = scope["state"]["call"]
-        self.headers = Headers(scope=scope)
+        self._request = Request(scope, receive)
+        self.headers = self._request.headers
         self.body = b""
         # The media type of the streamed answer, once that has begun.
         self.streaming: str | None = None
-        self._receive, self._send = receive, send
+        self._send = send
         self._unsent = bytearray()
         self._writer: asyncio.Task[None] | None = None
 
@@ -84,45 +87,21 @@ class Exchange:
         # Raw audio cannot carry an error. Its stream is not ended, so the client sees a broken connection.
 
     async def read_body(self, count: Callable[[int], None], idle_seconds: float) -> None:
-        declared = self.headers.get("content-length", "")
-        _check_body_size(int(declared) if declared.isdecimal() else 0)
-        with io.BytesIO() as body:  # Unlike a bytearray, it gives its bytes without a copy.
-            async for piece in self._pieces(idle_seconds):
-                count(body.write(piece))
-                _check_body_size(body.tell())
-            self.body = body.getvalue()
+        limit = BodyLimit(MAX_BODY_BYTES, "Compress or cut its media.")
+        try:
+            self.body = await read_body(self._request, limit, idle_seconds, count)
+        except ClientDisconnect:
+            raise asyncio.CancelledError from None
 
     def take_body(self) -> bytes:
         """For a route that has no more use for the body once it has parsed it."""
         body, self.body = self.body, b""
         return body
 
-    async def _pieces(self, idle_seconds: float) -> AsyncIterator[bytes]:
-        more = True
-        while more:
-            try:
-                # A body that keeps arriving slowly is still limited by the request's deadline.
-                async with asyncio.timeout(min(idle_seconds, self.call.remaining())):
-                    message = await self._receive()
-            except TimeoutError:
-                raise StalledError("sent nothing more of its request", idle_seconds) from None
-            if message["type"] == "http.disconnect":
-                raise asyncio.CancelledError
-            yield message.get("body", b"")
-            more = message.get("more_body", False)
-
     async def cancel_on_disconnect(self, work: asyncio.Task[Any]) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
+        while (await self._request.receive())["type"] != "http.disconnect":
             pass
         work.cancel()
-
-
-def _check_body_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise TooLargeError(
-            f"The request's body passes the limit of {MAX_BODY_BYTES >> 20} MiB. Compress or cut its media.",
-            code="request_too_large",
-        )
 
 
 class Endpoint:
@@ -138,11 +117,8 @@ class Endpoint:
         except asyncio.CancelledError as error:
             # The client has disconnected, or the server is stopping, so no error can be sent.
             exchange.call.error = error
-        except TuttiError as error:
-            await exchange.fail(error)
         except Exception as error:
-            logs.bug(exchange.call.id, error)
-            await exchange.fail(explained(error))
+            await exchange.fail(logs.for_caller(exchange.call.id, error))
 
     async def _serve(self, exchange: Exchange) -> None:
         work = asyncio.current_task()

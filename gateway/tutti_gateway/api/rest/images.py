@@ -10,7 +10,7 @@ from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, PictureFile
 from tutti.v1.stage_pb2 import Loading, Notice
 from tutti_gateway.api.encoding import Json, json_response, loading_json, to_json, warnings_json
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.rest.exchange import DONE_LINE, EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.images import DiffusionParams, ImageRequest
 from tutti_gateway.gateway import Gateway
@@ -96,7 +96,7 @@ async def _stream(gateway: Gateway, body: ImageRequest, exchange: Exchange) -> N
                     about: Json = {"index": picture.number, "seed": picture.seed, "created_at": now}
                     about |= _file_info(picture, request.format)
                     await send("completed", {"b64_json": _base64(picture), **about})
-    await exchange.end(b"data: [DONE]\n\n")
+    await exchange.end(DONE_LINE)
 
 
 def _either(body: DiffusionParams, name: str, alias: str) -> Any:

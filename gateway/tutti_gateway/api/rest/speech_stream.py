@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from tutti import logs, sampling
-from tutti.errors import StalledError, TuttiError, UnavailableError, explained
+from tutti.errors import StalledError, TuttiError, UnavailableError
 from tutti.shutdown import DRAINING
 from tutti.sound import SAMPLE_RATE, whole_file
 from tutti.v1.gateway_pb2 import SpeakResponse
@@ -183,9 +183,7 @@ class _SpeechStream:
         except (WebSocketDisconnect, OSError):
             raise
         except Exception as error:
-            if not isinstance(error, TuttiError):
-                logs.bug(call.id, error)
-            await self.send_error(explained(error))
+            await self.send_error(logs.for_caller(call.id, error))
         done = {"total_bytes": size, "error": call.error is not None, **warnings_json(notices)}
         await self._send("audio.done", place | done)
 

@@ -16,7 +16,7 @@ from tutti.v1.gateway_pb2 import TranscribeResponse
 from tutti.v1.prompt_pb2 import Media, Recording, Segment, TranscriptDone, Word
 from tutti.v1.stage_pb2 import Notice
 from tutti_gateway.api.encoding import Json, json_response, warnings_header, warnings_json
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.rest.exchange import DONE_LINE, EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.audio import TranscriptionRequest, prompt_with_keywords
 from tutti_gateway.api.schemas.base import validated
 from tutti_gateway.api.schemas.errors import invalid
@@ -126,7 +126,7 @@ async def _send_events(
         elif delta := event.segment.text if text else event.segment.text.lstrip():
             text += delta
             await exchange.event({"type": "transcript.text.delta", "delta": delta})
-    await exchange.end(b"data: [DONE]\n\n")
+    await exchange.end(DONE_LINE)
 
 
 async def _response(

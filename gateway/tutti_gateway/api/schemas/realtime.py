@@ -23,7 +23,7 @@ from tutti_gateway.api.schemas.text.tools import FlatTool, FlatToolChoice
 MAX_PADDING_MS = 10_000
 MAX_SILENCE_MS = 60_000
 MAX_IDLE_MS = 600_000
-_G711_RATE = 8000
+G711_RATE = 8000
 _PART_TYPES = {
     "system": ("input_text",),
     "user": ("input_text", "input_audio", "input_image"),
@@ -94,11 +94,11 @@ class Transcription(Schema):
 
 class Format(Schema):
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
-    rate: Annotated[Integer, Range(_G711_RATE, 96_000)] | None = None
+    rate: Annotated[Integer, Range(G711_RATE, 96_000)] | None = None
 
     @property
     def sample_rate(self) -> int:
-        return (self.rate or SAMPLE_RATE) if self.type == "audio/pcm" else _G711_RATE
+        return (self.rate or SAMPLE_RATE) if self.type == "audio/pcm" else G711_RATE
 
     @property
     def bytes_per_second(self) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from tutti import pieces
 from tutti.errors import TuttiError, UnavailableError
-from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE, whole_file
+from tutti.sound import BYTES_PER_MS, MAX_TURN_MS, whole_file
 from tutti.v1.gateway_pb2 import ChatStart, TranscribeResponse
 from tutti.v1.prompt_pb2 import Media, Recording, Segment
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
@@ -30,11 +30,10 @@ from tutti_gateway.routing.stages import Stages
 
 logger = logging.getLogger(__name__)
 
-_BYTES_PER_MS = SAMPLE_RATE * SAMPLE_BYTES // 1000
 # A microphone's pieces are as short as 10 ms, and each message costs both sides CPU time.
-_MIN_PIECE_BYTES = 100 * _BYTES_PER_MS
+_MIN_PIECE_BYTES = 100 * BYTES_PER_MS
 # Sound beyond this is left to the final request.
-_MAX_BYTES = 600_000 * _BYTES_PER_MS
+_MAX_BYTES = MAX_TURN_MS * BYTES_PER_MS
 # The turn itself may be what crashes the replicas, so it must not be tried on all of them.
 _ATTEMPTS = 3
 _RETRY_SECONDS = 0.25
@@ -193,7 +192,7 @@ class LiveTurn:
         if not partial.settled_ms:
             self._draft = partial.text
             return self._captions.add(partial.text)
-        end, before = origin + partial.settled_ms * _BYTES_PER_MS, self._settled[-1]
+        end, before = origin + partial.settled_ms * BYTES_PER_MS, self._settled[-1]
         # The one before is kept for a pause that began just before this end.
         self._settled[1:] = [before, _Settled(end, before.text + partial.text, partial.language)]
         self._draft = ""
@@ -203,7 +202,7 @@ class LiveTurn:
         self, settled: _Settled, events: AsyncIterator[TranscribeResponse]
     ) -> AsyncGenerator[TranscribeResponse, None]:
         """The transcript of the whole turn, from that of the sound after `settled`."""
-        seconds, rest = settled.end / _BYTES_PER_MS / 1000, ""
+        seconds, rest = settled.end / BYTES_PER_MS / 1000, ""
         if settled.text:
             segment = Segment(end_seconds=seconds, text=settled.text, language=settled.language)
             yield TranscribeResponse(segment=segment)

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 from tutti.errors import InvalidRequestError, UnavailableError
 from tutti.shutdown import DRAINING
-from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE, whole_file
+from tutti.sound import BYTES_PER_MS, MAX_TURN_MS, SAMPLE_BYTES, whole_file
 from tutti.v1.prompt_pb2 import Recording, TranscriptDone
 from tutti.v1.thinker_pb2 import HearResponse, LiveSound, LiveStart, PartialTranscript
 from tutti_runtime.media.audio import Samples, decode_audio
@@ -24,11 +24,10 @@ from tutti_thinker.prompt.media_encoder import MediaEncoder
 # Prefills the context and this start of the turn. False if it had to give way to other work.
 Prefill = Callable[[str | Features], Awaitable[bool]]
 
-_BYTES_PER_MS = SAMPLE_RATE * SAMPLE_BYTES // 1000
-_MAX_BYTES = 600_000 * _BYTES_PER_MS
-_PARTIAL_STEP_BYTES = 400 * _BYTES_PER_MS
+_MAX_BYTES = MAX_TURN_MS * BYTES_PER_MS
+_PARTIAL_STEP_BYTES = 400 * BYTES_PER_MS
 # Whisper's longest window, and enough after it to choose where it ends.
-_PARTIAL_BYTES = 32_000 * _BYTES_PER_MS
+_PARTIAL_BYTES = 32_000 * BYTES_PER_MS
 # About one block of the prefix cache, which keeps nothing shorter.
 _PREFILL_STEP_CHARACTERS = 64
 # Some steps read the whole turn. If each waits until the turn has grown by this share, their sum is linear.
@@ -86,7 +85,7 @@ class LiveTurn:
                         async for partial in self._work():
                             yield HearResponse(partial=partial)
             await reading
-            yield HearResponse(done=TranscriptDone(duration_seconds=self._received / _BYTES_PER_MS / 1000))
+            yield HearResponse(done=TranscriptDone(duration_seconds=self._received / BYTES_PER_MS / 1000))
         finally:
             self._is_closed = True
             reading.cancel()
@@ -125,9 +124,9 @@ class LiveTurn:
         partial = await transcriber.partial(await self._decoded(pcm), self._options, self._is_cancelled)
         self._heard = (self._settled_text + partial.text).strip()
         if partial.settled_ms:
-            del self._pcm[: partial.settled_ms * _BYTES_PER_MS]
-            self._settled = self._transcribed = self._settled + partial.settled_ms * _BYTES_PER_MS
-            partial.settled_ms = self._settled // _BYTES_PER_MS
+            del self._pcm[: partial.settled_ms * BYTES_PER_MS]
+            self._settled = self._transcribed = self._settled + partial.settled_ms * BYTES_PER_MS
+            partial.settled_ms = self._settled // BYTES_PER_MS
             self._settled_text += partial.text
             self._options.draft, self._options.previous_language = "", partial.language
             self._options.previous_text = partial.text or self._options.previous_text
@@ -136,7 +135,7 @@ class LiveTurn:
         return partial
 
     async def _encode(self, encoder: MediaEncoder, audio: AudioEncoder) -> None:
-        seconds = min(len(self._pcm) / _BYTES_PER_MS / 1000, encoder.max_tokens / audio.tokens_per_second)
+        seconds = min(len(self._pcm) / BYTES_PER_MS / 1000, encoder.max_tokens / audio.tokens_per_second)
         count = audio.whole_windows(seconds)
         if count > self._encoded_windows * (1 + _GROWTH) and encoder.cache.max_bytes:
             samples = await self._decoded(self._pcm[:])

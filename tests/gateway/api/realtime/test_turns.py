@@ -10,11 +10,11 @@ from tests.gateway.api.realtime.test_session import QUESTION, STORY, Thinker, la
 from tests.gateway.scripted import ACCEPTED, DONE, until
 from tests.gateway.scripted import QUESTION as CHAT
 from tests.support import asterisk, clips
+from tutti.sound import BYTES_PER_MS
 from tutti.v1.prompt_pb2 import Recording, Segment, TranscriptDone
 from tutti.v1.stage_pb2 import Notice
 from tutti.v1.talker_pb2 import TalkResponse, WordTime, WordTimes
 from tutti.v1.thinker_pb2 import HearResponse
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
 from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS, VoiceActivity
 from tutti_gateway.api.realtime.turns.input_buffer import InputAudioBuffer
 from tutti_gateway.api.realtime.turns.user_turns import AFTER_FALSE_INTERRUPTION, AFTER_IDLE_TIMEOUT

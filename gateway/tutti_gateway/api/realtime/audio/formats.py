@@ -5,12 +5,11 @@ import re
 import av
 import numpy as np
 
-from tutti.sound import SAMPLE_BYTES, SAMPLE_RATE
+from tutti.sound import BYTES_PER_MS, SAMPLE_BYTES, SAMPLE_RATE
+from tutti_gateway.api.schemas.realtime import G711_RATE
 
 PCM = "audio/pcm"
 _G711_CODECS = {"audio/pcmu": "pcm_mulaw", "audio/pcma": "pcm_alaw"}
-BYTES_PER_MS = SAMPLE_RATE * SAMPLE_BYTES // 1000
-_G711_RATE = 8000
 _FILE = re.compile(
     rb"RIFF....WAVE|FORM....AIF|OggS\0|fLaC|ID3[\x02-\x04]\0|\x1a\x45\xdf\xa3|\0\0\0.ftyp", re.DOTALL
 )
@@ -46,7 +45,7 @@ class Decoder:
 
     def __init__(self, name: str, rate: int = SAMPLE_RATE) -> None:
         self._codec = None if name == PCM else _codec(av.Codec(_G711_CODECS[name], "r"))
-        self._rate = _G711_RATE if self._codec else rate
+        self._rate = G711_RATE if self._codec else rate
         self._resampler = Resampler(self._rate, SAMPLE_RATE)
         self._half_sample = b""
 
@@ -67,7 +66,7 @@ class Decoder:
 class Encoder:
     def __init__(self, name: str, rate: int = SAMPLE_RATE) -> None:
         self._codec = None if name == PCM else _codec(av.Codec(_G711_CODECS[name], "w"))
-        self._resampler = Resampler(SAMPLE_RATE, _G711_RATE if self._codec else rate)
+        self._resampler = Resampler(SAMPLE_RATE, G711_RATE if self._codec else rate)
 
     def encode(self, pcm: bytes) -> bytes:
         return self._companded(self._resampler.convert(pcm))
@@ -78,13 +77,13 @@ class Encoder:
     def _companded(self, pcm: bytes) -> bytes:
         if not (self._codec and pcm):
             return pcm
-        return b"".join(map(bytes, self._codec.encode(_frame(pcm, _G711_RATE))))
+        return b"".join(map(bytes, self._codec.encode(_frame(pcm, G711_RATE))))
 
 
 def _codec(codec: av.Codec) -> av.AudioCodecContext:
     context = av.CodecContext.create(codec)
     assert isinstance(context, av.AudioCodecContext)
-    context.sample_rate, context.layout, context.format = _G711_RATE, "mono", "s16"
+    context.sample_rate, context.layout, context.format = G711_RATE, "mono", "s16"
     return context
 
 

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS, seconds_of
+from tutti.sound import BYTES_PER_MS
+from tutti_gateway.api.realtime.audio.formats import seconds_of
 from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
 
 # A reply that is further ahead of its listener slows its own stages.

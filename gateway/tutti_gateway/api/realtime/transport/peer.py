@@ -17,7 +17,7 @@ from aiortc import (
 from aiortc.exceptions import OperationError
 
 from tutti.errors import DeadlineError, StalledError, TooLargeError, TuttiError, quoted
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
+from tutti.sound import BYTES_PER_MS
 from tutti_gateway.api.realtime.transport.ice import IceAgent, MediaPort, use_agent
 from tutti_gateway.api.realtime.transport.sessions import OpenSession
 from tutti_gateway.api.realtime.transport.tracks import ReplyTrack, read_microphone

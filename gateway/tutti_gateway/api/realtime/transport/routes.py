@@ -20,12 +20,10 @@ from tutti.errors import (
     InvalidRequestError,
     NotFoundError,
     StalledError,
-    TooLargeError,
-    TuttiError,
-    explained,
     quoted,
 )
 from tutti.v1.stage_pb2 import Notice
+from tutti_gateway.api.body import BodyLimit, read_body
 from tutti_gateway.api.encoding import Json, json_response, warnings_json
 from tutti_gateway.api.realtime.event_sender import new_id
 from tutti_gateway.api.realtime.session_tasks import API_NAME
@@ -128,27 +126,18 @@ class RealtimeRoutes:
             return self._port
 
     async def _read_body(self, request: Request) -> bytes:
-        body, seconds = bytearray(), self._gateway.settings.client_timeout_seconds
+        seconds = self._gateway.settings.client_timeout_seconds
         try:
-            async with asyncio.timeout(seconds):
-                async for piece in request.stream():
-                    body += piece
-                    if len(body) > MAX_BODY_BYTES:
-                        problem = f"The body passes the limit of {MAX_BODY_BYTES >> 20} MiB. Shorten it."
-                        raise TooLargeError(problem, code="request_too_large")
-        except (TimeoutError, ClientDisconnect):
+            return await read_body(request, BodyLimit(MAX_BODY_BYTES, "Shorten it."), seconds)
+        except ClientDisconnect:
             raise StalledError("sent nothing more of its request", seconds) from None
-        return bytes(body)
 
 
 async def _answer(handler: Callable[[Request], Awaitable[Response]], request: Request) -> Response:
     try:
         return await handler(request)
-    except TuttiError:
-        raise
     except Exception as error:
-        logs.bug(request.state.call.id, error)
-        raise explained(error) from None
+        raise logs.for_caller(request.state.call.id, error) from None
 
 
 async def _run_call(peer: "Peer", call: Call, resources: contextlib.AsyncExitStack) -> None:

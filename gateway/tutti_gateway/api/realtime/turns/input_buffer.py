@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError, TooLargeError
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS
+from tutti.sound import BYTES_PER_MS, MAX_TURN_MS
 from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS, VoiceActivity
 from tutti_gateway.api.realtime.turns import endpointing
 from tutti_gateway.api.schemas.realtime import MAX_PADDING_MS, TurnDetection
 
-MAX_TURN_MS = 600_000
 # A click or a knock is shorter, and must not interrupt a reply.
 _ONSET_MS = 3 * WINDOW_MS
 # A note of music or a clatter can pass for speech for a few windows, but seldom with confidence. So a sound

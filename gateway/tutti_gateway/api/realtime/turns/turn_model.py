@@ -11,9 +11,9 @@ import numpy as np
 from tutti import hub, vad
 from tutti.errors import SetupError
 from tutti.settings import NO_MODEL
-from tutti.sound import SAMPLE_RATE
+from tutti.sound import BYTES_PER_MS, SAMPLE_RATE
 from tutti.v1.stage_pb2 import Notice
-from tutti_gateway.api.realtime.audio.formats import BYTES_PER_MS, Resampler
+from tutti_gateway.api.realtime.audio.formats import Resampler
 from tutti_gateway.api.realtime.turns.smart_turn import CONTEXT_MS, SmartTurn
 
 logger = logging.getLogger(__name__)

@@ -12,13 +12,12 @@ from tutti_gateway.api.encoding import Json, json_response, warnings_json
 from tutti_gateway.api.rest.chat.end_token import without_end_token
 from tutti_gateway.api.rest.chat.paths import PromptPaths
 from tutti_gateway.api.rest.chat.reply_json import (
-    DONE_LINE,
     finish_reason,
     head_json,
     logprob_json,
     usage_json,
 )
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.rest.exchange import DONE_LINE, EVENT_STREAM, Exchange
 from tutti_gateway.api.rest.inline_files import read_with_files
 from tutti_gateway.api.schemas.text.completions import CompletionRequest
 from tutti_gateway.gateway import Gateway

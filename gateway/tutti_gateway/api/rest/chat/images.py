@@ -4,8 +4,8 @@ import contextlib
 
 from tutti.errors import InvalidRequestError
 from tutti_gateway.api.encoding import json_response, warnings_json
-from tutti_gateway.api.rest.chat.reply_json import DONE_LINE, head_json
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.rest.chat.reply_json import head_json
+from tutti_gateway.api.rest.exchange import DONE_LINE, EVENT_STREAM, Exchange
 from tutti_gateway.api.rest.images import data_url, draw_all, draw_request
 from tutti_gateway.api.schemas.errors import invalid, missing
 from tutti_gateway.api.schemas.images import ChatImageRequest, ChatRouting, PromptMessage

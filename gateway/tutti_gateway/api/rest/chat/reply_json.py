@@ -9,7 +9,6 @@ from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS
 from tutti.v1.thinker_pb2 import TextDelta, TokenLogprob
 from tutti_gateway.api.encoding import Json
 
-DONE_LINE = b"data: [DONE]\n\n"
 # JSON has no infinity, and OpenAI writes this for an impossible token.
 _MIN_LOGPROB = -9999.0
 _FINISH_REASONS = {FINISH_REASON_LENGTH: "length", FINISH_REASON_TOOL_CALLS: "tool_calls"}

@@ -21,14 +21,13 @@ from tutti_gateway.api.encoding import (
 )
 from tutti_gateway.api.rest.chat.end_token import without_end_token
 from tutti_gateway.api.rest.chat.reply_json import (
-    DONE_LINE,
     finish_reason,
     head_json,
     logprob_json,
     usage_json,
 )
 from tutti_gateway.api.rest.chat.request import ParsedChat, read_chat_request
-from tutti_gateway.api.rest.exchange import EVENT_STREAM, Exchange
+from tutti_gateway.api.rest.exchange import DONE_LINE, EVENT_STREAM, Exchange
 from tutti_gateway.api.rest.inline_files import read_with_files
 from tutti_gateway.api.rest.transcripts import Transcripts
 from tutti_gateway.gateway import Gateway
