@@ -6,12 +6,13 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from tutti.errors import DeadlineError, OverloadedError
 from tutti.settings import GatewaySettings
-from tutti_gateway.allocator import return_memory
+from tutti.sound import BYTES_PER_MS
+from tutti_gateway.memory_budget import MemoryBudget
 from tutti_gateway.metrics import Metrics
 from tutti_gateway.pipeline.call import Call
 from tutti_gateway.routing.model import Model
@@ -21,14 +22,16 @@ from tutti_gateway.speech_admission import SpeechAdmission, capacity
 
 # The limit for the bodies of all open requests together. A small body is never refused.
 MAX_HELD_BYTES = 2 << 30
-_SMALL_BYTES = 1 << 20
+_SMALL_BODY_BYTES = 1 << 20
+# The same for the audio of all Realtime turns that are still being spoken.
+MAX_OPEN_TURN_BYTES = 1 << 30
+_SHORT_TURN_BYTES = 60_000 * BYTES_PER_MS
 # As many requests as `tutti batch` keeps open.
 _MIN_SLOTS = 32
 # A reply keeps its slot in the later stages, and the first stage's batch should stay full meanwhile.
 _SLOTS_PER_SEQUENCE = 2
 # OpenAI's SDKs ignore a longer Retry-After.
 _MAX_RETRY_SECONDS = 60
-_UPLOAD_RETRY_SECONDS = 5
 # A live request goes before any other that has waited less than this much longer.
 _LIVE_HEAD_START_SECONDS = 30
 
@@ -39,7 +42,10 @@ class Admission:
     def __init__(self, settings: GatewaySettings, stages: Stages, models: Models, metrics: Metrics) -> None:
         self._settings, self._models, self._metrics = settings, models, metrics
         self.speech = SpeechAdmission(stages, self._admit_waiting)
-        self._held_bytes = 0
+        remedy = "Try again shortly, or send fewer large files at once."
+        self.bodies = MemoryBudget("open requests", MAX_HELD_BYTES, _SMALL_BODY_BYTES, remedy)
+        remedy = "Commit or clear the input audio buffer."
+        self.open_turns = MemoryBudget("open turns", MAX_OPEN_TURN_BYTES, _SHORT_TURN_BYTES, remedy)
         self._queues: dict[str, Queue] = {}
         # Those of the first model that replies, and of the first that draws.
         self.replies, self.pictures = self._queue("replies"), self._queue("pictures")
@@ -56,28 +62,6 @@ class Admission:
         models = [model for model in self._models.all if (model.task == "images") == draws]
         if models and all(self.queue(model).is_full for model in models):
             raise self.queue(models[0]).full_error()
-
-    @contextlib.contextmanager
-    def receiving(self) -> Iterator[Callable[[int], None]]:
-        """Wraps a request that has a body. Yields a function to call with the size of each piece read."""
-        received = 0
-
-        def count(size: int) -> None:
-            nonlocal received
-            received += size
-            self._held_bytes += size
-            if received > _SMALL_BYTES and self._held_bytes > MAX_HELD_BYTES:
-                raise OverloadedError(
-                    f"The open requests hold the gateway's limit of {MAX_HELD_BYTES >> 20} MiB. "
-                    "Try again shortly, or send fewer large files at once.",
-                    retry_after=_UPLOAD_RETRY_SECONDS,
-                )
-
-        try:
-            yield count
-        finally:
-            self._held_bytes -= received
-            return_memory(received)
 
     def _queue(self, name: str) -> "Queue":
         if name not in self._queues:

@@ -30,6 +30,8 @@ class SessionTasks:
         self.request_id, self._headers = request_id, headers
         self._numbers = itertools.count(1)
         self._tasks: set[asyncio.Task[Any]] = set()
+        # Closed when the session ends.
+        self.resources = contextlib.ExitStack()
 
     @property
     def model(self) -> Model:
@@ -56,6 +58,7 @@ class SessionTasks:
         return logs.for_caller(self.request_id, error)
 
     async def cancel_all(self) -> None:
+        self.resources.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -26,6 +26,7 @@ from tutti.v1.stage_pb2 import (
 )
 from tutti.v1.tensor_pb2 import Frame
 from tutti.v1.thinker_pb2 import Accepted, HearResponse, TextDelta, ThinkResponse
+from tutti_gateway import admission
 from tutti_gateway.api.realtime import conversation
 from tutti_gateway.api.realtime.audio.formats import Decoder, Encoder
 from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
@@ -574,6 +575,32 @@ async def test_limits(monkeypatch):
         assert (await client.next("error")).error.code == "input_audio_buffer_full"
         await client.connection.input_audio_buffer.commit()
         assert (await client.next("error")).error.code == "conversation_too_large"
+
+
+async def test_long_open_turns_share_a_budget_that_short_ones_never_meet(monkeypatch):
+    monkeypatch.setattr(admission, "MAX_OPEN_TURN_BYTES", 4 << 20)
+
+    async def refusals(client, seconds):
+        await client.append(silence(1000 * seconds), size=8 << 20)
+        await client.send("conversation.item.retrieve", item_id="none")
+        found = []
+        while (error := (await client.next("error")).error).code != "item_not_found":
+            found.append(error.message)
+        return found
+
+    async with session(Thinker(words=["Hello."])) as first:
+        await first.update(**MANUAL)
+        assert not await refusals(first, 80)
+        async with connect(first.apis.http.base_url) as second:
+            await second.update(**MANUAL)
+            assert not await refusals(second, 50)
+            assert "limit of 4 MiB" in (await refusals(second, 20))[0]
+            await first.connection.input_audio_buffer.commit()
+            await first.next("input_audio_buffer.committed")
+            assert not await refusals(second, 20)
+            assert await refusals(first, 80)
+        await until(lambda: not first.apis.gateway.admission.open_turns._held)
+        assert not await refusals(first, 80)
 
 
 def socket(apis, path="/v1/realtime", **options):

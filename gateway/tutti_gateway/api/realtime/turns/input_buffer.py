@@ -69,6 +69,10 @@ class InputAudioBuffer:
         """Whether it holds the start of a turn. Without turn detection, any audio is one."""
         return self._start_ms is not None if self._rule else bool(self._buffer)
 
+    @property
+    def turn_bytes(self) -> int:
+        return len(self._buffer) if self.has_turn else 0
+
     def turn_audio(self, offset: int) -> bytes:
         """The open turn's audio from this byte on."""
         return bytes(self._buffer[offset:])

@@ -5,6 +5,7 @@ import functools
 from dataclasses import dataclass
 
 from tutti.errors import TooLargeError, TuttiError
+from tutti.sound import BYTES_PER_MS
 from tutti.v1.stage_pb2 import MODALITY_AUDIO
 from tutti_gateway.api.encoding import warnings_json
 from tutti_gateway.api.realtime.audio.formats import Decoder, seconds_of
@@ -58,6 +59,8 @@ class UserTurns:
         self._decoder = self._new_decoder()
         self._turn: OpenTurn | None = None
         self._pause: _Pause | None = None
+        self._count = tasks.resources.enter_context(tasks.gateway.admission.open_turns.holding())
+        self._counted_bytes = 0
 
     @property
     def may_be_speaking(self) -> bool:
@@ -112,6 +115,11 @@ class UserTurns:
     def _check(self, seconds: float) -> None:
         check_modality(MODALITY_AUDIO, self._tasks, "audio")
         self._buffer.check_room(seconds)
+        self._reserve(self._buffer.turn_bytes + round(seconds * 1000 * BYTES_PER_MS))
+
+    def _reserve(self, size: int) -> None:
+        self._count(size - self._counted_bytes)
+        self._counted_bytes = size
 
     async def _add_audio(self, pcm: bytes, event_id: str | None) -> None:
         for mark in await asyncio.to_thread(self._buffer.add, pcm, self._responder.is_replying()):
@@ -203,3 +211,4 @@ class UserTurns:
         if self._turn:
             self._turn.close()
         self._turn, self.turn_id = None, new_id("item")
+        self._reserve(0)
