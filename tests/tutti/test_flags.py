@@ -2,6 +2,8 @@ import argparse
 
 import pytest
 
+from tutti import plugins
+from tutti.cli import main
 from tutti.errors import SetupError
 from tutti.flags import add_flags, read_flags, to_flags
 from tutti.settings import GatewaySettings, StageSettings, item_limits
@@ -52,3 +54,19 @@ def test_a_bad_value_names_its_flag_or_variable(monkeypatch, capsys):
     monkeypatch.setenv("TUTTI_PORT", "70000")
     with pytest.raises(SetupError, match="TUTTI_PORT is '70000': must be a port"):
         parse(GatewaySettings)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ("--thinker a:1 --thinker b:2", "--thinker is given more than once, and only the last counts. Give"),
+        ("--thinker b:2 --api-key hidden --api_key other", "--api_key is given more than once"),
+        ("--thinker b:2 --talker a:1 --thinker=b:2", ""),
+    ],
+)
+def test_a_repeated_flag_drops_no_value_without_a_word(monkeypatch, capsys, flags, warning):
+    started = []
+    monkeypatch.setattr(plugins, "load", lambda *_: started.append)
+    assert main(["gateway", *flags.split()]) == 0 and started[0].thinker == ("b:2",)
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning) and "hidden" not in said

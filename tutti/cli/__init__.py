@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from importlib import import_module
+from typing import Any
 
 from tutti import __version__, telemetry
 from tutti.cli.terminal import harmless
@@ -59,6 +60,20 @@ def main(argv: list[str] | None = None) -> int:
         return 141
 
 
+class _StoreLast(argparse.Action):
+    """As argparse's default action, but warns when a repeated flag replaces another value."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        if flag and vars(args).setdefault("_first_values", {}).setdefault(self.dest, value) != value:
+            # The values are not shown, since one may be a key.
+            remedy = " Give several at once, with commas between." if isinstance(value, tuple) else ""
+            warning = f"{flag} is given more than once, and only the last counts.{remedy}"
+            print(f"{parser.prog}: warning: {warning}", file=sys.stderr)
+        setattr(args, self.dest, value)
+
+
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = _parser(argv[0] if argv and argv[0] in _COMMANDS else None)
     args, unknown = parser.parse_known_args(argv)
@@ -85,6 +100,7 @@ def _parser(only: str | None = None) -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         if only in (None, name):
+            command.register("action", None, _StoreLast)
             module = import_module(f"tutti.cli.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
