@@ -7,7 +7,8 @@
 #define AMX_STEPS 16  // Pairs of inputs in one tile.
 #define AMX_STEP_BYTES (4 * AMX_ROWS)
 
-#if MULTIPLIES_BFLOAT16 && defined(__AMX_BF16__) && defined(__AMX_INT8__) && defined(__linux__)
+// Clang 14 spells these macros without the underscore.
+#if MULTIPLIES_BFLOAT16 && (__AMX_BF16__ || __AMXBF16__) && (__AMX_INT8__ || __AMXINT8__) && defined(__linux__)
 #define COMPILES_AMX 1
 #include <sys/syscall.h>
 #include <unistd.h>
