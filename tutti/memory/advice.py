@@ -1,5 +1,6 @@
 """Why stages do not fit their cards, and what would. Each remedy is planned before it is offered."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -45,21 +46,31 @@ def refusal(stages: Stages, plan: CardPlan, device: str, can_run: CanRun) -> str
 
 
 def remedies(stages: Stages, card: Card, device: str, can_run: CanRun) -> list[str]:
-    def fitting(candidates: Iterator[_Remedy]) -> Iterator[str]:
-        return (text for text, after in candidates if not any(x.shortfall for x in plan_cards(after, card)))
+    def fitting(candidates: Iterator[_Remedy]) -> Iterator[_Remedy]:
+        return (each for each in candidates if not any(x.shortfall for x in plan_cards(each[1], card)))
 
     def on_this_card(stages: Stages) -> Iterator[_Remedy]:
         yield from _fewer_demands(stages)
         yield from _fewer_bits(stages, can_run)
         yield from _fewer_stages(stages, card)
 
-    pairs = (
-        (f"{first}, together with {second}", after)
-        for first, smaller in _fewer_bits(stages, can_run)
-        for second, after in _fewer_stages(smaller, card)
-    )
-    found = list(fitting(on_this_card(stages))) or list(fitting(pairs))
-    return found + list(fitting(_more_cards(stages, device)))[:1]
+    def on_fewest_cards(stages: Stages) -> Iterator[_Remedy]:
+        return itertools.islice(fitting(_more_cards(stages, device)), 1)
+
+    def with_fewer_bits(then: Callable[[Stages], Iterator[_Remedy]]) -> Iterator[_Remedy]:
+        for first, smaller in _fewer_bits(stages, can_run):
+            yield from ((f"{first}, together with {second}", after) for second, after in then(smaller))
+
+    found, spread = list(fitting(on_this_card(stages))), list(on_fewest_cards(stages))
+    if not found:
+        found = list(fitting(with_fewer_bits(lambda smaller: _fewer_stages(smaller, card))))
+        plain_count = _card_count(spread[0][1]) if spread else _MAX_CARDS + 1
+        spread += [x for x in with_fewer_bits(on_fewest_cards) if _card_count(x[1]) < plain_count]
+    return [text for text, _ in found + spread]
+
+
+def _card_count(stages: Stages) -> int:
+    return len({card for x in stages for card in x.cards} - {"cpu"})
 
 
 def host_warning(stages: Stages, memory: int) -> str:

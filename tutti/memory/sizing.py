@@ -46,7 +46,13 @@ class SizedStage:
     @property
     def host_weight_bytes(self) -> int:
         """On a CPU, where weights stay in 16 bits at most, unless the dtype is float32."""
-        return self.with_settings(device="cpu", tensor_parallel_size=1).weight_bytes("cpu", Card(0))
+        whole = self.with_settings(device="cpu", tensor_parallel_size=1).weight_bytes("cpu", Card(0))
+        settings = self.settings
+        is_rounded = settings.quantization in ROUNDED and settings.dtype != "float32"
+        if not (self.footprint and self.has_cache and is_rounded) or settings.device.startswith("torch:"):
+            return whole
+        # Tutti's kernels also round the head and the encoders, to one byte. The embeddings keep two.
+        return whole - (self.footprint.weights - self.footprint.table_weights // 2)
 
     @property
     def has_cache(self) -> bool:

@@ -2,15 +2,14 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
+from tutti.memory import host_memory
 from tutti.memory.card import Card
 from tutti.settings import ComputeSettings
 
@@ -164,20 +163,18 @@ class Device:
 
     def cache_budget(self, weight_bytes: int, one_sequence_bytes: int) -> int:
         """Bytes for the KV cache on this device. It is called after the weights are loaded."""
-        import psutil  # Not at the top: `make check-gpu` runs without it.
-
         # Host memory is shared with everything else, so the cache grows only with the model.
         wanted = max(_HOST_CACHE_BYTES, weight_bytes, one_sequence_bytes)
-        free = psutil.virtual_memory().available
+        free, mapped = host_memory.available()
         # Linux counts mapped weights as free. A cache that took their place would send each step to disk.
-        spare = max(free - _mapped_bytes(), min(free, 2 * _HOST_CACHE_BYTES))
+        spare = max(free - mapped, min(free, 2 * _HOST_CACHE_BYTES))
         return min(wanted, spare // 2)
 
     def memory_use(self) -> tuple[int, int]:
         """Bytes of device memory that this process holds, and the device's total. It never blocks."""
-        import psutil
+        import psutil  # Not at the top: `make check-gpu` runs without it.
 
-        return psutil.Process().memory_info().rss, psutil.virtual_memory().total
+        return psutil.Process().memory_info().rss, host_memory.total_bytes()
 
     def release_spare_memory(self) -> None:
         """Frees memory that the allocator has cached, such as after loading."""
@@ -218,13 +215,6 @@ def _usable_device(name: str) -> torch.device:
             f"The device {name} cannot be used ({reason}). Install a build of torch and a driver for it, "
             "or choose --device cpu."
         ) from error
-
-
-def _mapped_bytes() -> int:
-    """The pages of files that any process has mapped."""
-    info = Path("/proc/meminfo")
-    found = re.search(r"^Mapped: +(\d+) kB", info.read_text(), re.MULTILINE) if info.exists() else None
-    return int(found[1]) << 10 if found else 0
 
 
 def _physical_cores() -> int:

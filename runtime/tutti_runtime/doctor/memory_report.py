@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
 from tutti import plugins
 from tutti.errors import SetupError, quoted
-from tutti.memory import advice, notes
+from tutti.memory import advice, host_memory, notes
 from tutti.memory.card import GIB, Card
 from tutti.memory.plan import Allotment, CardPlan, plan_card
 from tutti.memory.sizing import SizedStage, size_stage
@@ -48,8 +46,10 @@ def report_plan(placed: Sequence[PlacedStage], card_bytes: int | None) -> bool:
     for index, device in sorted(devices.items(), key=lambda item: int(item[0])):
         plan = plan_card(stages, index, device.card)
         section(f"{device.name}:{index}, {advice.gibibytes(device.card.total_bytes)}", list(_table(plan)))
-        for note in _notes(stages, plan, device):
-            say(f"{note}\n")
+        if plan.shortfall:
+            _say_refusal(stages, plan, device)
+        else:
+            _say_notes(plan)
         fits &= not plan.shortfall
     if on_host := [stage for stage in stages if stage.cards == ["cpu"]]:
         _report_host(on_host)
@@ -130,20 +130,23 @@ def _context(line: Allotment, plan: CardPlan) -> str:
     return f"{context:,} (cache of {line.tokens:,} tokens)" if stage.has_cache else ""
 
 
-def _notes(stages: Sequence[SizedStage], plan: CardPlan, device: _Device) -> Iterator[str]:
-    if plan.shortfall:
-        settings = plan.allotments[0].stage.settings
-        yield advice.refusal(
-            stages, plan, device.name, lambda x: not device.kind.quantization_refusal(x, settings)
-        )
-        return
+def _say_refusal(stages: Sequence[SizedStage], plan: CardPlan, device: _Device) -> None:
+    settings = plan.allotments[0].stage.settings
+    problem, *remedies = advice.refusal(
+        stages, plan, device.name, lambda x: not device.kind.quantization_refusal(x, settings)
+    ).split("\n")
+    say(problem)
+    say("\n".join([*remedies, ""]), wraps=False)  # A remedy's flags are copied together.
+
+
+def _say_notes(plan: CardPlan) -> None:
     lowered = (note for x in plan.allotments for note in notes.lowered_notes(_title(x, plan), x.lowered))
     if found := [f"{note[0].upper()}{note[1:]}." for note in (*lowered, *notes.left_out_notes(plan))]:
-        yield "\n".join(found)
+        say("\n".join([*found, ""]))
 
 
 def _report_host(stages: Sequence[SizedStage]) -> None:
-    memory = psutil.virtual_memory().total
+    memory = host_memory.total_bytes()
     weights = {x: x.host_weight_bytes for x in stages if x.footprint}
     rows = [
         [x.role, advice.gibibytes(size), "at first use" if x.settings.background else ""]

@@ -17,12 +17,12 @@ def section(title: str, table: Sequence[Sequence[str]]) -> None:
     say("")
 
 
-def say(text: str, indent: int = 0) -> None:
+def say(text: str, indent: int = 0, wraps: bool = True) -> None:
     for line in text.split("\n"):
-        if line.startswith("  - "):  # A remedy's flags are copied together, so they stay on one line.
-            print(harmless(" " * indent + line), flush=True)
-        else:
+        if wraps:
             _print(" " * indent, line)
+        else:
+            print(harmless(" " * indent + line), flush=True)
 
 
 def _print(lead: str, text: str) -> None:

@@ -15,6 +15,7 @@ import psutil
 
 from tutti import __version__, catalogue, logs, plugins, rpc, stage_tls, telemetry, tracing
 from tutti.errors import SetupError, TuttiError, UnavailableError, explained
+from tutti.memory import host_memory
 from tutti.metrics import Reading
 from tutti.priority import PRIORITY_KEY
 from tutti.settings import StageSettings
@@ -231,7 +232,7 @@ def _summary(info: StageInfo) -> str:
 
 def _host_memory_use() -> tuple[int, int]:
     """For a stage that has no back end yet."""
-    return psutil.Process().memory_info().rss, psutil.virtual_memory().total
+    return psutil.Process().memory_info().rss, host_memory.total_bytes()
 
 
 def _unused_flags(settings: StageSettings, info: StageInfo, has_cache: bool) -> list[str]:

@@ -5,12 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import psutil
-
 from tutti import catalogue
 from tutti.engine_flags import check_engine_flags, check_vllm_devices
 from tutti.errors import SetupError
-from tutti.memory import advice, notes
+from tutti.memory import advice, host_memory, notes
 from tutti.memory.card import Card
 from tutti.memory.plan import CardPlan, plan_card
 from tutti.memory.sizing import SizedStage, size_stage
@@ -89,7 +87,7 @@ def _check_on_host(role: str, settings: StageSettings, backend: Backend) -> None
     stage = size_stage(PlacedStage(role, replace(settings, background=False, asr_model="none")))
     check_can_run(stage, type(backend))
     stages = [stage, *map(size_stage, _own_speech_on_host(settings))]
-    if warning := advice.host_warning(stages, psutil.virtual_memory().total):
+    if warning := advice.host_warning(stages, host_memory.total_bytes()):
         logger.warning("%s", warning)
 
 

@@ -1,12 +1,10 @@
 """On a CPU that is too small, the thinker and `tutti doctor` name flags that fit."""
 
-from types import SimpleNamespace
-
-import psutil
 import pytest
 
 from tests.support.plans import MOE, save_published
 from tutti.cli import main
+from tutti.memory import host_memory
 from tutti.settings import ComputeSettings, ModelSettings
 from tutti.stage_plan import plan_stages
 from tutti_runtime.backends import Backend
@@ -24,7 +22,7 @@ from tutti_runtime.tiny.quantized import LAYOUTS
     ],
 )
 def test_the_advice_counts_the_talker(tmp_path, monkeypatch, caplog, capsys, gibibytes, quantization, advice):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=int(gibibytes * 2**30)))
+    monkeypatch.setattr(host_memory, "total_bytes", lambda: int(gibibytes * 2**30))
     model = save_published(tmp_path, MOE, quantization_config=LAYOUTS["w4a16"].config)
     compute = ComputeSettings(quantization=quantization)
     settings = plan_stages(ModelSettings(model=model), compute, {})["thinker"]

@@ -2,9 +2,7 @@
 
 import logging
 from dataclasses import replace
-from types import SimpleNamespace
 
-import psutil
 import pytest
 import torch
 
@@ -26,6 +24,7 @@ from tests.support.plans import (
 from tests.support.processes import HOST, run_tutti
 from tests.support.simulator import simulated
 from tutti.errors import SetupError
+from tutti.memory import host_memory
 from tutti.rpc import free_port
 from tutti.settings import ComputeSettings, ModelSettings, StageSettings
 from tutti.stage_plan import plan_stages
@@ -181,7 +180,7 @@ def test_an_edition_that_the_device_cannot_run_is_refused_in_the_stage_that_has_
 
 @pytest.mark.parametrize(("quantization", "warns"), [("int4", False), ("none", True)])
 def test_a_cpu_refuses_no_size(tmp_path, monkeypatch, caplog, quantization, warns):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=22 << 30))
+    monkeypatch.setattr(host_memory, "total_bytes", lambda: 22 << 30)
     settings = StageSettings(model=save_published(tmp_path, MOE), quantization=quantization)
     with caplog.at_level(logging.WARNING):
         assert fit_to_device("thinker", settings, Backend("cpu", settings)) == settings

@@ -1,5 +1,6 @@
 """How the published models divide cards of the usual sizes."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -165,6 +166,13 @@ def test_advice_has_only_what_would_fit(published):
     assert "4 bits (AWQ or GPTQ), together with --text-only" in advice(24, published(MOE))
 
 
+def test_advice_pairs_4_bits_with_more_cards_where_that_saves_cards(published):
+    found = advice(16, published(MOE))
+    plain, paired = (int(re.search(rf"(?m)^{x}(\d) such cards", found)[1]) for x in ("", ".*int4.* with "))
+    assert paired < plain
+    assert "together with" not in advice(64, published(MOE))
+
+
 def test_advice_names_the_flag_that_is_in_the_way(published):
     assert "no --max-model-len" in advice(24, published(LARGE), compute={"max_model_len": 32768})
     assert "no --dtype float32" in advice(24, published(LARGE), compute={"dtype": "float32"})
@@ -199,3 +207,10 @@ def test_advice_gives_vllm_no_number_of_cards_that_its_heads_forbid(published):
 def test_advice_names_a_cache_size_that_is_in_the_way(published):
     given = {"kv_cache_memory_bytes": 8 * GIB}
     assert "no --kv-cache-memory-bytes" in advice(24, published(LARGE), compute=given)
+
+
+@pytest.mark.parametrize(("flags", "is_rounded"), [({}, True), ({"device": "torch:cpu"}, False)])
+def test_on_a_cpu_int4_also_halves_heads_and_encoders(published, flags, is_rounded):
+    stages = sized(published(MOE), compute={"quantization": "int4", **flags}, image_model="none")
+    measured = 19.9 * GIB  # Of a server on random weights.
+    assert (sum(x.host_weight_bytes for x in stages) == pytest.approx(measured, rel=0.04)) == is_rounded
