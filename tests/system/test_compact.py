@@ -223,6 +223,6 @@ def test_the_default_is_int8_where_that_is_faster(compact):
     if not found_cards():
         assert (dtypes["thinker"], dtypes["code2wav"]) == (fast.precision, fast.convolution_precision)
     # The log names a precision once for each stage, and it is the one in use.
-    logged = re.findall(r"(?m)^\S+ (thinker|talker|code2wav) .*\b(int8|b?float\d\d)\b", compact.log)
+    logged = re.findall(r"(?m)^\S+ (thinker|talker|code2wav) .*\b(int8|int16|b?float\d\d)\b", compact.log)
     assert set(logged) == {(role, dtypes[role]) for role in ("thinker", "talker", "code2wav")}
     assert fast.precision == ("int8" if fast.prefers_int8 else "float32")

@@ -1,4 +1,4 @@
-"""The first half of a Piper voice's graph, in ONNX Runtime: phoneme ids in, the decoder's latent out.
+"""The first half of a Piper voice's graph: phoneme ids in, the decoder's latent out.
 
 The graph samples noise twice, and the second noise's length depends on the phonemes' durations.
 So it runs as two sessions, split at the durations, and both noises are inputs.
@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnxruntime
 
 from tutti.tensors import Array
+from tutti_runtime.backends import Backend
 from tutti_runtime.checkpoints.onnx_graph import UnsupportedGraphError, downstream, nodes_for
+from tutti_runtime.checkpoints.onnx_hybrid import HybridSession
 from tutti_runtime.checkpoints.onnx_protos import ModelProto, TensorProto
-from tutti_runtime.checkpoints.onnx_session import open_session
 from tutti_runtime.families.piper.voice import SPEAKER_INPUT, Voice
 
 # Gives float32 noise of a shape, where the voice expects a standard normal.
@@ -33,7 +33,8 @@ class Encoded:
 
 
 class PiperEncoder:
-    def __init__(self, voice: Voice, threads: int) -> None:
+    def __init__(self, voice: Voice, threads: int, backend: Backend | None = None) -> None:
+        """A `backend` runs the large convolutions, which are most of the work."""
         graph = voice.read_graph(lazy=True)
         self.voice = voice
         self.width = graph.width
@@ -50,9 +51,12 @@ class PiperEncoder:
         second = nodes_for(model.graph, [graph.latent], early | late.keys())
         self._carried = sorted({name for node in second for name in node.input} & early)
         inputs[self._duration_noise] = _FLOAT
-        self._first = self._session(model, inputs, [self._durations, *self._carried], threads)
-        types = {item.name: _element_type(item.type) for item in self._first.get_outputs()}
-        self._second = self._session(model, types | late, [graph.latent], threads)
+        try:
+            self._first = HybridSession(model, inputs, [self._durations, *self._carried], threads, backend)
+            types = {name: self._first.types[name] for name in self._carried}
+            self._second = HybridSession(model, types | late, [graph.latent], threads, backend)
+        except UnsupportedGraphError as error:
+            raise voice.unsupported(str(error)) from error
 
     def encode(self, ids: Sequence[int], speaker: int, noise: Noise) -> Encoded:
         voice = self.voice
@@ -64,7 +68,7 @@ class PiperEncoder:
         }
         if self._has_speakers:
             feed[SPEAKER_INPUT] = np.array([speaker], np.int64)
-        durations, *carried = self._first.run(None, feed)
+        durations, *carried = self._first.run(feed)
         return Encoded(durations.ravel().astype(np.int64), dict(zip(self._carried, carried, strict=True)))
 
     def latent(self, encoded: Encoded, durations: Array, noise: Noise) -> Array:
@@ -73,23 +77,10 @@ class PiperEncoder:
             self._durations: durations.astype(np.float32)[None, None],
             self._latent_noise: noise((1, self.width, int(durations.sum()))),
         }
-        return np.ascontiguousarray(self._second.run(None, feed)[0][0].T)
+        return np.ascontiguousarray(self._second.run(feed)[0][0].T)
 
     def _outputs_of(self, model: ModelProto, kind: str, count: int) -> list[str]:
         names = [node.output[0] for node in model.graph.node if node.op_type == kind]
         if len(names) != count:
             raise self.voice.unsupported(f"its graph has {len(names)} {kind} nodes, and Piper's has {count}")
         return names
-
-    def _session(
-        self, model: ModelProto, inputs: dict[str, int], outputs: list[str], threads: int
-    ) -> onnxruntime.InferenceSession:
-        try:
-            return open_session(model, inputs, outputs, threads)
-        except UnsupportedGraphError as error:
-            raise self.voice.unsupported(str(error)) from error
-
-
-def _element_type(described: str) -> int:
-    """ONNX's number for a type that ONNX Runtime describes as "tensor(float)"."""
-    return int(TensorProto.DataType.Value(described.removeprefix("tensor(")[:-1].upper()))

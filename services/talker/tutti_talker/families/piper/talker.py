@@ -27,13 +27,16 @@ class PiperTalker(PhraseTalker):
         voices = served_voices(model, settings.voice)
         super().__init__(backend, {name: _language(voice) for voice in voices for name in voice.speakers})
         self._encoders: dict[str, PiperEncoder] = {}
+        # In other precisions, the back end's convolutions are not known to beat ONNX Runtime's.
+        in_int16 = backend.convolution_precision == "int16"
         for voice in voices:
             check(voice)
-            self._encoders |= dict.fromkeys(voice.speakers, PiperEncoder(voice, backend.threads))
+            encoder = PiperEncoder(voice, backend.threads, backend if in_int16 else None)
+            self._encoders |= dict.fromkeys(voice.speakers, encoder)
             self.warm_up(voice.name)
         self.info = StageInfo(
             device="cpu",
-            dtype="float32",
+            dtype="int16" if in_int16 else "float32",
             gives=[latent_spec(encoder.width for encoder in self._encoders.values())],
             voices=self._encoders,
             max_num_seqs=1,

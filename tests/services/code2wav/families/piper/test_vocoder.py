@@ -192,3 +192,23 @@ def test_an_unknown_operation_is_refused(tmp_path):
 
     with pytest.raises(SetupError, match=r"voice odd cannot be used.*Softsign"):
         loaded(Code2Wav, edited_voice(tmp_path, "odd", edit))
+
+
+async def test_with_int8_both_halves_stay_close_to_the_whole_graph(original, trio_path):
+    latent, samples = original("trio/bob")
+    start = TalkStart(voice="trio/bob", sampling=Sampling(temperature=0))
+    requests = [TalkRequest(start=start), TalkRequest(frame=Frame(text=f"{TEXT} "))]
+    async with channel_to(loaded(Talker, trio_path, quantization="int8")) as channel:
+        responses = [x async for x in TalkerServiceStub(channel).Talk(iter(requests))]
+    found = [tensors.decode(x.frame.tensors["piper.latent"]) for x in responses if x.HasField("frame")]
+    assert np.linalg.norm(np.concatenate(found) - latent) < 0.01 * np.linalg.norm(latent)
+    vocoder = loaded(Code2Wav, trio_path, quantization="int8", max_num_seqs=8)
+    async with channel_to(vocoder) as channel:
+        calls = (
+            vocode(Code2WavServiceStub(channel), frames_of(x), "trio/bob") for x in (latent, latent[:40])
+        )
+        sound, _ = await asyncio.gather(*calls)
+        alone = await vocode(Code2WavServiceStub(channel), frames_of(latent), "trio/bob")
+    is_int16 = vocoder.info.dtype == "int16"
+    assert np.linalg.norm(sound.samples - samples) < (0.003 if is_int16 else 0.03) * np.linalg.norm(samples)
+    assert not is_int16 or sound.audio == alone.audio
