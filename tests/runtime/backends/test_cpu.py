@@ -146,6 +146,15 @@ def test_int8_is_refused_where_there_is_none(settings):
         select_backend(ComputeSettings(quantization="int8", **settings))
 
 
+def test_snake_is_exact_at_wide_angles_and_bounded_at_any():
+    snake = native().snake(torch.ones(3), torch.full((3,), 1e6))
+    x = torch.linspace(-3000, 3000, 90_000).view(1, -1, 3)
+    torch.testing.assert_close((snake(x).double() - x) / 1e6, x.double().sin() ** 2, atol=6e-7, rtol=0)
+    huge = torch.tensor([[[3e7, -1e9, 1e30]]])
+    assert ((snake(huge) - huge).abs() <= 1.01e6).all()
+    assert snake(torch.tensor([[[0, torch.nan, 1]]])).isnan().flatten().tolist() == [False, True, False]
+
+
 def test_threads_may_multiply_at_once():
     torch.manual_seed(0)
     layer = select_backend(ComputeSettings(device="cpu", threads=2)).linear(torch.randn(900, 300).bfloat16())

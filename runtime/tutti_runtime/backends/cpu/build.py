@@ -40,6 +40,8 @@ _SIGNATURES = {
     "rms_norm": "pppppnnd",
     "swiglu": "ppnn",
     "elu": "ppn",
+    "snake": "ppppnn",
+    "convolve_depthwise": "pppnnnnnn",
     "rotate": "pnppnnn",
     "predict_codes": "ppppppppnn",
     "run_blocks": "ppnpppppppnpnn",

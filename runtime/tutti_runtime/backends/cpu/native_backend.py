@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
+from tutti_runtime.backends.cpu import per_channel
 from tutti_runtime.backends.cpu.build import digest_of
 from tutti_runtime.backends.cpu.fused_blocks import FusedBlocks, RunPlan
 from tutti_runtime.backends.cpu.fused_predictor import FusedPredictor
@@ -204,6 +205,12 @@ class NativeCpuBackend(TorchCpuBackend):
         if slope > 1:  # The int16 kernel takes the larger of x and x * slope.
             return super().leaky_residual(convolve, slope)
         return cast(Convolution, convolve).after_leaky_relu(slope)
+
+    def depthwise_conv1d(self, taps: Tensor, bias: Tensor | None = None, *, stride: int = 1) -> Op:
+        return per_channel.depthwise_conv1d(self._kernels, taps, bias, stride)
+
+    def snake(self, rate: Tensor, gain: Tensor) -> Op:
+        return per_channel.snake(self._kernels, rate, gain)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, width = contiguous(x), x.shape[-1]

@@ -110,5 +110,5 @@ def transposed_conv(
 def residual_unit(first: Op, conv: Layer, second: Op, weights: Weights, inner: int, width: int) -> Layer:
     """`conv` between two activations, and then the pointwise convolution in `weights`."""
     weight, bias = (weights / "conv").pair(width, inner, 1)
-    pointwise = weights.backend.linear(weight[:, :, 0], bias)
-    return lambda x, cache: pointwise(second(conv(first(x), cache))).add_(x)
+    pointwise = weights.backend.encoder_linear(weight[:, :, 0], bias)
+    return lambda x, cache: pointwise(second(conv(first(x), cache)), x)

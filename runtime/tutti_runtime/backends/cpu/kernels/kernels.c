@@ -8,6 +8,7 @@
 #include "int16_convolution.h"
 #include "matmul.h"
 #include "norm_activation_rope.h"
+#include "per_channel.h"
 #include "quantized_packing.h"
 
 long panel_width(void) { return PANEL; }
