@@ -2,13 +2,16 @@
 
 import argparse
 import re
+import sys
 
-from tutti import plugins
+from tutti import families, plugins
 from tutti.cli.server import add_stage_arguments, stage_overrides
 from tutti.errors import SetupError
 from tutti.flags import add_flags, add_option, explained, read_flags
-from tutti.settings import ComputeSettings, ModelSettings
+from tutti.settings import ComputeSettings, ModelSettings, declared_flags
 from tutti.stage_plan import each_model, place_stages
+
+_FOR_A_REPORT = ("device", "dtype", "enforce_eager")
 
 
 def _card_bytes(text: str) -> int:
@@ -66,7 +69,17 @@ def _plan(args: argparse.Namespace) -> bool:
     return bool(plugins.load("servers", "memory_plan", "command")(list(placed.values()), args.card_memory))
 
 
+def _warn_of_unused_flags(args: argparse.Namespace) -> None:
+    prefixes = ("", *(f"{role}_" for role in families.stage_names()))
+    names = [flag.name for flag in (*declared_flags(ModelSettings), *families.installed().flags())]
+    names += [prefix + flag.name for prefix in prefixes for flag in declared_flags(ComputeSettings)]
+    unused = (name for name in names if name not in _FOR_A_REPORT and getattr(args, name) is not None)
+    if flags := ", ".join(f"--{name.replace('_', '-')}" for name in unused):
+        print(f"tutti doctor: warning: only a memory plan takes {flags}. Give a MODEL too.", file=sys.stderr)
+
+
 def _report(args: argparse.Namespace) -> bool:
+    _warn_of_unused_flags(args)
     settings = ComputeSettings(
         device=args.device or "auto", dtype=args.dtype or "auto", enforce_eager=bool(args.enforce_eager)
     )
