@@ -10,11 +10,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tutti import stage_tls
 from tutti.errors import SetupError
 from tutti.flags import variable
-from tutti.settings import ProcessSettings
+from tutti.settings import ProcessSettings, is_loopback
 
 _SECONDS = 3
 _STAGE_FILES = ("stage_ssl_certfile", "stage_ssl_keyfile", "stage_ssl_ca_certs")
-_THIS_MACHINE = ("127.0.0.1", "localhost", "[::1]")
 
 
 def problem(address: str, service: str = "", *identities: stage_tls.Identity) -> str:
@@ -35,7 +34,7 @@ def problem(address: str, service: str = "", *identities: stage_tls.Identity) ->
 
 def _serves(address: str, service: str, identity: stage_tls.Identity | None) -> bool:
     options: list[tuple[str, object]] = [("grpc.enable_http_proxy", 0)]
-    if identity and address.rpartition(":")[0] in _THIS_MACHINE:
+    if identity and is_loopback(address.rpartition(":")[0]):
         # A container probes itself, but its certificate has only the name that others use.
         options += [("grpc.default_authority", name) for name in identity.names()[:1]]
     with (

@@ -24,6 +24,7 @@ from tutti.errors import (
     quoted,
     retry_seconds,
 )
+from tutti.settings import is_loopback
 
 Json = dict[str, Any]
 
@@ -31,7 +32,6 @@ CHAT = "/v1/chat/completions"
 
 _CONNECT_SECONDS = 10
 _RETRIES = 2
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 _ERRORS: dict[int, type[TuttiError]] = {
     400: InvalidRequestError,
     401: UnauthenticatedError,
@@ -66,7 +66,7 @@ def client_options(url: str, api_key: str | None, ca_certs: str | None = None) -
         "headers": headers,
         "timeout": httpx.Timeout(None, connect=_CONNECT_SECONDS),
         "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None),
-        "trust_env": parsed.host not in _LOOPBACK,  # A proxy cannot reach this machine's loopback.
+        "trust_env": not is_loopback(parsed.host),  # A proxy cannot reach this machine's loopback.
         "verify": _ssl_context(parsed.scheme, ca_certs),
     }
 

@@ -19,6 +19,11 @@ def seed_of(sampling: Sampling) -> int:
     return sampling.seed if sampling.HasField("seed") else new_seed()
 
 
+def nth_seed(first: int, number: int) -> int:
+    """The seed of one of a request's choices or pictures."""
+    return (first + number) % 2**64
+
+
 def generator(seed: int, stage: str, *position: int) -> "np.random.Generator":
     import numpy as np  # A stage that has loaded nothing yet does without it.
 

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 from tutti import pieces, sampling
 from tutti.errors import InvalidRequestError, UnavailableError
-from tutti.seeds import new_seed, seed_of
+from tutti.seeds import new_seed, nth_seed, seed_of
 from tutti.settings import DEFAULT_MODEL, GatewaySettings
 from tutti.shutdown import DRAINING, Shutdown
 from tutti.v1.code2wav_pb2 import VocodeStart
@@ -183,7 +183,7 @@ class Gateway:
     async def _reply(
         self, start: ChatStart, call: Call, model: Model, chain: list[Replica], first_seed: int, choice: int
     ) -> AsyncGenerator[ChatResponse, None]:
-        seed = (first_seed + choice) % 2**64
+        seed = nth_seed(first_seed, choice)
         think = ThinkStart(
             sampling=_seeded(start.sampling, seed, "thinker"), resume_token_ids=start.resume_token_ids
         )

@@ -110,7 +110,7 @@ def _announce(settings: GatewaySettings, grpc_address: str) -> None:
 
 
 def _check_webrtc_flags(settings: GatewaySettings) -> None:
-    servers = (server.rpartition(":")[0].strip("[]") for server in settings.webrtc_stun_server)
+    servers = (server.rpartition(":")[0] for server in settings.webrtc_stun_server)
     if settings.is_loopback and not all(map(is_loopback, (*settings.webrtc_address, *servers))):
         raise SetupError(
             f"On {settings.host}, calls can come only from this machine. To use --webrtc-address or "

@@ -1,4 +1,5 @@
 import argparse
+import re
 
 import pytest
 
@@ -6,6 +7,7 @@ from tutti import plugins
 from tutti.cli import main
 from tutti.errors import SetupError
 from tutti.flags import add_flags, read_flags, to_flags
+from tutti.rest import client_options
 from tutti.settings import GatewaySettings, StageSettings, item_limits
 
 
@@ -70,3 +72,22 @@ def test_a_repeated_flag_drops_no_value_without_a_word(monkeypatch, capsys, flag
     assert main(["gateway", *flags.split()]) == 0 and started[0].thinker == ("b:2",)
     said = capsys.readouterr().err
     assert warning in said and bool(said) == bool(warning) and "hidden" not in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--check --quantization int4 --talker-device cpu", ["--quantization", "--talker-device"]),
+        ("--text-only", ["--text-only"]),
+        ("--check --device cpu --dtype float32 --enforce-eager", []),
+    ],
+)
+def test_doctor_names_the_flags_that_it_does_not_use(monkeypatch, capsys, flags, named):
+    monkeypatch.setattr(plugins, "load", lambda *_: lambda *_: True)
+    assert main(["doctor", *flags.split()]) == 0
+    assert re.findall(r"--[a-z-]+", capsys.readouterr().err) == named
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "LocalHost", "[::1]", "tutti.example"])
+def test_a_proxy_is_used_for_any_host_but_this_machine(host):
+    assert client_options(f"http://{host}:8000", None)["trust_env"] == (host == "tutti.example")

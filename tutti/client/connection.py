@@ -11,7 +11,7 @@ import grpc
 
 from tutti.errors import OverloadedError, UnavailableError, file_errors, from_rpc_error
 from tutti.priority import BACKGROUND, PRIORITY_KEY
-from tutti.settings import DEFAULT_GRPC_PORT, DEFAULT_HOST
+from tutti.settings import DEFAULT_GRPC_PORT, DEFAULT_HOST, is_loopback
 
 DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
 # Of a list of prompts, this many are open at once. A gateway admits at least as many.
@@ -49,7 +49,7 @@ class Connection(ABC):
         # For a reply that is returned whole, so that nobody hears it live.
         self._whole_options = self._call_options | {"metadata": (*metadata, (PRIORITY_KEY, BACKGROUND))}
         # A proxy cannot reach this machine's loopback.
-        is_local = address.rpartition(":")[0] in (DEFAULT_HOST, "localhost", "[::1]")
+        is_local = is_loopback(address.rpartition(":")[0])
         self._open(
             _credentials(ca_certs) if tls or ca_certs else None,
             [("grpc.enable_http_proxy", int(not is_local))],

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from tutti import tensors
-from tutti.seeds import new_seed
+from tutti.seeds import new_seed, nth_seed
 from tutti.v1.diffusion_pb2 import DrawRequest, DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, GatewayServiceDrawResponse, PictureFile
 from tutti.v1.tensor_pb2 import Frame
@@ -49,7 +49,7 @@ async def draw(
 def _encode(
     frame: Frame, start: DrawStart, model: str, steps: int, kind: str, quality: int | None
 ) -> PictureFile:
-    pixels, seed = tensors.decode(frame.tensors["pixels"]), (start.seed + frame.position) % 2**64
+    pixels, seed = tensors.decode(frame.tensors["pixels"]), nth_seed(start.seed, frame.position)
     metadata = {field.name: str(value) for field, value in start.ListFields() if field.name != "count"}
     metadata |= {"model": model, "seed": str(seed), "steps": str(steps)}
     height, width, _ = pixels.shape

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tutti.errors import InvalidRequestError
+from tutti.sound import MAX_TURN_MS
 from tutti.v1.prompt_pb2 import Media, Message, Part, ToolCall
 from tutti.v1.stage_pb2 import MODALITY_AUDIO, MODALITY_IMAGE, Modality
 from tutti_gateway.api.encoding import Json
@@ -12,7 +13,6 @@ from tutti_gateway.api.realtime.audio.playback_position import PlaybackPosition
 from tutti_gateway.api.realtime.audio.user_audio import AudioClip
 from tutti_gateway.api.realtime.event_sender import new_id
 from tutti_gateway.api.realtime.session_tasks import SessionTasks
-from tutti_gateway.api.realtime.turns.input_buffer import MAX_TURN_MS
 from tutti_gateway.api.schemas import realtime
 from tutti_gateway.api.schemas.errors import invalid, missing
 from tutti_gateway.api.schemas.media_options import collect_options, merge_options

@@ -9,7 +9,7 @@ from tutti.errors import quoted
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.gateway_pb2 import GatewayServiceDrawRequest, PictureFile
 from tutti.v1.stage_pb2 import Loading, Notice
-from tutti_gateway.api.encoding import Json, json_response, loading_json, to_json, warnings_json
+from tutti_gateway.api.encoding import Json, json_response, loading_json, warnings_json
 from tutti_gateway.api.rest.exchange import DONE_LINE, EVENT_STREAM, Exchange
 from tutti_gateway.api.schemas.errors import invalid
 from tutti_gateway.api.schemas.images import DiffusionParams, ImageRequest
@@ -77,7 +77,7 @@ async def _stream(gateway: Gateway, body: ImageRequest, exchange: Exchange) -> N
         notices.clear()
         if exchange.streaming is None:
             await exchange.begin(EVENT_STREAM)
-        await exchange.write(f"event: {payload['type']}\ndata: {to_json(payload)}\n\n".encode())
+        await exchange.event(payload, payload["type"])
 
     async def send_loading(loading: Loading) -> None:
         await send("loading", {"loading": loading_json(loading)})

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tutti.seeds import nth_seed
 from tutti.v1.diffusion_pb2 import DrawStart
 from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.stage.clock import Clock
@@ -48,7 +49,7 @@ class Picture:
 
     @property
     def seed(self) -> int:
-        return (self.order.seed + self.number) % 2**64
+        return nth_seed(self.order.seed, self.number)
 
     @property
     def size(self) -> tuple[int, int]:
