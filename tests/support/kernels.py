@@ -33,6 +33,11 @@ def native(build="native", **settings):
     return NativeCpuBackend("cpu", ComputeSettings(threads=2, **settings), 1, load_kernels(*flags))
 
 
+def limits_pairs(build):
+    """Whether inputs for weights of 8 bits are rounded so that two neighbours sum to at most 128."""
+    return bool(load_kernels(*BUILDS[build][0]).limits_int8_pairs())
+
+
 if __name__ == "__main__":
     for flags, needed in BUILDS.values():
         if needed in _cpu_features():

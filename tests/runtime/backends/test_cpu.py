@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.engines import LocalThinker
-from tests.support.kernels import BUILDS, native
+from tests.support.kernels import BUILDS, limits_pairs, native
 from tests.support.processes import clean_environment
 from tests.support.tiny import random_prompt, save_tiny
 from tutti.errors import SetupError
@@ -113,9 +113,10 @@ def test_a_nan_from_the_router_spoils_its_own_row_alone():
     assert found[:2].isnan().all() and found[2].isfinite().all()
 
 
-def rounded_to_int8(x, group):
+def rounded_to_int8(x, group, with_pairs=False):
     groups = F.pad(x, (0, -x.shape[1] % group)).view(len(x), -1, group)
-    scale = groups.abs().amax(2, keepdim=True) / 127
+    bounded = torch.cat([groups, groups[..., ::2] + groups[..., 1::2]], 2) if with_pairs else groups
+    scale = bounded.abs().amax(2, keepdim=True) / 127
     return ((groups / scale).round() * scale).flatten(1)[:, : x.shape[1]].double()
 
 
@@ -125,10 +126,50 @@ def test_int8_loses_nothing_but_its_rounding(build, rows, inputs, outputs):
     torch.manual_seed(0)
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
     x[:, -1] *= 1000  # An outlier costs only its own group any bits.
-    x[0], weight[0] = 3, -5  # The largest products that there are, all with one sign.
-    expected = rounded_to_int8(x, 32) @ rounded_to_int8(weight, inputs).T + bias
+    # The largest products that there are, all with one sign. Neighbours differ, so that neither is a tie.
+    x[0], x[0, ::2], weight[0], weight[-1] = 3, 2.9, -5, 5
     found = native(build, quantization="int8").linear(weight, bias)(x)
+    expected = rounded_to_int8(x, 32, limits_pairs(build)) @ rounded_to_int8(weight, inputs).T + bias
     torch.testing.assert_close(found.double(), expected, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_in_int8_equal_inputs_do_not_saturate(build):
+    x = torch.linspace(-9, 9, 200)[:, None].expand(-1, 64)
+    found = native(build, quantization="int8").linear(torch.ones(3, 64))(x)
+    torch.testing.assert_close(found, 64 * x[:, :3], rtol=0.008, atol=0)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("settings", [{}, {"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+@pytest.mark.parametrize("outputs", [70, 333, 1000])
+def test_few_rows_read_as_streams_have_the_bits_of_many(build, settings, outputs):
+    torch.manual_seed(0)
+    x = torch.randn(40, 530)
+    layer = native(build, **settings).linear(torch.randn(outputs, 530), torch.randn(outputs))
+    whole = layer(x)
+    assert all(torch.equal(layer(x[-rows:]), whole[-rows:]) for rows in range(1, 10))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_long_context_is_exact_and_the_same_when_its_segments_are_split(build):
+    torch.manual_seed(0)
+    backend, rows = native(build), 800
+    q, k, v = 3 * torch.randn(rows, 5, 24), torch.randn(rows, 1, 24), torch.randn(rows, 1, 24)
+    kv, table = backend.new_kv(50, 1, 24), torch.randperm(50).tolist()
+    slots = [table[row // 16] * 16 + row % 16 for row in range(rows)]
+
+    def attended(start, stop):
+        plan = backend.plan(Layout([stop - start], [stop], [table], slots[start:stop]))
+        backend.write_kv(kv, k[start:stop], v[start:stop], plan)
+        return backend.attend(q[start:stop], kv, plan)
+
+    whole = attended(0, rows)
+    heads_first = (x.double().transpose(0, 1).expand(5, -1, -1) for x in (q, k, v))
+    expected = F.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(0, 1).flatten(1)
+    torch.testing.assert_close(whole.double(), expected, rtol=1e-4, atol=1e-5)
+    for start, stop in [(255, 256), (256, 257), (250, 262), (511, 514), (799, 800)]:
+        assert torch.equal(attended(start, stop), whole[start:stop]), start
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from tests.support.kernels import BUILDS, native
+from tests.support.kernels import BUILDS, limits_pairs, native
 from tutti_runtime.checkpoints.quantized.weights import Fp8Weight, IntegerWeight, in_nibbles
 
 # Bits, group (0 is a whole row), whether it has offsets, and whether it has an order.
@@ -52,7 +52,7 @@ def fp8(outputs, inputs, group):
     return Fp8Weight(values=values, inputs=inputs, group=group, scales=scales)
 
 
-def inputs_for(weight, rows):
+def inputs_for(weight, rows, build):
     """Inputs with no tie in their rounding, and what they round to."""
     is_short = weight.bits == 6 or (weight.group % 32 and weight.group < weight.inputs)
     shape = rows, weight.inputs // 16 + 1, 16 if is_short else 32
@@ -60,6 +60,9 @@ def inputs_for(weight, rows):
     levels[..., 0], noise[..., 0] = 127, 0
     # With the weight's first output, this row has the largest products that there are, all of one sign.
     levels[0], noise[0] = 127, 0
+    if weight.bits > 6 and limits_pairs(build):  # The sum of two neighbours must not set the scale either.
+        is_large = (levels[..., ::2] + levels[..., 1::2]).abs() > 125
+        levels[..., 1::2][is_large] = noise[..., 1::2][is_large] = 0
     scales = torch.rand(*shape[:2], 1) / 50 + 0.001
     places = torch.arange(weight.inputs) if weight.order is None else weight.order.argsort()
     return ((x * scales).flatten(1)[:, places] for x in (levels + noise, levels))
@@ -82,7 +85,7 @@ def test_integer_weights_lose_nothing_but_the_rounding_of_their_inputs(build):
     for kind in KINDS:
         for rows, inputs, outputs in SIZES:
             weight, bias = integers(outputs, inputs, *kind), torch.randn(outputs)
-            (x, rounded), plain, note = inputs_for(weight, rows), weight.dequantized(), (kind, rows)
+            (x, rounded), plain, note = inputs_for(weight, rows, build), weight.dequantized(), (kind, rows)
             assert_product(exact.quantized_linear(weight, bias)(x), x, plain, bias, note)
             assert_product(fast.quantized_linear(weight, bias)(x), rounded, plain, bias, note)
 
@@ -138,14 +141,14 @@ def test_an_output_whose_scales_are_zero_gives_zero():
 @pytest.mark.parametrize("kind", [(4, 96, True, True), (8, 0, True)])
 def test_a_row_that_several_tasks_round(kind):
     weight = integers(3, 18944, *kind)
-    x, rounded = inputs_for(weight, 2)
+    x, rounded = inputs_for(weight, 2, "native")
     found = native(quantization="int8").quantized_linear(weight)(x)
     assert_product(found, rounded, weight.dequantized())
 
 
 def test_a_weight_larger_than_one_block_of_packing():
     weight = integers(2100, 2048, 4, 128, True)
-    x, rounded = inputs_for(weight, 2)
+    x, rounded = inputs_for(weight, 2, "native")
     found = native(quantization="int8").quantized_linear(weight)(x)
     assert_product(found, rounded, weight.dequantized())
 

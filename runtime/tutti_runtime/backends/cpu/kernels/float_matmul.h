@@ -5,7 +5,8 @@
 #include "layer.h"
 
 #define ROW_MULTIPLE 32       // A staged row is padded to a multiple of this many inputs.
-#define FETCHED_AT_ONCE 1024  // Bytes. Many more would stall the arithmetic behind them.
+#define STREAMED_ROWS 4       // With more, arithmetic sets the speed.
+#define TURN_BYTES 512        // What is read of one stream at a time.
 
 // AMX rounds its sums in another order, so it computes all of a layer's products, even those of one row.
 INLINE int uses_amx(const layer *l) { return has_amx && l->format == BFLOAT16_PAIRS; }
@@ -52,26 +53,37 @@ INLINE void add_to_tile(vec kept[][2], int rows, enum format format, const char 
     UNROLLED for (int r = 0; r < rows; r++) kept[r][0] = sums[r][0], kept[r][1] = sums[r][1];
 }
 
-INLINE void sum_tile(const product *p, int rows, enum format format, const char *x, long panel, lookahead ahead,
+INLINE void sum_tile(int rows, enum format format, const product *p, const char *x, long panel, lookahead ahead,
                      vec result[TILE][2]) {
     const layer *l = p->layer;
-    long steps = steps_of(l, format), tap_bytes = steps * step_bytes(format), steps_per_fetch = FETCHED_AT_ONCE / ahead.stride;
+    long steps = steps_of(l, format), tap_bytes = steps * step_bytes(format);
     vec sums[TILE][2];
     UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-    for (long tap = 0; tap < l->taps; tap++, x += l->dilation * p->row_bytes) {
-        const char *w = l->weight + (panel * l->taps + tap) * tap_bytes;
-        if (rows > 4) {  // Arithmetic sets their speed, so they fetch in the way that costs the least of it.
-            add_floats(sums, rows, format, x, p->row_bytes, w, steps, &ahead);
-            continue;
-        }
-        for (long first = 0; first < steps; first += steps_per_fetch) {
-            long count = MIN(steps_per_fetch, steps - first);
-            fetch(&ahead, count);
-            add_floats(sums, rows, format, x + 4 * first, p->row_bytes, w + first * step_bytes(format), count, NULL);
-        }
-    }
+    for (long tap = 0; tap < l->taps; tap++, x += l->dilation * p->row_bytes)
+        add_floats(sums, rows, format, x, p->row_bytes, l->weight + (panel * l->taps + tap) * tap_bytes, steps, &ahead);
     UNROLLED for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
+
+// The same sums for several panels, which take turns.
+INLINE void sum_streams(int rows, enum format format, const product *p, const char *x, streams w, vec sums[][STREAMED_ROWS][2]) {
+    const layer *l = p->layer;
+    long steps = steps_of(l, format), turn = TURN_BYTES / step_bytes(format);
+    lookahead ahead = {w.first + STREAM_AHEAD, CEIL_DIV(TURN_BYTES, w.count)};
+    for (long tap = 0; tap < l->taps; tap++, x += l->dilation * p->row_bytes)
+        for (long first = 0; first < steps; first += turn)
+            for (long s = 0; s < w.count; s++) {
+                const char *own = w.first + s * w.distance + (tap * steps + first) * step_bytes(format);
+                fetch_streams(&ahead, w);
+                add_to_tile(sums[s], rows, format, x + 4 * first, p->row_bytes, own, MIN(turn, steps - first));
+            }
+}
+
+// Runs `call(n, format, p, ...)` with the product's format as a constant.
+#define FOR_FORMAT(n, call, p, ...)                                                              \
+    if (p->layer->format == FLOAT32) call(n, FLOAT32, p, __VA_ARGS__);                           \
+    else if (p->layer->format == BFLOAT16) call(n, BFLOAT16, p, __VA_ARGS__);                    \
+    else if (READS_FLOAT16 && p->layer->format == FLOAT16) call(n, FLOAT16, p, __VA_ARGS__);     \
+    else if (MULTIPLIES_BFLOAT16) call(n, BFLOAT16_PAIRS, p, __VA_ARGS__)
 
 // Not inlined, so that the loop has all the registers.
 __attribute__((noinline)) static void compute_tile(const product *p, long rows, const char *x, long panel,
@@ -87,12 +99,15 @@ __attribute__((noinline)) static void compute_tile(const product *p, long rows, 
         return;
     }
 #endif
-#define TILE_OF(n)                                                                                             \
-    if (p->layer->format == FLOAT32) sum_tile(p, n, FLOAT32, x, panel, ahead, sums);                           \
-    else if (p->layer->format == BFLOAT16) sum_tile(p, n, BFLOAT16, x, panel, ahead, sums);                    \
-    else if (READS_FLOAT16 && p->layer->format == FLOAT16) sum_tile(p, n, FLOAT16, x, panel, ahead, sums);     \
-    else if (MULTIPLIES_BFLOAT16) sum_tile(p, n, BFLOAT16_PAIRS, x, panel, ahead, sums)
-    FOR_SIZE(rows, TILE, TILE_OF)
+    FOR_SIZE(rows, TILE, FOR_FORMAT, sum_tile, p, x, panel, ahead, sums)
+}
+
+__attribute__((noinline)) static void multiply_float_streams(const product *p, region own, const long *offsets, const char *x) {
+    streams w = streams_of(own, p->layer->weight, float_panel_bytes(p->layer));
+    vec sums[STREAMS][STREAMED_ROWS][2] = {0};
+    for (long s = 0; s < w.count; s++) prefetch_outputs(p, offsets, own.rows, own.first_panel + s * own.panel_step);
+    FOR_SIZE(own.rows, STREAMED_ROWS, FOR_FORMAT, sum_streams, p, x, w, sums)
+    for (long s = 0; s < w.count; s++) store_tile(p, offsets, own.rows, own.first_panel + s * own.panel_step, NULL, sums[s]);
 }
 
 // One row as the tiles read it: after the leaky ReLU, and rounded. With no inputs it is a row of padding.
@@ -129,6 +144,10 @@ static long multiply_floats(const product *p, region own, const long *offsets) {
     long panel_bytes = float_panel_bytes(l), slice = panel_bytes / tiles;
     const char *x = staged_rows(p, own.first_row, own.rows);
     if (!x) return 1;
+    if (p->tasks_per_share) {
+        multiply_float_streams(p, own, offsets, x);
+        return 0;
+    }
     if (uses_amx(l)) amx_begin();
     for (long panel = own.first_panel; panel < own.end_panel; panel++) {
         // Only the first of several tiles reads from memory. So that it need not wait, each fetches a slice of the next panel.

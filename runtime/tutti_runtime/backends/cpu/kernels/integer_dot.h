@@ -8,7 +8,7 @@ typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
 INLINE ivec byte_of(ivec v, int index) { return (ivec)((uvec)v << (24 - 8 * index)) >> 24; }
 
 // `dot_int8` adds the products of four int8 to each lane. Where the instruction wants one side unsigned,
-// weights are stored with INT8_OFFSET added. An input is never -128, so no variant overflows.
+// weights are stored with INT8_OFFSET added.
 #if X86_LANES == 16 && defined(__AVX512VNNI__)
 #define INT8_OFFSET 128
 INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return (ivec)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x); }
@@ -19,17 +19,10 @@ INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return (ivec)_mm256_dpbusd_avx_
 #define SUMS_IN_HALVES 1
 INLINE ivec dot_halves(ivec w, ivec x) { return (ivec)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
 INLINE ivec sum_halves(ivec v) { return (ivec)_mm512_madd_epi16((__m512i)v, _mm512_set1_epi16(1)); }
-INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
-    __m512i signed_x = _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
-    return sum + sum_halves(dot_halves((ivec)_mm512_abs_epi8((__m512i)w), (ivec)signed_x));
-}
 #elif X86_LANES == 8
 #define SUMS_IN_HALVES 1
 INLINE ivec dot_halves(ivec w, ivec x) { return (ivec)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
 INLINE ivec sum_halves(ivec v) { return (ivec)_mm256_madd_epi16((__m256i)v, _mm256_set1_epi16(1)); }
-INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
-    return sum + sum_halves(dot_halves((ivec)_mm256_abs_epi8((__m256i)w), (ivec)_mm256_sign_epi8((__m256i)x, (__m256i)w)));
-}
 #elif LANES == 4 && defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
 INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x); }
@@ -40,6 +33,17 @@ INLINE ivec dot_int8(ivec sum, ivec w, ivec x) {
     return sum;
 }
 #endif
+
+// Without VNNI, the two products of neighbouring inputs are added in an int16, which they could overflow. So inputs for
+// weights of 8 bits are rounded in steps that keep the sum of two neighbours within 128: 255 * 128 fits.
+#ifdef SUMS_IN_HALVES
+#define INT8_OFFSET 128
+INLINE ivec dot_int8(ivec sum, ivec w, ivec x) { return sum + sum_halves(dot_halves(w, x)); }
+#else
+#define SUMS_IN_HALVES 0
+#endif
+INLINE int limits_pairs(int offset) { return SUMS_IN_HALVES && offset == 128; }
+
 #ifndef INT8_OFFSET
 #define INT8_OFFSET 0
 #endif
@@ -51,16 +55,19 @@ INLINE int32_t sum_of(iquad totals) { return totals[0] + totals[1] + totals[2] +
 
 // A sum begins at `first_sum`, which cancels the offset of the weights' levels. `dot` adds to it, and `scaled_sum`
 // is the result times a scale of float16's precision. `totals` are the inputs' sums, by their place in a lane.
-#ifdef SUMS_IN_HALVES
-// Without VNNI, weights of fewer than 8 bits are summed in the two int16 of a lane, in half of the instructions.
+#if SUMS_IN_HALVES
+// Weights of fewer than 8 bits are summed in the two int16 of a lane, in half of the instructions.
 // Those may wrap on the way, but a piece's result fits: it is at most 16 * 16 * 127 in 5 bits, and 8 * 32 * 127 in 6.
 typedef uint16_t halves __attribute__((vector_size(4 * LANES)));
 
 INLINE int32_t first_sum(iquad totals, int offset) {
+    if (limits_pairs(offset)) return -offset * sum_of(totals);
     return (uint16_t)(-offset * (totals[0] + totals[1])) | (uint32_t)(-offset * (totals[2] + totals[3])) << 16;
 }
 INLINE ivec dot(ivec sum, ivec w, ivec x, int bits) {
-    return bits == 8 ? dot_int8(sum, w, x) : (ivec)((halves)sum + (halves)dot_halves(w, x));
+    sum = bits == 8 ? dot_int8(sum, w, x) : (ivec)((halves)sum + (halves)dot_halves(w, x));
+    __asm__("" : "+v"(sum));  // Else GCC makes all products before any sum, and runs out of registers.
+    return sum;
 }
 INLINE vec scaled_sum(ivec sum, vec scale, int bits) { return __builtin_convertvector(bits == 8 ? sum : sum_halves(sum), vec) * scale; }
 #else

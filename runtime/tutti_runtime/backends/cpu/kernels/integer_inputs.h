@@ -27,17 +27,23 @@ INLINE void store_int8(char *to, ivec v) {
 }
 
 // A NaN stays a NaN: as integers, its bits are larger than those of any number.
-INLINE float largest_magnitude(const vec *x, int count) {
+INLINE float largest_magnitude(const vec *x, int count, int with_pairs) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
     union { int32_t bits; float value; } top = {0};
-    ivec tops = (ivec)vec_abs(x[0]);
-    UNROLLED for (int v = 1; v < count; v++) tops = integer_max(tops, (ivec)vec_abs(x[v]));
+    ivec tops = {0};
+    UNROLLED for (int v = 0; v < count; v++) {
+        // The first of two neighbours is replaced by their sum.
+        if (with_pairs) tops = integer_max(tops, (ivec)vec_abs(x[v] + (vec)((pairs)x[v] >> 32)));
+        tops = integer_max(tops, (ivec)vec_abs(x[v]));
+    }
     top.bits = max_integer_lanes(tops);
     return top.value;
 }
 
 // Returns the sum of the rounded inputs.
 INLINE float round_piece(const vec *x, int piece, int offset, char *values, rounding *to) {
-    float largest = largest_magnitude(x, piece / LANES), scale = MAX(1e-30f, largest) / 127, inverse = 1 / scale;
+    float largest = largest_magnitude(x, piece / LANES, limits_pairs(offset));
+    float scale = MAX(1e-30f, largest) / 127, inverse = 1 / scale;
     ivec sum = {0};
     UNROLLED for (int v = 0; v < piece / LANES; v++) {
         ivec whole = __builtin_convertvector(rounded(x[v] * inverse), ivec);

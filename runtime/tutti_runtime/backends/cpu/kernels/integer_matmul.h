@@ -11,40 +11,65 @@
 // Each size is compiled for each kind of weight, which takes long, so the larger odd ones are left out.
 #define IS_TILE_SIZE(rows) (rows % 2 == 0 || rows < (REGISTERS == 32 ? 3 : 5))
 
-// A whole panel's sums. `is_scaled` says whether its groups have scales.
-INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_scaled, const char *x, const char *panel,
-                       lookahead ahead, vec result[][2]) {
-    vec sums[INTEGER_TILE][2];
-    UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
-    cursor c = before_first_piece(l, panel);
-    for (const char *end = x + group_sums_start(l, rows); x < end; x += staged_piece_bytes(rows, piece)) {
-        const rounding *roundings = (const rounding *)(x + rows * piece);
-        ivec whole[INTEGER_TILE][2];
-        next_piece(&c, bits, piece);
-        fetch(&ahead, 1);
+INLINE void add_steps(int rows, int bits, int piece, const char *x, const char *values, long pair, ivec whole[][2]) {
+    UNROLLED for (int half = 0; half < 2; half++) {
+        ivec weights[2] = {step_of(values, bits, piece, pair, half, 0), step_of(values, bits, piece, pair, half, 1)};
         UNROLLED for (int r = 0; r < rows; r++)
-            whole[r][0] = whole[r][1] = (level_offset(bits) ? roundings[r].first_sum : 0) - (ivec){0};
-        _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++)
-            UNROLLED for (int half = 0; half < 2; half++) {
-                ivec weights[2] = {step_of(c.values, bits, piece, pair, half, 0), step_of(c.values, bits, piece, pair, half, 1)};
-                UNROLLED for (int r = 0; r < rows; r++)
-                    UNROLLED for (int v = 0; v < 2; v++)
-                        whole[r][v] = dot(whole[r][v], weights[v], broadcast_word(x + r * piece + 8 * pair + 4 * half), bits);
-            }
-        UNROLLED for (int v = 0; v < 2; v++) {
-            vec scale = is_scaled ? load_float16(c.scales + 2 * LANES * v) : splat(1);
-            UNROLLED for (int r = 0; r < rows; r++)
-                sums[r][v] += scaled_sum(whole[r][v], scale, bits) * roundings[r].scale;
-        }
+            UNROLLED for (int v = 0; v < 2; v++)
+                whole[r][v] = dot(whole[r][v], weights[v], broadcast_word(x + r * piece + 8 * pair + 4 * half), bits);
     }
-    UNROLLED for (int r = 0; r < rows; r++) result[r][0] = sums[r][0], result[r][1] = sums[r][1];
 }
 
-__attribute__((noinline)) static void sum_integer_tile(const layer *l, long rows, const char *x, const char *panel,
-                                                       lookahead ahead, vec sums[][2]) {
-#define SCALED_ROWS(n, bits, piece) if (IS_TILE_SIZE(n)) sum_pieces(l, n, bits, piece, 1, x, panel, ahead, sums)
+INLINE void add_piece(int rows, int bits, int piece, int is_scaled, const char *x, const char *values, const char *scales,
+                      vec sums[][2]) {
+    const rounding *roundings = (const rounding *)(x + rows * piece);
+    ivec whole[INTEGER_TILE][2];
+    UNROLLED for (int r = 0; r < rows; r++)
+        whole[r][0] = whole[r][1] = (level_offset(bits) ? roundings[r].first_sum : 0) - (ivec){0};
+    // Unrolled, the loop is a twentieth faster, but takes long to compile. So only AVX2's tile for prefill is.
+    if (SUMS_IN_HALVES && REGISTERS == 16 && rows == INTEGER_TILE)
+        UNROLLED for (long pair = 0; pair < piece / 8; pair++) add_steps(rows, bits, piece, x, values, pair, whole);
+    else
+        _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++) add_steps(rows, bits, piece, x, values, pair, whole);
+    UNROLLED for (int v = 0; v < 2; v++) {
+        vec scale = is_scaled ? load_float16(scales + 2 * LANES * v) : splat(1);
+        UNROLLED for (int r = 0; r < rows; r++) sums[r][v] += scaled_sum(whole[r][v], scale, bits) * roundings[r].scale;
+    }
+}
+
+typedef vec tile_sums[INTEGER_TILE][2];
+
+// The sums of whole panels, which take turns piece by piece. `is_scaled` says whether their groups have scales.
+INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_scaled, const char *x, streams w,
+                       lookahead ahead, tile_sums *sums) {
+    cursor c = before_first_piece(l, w.first);
+    const char *end = x + CEIL_DIV(l->inputs, piece) * staged_piece_bytes(rows, piece);
+    if (rows == INTEGER_TILE && w.count == 1) {  // Prefill, whose sums can stay in registers.
+        tile_sums own = {0};
+        for (; x < end; x += staged_piece_bytes(rows, piece)) {
+            next_piece(&c, bits, piece);
+            fetch_streams(&ahead, (streams){.count = 1});
+            add_piece(rows, bits, piece, is_scaled, x, c.values, c.scales, own);
+        }
+        UNROLLED for (int r = 0; r < rows; r++) sums[0][r][0] = own[r][0], sums[0][r][1] = own[r][1];
+        return;
+    }
+    for (long s = 0; s < w.count; s++)
+        UNROLLED for (int r = 0; r < rows; r++) sums[s][r][0] = sums[s][r][1] = splat(0);
+    for (; x < end; x += staged_piece_bytes(rows, piece)) {
+        next_piece(&c, bits, piece);
+        for (long s = 0; s < w.count; s++) {
+            fetch_streams(&ahead, w);
+            add_piece(rows, bits, piece, is_scaled, x, c.values + s * w.distance, c.scales + s * w.distance, sums[s]);
+        }
+    }
+}
+
+__attribute__((noinline)) static void sum_integer_tile(const layer *l, long rows, const char *x, streams w, lookahead ahead,
+                                                       tile_sums *sums) {
+#define SCALED_ROWS(n, bits, piece) if (IS_TILE_SIZE(n)) sum_pieces(l, n, bits, piece, 1, x, w, ahead, sums)
 #define SCALED(bits, piece) FOR_SIZE(rows, INTEGER_TILE, SCALED_ROWS, bits, piece)
-#define UNSCALED_ROWS(n) if (IS_TILE_SIZE(n)) sum_pieces(l, n, 8, 32, 0, x, panel, ahead, sums)
+#define UNSCALED_ROWS(n) if (IS_TILE_SIZE(n)) sum_pieces(l, n, 8, 32, 0, x, w, ahead, sums)
     if (!l->group) FOR_SIZE(rows, INTEGER_TILE, UNSCALED_ROWS)
     else FOR_PIECE(l, SCALED)
 }
@@ -70,36 +95,60 @@ static long integer_tile_rows(const product *p) {
     return is_on_amx(p) ? AMX_INTEGER_ROWS : rows + !IS_TILE_SIZE(rows);
 }
 
-static void multiply_panel(const product *p, region own, const long *offsets, long panel) {
+// Reads the region's panels side by side.
+static void multiply_integer_streams(const product *p, region own, const long *offsets) {
     const layer *l = p->layer;
-    long tile_rows = p->tile_rows, tiles = CEIL_DIV(own.rows, tile_rows), pieces = piece_count(l);
-    long panel_bytes = quantized_panel_bytes(l), chunk = is_on_amx(p) ? AMX_CHUNK : pieces;
+    long tiles = CEIL_DIV(own.rows, p->tile_rows), panel_bytes = quantized_panel_bytes(l), pieces = piece_count(l);
+    streams w = streams_of(own, l->weight, panel_bytes);
+    // The first tile reads them from memory. So that it need not wait, each of several tiles fetches a slice of the next ones.
+    lookahead ahead = {w.first + (tiles > 1 ? panel_bytes : 0) + STREAM_AHEAD, CEIL_DIV(panel_bytes, pieces * tiles * w.count)};
+    const char *x = p->staged + own.first_row / p->tile_rows * p->tile_bytes;
+    long factors = factors_start(l), slice = panel_bytes / tiles;
+    for (long row = 0; row < own.rows; row += p->tile_rows, x += p->tile_bytes, ahead.at += slice) {
+        tile_sums sums[STREAMS];
+        long used = MIN(p->tile_rows, own.rows - row);
+        for (long s = 0; s < w.count; s++) prefetch_outputs(p, offsets + row, used, own.first_panel + s * own.panel_step);
+        sum_integer_tile(l, p->tile_rows, x, w, ahead, sums);
+        for (long s = 0; s < w.count; s++) {
+            const char *panel = w.first + s * w.distance;
+            if (l->has_offsets) add_offsets(p, x, panel, sums[s]);
+            store_tile(p, offsets + row, used, own.first_panel + s * own.panel_step, (const float *)(panel + factors), sums[s]);
+        }
+    }
+}
+
+// Unpacks a chunk of pieces at a time into the first-level cache, for all rows.
+static void multiply_on_amx(const product *p, region own, const long *offsets, long panel) {
+    const layer *l = p->layer;
+    long tile_rows = p->tile_rows, tiles = CEIL_DIV(own.rows, tile_rows), pieces = piece_count(l), panel_bytes = quantized_panel_bytes(l);
     const char *w = l->weight + panel * panel_bytes, *staged = p->staged + own.first_row / tile_rows * p->tile_bytes;
-    // A chunk's first tile reads it from memory. So that it need not wait, each tile fetches a slice of the next chunk.
-    long distance = is_on_amx(p) || tiles > 1 ? panel_bytes * MIN(chunk, pieces) / pieces : 0;
-    lookahead ahead = {w + distance + FETCH_AHEAD, CEIL_DIV(panel_bytes, pieces * tiles)};
+    const float *factors = (const float *)(w + factors_start(l));
+    // Each tile fetches a slice of the next chunk.
+    lookahead ahead = {w + panel_bytes * MIN(AMX_CHUNK, pieces) / pieces + FETCH_AHEAD, CEIL_DIV(panel_bytes, pieces * tiles)};
     cursor c = before_first_piece(l, w);
     unpacked_piece unpacked[AMX_CHUNK];
     vec all_sums[tiles * tile_rows][2];
-    for (long first = 0; first < pieces; first += chunk) {
-        long count = MIN(chunk, pieces - first), is_last = first + count == pieces;
-        if (is_on_amx(p)) unpack_pieces(l, &c, count, unpacked);
+    for (long first = 0; first < pieces; first += AMX_CHUNK) {
+        long count = MIN(AMX_CHUNK, pieces - first), is_last = first + count == pieces;
+        unpack_pieces(l, &c, count, unpacked);
         for (long tile = 0, row = 0; tile < tiles; tile++, row += tile_rows, ahead.at += count * ahead.stride) {
             const char *x = staged + tile * p->tile_bytes;
-            vec(*sums)[2] = all_sums + (chunk < pieces ? row : 0);
+            vec(*sums)[2] = all_sums + (AMX_CHUNK < pieces ? row : 0);
             long used = MIN(tile_rows, own.rows - row);
             if (is_last) prefetch_outputs(p, offsets + row, used, panel);
-            if (is_on_amx(p)) amx_sum_integer_tile(l, x, unpacked, first, count, ahead, sums);
-            else sum_integer_tile(l, tile_rows, x, w, ahead, sums);
+            amx_sum_integer_tile(l, x, unpacked, first, count, ahead, sums);
             if (is_last && l->has_offsets) add_offsets(p, x, w, sums);
-            if (is_last) store_tile(p, offsets + row, used, panel, (const float *)(w + factors_start(l)), sums);
+            if (is_last) store_tile(p, offsets + row, used, panel, factors, sums);
         }
     }
 }
 
 static long multiply_integers(const product *p, region own, const long *offsets) {
     if (is_on_amx(p)) amx_begin_integers();
-    for (long panel = own.first_panel; panel < own.end_panel; panel++) multiply_panel(p, own, offsets, panel);
+    if (p->tasks_per_share) multiply_integer_streams(p, own, offsets);
+    else for (long panel = own.first_panel; panel < own.end_panel; panel++)
+        if (is_on_amx(p)) multiply_on_amx(p, own, offsets, panel);
+        else multiply_integer_streams(p, (region){own.first_row, own.rows, panel, panel + 1, 1}, offsets);
     if (is_on_amx(p)) amx_end();
     return 0;
 }

@@ -16,6 +16,7 @@ long reads_float16(void) { return READS_FLOAT16; }
 long multiplies_bfloat16(void) { return MULTIPLIES_BFLOAT16; }
 long multiplies_tiles(void) { return has_amx; }
 long emulates_int8(void) { return EMULATES_INT8; }
+long limits_int8_pairs(void) { return limits_pairs(level_offset(8)); }
 
 // Whole decoder blocks. In Python, the calls between their matmuls would take as long as a small model's step.
 
@@ -90,7 +91,7 @@ static long add_shared_expert(const void *job, long task) {
 
 static long multiply_prefetching(const layer *next, const layer *l, const float *x, float *out, long rows) {
     if (next && next->format == JOINED) next = next->parts;
-    if (next) hint_next_read(next->weight, weight_bytes(next));
+    if (next) hint_next_read(next->weight, panel_count(next), panel_bytes_of(next));
     return multiply(l, x, out, 1, rows, NULL, 0);
 }
 

@@ -36,14 +36,21 @@ typedef struct {
     long width;         // Of a row of `out` and of the addends.
     long period, rows;  // Batch items are concatenated with their padding, `period` rows apart: `rows` in total.
     long addend_count, number, row_bytes, rows_per_task, panels_per_task, tasks_across;
+    long tasks_per_share;  // If not 0, each thread's share of the panels is read as streams, and a task has a panel of each.
     // Only for INTEGERS, whose inputs are staged once for all threads.
     long tile_rows, tile_bytes, inputs_per_staging;
     char *staged;
 } product;
 
-// One task's part of a product.
-typedef struct { long first_row, rows, first_panel, end_panel; } region;
+// One task's part of a product: every `panel_step`th panel of a range.
+typedef struct { long first_row, rows, first_panel, end_panel, panel_step; } region;
 
+INLINE streams streams_of(region own, const char *weight, long panel_bytes) {
+    long count = CEIL_DIV(own.end_panel - own.first_panel, own.panel_step);
+    return (streams){weight + own.first_panel * panel_bytes, own.panel_step * panel_bytes, count};
+}
+
+INLINE long panel_count(const layer *l) { return CEIL_DIV(l->outputs, PANEL); }
 INLINE long receptive_span(const layer *l) { return (l->taps - 1) * l->dilation; }
 
 // A row whose taps reach into the next item has no output, and gets the offset -1.

@@ -11,9 +11,8 @@
 #define STAGED_BYTES (192 * 1024)      // A task's inputs stay in the second-level cache.
 #define AMX_STAGED_BYTES (768 * 1024)  // That cache is larger in a CPU with AMX, which needs more rows for each weight.
 
-long weight_bytes(const layer *l) {
-    return CEIL_DIV(l->outputs, PANEL) * (l->format < INTEGERS ? float_panel_bytes(l) : quantized_panel_bytes(l));
-}
+static long panel_bytes_of(const layer *l) { return l->format < INTEGERS ? float_panel_bytes(l) : quantized_panel_bytes(l); }
+long weight_bytes(const layer *l) { return panel_count(l) * panel_bytes_of(l); }
 
 static void plan_staging(product *p) {
     const layer *l = p->layer;
@@ -32,6 +31,12 @@ static long row_blocks(const product *p) {
     return MAX(for_cache, for_threads);
 }
 
+// Whether its rows are so few that reading the weights sets its speed.
+static int reads_streams(const product *p) {
+    if (p->layer->format == INTEGERS) return p->rows <= p->tile_rows;
+    return p->layer->format < INTEGERS && p->rows <= STREAMED_ROWS && !uses_amx(p->layer);
+}
+
 // It has at least one row.
 static product plan_matmul(const layer *l, const float *x, float *out, long width, long items, long x_rows) {
     static atomic_long count;
@@ -42,15 +47,28 @@ static product plan_matmul(const layer *l, const float *x, float *out, long widt
     p.panels_per_task = CEIL_DIV(TASK_WEIGHTS, l->taps * l->inputs * PANEL);
     p.tasks_across = CEIL_DIV(l->outputs, PANEL * p.panels_per_task);
     p.rows_per_task = ROUND_UP(CEIL_DIV(p.rows, row_blocks(&p)), p.tile_rows);
+    if (reads_streams(&p)) {
+        long shares = MIN(pool.workers + 1, p.tasks_across);
+        p.tasks_per_share = CEIL_DIV(panel_count(l), STREAMS * shares), p.tasks_across = shares * p.tasks_per_share;
+    }
     return p;
 }
 
-static long matmul_task(const product *p, long task) {
+static region region_of(const product *p, long task) {
+    long panels = panel_count(p->layer), step = p->tasks_per_share;
+    if (step) {  // A share's next task goes on with each of its streams.
+        long share = task / step, shares = p->tasks_across / step;
+        return (region){0, p->rows, panels * share / shares + task % step, panels * (share + 1) / shares, step};
+    }
     long first_row = task / p->tasks_across * p->rows_per_task, first_panel = task % p->tasks_across * p->panels_per_task;
-    long end_panel = MIN(CEIL_DIV(p->layer->outputs, PANEL), first_panel + p->panels_per_task), format = p->layer->format;
-    region own = {first_row, MIN(p->rows - first_row, p->rows_per_task), first_panel, end_panel};
-    long offsets[own.rows];
-    find_offsets(p, first_row, own.rows, offsets);
+    return (region){first_row, MIN(p->rows - first_row, p->rows_per_task), first_panel, MIN(panels, first_panel + p->panels_per_task), 1};
+}
+
+static long matmul_task(const product *p, long task) {
+    region own = region_of(p, task);
+    long offsets[own.rows], format = p->layer->format;
+    if (own.first_panel >= own.end_panel) return 0;
+    find_offsets(p, own.first_row, own.rows, offsets);
     return (format < INTEGERS ? multiply_floats : format == INTEGERS ? multiply_integers : multiply_widened)(p, own, offsets);
 }
 

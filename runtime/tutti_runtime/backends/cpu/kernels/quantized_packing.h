@@ -103,5 +103,5 @@ static long pack_panel(const void *job, long panel) {
 
 // Fills the layer's weight, which has `weight_bytes`.
 void pack_quantized(const layer *l, const stored_weight *w) {
-    in_parallel(pack_panel, &(packing){l, *w}, CEIL_DIV(l->outputs, PANEL));
+    in_parallel(pack_panel, &(packing){l, *w}, panel_count(l));
 }

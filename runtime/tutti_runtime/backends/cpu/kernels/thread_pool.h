@@ -31,7 +31,7 @@ static struct {
     const void *job;
     long tasks;
     const char *_Atomic next_memory;
-    atomic_long next_bytes;
+    atomic_long next_panels, next_panel_bytes;
     _Alignas(64) atomic_long unfinished, failed, sleepers;
     struct { _Alignas(64) atomic_long unclaimed; } shares[MAX_THREADS];
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
@@ -46,30 +46,37 @@ static long share_start(long share) { return (pool.tasks * share + pool.workers)
 static int has_tasks(long share) { return pool.shares[share].unclaimed > 0; }
 
 // Tells the threads what the job after the next one will read, so that they can prefetch it.
-static void hint_next_read(const char *memory, long bytes) {
-    atomic_store_explicit(&pool.next_bytes, bytes, memory_order_relaxed);
-    atomic_store_explicit(&pool.next_memory, memory, memory_order_relaxed);
+static void hint_next_read(const char *memory, long panels, long panel_bytes) {
+    atomic_store_explicit(&pool.next_panels, panels, memory_order_relaxed);
+    atomic_store_explicit(&pool.next_panel_bytes, panel_bytes, memory_order_relaxed);
+    atomic_store_explicit(&pool.next_memory, memory, memory_order_release);
 }
 
-// A step is bound by memory, so a waiting thread prefetches the start of its next share.
+// A step is bound by memory, so a waiting thread prefetches the start of each stream of its next share.
 static void prefetch_or_yield(long own) {
     static _Thread_local const char *memory;
-    static _Thread_local long fetched;
-    if (memory != pool.next_memory) memory = pool.next_memory, fetched = 0;
-    long share = pool.next_bytes / (pool.workers + 1);
-    if (fetched >= share || fetched >= MAX_PREFETCH) sched_yield();
-    else fetch_bytes(memory + own * share + fetched, 2048), fetched += 2048;
+    static _Thread_local streams next;
+    static _Thread_local lookahead ahead;
+    if (memory != pool.next_memory) {
+        memory = pool.next_memory;
+        long threads = pool.workers + 1, panels = pool.next_panels, bytes = pool.next_panel_bytes;
+        next = (streams){memory + panels * own / threads * bytes, CEIL_DIV(panels, STREAMS * threads) * bytes, STREAMS};
+        ahead = (lookahead){next.first, 512};
+    }
+    if (ahead.at - next.first < MIN(next.distance, MAX_PREFETCH / STREAMS)) fetch_streams(&ahead, next);
+    else sched_yield();
 }
 
 static void run_tasks(long own) {
-    // A claim that succeeds keeps the job from ending, so the job's fields are safe to read after it.
-    long threads = pool.workers + 1, done = 0;
-    for (long i = 0; i < threads; i++)
-        for (long share = (own + i) % threads, left; has_tasks(share) && (left = pool.shares[share].unclaimed--) > 0;) {
+    long threads = pool.workers + 1;
+    for (long i = 0; i < threads && pool.unfinished; i++) {
+        // A claim that succeeds keeps the job from ending, so the job's fields are safe to read after it.
+        long share = (own + i) % threads, done = 0;
+        for (long left; has_tasks(share) && (left = pool.shares[share].unclaimed--) > 0; done++)
             if (pool.run(pool.job, share_start(share + 1) - left)) pool.failed = 1;
-            done++;
-        }
-    if (done) pool.unfinished -= done;
+        // At once, so that the job does not wait while this thread looks through many other shares.
+        if (done) pool.unfinished -= done;
+    }
 }
 
 static void *work(void *number) {
@@ -106,10 +113,12 @@ static long in_parallel(task_fn run, const void *job, long tasks) {
         return failed;
     }
     pool.run = run, pool.job = job, pool.tasks = tasks;
-    pool.failed = 0;
-    pool.unfinished = tasks;
+    atomic_store_explicit(&pool.failed, 0, memory_order_relaxed);
+    atomic_store_explicit(&pool.unfinished, tasks, memory_order_relaxed);
+    // One fence for all shares: a fence after each would wait for each thread's cache line in turn.
     for (long share = pool.workers; share >= 0; share--)
-        pool.shares[share].unclaimed = share_start(share + 1) - share_start(share);
+        atomic_store_explicit(&pool.shares[share].unclaimed, share_start(share + 1) - share_start(share), memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst);
     if (pool.sleepers) {
         pthread_mutex_lock(&pool.sleep_lock);
         pthread_cond_broadcast(&pool.wake);
