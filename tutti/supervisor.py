@@ -18,6 +18,7 @@ import httpx
 from tutti import lifeline, rpc, stage_tls
 from tutti.errors import SetupError
 from tutti.flags import to_flags, variable
+from tutti.forks import Fork, Launch, command_of, fork_stages
 from tutti.repositories.base import MODELSCOPE_NAMES, USE_MODELSCOPE
 from tutti.settings import (
     DEFAULT_HOST,
@@ -39,28 +40,41 @@ _FROZEN_SECONDS = 30
 _SLOW_WEIGHT = 0.05
 
 
+def _environment() -> dict[str, str]:
+    """A child gets its settings only from us: TUTTI_PORT, for example, is the gateway's and not a stage's."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TUTTI_")}
+    inherited |= {key: os.environ[key] for key in (USE_MODELSCOPE, MODELSCOPE_NAMES) if key in os.environ}
+    return inherited | {lifeline.SUPERVISED: "1"}
+
+
 class _Child:
-    def __init__(self, name: str, arguments: list[str], variables: Mapping[str, str]) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], variables: Mapping[str, str], fork: Fork | None = None
+    ) -> None:
+        """`fork` already runs that command. A restart is always a new process."""
         self.name = name
-        self._command = [sys.executable, "-P", "-m", "tutti", *arguments]
-        # A child gets its settings only from us: TUTTI_PORT, for example, is the gateway's and not a stage's.
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith("TUTTI_")}
-        inherited |= {key: os.environ[key] for key in (USE_MODELSCOPE, MODELSCOPE_NAMES) if key in os.environ}
-        self._variables = {**inherited, **variables, lifeline.SUPERVISED: "1"}
+        self._command, self._variables = command_of(arguments), {**_environment(), **variables}
         self._pause = 1.0
-        self._start()
+        if fork:
+            self._follow(fork, fork.lifeline)
+        else:
+            self._start()
 
     def _start(self) -> None:
-        self._socket, child_socket = socket.socketpair()
+        own_socket, child_socket = socket.socketpair()
         # In a session of its own, the child does not see the terminal's Ctrl-C. We stop it.
         with child_socket:
-            self.process = subprocess.Popen(
+            process = subprocess.Popen(
                 self._command,
                 stdin=child_socket.fileno(),
                 stdout=sys.stderr,
                 env=self._variables,
                 start_new_session=True,
             )
+        self._follow(process, own_socket)
+
+    def _follow(self, process: subprocess.Popen[bytes] | Fork, connection: socket.socket) -> None:
+        self.process, self._socket = process, connection
         # Counted in polls, so that system sleep does not look like a freeze. None until the first heartbeat.
         self._silent_polls: float | None = None
         self._started = time.monotonic()
@@ -94,15 +108,16 @@ class _Child:
             self.reap()
 
     def exit_reason(self) -> str:
-        status = self.process.returncode
+        status = self.process.wait()
         return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
 
     def reap(self) -> None:
-        with self.process, self._socket:  # Closes the lifeline, and waits.
+        with self._socket:
             try:
                 self.process.wait(_STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 self.process.kill()
+        self.process.wait()
 
 
 def _wants_to_run(pid: int) -> bool:
@@ -176,7 +191,7 @@ class Supervisor:
     def drain(self) -> None:
         """Lets the replies in flight finish. Only the gateway is told, since they need every stage."""
         self._stop_restarting()
-        gateway = self._children[-1].process
+        gateway = self._children[0].process
         gateway.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             gateway.wait(self.door.drain_seconds + _STOP_SECONDS)
@@ -197,12 +212,16 @@ class Supervisor:
         # Other users of the machine can read a command line, so the key goes in a variable.
         secrets = {variable("api_key"): key} if (key := fields.pop("api_key")) else {}
         fields["required_models"] = self._required_models
+        launches = {}
         for name, stage in self._stages.items():
             role = name.split()[0]
             layout = {variable("layout"): stage.layout}
-            self._children.append(_Child(name, ["stage", role, *to_flags(stage)], layout))
+            launches[name] = Launch(["stage", role, *to_flags(stage)], layout, not stage.background)
             fields[role] = (*fields.get(role, ()), f"{stage.host}:{stage.port}")
         self._children.append(_Child("gateway", ["gateway", *to_flags(GatewaySettings(**fields))], secrets))
+        forks = fork_stages(launches, _environment())
+        for name, launch in launches.items():
+            self._children.append(_Child(name, launch.arguments, launch.variables, forks.get(name)))
 
     def _wait_until_healthy(self) -> None:
         # The gateway is our own child, and its certificate need not name this machine's loopback.

@@ -34,15 +34,19 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "GRPC_VERBOSITY": "ERROR",
-    # Stages never fork, and the supervisor only spawns.
+    # No process forks once it has used gRPC.
     "GRPC_ENABLE_FORK_SUPPORT": "0",
 }
 
 
-def main(argv: list[str] | None = None) -> int:
+def set_environment() -> None:
     telemetry.opt_out()
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def main(argv: list[str] | None = None) -> int:
+    set_environment()
     try:
         args = _parse(sys.argv[1:] if argv is None else argv)
         name = getattr(args, "role", args.command)

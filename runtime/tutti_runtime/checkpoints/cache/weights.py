@@ -21,8 +21,8 @@ from tutti_runtime.checkpoints.source_file import SourceFile
 
 logger = logging.getLogger(__name__)
 
-# A smaller model is packed in about a second.
-_MIN_MODEL_BYTES = 512 << 20
+# A smaller model is packed in a fraction of a second.
+_MIN_MODEL_BYTES = 64 << 20
 # Most of a smaller entry would lie on small pages.
 _MIN_MAPPED_BYTES = 4 << 20
 _RUNTIME = Path(__file__).parents[2]
