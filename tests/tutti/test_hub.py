@@ -32,7 +32,9 @@ def read(names, **variables):
     return result.stdout.strip()
 
 
-def test_a_mirror_is_asked_once_and_then_the_cache_serves_offline(mirror):
+@pytest.mark.parametrize("names_errors", [True, False])
+def test_a_mirror_is_asked_once_and_then_the_cache_serves_offline(mirror, names_errors):
+    mirror.names_errors = names_errors
     names, expected = ["config.json", "extra.json", "absent.json"], "[{'model_type': 'llama'}, {'a': 1}, {}]"
     assert read(names, **mirror.variables) == expected
     assert f"/org/model/resolve/{'a' * 40}/extra.json" in mirror.paths
@@ -71,9 +73,9 @@ def test_a_file_that_could_not_be_fetched_is_not_taken_for_absent(mirror):
 
 @pytest.mark.parametrize("fault", ["closed", "failing", pytest.param("silent", marks=pytest.mark.slow)])
 def test_a_model_that_was_loaded_before_starts_without_the_hub(mirror, fault):
-    mirror.names_errors = False  # So the cache does not remember what is absent.
     names = ["config.json", "extra.json", "absent.json", "also-absent.json"]
-    expected, mirror.status = read(names, **mirror.variables), 503
+    read(names[:2], **mirror.variables)  # So the cache does not know what is absent.
+    expected, mirror.status = "[{'model_type': 'llama'}, {'a': 1}, {}, {}]", 503
     mirror.paths.clear()
     with socket.create_server((HOST, 0)) as silent:
         port = {"closed": free_port(HOST), "silent": silent.getsockname()[1], "failing": mirror.server_port}

@@ -1,3 +1,4 @@
+import os
 import signal
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 from tests.support.golden import MINIMIND
 from tests.support.mimi import tiny_mimi
 from tests.support.processes import HOST, ServerProcess, run_tutti, wait_for
-from tutti import probe, rpc, supervisor
+from tutti import forks, probe, rpc, supervisor
 from tutti.settings import ModelSettings
 
 
@@ -104,3 +105,30 @@ def test_a_stage_that_cannot_start_stops_the_server_with_its_reason():
     assert result.returncode == 1
     assert "tutti talker: error: --max-model-len is 9999, but the model reads 512" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def stages_of(server):
+    return {x.cmdline()[5]: x for x in children_of(server) if "stage" in x.cmdline()}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere each stage is a new process.")
+def test_the_default_stages_share_one_import_of_torch_and_a_dead_one_is_replaced():
+    with ServerProcess("serve", "--device", "cpu", env={"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        server.wait_until(lambda: "ready at" in server.log)
+        imported = [line.rpartition("|")[2].strip() for line in server.log.splitlines()]
+        assert imported.count("torch") == 1
+        assert not {"transformers", "onnx", "ml_dtypes", "sympy", "aiortc"} & {*imported}
+        stages = stages_of(server)
+        assert {x.ppid() for x in children_of(server)} == {server.popen.pid}
+        assert not any("libtorch" in x.path for x in stages["vision"].memory_maps())
+        stages["code2wav"].kill()
+        server.wait_until(lambda: "the code2wav was killed by signal 9" in server.log)
+        server.ready(503).ready()
+
+
+def test_a_process_that_has_threads_is_not_forked(tmp_path):
+    thread = "threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
+    (tmp_path / "sitecustomize.py").write_text(f"import threading, time\n{thread}")
+    launches = dict.fromkeys("ab", forks.Launch(["--version"], {}, needs_torch=True))
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    assert forks.fork_stages(launches, os.environ | {"PYTHONPATH": path}) == {}

@@ -1,5 +1,6 @@
 """A repository on Hugging Face's hub or a mirror of it, through huggingface_hub and in its cache."""
 
+import contextlib
 import logging
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ _CACHE_REMEDY = "Set HF_HOME to a folder that can be written and has room"
 _PROBE_SECONDS, _LISTING_SECONDS = 5, 20
 # How long the hub is taken to be as it was found, reachable or not.
 _PROBE_VALID_SECONDS = 20
+# A revision's files never change, but a mirror may be wrong about them.
+_ABSENCE_VALID_SECONDS = 86400
 # For each model: when the hub was last probed, and whether it answered.
 _probes: dict[str, tuple[float, bool]] = {}
 
@@ -32,11 +35,14 @@ class HuggingFaceRepository(Repository):
         try:
             return self._cached_or_downloaded(filename, is_optional)
         except RemoteEntryNotFoundError:
+            self._note_absence(filename)
             return None
         except Exception as error:
             # Offline, a file that is not cached looks the same as one that the model does not have.
             # Some mirrors also give the same answer for a missing file and for a missing model.
             if (hub.is_offline_mode() or _status_of(error) == 404) and self._has_index():
+                if _status_of(error) == 404:
+                    self._note_absence(filename)
                 return None
             raise
 
@@ -106,12 +112,26 @@ class HuggingFaceRepository(Repository):
         if isinstance(cached, str):
             return Path(cached)
         # The cache also remembers some files that the hub does not have.
-        if cached is not None or (is_optional and self.must_use_cache()):
+        if cached is not None or (is_optional and (self._was_absent(filename) or self.must_use_cache())):
             return None
         with downloads.counted() as bar:
             path = Path(hub.hf_hub_download(self.name, filename, revision=self._revision(), tqdm_class=bar))
         _probes[self.name] = time.monotonic(), True
         return path
+
+    def _absence_note(self, filename: str) -> Path:
+        """huggingface_hub remembers a missing file only if the answer names the revision. Mirrors may not."""
+        return self._note(f"absent/{constants.ENDPOINT}/{self._snapshot()}/{filename}")
+
+    def _note_absence(self, filename: str) -> None:
+        with contextlib.suppress(OSError):
+            self._notes_folder().mkdir(parents=True, exist_ok=True)
+            self._absence_note(filename).touch()
+
+    def _was_absent(self, filename: str) -> bool:
+        with contextlib.suppress(OSError):
+            return time.time() - self._absence_note(filename).stat().st_mtime < _ABSENCE_VALID_SECONDS
+        return False
 
     def _revision(self) -> str | None:
         """A file fetched later must come from the same revision as those already here."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _TOO_SLOW = (
     "served, but has gaps at that rate. Give it a faster device, or ask for whole replies"
 )
 _POLL_SECONDS = 0.25
+# Stages that start with the gateway are soon ready, so at first they are asked more often.
+_FIRST_POLL_SECONDS, _FIRST_POLLS = 0.05, 100
 _IDLE_POLL_SECONDS = 1.0
 _DESCRIBE_SECONDS = 2.5
 # A process that accepts connections may miss this many calls of `Describe` in a row: about 40 s.
@@ -126,9 +129,10 @@ class Replica:
         return grpc.aio.insecure_channel(self.address, options)
 
     async def _watch(self) -> None:
-        while True:
+        for count in itertools.count():
             await self.probe()
-            await asyncio.sleep(_POLL_SECONDS if self.problem else _IDLE_POLL_SECONDS)
+            pause = _FIRST_POLL_SECONDS if count < _FIRST_POLLS else _POLL_SECONDS
+            await asyncio.sleep(pause if self.problem else _IDLE_POLL_SECONDS)
 
     async def _send_reports(self) -> None:
         while report := self._report:
