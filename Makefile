@@ -116,15 +116,18 @@ check-install: $(DEV_INSTALLED)
 	tests/check_install.sh
 
 # Each benchmark runs even if an earlier one missed a target.
-BENCH ?= text cascade hop quality
-bench: $(DEV_INSTALLED) $(if $(filter text vision gguf_quality,$(BENCH)),.peers/llama.cpp.installed) \
-	$(if $(filter text,$(BENCH)),$(if $(filter --gguf,$(ARGS)),,.peers/vllm.installed)) \
-	$(if $(filter quantized,$(BENCH)),.peers/quantizers.installed) \
-	$(if $(filter --peer,$(ARGS)),.peers/llama.cpp.installed .peers/speech-to-speech.installed)
+BENCH ?= text transcription release cascade hop quality
+BENCH_PEERS := $(if $(filter text vision gguf_quality,$(BENCH)),llama.cpp) \
+	$(if $(filter text,$(BENCH)),$(if $(filter q4_0,$(ARGS)),,openvino vllm)) \
+	$(if $(filter transcription,$(BENCH)),openvino faster-whisper) \
+	$(if $(filter quantized,$(BENCH)),quantizers) \
+	$(if $(filter --faster-whisper,$(ARGS)),faster-whisper) \
+	$(if $(filter --peer,$(ARGS)),llama.cpp faster-whisper speech-to-speech)
+bench: $(DEV_INSTALLED) $(BENCH_PEERS:%=.peers/%.installed)
 	missed=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name $(ARGS) || missed=1; done; exit $$missed
 
-.peers/%.installed:
-	PYTHON=$(PYTHON) benchmarks/peers/install.sh .peers $*
+.peers/%.installed: | $(DEV_INSTALLED)
+	$(if $(USE_UV),$(PIP) -q uv && UV=$(BIN)/uv) PYTHON=$(BIN)/python benchmarks/peers/install.sh .peers $*
 
 chaos: $(DEV_INSTALLED)
 	$(BIN)/python -m tests.chaos $(ARGS)

@@ -12,16 +12,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.client import SPEECH, TOKENS, Client, prompts_of, said, spoken
+from benchmarks.client import SPEECH, TOKENS, Client, prompts_of, said, spoken, spoken_questions
 from benchmarks.peers.libraries import Stock
 from benchmarks.plot import plot
 from benchmarks.report import Table, machine, take_turns, timed
-from tests.support.clips import question
 from tests.support.processes import ServerProcess
 from tutti.bench.prompts import THINGS
 
 OURS = {"bfloat16": ("--dtype", "bfloat16"), "int8": (), "float32": ("--quantization", "none")}
-ASKED = ("Can you tell me something about {}?", "Why are {} important?", "How do {} work?")
 LISTENERS = 8
 LOADS = (1, 2, 4, 8, 16, 32)
 
@@ -79,7 +77,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=9, choices=range(3, len(THINGS)), metavar="N")
     parser.add_argument("--plots", type=Path, help="a folder for speech-load.png")
     args, prompts = parser.parse_args(), prompts_of(TOKENS)
-    sounds = [question(ASKED[n % 3].format(thing)) for n, thing in enumerate(THINGS[: args.rounds + 1])]
+    sounds = list(itertools.islice(spoken_questions(), args.rounds + 1))
     typed = list(itertools.islice(prompts, args.rounds + 1))
     crowds = [list(itertools.islice(prompts, LISTENERS)) for _ in range(args.rounds // 3 + 1)]
     stock = Stock(typed[0], sounds[0])

@@ -8,8 +8,9 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, logging
 
 from benchmarks.client import said
-from benchmarks.peers.gguf_models import SMOLLM2, VOCABULARIES, smollm2, vocabulary_header
-from benchmarks.peers.servers import llama_server
+from benchmarks.peers import models
+from benchmarks.peers.models import SMOLLM2, VOCABULARIES, vocabulary_header
+from benchmarks.peers.servers import llama_cpp
 from benchmarks.quantized.scores import passages, perplexity, tutti_logits
 from benchmarks.report import Targets, machine
 from tutti.gguf.files import open_gguf
@@ -82,7 +83,7 @@ def compare_weights(kinds, texts, targets):
     )
     print(f"\n| file | types | {titles} |\n{'|---' * 7}|")
     for kind in kinds:
-        path, start = smollm2(kind), texts[0, :COMPARED_TOKENS]
+        path, start = models.gguf(SMOLLM2, kind), texts[0, :COMPARED_TOKENS]
         types = {gguf.GGMLQuantizationType(x.type).name for x in open_gguf(str(path)).header.tensors.values()}
         expected = reference(path)
         theirs, logits = perplexity(expected, texts), expected(start)
@@ -90,7 +91,7 @@ def compare_weights(kinds, texts, targets):
         error = (tutti_logits(path, dtype="float32")(start) - logits).abs().max()
         served = tutti_logits(path)
         change = perplexity(served, texts) / theirs - 1
-        with llama_server(path, 1) as server:
+        with llama_cpp(SMOLLM2, kind, clients=1) as server:
             server.ready()
             gap, its_own = log_probability_gaps(server, start, served(start), logits)
             is_same = has_the_same_prompts(server, path)

@@ -4,8 +4,7 @@ import collections
 import difflib
 import json
 import re
-import tempfile
-from pathlib import Path
+import sys
 
 import jiwer
 import numpy as np
@@ -13,6 +12,8 @@ import torch
 from transformers import AutoModelForCTC, AutoProcessor, WhisperForConditionalGeneration
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
+from benchmarks.peers import FOLDER
+from benchmarks.peers.models import ctranslate2_int8
 from tests.support import asterisk
 from tests.support.asterisk import RATE, hiss, joined, mixed, music
 from tutti.v1.prompt_pb2 import Recording
@@ -29,29 +30,29 @@ def _evenly(names, count):
     return [names[n] for n in np.linspace(0, len(names) - 1, count, dtype=int)]
 
 
-def _sentences(language, count, skip=0):
-    """Prompts of 6 to 30 words whose transcripts have no digits and no remarks."""
+def sentences(language, count=None, skip=0):
+    """Prompts of 6 to 30 words whose transcripts have no digits and no remarks. Without `count`, all."""
     texts = asterisk.transcripts(language)
     plain = [x for x in texts if 6 <= len(texts[x].split()) <= 30 and not re.search(r"[\d\[(<*#]", texts[x])]
-    return [asterisk.prompt(name, language) for name in _evenly(plain[skip:], count)]
+    return [asterisk.prompt(name, language) for name in _evenly(plain[skip:], count or len(plain))]
 
 
 def asterisk_sets():
-    texts, talk = asterisk.transcripts("en"), _sentences("en", 40, skip=2)
+    texts, talk = asterisk.transcripts("en"), sentences("en", 40, skip=2)
     words = [name for name in texts if name.startswith("digits/") and texts[name].isalpha()]
     noises, others = (hiss(30), music(30, start=20)), asterisk.LANGUAGES[1:]
     return {
-        "plain": [Clip(*pair) for pair in _sentences("en", 16)],
+        "plain": [Clip(*pair) for pair in sentences("en", 16)],
         "noisy": [
             Clip(text, mixed(samples, noises[n % 2], 5))
-            for n, (text, samples) in enumerate(_sentences("en", 16, skip=1))
+            for n, (text, samples) in enumerate(sentences("en", 16, skip=1))
         ],
         "long": [Clip(*joined(*talk[:20], pause=0.2)), Clip(*asterisk.prompt("basic-pbx-ivr-main"))],
         "late start": [Clip(*joined(hiss(7), *talk[20:28])), Clip(*joined(music(35), *talk[28:34]))],
         "single words": [Clip(*asterisk.prompt(name)) for name in _evenly(words, 24)],
-        "foreign": [Clip(*pair, language) for language in others for pair in _sentences(language, 5)],
+        "foreign": [Clip(*pair, language) for language in others for pair in sentences(language, 5)],
         "two languages": [
-            Clip(*joined(talk[34 + n], *_sentences(language, 2, skip=1)), _MIXED)
+            Clip(*joined(talk[34 + n], *sentences(language, 2, skip=1)), _MIXED)
             for n, language in enumerate(others)
         ],
     }
@@ -123,12 +124,9 @@ def transformers_whisper(name):
 
 def faster_whisper(name):
     """Converted from `name`. Its defaults (five beams, temperature fallback) with its VAD, in int8."""
-    from ctranslate2.converters import TransformersConverter
+    folder = ctranslate2_int8(name)
+    sys.path.append(str(FOLDER / "faster-whisper"))
     from faster_whisper import WhisperModel
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = TransformersConverter(name, copy_files=["tokenizer.json"]).convert(
-            str(Path(scratch, "model"))
-        )
-        model = WhisperModel(folder, "cpu", compute_type="int8", cpu_threads=torch.get_num_threads())
+    model = WhisperModel(str(folder), "cpu", compute_type="int8", cpu_threads=torch.get_num_threads())
     return lambda samples: "".join(segment.text for segment in model.transcribe(samples, vad_filter=True)[0])

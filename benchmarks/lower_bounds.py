@@ -19,6 +19,8 @@ from tutti_runtime.backends.base import Layout
 from tutti_runtime.layers.decoder import CachedDecoder
 
 _BYTES = {"int8": 1, "bfloat16": 2, "float32": 2}
+# For each timing of a pattern.
+_BYTES_TO_READ = 1 << 31
 # The streams that each thread reads, and how many cache lines ahead it prefetches.
 _PATTERNS = ((1, 0), (1, 64), (4, 32), (8, 0), (8, 16))
 # Of the loop of multiply-adds: about a tenth of a second.
@@ -28,8 +30,8 @@ _STEPS = 50_000_000
 class Floors:
     """Each method gives the seconds of one token, averaged over a reply."""
 
-    def __init__(self, **settings):
-        thinker = LocalThinker("compact", **settings)
+    def __init__(self, model, **settings):
+        thinker = LocalThinker(model, **settings)
         self._family, backend = thinker.family, thinker.backend
         blocks = 2 * TOKENS // backend.block_size
         self._decoder = CachedDecoder(self._family.decoder, blocks)
@@ -52,7 +54,7 @@ class Floors:
         return timed(reply) / TOKENS
 
     def reading(self):
-        return reading_seconds(self.weight_bytes, self._threads, TOKENS // 4)
+        return reading_seconds(self.weight_bytes, self._threads, max(2, _BYTES_TO_READ // self.weight_bytes))
 
 
 def reading_seconds(size, threads, times):

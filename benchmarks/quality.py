@@ -159,9 +159,7 @@ def main():
         metavar="FOLDER",
         help="human speech: more recordings, each with `file`, `transcript` and `language` in manifest.json",
     )
-    parser.add_argument(
-        "--faster-whisper", action="store_true", help="human speech: compare with it too; install it first"
-    )
+    parser.add_argument("--faster-whisper", action="store_true", help="human speech: compare with it too")
     args, targets = parser.parse_args(), Targets()
     torch.set_grad_enabled(False)
     print(machine())

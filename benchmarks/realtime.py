@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import websockets
 
+from benchmarks.peers.earlier_tutti import earlier_tutti
 from benchmarks.report import Targets, machine, shown, take_turns
 from tests.support import smart_turn
 from tests.support.clips import question
@@ -124,9 +125,7 @@ def start_sides(options, stack):
         sides[name] = url, session_of(OURS[name], **greedy, instructions=INSTRUCTIONS + " " * number)
     if url := options.release:
         if not url.startswith("http"):
-            # From this folder, its processes would import this version's packages.
-            command, apart = Path(url).absolute(), {"cwd": "/", "env": {"PYTHONPATH": ""}}
-            url = stack.enter_context(ServerProcess(*flags, program=[command], **apart)).ready().url
+            url = stack.enter_context(ServerProcess(*flags, **earlier_tutti(url))).ready().url
         sides[RELEASE] = url, session_of(**greedy)
     if url := options.peer:
         from benchmarks.peers.speech_to_speech import speech_to_speech  # It imports torch.
@@ -171,7 +170,9 @@ def main():
     parser.add_argument("--max-seconds", type=float, default=12, help="longer recordings are left out")
     parser.add_argument("--only", nargs="+", choices=OURS, default=list(OURS), help="Tutti's sides")
     parser.add_argument("--url", help="a Tutti that is running, in place of a new one")
-    parser.add_argument("--release", help="an earlier Tutti: its address, or the path of its `tutti` command")
+    parser.add_argument(
+        "--release", help="an earlier Tutti: a git revision, a folder of source, or an address"
+    )
     parser.add_argument(
         "--peer", nargs="?", const="new", help="speech-to-speech's address; alone, starts one"
     )

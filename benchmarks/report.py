@@ -32,19 +32,33 @@ def add_dtype(parser):
     )
 
 
-def peak_memory(pid):
+def peak_memory(pid, recursive=True):
     """The sum of each process's own peak, in bytes. It counts shared libraries once for each process."""
     import psutil  # Not at the top: `make check-gpu` runs without it.
 
     root = psutil.Process(pid)
     total = 0
-    for process in (root, *root.children(recursive=True)):
+    for process in (root, *root.children(recursive=True)) if recursive else (root,):
         status = Path(f"/proc/{process.pid}/status")
         if status.exists():
             total += int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
         else:
             total += process.memory_info().rss
     return total
+
+
+def resident_memory(pid):
+    """What a process and its children hold now, in bytes, with each shared page once. Only for Linux."""
+    import psutil
+
+    root, anonymous, files = psutil.Process(pid), 0, {}
+    for process in (root, *root.children(recursive=True)):
+        sizes = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+        anonymous += int(sizes.partition("Pss_Anon:")[2].split()[0]) * 1024
+        # Other programs may map the same libraries, so a file's proportional size would be too small.
+        for mapped in process.memory_maps():
+            files[mapped.path] = max(files.get(mapped.path, 0), mapped.rss - mapped.anonymous)
+    return anonymous + sum(files.values())
 
 
 def shown(seconds):
@@ -66,8 +80,9 @@ def take_turns(sides, rounds, warm_up=True):
 class Targets:
     """Call `finish` last: it exits with 1 if a target was missed."""
 
-    def __init__(self):
-        self._missed = []
+    def __init__(self, others=None):
+        """With `others`, a miss is recorded there."""
+        self._missed = others._missed if others else []
 
     def require(self, name, is_met):
         """Records a target, and gives the mark to print after it."""
@@ -81,8 +96,8 @@ class Targets:
 
 
 class Table(Targets):
-    def __init__(self, peer):
-        super().__init__()
+    def __init__(self, peer, targets=None):
+        super().__init__(targets)
         print(
             f"\n| measure | Tutti | {peer} | ratio | range of the ratio | target |\n{'|---' * 6}|", flush=True
         )

@@ -13,7 +13,6 @@ import av
 import numpy as np
 
 from tests.support import asterisk, smart_turn
-from tutti import telemetry
 from tutti.sound import BYTES_PER_MS, SAMPLE_RATE
 from tutti_gateway.api.realtime.audio.formats import Resampler
 from tutti_gateway.api.realtime.audio.voice_activity import WINDOW_MS
@@ -131,7 +130,6 @@ def main():
     parser.add_argument("--sentences", type=int, default=12, help="from each language")
     parser.add_argument("--music-seconds", type=int, default=120, help="from each of four pieces")
     args = parser.parse_args()
-    telemetry.opt_out()
     recordings = [*map(read, args.files)] or [*sentences(args.sentences)]
     report_ends(recordings)
     if args.music_seconds:

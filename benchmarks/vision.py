@@ -28,7 +28,7 @@ OURS = {
     "bfloat16": (16, ("--dtype", "bfloat16", "--quantization", "none")),
 }
 # The decoder's weights, the encoder's, and flash attention.
-WEIGHTS = (("q8_0", "q8_0"), ("q8_0", "f16"), ("q8_0", "bf16"), ("f16", "f16"), ("bf16", "bf16"))
+WEIGHTS = (("Q8_0", "q8_0"), ("Q8_0", "f16"), ("Q8_0", "bf16"), ("f16", "f16"), ("bf16", "bf16"))
 PEERS = [(*weights, flash) for weights, flash in itertools.product(WEIGHTS, ("on", "off"))]
 
 
@@ -64,7 +64,7 @@ class Side(Client):
     def prompt_tokens(self, media):
         request = body([said(media)], 1, stream=False, stream_options=None)
         headers = {"content-type": "application/json"}
-        reply = httpx.post(f"{self._server.url}/v1/chat/completions", content=request, headers=headers)
+        reply = httpx.post(f"{self.server.url}/v1/chat/completions", content=request, headers=headers)
         return reply.json()["usage"]["prompt_tokens"]
 
 
@@ -80,7 +80,7 @@ def fastest_settings(model):
             side = Side(server)
             times[setting] = min(side.first_token([photo(seed)]) for seed in range(2))
         print(f"llama.cpp {' '.join(setting)}: {times[setting]:.2f} s for two tiles", flush=True)
-    sixteen = [setting for setting in PEERS if "q8_0" not in setting]
+    sixteen = [setting for setting in PEERS if "Q8_0" not in setting]
     return {8: min(PEERS, key=times.get), 16: min(sixteen, key=times.get)}
 
 

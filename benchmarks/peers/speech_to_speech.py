@@ -3,31 +3,22 @@
 That is faster-whisper in int8, llama.cpp's server with q8_0, and Piper behind a small speech endpoint.
 """
 
-import os
-import subprocess
 import sys
 
+from benchmarks.peers import FOLDER, overlay
+from benchmarks.peers.models import COMPACT, WHISPER, ctranslate2_int8
 from benchmarks.peers.piper_server import RATE
-from benchmarks.peers.servers import FOLDER, Server, llama_cpp
-from tutti.settings import ModelSettings
+from benchmarks.peers.servers import Server, llama_cpp
 
 _HOME = FOLDER / "speech-to-speech"
-_CONVERT = """
-import sys
-from ctranslate2.converters import TransformersConverter
-files = ["tokenizer.json", "preprocessor_config.json"]
-TransformersConverter(sys.argv[1], copy_files=files).convert(sys.argv[2], quantization="int8")
-"""
 
 
 def speech_to_speech(stack, max_tokens):
     """Starts its three processes, which end with `stack`, and gives its address."""
-    variables = {"PYTHONPATH": str(_HOME), "HF_HUB_DISABLE_TELEMETRY": "1", "OPENAI_API_KEY": "none"}
-    if not (whisper := _HOME / "whisper").exists():
-        command = [sys.executable, "-c", _CONVERT, ModelSettings().asr_model, whisper]
-        subprocess.run(command, env=os.environ | variables, check=True)
+    variables = overlay("speech-to-speech", "faster-whisper") | {"OPENAI_API_KEY": "none"}
+    whisper = ctranslate2_int8(WHISPER)
     # At a low priority, the rest of a reply does not delay the speech of its first sentence.
-    writer = stack.enter_context(llama_cpp("q8_0", "--n-predict", max_tokens, "--prio", -1))
+    writer = stack.enter_context(llama_cpp(COMPACT, "Q8_0", "--n-predict", max_tokens, "--prio", -1))
     voice = stack.enter_context(
         Server([sys.executable, "-m", "uvicorn", "benchmarks.peers.piper_server:app"])
     )
@@ -46,7 +37,6 @@ def speech_to_speech(stack, max_tokens):
         "device": "cpu",
     }
     variables |= {
-        "HF_HUB_OFFLINE": "1",
         "TORCH_HOME": str(_HOME / "torch_home"),
         "NLTK_DATA": str(_HOME / "nltk_data"),
     }

@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM, logging
 
-from benchmarks.peers.servers import FOLDER
+from benchmarks.peers import FOLDER
 from benchmarks.quantized import tools
 from benchmarks.quantized.scores import passages, perplexity, tutti_logits
 from benchmarks.report import Targets, machine

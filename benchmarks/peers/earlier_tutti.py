@@ -1,0 +1,36 @@
+"""An earlier version of Tutti, which runs from its source on this environment's libraries."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from benchmarks.peers import ROOT, kept
+
+FIRST_RELEASE = "3494f2c"
+
+
+def earlier_tutti(version):
+    """The options with which a ServerProcess runs `version`: a folder of source, or a git revision."""
+    folder = Path(version).absolute() if Path(version, "tutti").is_dir() else _unpacked(version)
+    roots = (folder, folder / "runtime", folder / "gateway", *folder.glob("services/*"))
+    return {"cwd": folder, "env": {"PYTHONPATH": os.pathsep.join(map(str, roots))}}
+
+
+def _unpacked(revision):
+    git = ("git", "-C", ROOT)
+    found = subprocess.run(
+        [*git, "rev-parse", "--verify", f"{revision}^{{commit}}"], capture_output=True, text=True
+    )
+    if found.returncode:
+        raise SystemExit(
+            f"--release {revision} is no folder of Tutti's source, and no revision of this clone."
+        )
+    commit = found.stdout.strip()
+
+    def unpack(path):
+        path.mkdir()
+        subprocess.run(
+            ["tar", "-xC", path], input=subprocess.check_output([*git, "archive", commit]), check=True
+        )
+
+    return kept(f"tutti-{commit[:12]}", unpack)
