@@ -12,7 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.client import SPEECH, TOKENS, Client, prompts_of, said, spoken, spoken_questions
+from benchmarks.client import (
+    PLAIN_DECODING,
+    SPEECH,
+    TOKENS,
+    Client,
+    prompts_of,
+    said,
+    spoken,
+    spoken_questions,
+)
 from benchmarks.peers.libraries import Stock
 from benchmarks.plot import plot
 from benchmarks.report import Table, machine, take_turns, timed
@@ -83,7 +92,8 @@ def main():
     stock = Stock(typed[0], sounds[0])
     print(f"{machine()}\nStock Whisper runs in {stock.whisper.dtype}, and generate in {stock.writer.dtype}.")
     with contextlib.ExitStack() as stack:
-        servers = ((name, ServerProcess("serve", "--device", "cpu", *flags)) for name, flags in OURS.items())
+        serve = ("serve", "--device", "cpu", *PLAIN_DECODING)
+        servers = ((name, ServerProcess(*serve, *flags)) for name, flags in OURS.items())
         sides = {name: Side(stack.enter_context(server)) for name, server in servers}
         table = Table("stock libraries")
         rows = {

@@ -18,6 +18,8 @@ from tutti.rest import client_options
 
 TOKENS = 64
 SPEECH = {"modalities": ["text", "audio"], "audio": {"voice": "alloy", "format": "pcm16"}}
+# The peers do not speculate, and a small model that must go on writing repeats itself.
+PLAIN_DECODING = ("--speculative-config", "none")
 _ASKED = ("Can you tell me something about {}?", "Why are {} important?", "How do {} work?")
 
 

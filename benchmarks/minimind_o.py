@@ -20,6 +20,7 @@ import torch
 import transformers
 
 from benchmarks import minimind_o_plain as plain
+from benchmarks.client import PLAIN_DECODING
 from benchmarks.report import Table, add_dtype, machine, peak_memory, timed
 from tests.support import mimi
 from tests.support.processes import ServerProcess
@@ -165,7 +166,7 @@ def main(kind=Loop):
         print(machine())
         print(f"{PROMPT} tokens in, {TOKENS} out, {STEPS} speech steps ({SECONDS:.2f} s of sound)")
         print(f"The {kind.name} runs in {dtypes[0]}, and its Mimi in {dtypes[1]}: the faster here for each")
-        flags = ("--codec-model", root / "mimi", "--device", "cpu", "--image-model", "none")
+        flags = ("--codec-model", root / "mimi", "--device", "cpu", "--image-model", "none", *PLAIN_DECODING)
         with ServerProcess("serve", root / "model", "--dtype", options.dtype, *flags) as server:
             loop = kind(root, *dtypes)
             with grpc.insecure_channel(server.ready().grpc_address) as channel:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import websockets
 
+from benchmarks.client import PLAIN_DECODING
 from benchmarks.peers.earlier_tutti import earlier_tutti
 from benchmarks.report import Targets, machine, shown, take_turns
 from tests.support import smart_turn
@@ -119,7 +120,8 @@ def start_sides(options, stack):
     greedy, sides = {"temperature": 0, "max_output_tokens": TOKENS}, {}
     flags = ("serve", "--device", "cpu", "--image-model", "none")
     if not (url := options.url):
-        url = stack.enter_context(ServerProcess(*flags, "--turn-model", smart_turn.model_file())).ready().url
+        own = ("--turn-model", smart_turn.model_file(), *(PLAIN_DECODING if options.peer else ()))
+        url = stack.enter_context(ServerProcess(*flags, *own)).ready().url
     for number, name in enumerate(options.only):
         # They share a server, and must not find each other's prompts in its prefix cache.
         sides[name] = url, session_of(OURS[name], **greedy, instructions=INSTRUCTIONS + " " * number)

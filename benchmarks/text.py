@@ -1,8 +1,8 @@
 """Text beside llama.cpp's server, OpenVINO GenAI and vLLM: each over HTTP, on the same weights and cores.
 
-All servers stay up, and take turns. Replies are greedy. No two prompts begin alike, so no prefix cache helps,
-except in the row for a second turn. A row shows the fastest peer that has at least as many bits as Tutti.
-The sizes are SmolLM2-135M, SmolLM2-360M, and random weights of Qwen2.5-1.5B's sizes.
+All stay up, and take turns. Replies are greedy, and nobody speculates. No two prompts begin alike, so no
+prefix cache helps, except in the row for a second turn. A row shows the fastest peer that has at least as
+many bits as Tutti. The sizes are SmolLM2's 135M and 360M, and random weights of Qwen2.5-1.5B's sizes.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.client import TOKENS, Client, conversations_of, said
+from benchmarks.client import PLAIN_DECODING, TOKENS, Client, conversations_of, said
 from benchmarks.lower_bounds import Floors
 from benchmarks.peers import models
 from benchmarks.peers.servers import CLIENTS, CONTEXT, llama_cpp, openvino, vllm
@@ -117,7 +117,8 @@ ROWS = (*COMPARED, "second", "token", "start")
 def tutti(model, precision):
     path = models.gguf(model, "Q4_0") if precision == "q4_0" else models.checkpoint(model)
     flags = [part for name, value in OURS[precision][1].items() for part in (f"--{name}", value)]
-    return ServerProcess("serve", path, "--device", "cpu", "--text-only", "--asr-model", "none", *flags)
+    lean = ("--device", "cpu", "--text-only", "--asr-model", "none")
+    return ServerProcess("serve", path, *lean, *PLAIN_DECODING, *flags)
 
 
 class Comparison:

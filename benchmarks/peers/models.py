@@ -1,5 +1,6 @@
 """The same weights in each peer's format. Each copy is made when it is first needed, and kept."""
 
+import functools
 import json
 import os
 import re
@@ -38,6 +39,7 @@ _QWEN_SIZES = {
 }
 
 
+@functools.cache
 def checkpoint(model):
     """The folder of a model on the hub, or of RANDOM_QWEN."""
     if model == RANDOM_QWEN:

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import httpx
+import torch
 from huggingface_hub import snapshot_download
 
 from benchmarks.peers import FOLDER, THREADS, kept, models, overlay
@@ -76,9 +77,9 @@ def vllm(model, weights, *flags):
     variables |= dict.fromkeys(
         ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "TORCHINDUCTOR_CACHE_DIR"), str(home / "cache")
     )
-    folder, dtype = (
-        (models.w8a8(model), "bfloat16") if weights == "int8" else (models.checkpoint(model), weights)
-    )
+    folder, dtype = models.checkpoint(model), weights
+    if weights == "int8":  # Its head is not rounded, and a CPU that emulates bfloat16 is slow at it.
+        folder, dtype = models.w8a8(model), "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
     flags += ("--model", folder, "--dtype", dtype, "--max-model-len", CONTEXT)
     program = [home / "bin/python", "-P", "-m", "vllm.entrypoints.openai.api_server"]
     return Server(program, *flags, "--kv-cache-memory-bytes", 1 << 30, env=variables)
