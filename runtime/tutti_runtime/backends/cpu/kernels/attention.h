@@ -75,7 +75,7 @@ INLINE void accumulate(vec sums[QUERIES][VECS], int count, int packed_bf16, cons
         vec weights[VECS];
         UNROLLED for (int v = 0; v < VECS; v++) {
             if (fetched && v * LANES % BLOCK == 0)
-                UNROLLED for (int i = 0; i < 2; i++) __builtin_prefetch(w[v] + k * w_stride + fetched[i], 0, 2);
+                UNROLLED for (int i = 0; i < 2; i++) __builtin_prefetch(w[v] + k * w_stride + fetched[i]);
             weights[v] = (vec)((ivec)load(w[v] + k * w_stride) & kept);
         }
         UNROLLED for (int i = 0; i < count; i++)
@@ -86,7 +86,7 @@ INLINE void accumulate(vec sums[QUERIES][VECS], int count, int packed_bf16, cons
 }
 
 // Softmax over the first `seen` scores, zeros up to `width`, but not yet divided by their sum.
-INLINE partial softmax_numerators(float *scores, long seen, long width, int packed_bf16) {
+INLINE void softmax_numerators(float *scores, long seen, long width, int packed_bf16, partial *to) {
     for (long i = seen; i < width; i++) scores[i] = -INFINITY;
     vec highest = load(scores), sum = {0};
     for (long i = LANES; i < width; i += LANES) highest = vec_max(load(scores + i), highest);
@@ -97,20 +97,20 @@ INLINE partial softmax_numerators(float *scores, long seen, long width, int pack
         else store(scores + i, weights);
         sum += weights;
     }
-    return (partial){top, sum_lanes(sum)};
+    to->top = top, to->sum = sum_lanes(sum);
 }
 
 // The scores of `count` queries against whole blocks of keys. Vectors past the end read the last block again.
 INLINE void score_keys(int count, int packed_bf16, const float *queries, long padded, const float *cache, long block_stride,
-                       const int64_t *table, long blocks, float scores[][SEGMENT + BLOCK]) {
+                       const int64_t *table, long blocks, int is_first, float scores[][SEGMENT + BLOCK]) {
     for (long key = 0; key < blocks * BLOCK; key += SPAN) {
         vec sums[QUERIES][VECS] = {0};
         const float *w[VECS];
         UNROLLED for (int v = 0; v < VECS; v++)
             w[v] = cache + table[MIN(blocks - 1, (key + v * LANES) / BLOCK)] * block_stride + v * LANES % BLOCK;
-        // A decode step's few queries wait for memory, so they fetch these keys' values, and the next keys.
-        long fetched[2] = {BLOCK * padded >> packed_bf16, cache + table[MIN(blocks - 1, (key + SPAN) / BLOCK)] * block_stride - w[0]};
-        accumulate(sums, count, packed_bf16, queries, padded, w, BLOCK, 0, padded >> packed_bf16, -1, count < QUERIES ? fetched : NULL);
+        // The first tile waits for memory, so it fetches these keys' values, and later keys.
+        long fetched[2] = {BLOCK * padded >> packed_bf16, cache + table[MIN(blocks - 1, (key + MAX(SPAN, 2 * BLOCK)) / BLOCK)] * block_stride - w[0]};
+        accumulate(sums, count, packed_bf16, queries, padded, w, BLOCK, 0, padded >> packed_bf16, -1, is_first ? fetched : NULL);
         UNROLLED for (int i = 0; i < count; i++)
             UNROLLED for (int v = 0; v < VECS; v++) store(scores[i] + key + v * LANES, sums[i][v]);
     }
@@ -147,9 +147,9 @@ INLINE void attention_tile(int count, int packed_bf16, const attention *a, const
         if (packed_bf16) pack_bf16(queries + i * padded, padded);
         seen[i] = MAX(1, MIN(keys, keys_of_row(a, run, row) - start));
     }
-    score_keys(count, packed_bf16, queries, padded, cache, block_stride, table, CEIL_DIV(keys, BLOCK), scores);
+    score_keys(count, packed_bf16, queries, padded, cache, block_stride, table, CEIL_DIV(keys, BLOCK), !first, scores);
     for (int i = 0; i < count; i++)
-        *partial_at(a, partials, first + i) = softmax_numerators(scores[i], seen[i], ROUND_UP(keys, BLOCK), packed_bf16);
+        softmax_numerators(scores[i], seen[i], ROUND_UP(keys, BLOCK), packed_bf16, partial_at(a, partials, first + i));
     for (long d = 0; d < size; d += SPAN) {
         vec sums[QUERIES][VECS] = {0};
         sum_values(count, packed_bf16, scores, padded, cache + half, block_stride, table, keys, d, sums);

@@ -40,29 +40,26 @@ INLINE void add_piece(int rows, int bits, int piece, int is_scaled, const char *
 typedef vec tile_sums[INTEGER_TILE][2];
 
 // The sums of whole panels, which take turns piece by piece. `is_scaled` says whether their groups have scales.
-INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_scaled, const char *x, streams w,
+INLINE void take_turns(const layer *l, int rows, int bits, int piece, int is_scaled, const char *x, streams w,
                        lookahead ahead, tile_sums *sums) {
     cursor c = before_first_piece(l, w.first);
-    const char *end = x + CEIL_DIV(l->inputs, piece) * staged_piece_bytes(rows, piece);
-    if (rows == INTEGER_TILE && w.count == 1) {  // Prefill, whose sums can stay in registers.
-        tile_sums own = {0};
-        for (; x < end; x += staged_piece_bytes(rows, piece)) {
-            next_piece(&c, bits, piece);
-            fetch_streams(&ahead, (streams){.count = 1});
-            add_piece(rows, bits, piece, is_scaled, x, c.values, c.scales, own);
-        }
-        UNROLLED for (int r = 0; r < rows; r++) sums[0][r][0] = own[r][0], sums[0][r][1] = own[r][1];
-        return;
-    }
     for (long s = 0; s < w.count; s++)
         UNROLLED for (int r = 0; r < rows; r++) sums[s][r][0] = sums[s][r][1] = splat(0);
-    for (; x < end; x += staged_piece_bytes(rows, piece)) {
+    for (long left = CEIL_DIV(l->inputs, piece); left; left--, x += staged_piece_bytes(rows, piece)) {
         next_piece(&c, bits, piece);
         for (long s = 0; s < w.count; s++) {
             fetch_streams(&ahead, w);
             add_piece(rows, bits, piece, is_scaled, x, c.values + s * w.distance, c.scales + s * w.distance, sums[s]);
+            __asm__("" ::: "memory");  // The sums stay in memory, since the registers are too few for them.
         }
     }
+}
+
+// Prefill has whole tiles and one panel, and gets a loop of its own.
+INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_scaled, const char *x, streams w,
+                       lookahead ahead, tile_sums *sums) {
+    if (rows == INTEGER_TILE && w.count == 1) take_turns(l, rows, bits, piece, is_scaled, x, (streams){w.first, 0, 1}, ahead, sums);
+    else take_turns(l, rows, bits, piece, is_scaled, x, w, ahead, sums);
 }
 
 __attribute__((noinline)) static void sum_integer_tile(const layer *l, long rows, const char *x, streams w, lookahead ahead,
