@@ -94,7 +94,7 @@ class RandomModel:
         return total
 
     def _reads_in_a_step(self, name):
-        if re.search(r"visual|audio_tower|embed|_norm\.linear|norm_out", name):
+        if re.search(r"visual|audio_tower|embed|hidden_projection|_norm\.linear|norm_out", name):
             return 0
         if ".experts." in name:
             text = self.config[f"{tiny.stage_of(name)}_config"]["text_config"]

@@ -11,6 +11,9 @@
 // Each size is compiled for each kind of weight, which takes long, so the larger odd ones are left out.
 #define IS_TILE_SIZE(rows) (rows % 2 == 0 || rows < (REGISTERS == 32 ? 3 : 5))
 
+// One row of narrow weights takes about as long to compute as to read, so the instructions of its loops count.
+INLINE int is_lean(int rows, int bits) { return rows == 1 && bits < 8; }
+
 INLINE void add_steps(int rows, int bits, int piece, const char *x, const char *values, long pair, ivec whole[][2]) {
     UNROLLED for (int half = 0; half < 2; half++) {
         ivec weights[2] = {step_of(values, bits, piece, pair, half, 0), step_of(values, bits, piece, pair, half, 1)};
@@ -26,8 +29,8 @@ INLINE void add_piece(int rows, int bits, int piece, int is_scaled, const char *
     ivec whole[INTEGER_TILE][2];
     UNROLLED for (int r = 0; r < rows; r++)
         whole[r][0] = whole[r][1] = (level_offset(bits) ? roundings[r].first_sum : 0) - (ivec){0};
-    // Unrolled, the loop is a twentieth faster, but takes long to compile. So only AVX2's tile for prefill is.
-    if (SUMS_IN_HALVES && REGISTERS == 16 && rows == INTEGER_TILE)
+    // Unrolled, the loop is a twentieth faster, but takes long to compile. So only the tiles that gain most are.
+    if (is_lean(rows, bits) || (SUMS_IN_HALVES && REGISTERS == 16 && rows == INTEGER_TILE))
         UNROLLED for (long pair = 0; pair < piece / 8; pair++) add_steps(rows, bits, piece, x, values, pair, whole);
     else
         _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++) add_steps(rows, bits, piece, x, values, pair, whole);
@@ -48,7 +51,8 @@ INLINE void take_turns(const layer *l, int rows, int bits, int piece, int is_sca
     for (long left = CEIL_DIV(l->inputs, piece); left; left--, x += staged_piece_bytes(rows, piece)) {
         next_piece(&c, bits, piece);
         for (long s = 0; s < w.count; s++) {
-            fetch_streams(&ahead, w);
+            if (is_lean(rows, bits)) fetch_lines(c.values + s * w.distance + STREAM_AHEAD, piece_bytes(bits, piece) + 2 * PANEL);
+            else fetch_streams(&ahead, w);
             add_piece(rows, bits, piece, is_scaled, x, c.values + s * w.distance, c.scales + s * w.distance, sums[s]);
             __asm__("" ::: "memory");  // The sums stay in memory, since the registers are too few for them.
         }

@@ -63,6 +63,7 @@ class Network(TalkerNetwork):
         width = talker["thinker_hidden_size"]
         self._text = _projection(checkpoint, "talker.text_projection", width, sizes, backend)
         self._media = _projection(checkpoint, "talker.hidden_projection", width, sizes, backend)
+        self._may_read_ids = not (backend.fixed_shapes or backend.is_asynchronous)
         self._codes = CodeEmbedding(talker, checkpoint, backend)
         self.predictor = CodePredictor(talker, self._codes, checkpoint, backend)
         head = checkpoint.take_weight("talker.codec_head", profile.vocabulary_size, sizes.hidden)
@@ -96,8 +97,10 @@ class Network(TalkerNetwork):
 
     def embed(self, inputs: Inputs) -> Tensor:
         rows, ids = inputs["rows"], inputs["ids"]
-        # Both projections run on every row: they are small, and so no shape depends on the content.
-        projected = torch.where(ids[:, :1] == _MEDIA, self._media(rows), self._text(rows))
+        projected, is_media = self._text(rows), ids[:, :1] == _MEDIA
+        # Otherwise both projections run on every row, so that no shape depends on the content.
+        if not self._may_read_ids or is_media.any():
+            projected = torch.where(is_media, self._media(rows), projected)
         return projected + self._codes.of_frames(ids)
 
     def head(self, hidden: Tensor) -> Tensor:
