@@ -4,7 +4,7 @@ In shapes, T is rows (tokens), B sequences, H query heads, G key-value heads and
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,6 +98,25 @@ class PredictorParts:
 PredictorOp = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 # Runs a slice of the fused blocks: (slice, x, residual, angles, all their caches, plan) to (x, residual).
 BlocksOp = Callable[[slice, Tensor, Tensor, Angles, list[Kv], Plan], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class TextParts:
+    """A language model whose input is the embedding of each token, with its cache."""
+
+    embedding: Op
+    blocks: BlocksOp
+    rotary: Callable[[Tensor], Angles]
+    cache: list[Kv]
+    norm: Tensor
+    head: Op
+    # [most rows, vocabulary]. Each step writes its rows here.
+    logits: Tensor
+
+
+# A token, its position, and its sequence's block table.
+TextRow = tuple[int, int, list[int]]
+TextStep = Callable[[Sequence[TextRow]], None]
 # Samples one token: (logits, temperature, top-k, top-p, exponential noise or None if greedy) to an id, or
 # to None if the logits overflowed.
 Chooser = Callable[[Array, float, int, float, Array | None], int | None]
@@ -250,6 +269,10 @@ class DecoderOps(Device):
 
     def fuse_predictor(self, parts: PredictorParts) -> PredictorOp | None:
         """All the passes of a code predictor as one call, for the same kind of device."""
+        return None
+
+    def fuse_text_step(self, parts: TextParts) -> TextStep | None:
+        """A language model's whole decode step as one call, for the same kind of device."""
         return None
 
     def chooser(self) -> Chooser | None:

@@ -4,16 +4,15 @@ import functools
 import time
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from tutti.errors import TuttiError
-from tutti.speculative_config import SpeculativeConfig
+from tutti.speculative_config import MAX_ROWS, SpeculativeConfig
 from tutti.v1.stage_pb2 import StageLoad
 from tutti_runtime.backends import Backend
 from tutti_runtime.engine.block_pool import BlockPool
 from tutti_runtime.engine.cache_sizing import size_cache
-from tutti_runtime.engine.model_runner import ModelRunner
+from tutti_runtime.engine.model_runner import ModelRunner, StepResult
 from tutti_runtime.engine.request import AnyRequest, Model, Predictor
 from tutti_runtime.engine.sample_spec import OVERFLOWED
 from tutti_runtime.engine.scheduler import Scheduler, Span
@@ -47,8 +46,10 @@ class Engine:
         self.max_num_seqs = max_sequences(backend)
         max_rows = backend.settings.max_num_batched_tokens or backend.step_tokens
         blocks, self.max_model_len = size_cache(model, backend, self.max_num_seqs, max_rows, draft_model)
-        self._sampler = StepSampler(model, backend, predictor)
-        self._runner = ModelRunner(model, backend, blocks, self._sampler)
+        decode_rows = max(min(self.max_num_seqs, max_rows), MAX_ROWS)
+        self._runner = ModelRunner(
+            model, backend, blocks, StepSampler(model, backend, predictor), decode_rows
+        )
         self.scheduler: Scheduler[AnyRequest] = Scheduler(
             BlockPool(blocks), backend.block_size, self.max_num_seqs, max_rows
         )
@@ -62,8 +63,8 @@ class Engine:
             self._speculator = Speculator(
                 drafter, speculation.num_speculative_tokens, self.scheduler, max_rows
             )
-        # The logits of each drafted row, from the step until `settle`.
-        self._unverified: dict[AnyRequest, Tensor] = {}
+        # From a step until `settle`: its result, and each request's first drafted row in it.
+        self._unverified: dict[AnyRequest, tuple[StepResult, int]] = {}
         self._steps = self._drafts = self._drafted = self._accepted = 0
 
     def add(self, request: AnyRequest) -> None:
@@ -79,24 +80,24 @@ class Engine:
     def schedule(self) -> list[Span[AnyRequest]]:
         return sorted(self.scheduler.schedule(), key=len)
 
-    @torch.inference_mode()
     def run(self, spans: list[Span[AnyRequest]]) -> None:
         """Runs the model on the spans and samples. Afterwards, call `settle` for each of their requests."""
+        speech = 0.0
         for span in spans:
             span.sequence.clock.mark_work()
+            speech += span.sequence.step_speech_seconds
         began = time.monotonic()
         with meter.working(len(spans)):
             self._step(spans)
         # A step with drafts says nothing of how many other replies would fit.
         only_decodes = len(spans[-1]) == 1 and not self._unverified
-        speech = sum(span.sequence.step_speech_seconds for span in spans) if only_decodes else 0
-        speech_meter.add(time.monotonic() - began, speech, len(spans))
+        speech_meter.add(time.monotonic() - began, speech * only_decodes, len(spans))
 
     def settle(self, request: AnyRequest) -> None:
         """Lets the request react to a step or an update, and frees its blocks if it finished or rewound."""
         self._react(request)
         if request in self._unverified:
-            self._verify(request, self._unverified.pop(request))
+            self._verify(request, *self._unverified.pop(request))
         if request.finished:
             self.remove(request)
         elif request.rewound:
@@ -130,22 +131,17 @@ class Engine:
     def _step(self, spans: list[Span[AnyRequest]]) -> None:
         specs: Specs = [x.sequence.draws() if x.stop == len(x.sequence.keys) else () for x in spans]
         rows, specs = self._speculator.begin(spans, specs) if self._speculator else (spans, specs)
-        outputs = self._runner.launch(rows, specs)
-        if self.backend.is_asynchronous:
-            self.meanwhile()
-            self._sampler.prepare_next(specs)
-        drawn = self._runner.read(rows, outputs)
+        self._unverified.clear()  # If a batch is run again one by one, only the last keeps its logits.
+        result = self._runner.run(rows, specs, self.meanwhile)
         if self._speculator:
             self._speculator.end()
         self._steps += 1
         for span in spans:
             self.scheduler.commit(span)
-        choices = self._sampler.choose(specs, drawn, outputs.logits, outputs.hidden)
-        for row, ids in choices.items():
-            _give(rows[row].sequence, ids, outputs.logits[row])
-        for row in choices if len(rows) > len(spans) else ():
-            if draft := rows[row].sequence.draft:
-                self._unverified[rows[row].sequence] = outputs.logits[row + 1 : row + 1 + len(draft)]
+        for row, ids in result.choices.items():
+            _give(request := rows[row].sequence, ids, result.logits[row])
+            if len(rows) > len(spans) and request.draft:
+                self._unverified[request] = result, row + 1
 
     def _react(self, request: AnyRequest) -> None:
         if request.overflowed:
@@ -155,17 +151,17 @@ class Engine:
             )
         request.settle(functools.partial(self._runner.states, request))
 
-    def _verify(self, request: AnyRequest, logits: Tensor) -> None:
+    def _verify(self, request: AnyRequest, result: StepResult, first_row: int) -> None:
         """A drafted row whose token was indeed chosen is the request's next step, already computed."""
         self._drafts += 1
         self._drafted += len(request.draft)
-        for index, token in enumerate(request.draft):
+        for row, token in enumerate(request.draft, first_row):
             if request.finished or request.rewound or request.keys[request.computed :] != [token]:
                 break
             self._accepted += 1
             self.scheduler.commit(Span(request, request.computed, request.computed + 1))
             if specs := request.draws():
-                _give(request, self._sampler.sample(specs, own := logits[index]), own)
+                _give(request, result.sample(row, specs), result.logits[row])
             self._react(request)
 
 

@@ -1,6 +1,8 @@
 """The device's side of a step: the cache's tensors, the batch, and the forward pass."""
 
 import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,8 +14,10 @@ from tutti_runtime.backends.bundle import Bundle
 from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.engine.block_pool import SCRATCH_BLOCK
 from tutti_runtime.engine.request import AnyRequest, Inputs, Model
+from tutti_runtime.engine.sample_spec import SampleSpec
 from tutti_runtime.engine.scheduler import Span
-from tutti_runtime.engine.step_sampler import Specs, StepDraws, StepSampler
+from tutti_runtime.engine.step_sampler import Choices, Specs, StepDraws, StepSampler
+from tutti_runtime.engine.text_runner import TextRunner
 from tutti_runtime.layers.decoder import CachedDecoder
 
 _HOST = torch.device("cpu")
@@ -28,8 +32,21 @@ class Outputs(NamedTuple):
     for_host: Bundle
 
 
+class StepResult(NamedTuple):
+    """The next step may overwrite it."""
+
+    choices: Choices
+    # For each span, [codebooks, vocabulary].
+    logits: Tensor | Sequence[Tensor]
+    # Samples a span's ids later, when its draws are known.
+    sample: Callable[[int, Sequence[SampleSpec | None]], list[int | None]]
+
+
 class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, blocks: int, sampler: StepSampler) -> None:
+    def __init__(
+        self, model: Model, backend: Backend, blocks: int, sampler: StepSampler, max_rows: int = 1
+    ) -> None:
+        """`max_rows` is the size of the largest decode step."""
         self._model, self._backend, self._sampler = model, backend, sampler
         self._block_size = backend.block_size
         self._decoder = CachedDecoder(model.decoder, blocks)
@@ -38,6 +55,20 @@ class ModelRunner:
         # Those that came with the last step's read, by slot.
         self._host_states: dict[int, Tensor] = {}
         self._decode = self._forward if backend.further_parts else backend.capture(self._forward)
+        self._text = TextRunner.of(model, self._decoder, backend, max_rows)
+
+    def run(self, spans: list[Span[AnyRequest]], specs: Specs, meanwhile: Callable[[], None]) -> StepResult:
+        """Computes the spans and samples. `meanwhile` is called while an asynchronous device works."""
+        if (text := self._text) and text.run(spans):
+            choices = {row: text.sample(row, own) for row, own in enumerate(specs) if own}
+            return StepResult(choices, text.logits, text.sample)
+        with torch.inference_mode():
+            outputs, sampler = self.launch(spans, specs), self._sampler
+            if self._backend.is_asynchronous:
+                meanwhile()
+                sampler.prepare_next(specs)
+            choices = sampler.choose(specs, self.read(spans, outputs), outputs.logits, outputs.hidden)
+        return StepResult(choices, outputs.logits, functools.partial(sampler.sample, outputs.logits))
 
     def launch(self, spans: list[Span[AnyRequest]], specs: Specs) -> Outputs:
         """Starts a step, without waiting for the device. Spans of one row must come first."""

@@ -1,5 +1,6 @@
 """A request inside the engine, and what the engine asks of a model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence as Items
 from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
@@ -7,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar, runtime_checkable
 from torch import Tensor
 
 from tutti.activities import Activity
+from tutti_runtime.backends.base import Op
 from tutti_runtime.engine.sampler import SampleSpec
 from tutti_runtime.engine.scheduler import Sequence
 from tutti_runtime.layers.decoder import Decoder
@@ -42,6 +44,8 @@ class Request(Sequence, ABC, Generic[Out]):
         self.overflowed = False
         # Guessed tokens that follow `keys` in this step.
         self.draft: list[int] = []
+        # From this row on, a row's only input is its key, which is a token, and its position is its index.
+        self.text_from = math.inf
 
     @property
     def runnable(self) -> bool:
@@ -123,6 +127,12 @@ class Model(Protocol):
 
     def kept_rows(self, kept: Tensor, inputs: Inputs) -> Tensor:
         """What to store for `States`, in the shape of `kept`: the output of the decoder's block `keep`."""
+
+
+@runtime_checkable
+class TextModel(Protocol):
+    def text_layers(self) -> tuple[Op, Op, int] | None:
+        """Its embedding, its head and its vocabulary's size, if that is all that `embed` and `head` do."""
 
 
 class Predictor(Protocol):

@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,13 +16,13 @@ from tutti.v1.stage_pb2 import Sampling
 OVERFLOWED = -1
 
 _GREEDY_BELOW = 1e-5
+_MAX_AHEAD = 1024
 
 # The ids whose logits change, and an amount for each.
 Edit = tuple[Array, Array]
 
 
-@dataclass(frozen=True)
-class Noise:
+class Noise(NamedTuple):
     """The source of one draw's random numbers. As a value, it lets the next step's be made ahead."""
 
     seed: int
@@ -31,6 +32,9 @@ class Noise:
 
     def __call__(self) -> np.random.Generator:
         return seeds.generator(self.seed, self.stage, self.step, *self.lanes)
+
+    def after(self, steps: int) -> "Noise":
+        return Noise(self.seed, self.stage, self.step + steps, self.lanes)
 
 
 class IdCounts(MutableMapping[int, int]):
@@ -70,7 +74,7 @@ class IdCounts(MutableMapping[int, int]):
         return len(self._columns)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SampleSpec:
     """How to sample one id."""
 
@@ -91,8 +95,7 @@ class SampleSpec:
 
     def factors(self) -> Edit | None:
         """The repetition penalty, which divides a positive logit and multiplies a negative one."""
-        penalty = self.sampling.repetition_penalty
-        if penalty == 1 or not self.repeated:
+        if not self.repeated or (penalty := self.sampling.repetition_penalty) == 1:
             return None
         ids, times = _arrays(self.repeated)
         return ids, penalty**times
@@ -100,7 +103,7 @@ class SampleSpec:
     def shifts(self) -> list[Edit]:
         """What is subtracted after that: the other penalties, biases and bans."""
         sampling, found = self.sampling, []
-        if (sampling.presence_penalty or sampling.frequency_penalty) and self.chosen:
+        if self.chosen and (sampling.presence_penalty or sampling.frequency_penalty):
             ids, times = _arrays(self.chosen)
             found.append((ids, sampling.presence_penalty + sampling.frequency_penalty * times))
         if sampling.logit_bias:
@@ -120,7 +123,9 @@ def _arrays(counts: Mapping[int, int]) -> Edit:
 class RaceNoise:
     """Exponential noise for `choices` draws among `width` ids, in two rounds of sqrt(width) numbers."""
 
-    def __init__(self, width: int, choices: int = 1) -> None:
+    def __init__(self, width: int, choices: int = 1, steps_at_once: int = 1) -> None:
+        """With cold CPU caches, the noise of one step takes as long to make as that of several more."""
+        self._steps_at_once = steps_at_once
         self._shape = choices, 2, math.isqrt(width - 1) + 1
         self._ahead: dict[Noise, Array] = {}
 
@@ -128,13 +133,20 @@ class RaceNoise:
         """[choices, 2, side]"""
         if spec is None or spec.greedy:
             return np.ones(self._shape, np.float32)
-        ready = self._ahead.get(spec.noise) if isinstance(spec.noise, Noise) else None
-        return self._make(spec.noise) if ready is None else ready
+        if not isinstance(noise := spec.noise, Noise):
+            return self._make(noise)
+        if (ready := self._ahead.get(noise)) is not None:
+            return ready
+        if len(self._ahead) > _MAX_AHEAD:
+            self._ahead.clear()
+        for later in map(noise.after, range(1, self._steps_at_once)):
+            self._ahead[later] = self._make(later)
+        return self._make(noise)
 
     def make_ahead(self, specs: Iterable[SampleSpec | None]) -> None:
         """Makes the noise of the step after these draws."""
         known = (spec.noise for spec in specs if spec and not spec.greedy and isinstance(spec.noise, Noise))
-        following = (replace(noise, step=noise.step + 1) for noise in known)
+        following = (noise.after(1) for noise in known)
         self._ahead = {noise: self._make(noise) for noise in following}
 
     def _make(self, noise: Callable[[], np.random.Generator]) -> Array:

@@ -27,14 +27,14 @@ def sample(logits: Tensor, specs: Sequence[SampleSpec], chooser: Chooser | None 
     width = logits.shape[1]
     noise = RaceNoise(width)
     if chooser:
-        pairs = zip(logits.float().numpy(), specs, strict=True)
-        return [_sample_with(chooser, row, spec, noise) for row, spec in pairs]
+        pairs = zip(logits.float().contiguous().numpy(), specs, strict=True)
+        return [sample_row(chooser, row, spec, noise) for row, spec in pairs]
     draws = map_tensors(lambda x: x.to(logits.device), Draws.of(specs, width, noise))
     ids: list[int] = draw(logits, draws).tolist()
     return draw(logits, dataclasses.replace(draws, candidates=width)).tolist() if UNDECIDED in ids else ids
 
 
-def _sample_with(chooser: Chooser, logits: Array, spec: SampleSpec, noise: RaceNoise) -> int:
+def sample_row(chooser: Chooser, logits: Array, spec: SampleSpec, noise: RaceNoise) -> int:
     factors, shifts = spec.factors(), spec.shifts()
     if spec.allowed is not None:
         logits = np.minimum(logits, _CEILINGS.take(spec.allowed, axis=0).ravel()[: len(logits)])
@@ -46,10 +46,13 @@ def _sample_with(chooser: Chooser, logits: Array, spec: SampleSpec, noise: RaceN
     for ids, amounts in shifts:
         logits[ids] -= amounts
     width, settings = len(logits), spec.sampling
-    if settings.min_p and not spec.greedy:
+    if spec.greedy:
+        chosen = chooser(logits, 0, width, 1, None)
+        return OVERFLOWED if chosen is None else chosen
+    if settings.min_p:
         least = logits.max() + settings.temperature * math.log(settings.min_p)
         logits = np.where(logits < least, np.float32(-np.inf), logits)
-    races = None if spec.greedy else noise.of(spec)[0]
+    races = noise.of(spec)[0]
     chosen = chooser(logits, settings.temperature, min(settings.top_k or width, width), settings.top_p, races)
     return OVERFLOWED if chosen is None else chosen
 

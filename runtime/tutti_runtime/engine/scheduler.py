@@ -49,7 +49,7 @@ class Sequence:
 S = TypeVar("S", bound=Sequence)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Span(Generic[S]):
     sequence: S
     start: int
@@ -94,7 +94,7 @@ class Scheduler(Generic[S]):
             if self._reserve(sequence, spans):
                 stop = min(len(sequence.keys), sequence.computed + rows)
                 spans.append(Span(sequence, sequence.computed, stop))
-                rows -= len(spans[-1])
+                rows -= stop - sequence.computed
         self.waiting = len(ranks) - len(spans)
         return spans
 

@@ -80,9 +80,9 @@ class StepSampler:
             )
         return choices
 
-    def sample(self, specs: Sequence[SampleSpec | None], logits: Tensor) -> list[int | None]:
-        """The ids of one row, outside a step. `logits` is [codebooks, vocabulary]."""
-        return self._sample({0: specs}, logits[None])[0]
+    def sample(self, logits: Tensor, row: int, specs: Sequence[SampleSpec | None]) -> list[int | None]:
+        """The ids of one row, after the step."""
+        return self._sample({0: specs}, logits[row : row + 1])[0]
 
     def _of_head(self, specs: Specs) -> list[SampleSpec | None]:
         return [own[i] if own else None for own in specs for i in range(self._codebooks)]

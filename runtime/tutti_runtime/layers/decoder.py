@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tutti.errors import SetupError
-from tutti_runtime.backends.base import Angles, Backend, DenseBlock, Kv, Layout, Plan
+from tutti_runtime.backends.base import Angles, Backend, DenseBlock, Kv, Layout, Op, Plan
+from tutti_runtime.backends.decoder_ops import TextParts, TextStep
 from tutti_runtime.backends.graphs import map_tensors
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.layers.config import DecoderConfig
@@ -88,12 +89,12 @@ class DeviceShard:
     ) -> None:
         self.backend, self._config = backend, config
         backend.make_current()
-        self._rotary = Rotary(config.head_dim, config.rope, backend)
+        self.rotary = Rotary(config.head_dim, config.rope, backend)
         self._layers = layers
         self.blocks = [Block(config, checkpoint, f"{name}.layers.{i}", i, backend) for i in layers]
         parts = [block.parts() for block in self.blocks]
         may_fuse = backend.fuses_experts or not any(block.experts for block in parts)
-        self._run = (may_fuse and backend.fuse(parts)) or self._run_each
+        self.run_blocks = (may_fuse and backend.fuse(parts)) or self._run_each
 
     def new_cache(self, blocks: int) -> list[Kv]:
         self.backend.make_current()
@@ -111,12 +112,12 @@ class DeviceShard:
         positions: Tensor,
         additions: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        angles, kept, start = self._rotary(positions), None, 0
+        angles, kept, start = self.rotary(positions), None, 0
         added = 0 if additions is None else additions.shape[1]
         # Blocks run together, up to the next one whose output is needed here.
         for index in (i for i in self._layers if i < added or i in (keep, self._layers.stop - 1)):
             stop = index - self._layers.start + 1
-            x, residual = self._run(slice(start, stop), x, residual, angles, cache, plan)
+            x, residual = self.run_blocks(slice(start, stop), x, residual, angles, cache, plan)
             if index == keep:
                 kept = x + residual
             if additions is not None and index < added:
@@ -164,10 +165,20 @@ class CachedDecoder:
 
     def __init__(self, decoder: Decoder, blocks: int) -> None:
         self._decoder, self._parts = decoder, decoder.backend.parts
-        self._eager = [functools.partial(x, x.new_cache(blocks), decoder.keep) for x in decoder.stretches]
+        self._caches = [shard.new_cache(blocks) for shard in decoder.stretches]
+        pairs = zip(decoder.stretches, self._caches, strict=True)
+        self._eager = [functools.partial(shard, cache, decoder.keep) for shard, cache in pairs]
         # A graph cannot span devices, so a split decoder has graphs of its own on each.
         self._replayed = [part.capture(run) for part, run in zip(self._parts, self._eager, strict=True)]
         decoder.backend.make_current()
+
+    def text_step(self, embedding: Op, head: Op, logits: Tensor) -> TextStep | None:
+        """The decode step from tokens to `logits` as one call, if the back end has one."""
+        decoder, shard = self._decoder, self._decoder.stretches[0]
+        if decoder.keep is not None or decoder.stretches[1:]:
+            return None
+        blocks = shard.run_blocks, shard.rotary, self._caches[0]
+        return decoder.backend.fuse_text_step(TextParts(embedding, *blocks, decoder.norm, head, logits))
 
     def plans(self, layout: Layout) -> list[Plan]:
         return [part.plan(layout) for part in self._parts]

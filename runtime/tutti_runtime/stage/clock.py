@@ -54,13 +54,15 @@ class Clock:
 
     def mark_work(self, at: float | None = None) -> None:
         """The request has left the queue: now, or `at` that time of `time.monotonic`."""
+        if self._work:
+            return
         self.mark_input()
-        if at and not self._work and self._prepared:
+        if at and self._prepared:
             # An external engine tells of its queue only afterwards, so that time was counted as work.
             with self._lock:
                 self._spent[Activity.WORK] -= at - self._prepared
                 self._spent[Activity.QUEUE_WAIT] += at - self._prepared
-        self._work = self._work or at or time.monotonic()
+        self._work = at or time.monotonic()
 
     def mark_output(self, speech_seconds: float = 0.0) -> None:
         """It produced output, which takes `speech_seconds` to play."""

@@ -12,6 +12,7 @@ from tutti.sampling import with_defaults
 from tutti.settings import ModelSettings
 from tutti.v1.stage_pb2 import Sampling
 from tutti_runtime.backends import Backend
+from tutti_runtime.backends.base import Op
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.engine.request import Inputs
 from tutti_runtime.layers.config import DecoderConfig
@@ -106,6 +107,10 @@ class ThinkerFamily(ABC):
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._head(hidden)[:, None]
+
+    def text_layers(self) -> tuple[Op, Op, int] | None:
+        is_plain = type(self).embed is ThinkerFamily.embed and type(self).head is ThinkerFamily.head
+        return (self.embedding, self._head, self.vocabulary_size) if is_plain else None
 
     def kept_rows(self, kept: Tensor, inputs: Inputs) -> Tensor:
         ids = inputs["ids"]

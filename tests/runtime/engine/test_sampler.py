@@ -8,11 +8,18 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from tutti import seeds
 from tutti.sampling import with_defaults
+from tutti.settings import ComputeSettings
 from tutti.v1.stage_pb2 import Sampling
+from tutti_runtime.backends import select_backend
 from tutti_runtime.backends.cpu.sampling import choose
 from tutti_runtime.engine.device_sampler import sample_on_device
-from tutti_runtime.engine.sample_spec import RaceNoise
+from tutti_runtime.engine.sample_spec import Noise, RaceNoise
 from tutti_runtime.engine.sampler import NEUTRAL, OVERFLOWED, SampleSpec, sample
+
+
+@pytest.fixture(params=["numpy", "kernel"])
+def cpu_chooser(request):
+    return choose if request.param == "numpy" else select_backend(ComputeSettings(device="cpu")).chooser()
 
 
 def spec(position=0, repeated=None, chosen=None, banned=(), allowed=None, **settings):
@@ -77,7 +84,7 @@ def test_a_row_samples_the_same_whatever_its_neighbours_ask():
 
 
 @pytest.mark.parametrize(("width", "spread"), [(7, 1), (1000, 0.1), (1000, 3), (50_000, 3), (50_000, 30)])
-def test_the_cpus_own_chooser_samples_the_same(width, spread):
+def test_the_cpus_own_chooser_samples_the_same(cpu_chooser, width, spread):
     pick = random.Random(width).choice
     options = {
         "temperature": (0, 1e-4, 0.5, 1, 2),
@@ -96,7 +103,20 @@ def test_the_cpus_own_chooser_samples_the_same(width, spread):
         settings["allowed"] = pick((None, np.arange(width) != best[0], np.arange(width) < 5))
         specs.append(spec(position, {best[0]: 1}, {best[1]: 2}, pick(((), best[2:])), **settings))
     expected = sample(logits[3:], specs[3:])
-    assert sample(logits, specs, choose) == [OVERFLOWED] * 3 + expected
+    assert sample(logits, specs, cpu_chooser) == [OVERFLOWED] * 3 + expected
+
+
+def test_equal_logits_give_the_first_id_and_share_a_place_in_top_k(cpu_chooser):
+    logits = torch.tensor([0.0] * 17 + [1, 1, 0, 1, 2, 0, 2]).expand(200, -1)
+    assert sample(logits[:1], [spec(temperature=0)], cpu_chooser) == [21]
+    for top_p, kept in [(0.9, {17, 18, 20, 21, 23}), (0.8, {21, 23})]:
+        assert set(sample(logits, [spec(i, top_k=3, top_p=top_p) for i in range(200)], cpu_chooser)) == kept
+
+
+def test_noise_that_is_made_ahead_is_the_same():
+    specs = [SampleSpec(NEUTRAL, Noise(seed, "thinker", step)) for step in range(20) for seed in (1, 2)]
+    ahead = RaceNoise(100, steps_at_once=8)
+    assert all(np.array_equal(ahead.of(x), RaceNoise(100).of(x)) for x in specs)
 
 
 def test_rounding_in_the_logits_changes_no_sample():

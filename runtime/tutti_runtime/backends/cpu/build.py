@@ -44,6 +44,8 @@ _SIGNATURES = {
     "convolve_depthwise": "pppnnnnnn",
     "rotate": "pnppnnn",
     "predict_codes": "ppppppppnn",
+    "run_text_step": "pppn",
+    "sample_id": "pndndpn",
     "run_blocks": "ppnpppppppnpnn",
 }
 # These return 0, or 1 if they could not allocate their working memory.
@@ -56,8 +58,9 @@ _MAY_FAIL = (
     "attend_on_tiles",
     "run_blocks",
     "predict_codes",
+    "run_text_step",
 )
-_GIVE_NUMBERS = ("weight_bytes", "look_up")
+_GIVE_NUMBERS = ("weight_bytes", "look_up", "sample_id")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 
 

@@ -1,6 +1,7 @@
 """The CPU back end on our C kernels. They take raw addresses, so each call checks dtype and layout."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
@@ -14,8 +15,10 @@ from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
 from tutti_runtime.backends.cpu import per_channel
 from tutti_runtime.backends.cpu.build import digest_of
+from tutti_runtime.backends.cpu.embedding import FloatEmbedding, QuantizedEmbedding
 from tutti_runtime.backends.cpu.fused_blocks import FusedBlocks, RunPlan
 from tutti_runtime.backends.cpu.fused_predictor import FusedPredictor
+from tutti_runtime.backends.cpu.fused_text_step import FusedTextStep
 from tutti_runtime.backends.cpu.matmul import (
     Convolution,
     GroupedMatmul,
@@ -25,9 +28,10 @@ from tutti_runtime.backends.cpu.matmul import (
     contiguous,
 )
 from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int8, pack_quantized
+from tutti_runtime.backends.cpu.sampling import choose_with_kernel
 from tutti_runtime.backends.cpu.structs import StoredWeight
-from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend
-from tutti_runtime.backends.decoder_ops import PredictorOp, PredictorParts
+from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend, embedding_table
+from tutti_runtime.backends.decoder_ops import Chooser, PredictorOp, PredictorParts, TextParts, TextStep
 from tutti_runtime.backends.packed_ops import PackedWeight
 from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
 
@@ -123,20 +127,16 @@ class NativeCpuBackend(TorchCpuBackend):
 
     quantized_linear = linear
 
+    def embedding(self, weight: Tensor) -> Op:
+        return FloatEmbedding(embedding_table(weight))
+
     def quantized_embedding(self, weight: QuantizedWeight) -> Op:
         """It reads the table where it lies, so one that is mapped from a file takes little memory."""
         is_narrow = weight.scales.itemsize == 2 and (
             weight.offsets is None or weight.offsets.dtype == weight.scales.dtype
         )
-        table = StoredWeight(weight, weight.scales.dtype if is_narrow else torch.float32)
-
-        def look_up(ids: Tensor) -> Tensor:
-            ids, out = ids.long().contiguous(), torch.empty(*ids.shape, table.inputs)
-            if self._kernels.look_up(ctypes.byref(table), ids.data_ptr(), ids.numel(), out.data_ptr()):
-                raise IndexError(f"An id is outside the embedding's {table.outputs} rows.")
-            return out
-
-        return look_up
+        dtype = weight.scales.dtype if is_narrow else torch.float32
+        return QuantizedEmbedding(self._kernels, StoredWeight(weight, dtype))
 
     def joined_linear(self, layers: Sequence[Op]) -> Op:
         return Matmul.joined(self._kernels, cast(Sequence[Matmul], layers))
@@ -182,6 +182,17 @@ class NativeCpuBackend(TorchCpuBackend):
         cache_blocks = parts.max_rows * -(-(len(parts.heads) + 1) // self.block_size)
         sizes = cache_blocks, parts.blocks[0].kv_heads, parts.angles[0].shape[-1]
         return FusedPredictor(self._kernels, blocks, parts, lambda: self.new_kv(*sizes))
+
+    def fuse_text_step(self, parts: TextParts) -> TextStep | None:
+        is_ours = isinstance(parts.embedding, FloatEmbedding | QuantizedEmbedding) and isinstance(
+            parts.head, Matmul
+        )
+        if not (is_ours and isinstance(parts.blocks, FusedBlocks)) or self._overrides("plan", "add_rms_norm"):
+            return None
+        return FusedTextStep(self._kernels, parts)
+
+    def chooser(self) -> Chooser:
+        return functools.partial(choose_with_kernel, self._kernels.sample_id)
 
     def conv1d(self, weight: Tensor, bias: Tensor | None, *, padding: int = 0, dilation: int = 1) -> Op:
         return Convolution(

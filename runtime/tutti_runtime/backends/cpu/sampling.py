@@ -1,4 +1,7 @@
-"""Sampling in numpy, one token at a time. On a CPU, torch's takes a quarter of a small model's step."""
+"""Sampling one token at a time, in C or else in numpy. torch's takes a quarter of a small model's step."""
+
+import ctypes
+from collections.abc import Callable
 
 import numpy as np
 
@@ -6,6 +9,28 @@ from tutti.tensors import Array
 
 # Ids that are less likely than the best by this factor are looked at only if top-k or top-p reach them.
 _CUTOFFS = (1e-3, 1e-7, 0.0)
+
+
+def choose_with_kernel(
+    kernel: Callable[..., int],
+    logits: Array,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    noise: Array | None,
+) -> int | None:
+    if logits.itemsize != 4:
+        raise TypeError(f"The CPU kernels take float32, not {logits.dtype}.")
+    # This is faster than `logits.ctypes`, and refuses an array that is not contiguous.
+    start = ctypes.byref(ctypes.c_char.from_buffer(logits))
+    races = None if noise is None else np.asarray(noise, np.float32).tobytes()
+    side = 0 if noise is None else noise.shape[1]
+    if noise is not None and (len(noise) != 2 or side * side < len(logits)):
+        raise ValueError(f"{len(logits)} logits were given noise of {list(noise.shape)}.")
+    chosen = kernel(start, len(logits), temperature, top_k, top_p, races, side)
+    if chosen < -1:
+        raise MemoryError("The CPU kernels ran out of memory.")
+    return None if chosen < 0 else chosen
 
 
 def choose(logits: Array, temperature: float, top_k: int, top_p: float, noise: Array | None) -> int | None:

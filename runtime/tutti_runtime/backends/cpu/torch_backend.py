@@ -31,8 +31,7 @@ class TorchCpuBackend(Backend):
         return torch.from_numpy(data).view(self.dtype).view(shape) if data.size else super().zeros(*shape)
 
     def embedding(self, weight: Tensor) -> Op:
-        # A table in 16 bits may be mapped from the weight cache, and a check would read all of it.
-        table = weight if weight.itemsize == 2 else shrink_exactly(weight)
+        table = embedding_table(weight)
         return lambda ids: F.embedding(ids, table).to(self.dtype)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Op:
@@ -54,6 +53,11 @@ class TorchCpuBackend(Backend):
             and "fbgemm" in torch.backends.quantized.supported_engines
             and hasattr(torch.ops.quantized, "linear_dynamic_fp16")
         )
+
+
+def embedding_table(weight: Tensor) -> Tensor:
+    # A table in 16 bits may be mapped from the weight cache, and a check would read all of it.
+    return weight if weight.itemsize == 2 else shrink_exactly(weight)
 
 
 def shrink_exactly(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from tutti.speculative_config import MAX_ROWS
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.engine.model_runner import ModelRunner
 from tutti_runtime.engine.request import AnyRequest, Model
@@ -43,8 +44,7 @@ class _Progress:
 
 class DraftModel:
     def __init__(self, model: Model, backend: Backend, blocks: int, max_rows: int) -> None:
-        self._sampler = StepSampler(model, backend)
-        self._runner = ModelRunner(model, backend, blocks, self._sampler)
+        self._runner = ModelRunner(model, backend, blocks, StepSampler(model, backend), MAX_ROWS)
         self._block_size, self._max_rows = backend.block_size, max_rows
         self._progress: dict[AnyRequest, _Progress] = {}
         # Its part of the prefix cache: the hash of each full block that it has computed.
@@ -100,17 +100,16 @@ class DraftModel:
         return Span(request, self._progress[request].computed, len(request.keys) + len(request.draft))
 
     def _run(self, spans: list[Span[AnyRequest]], specs: Specs) -> Choices:
-        outputs = self._runner.launch(spans, specs)
-        drawn = self._runner.read(spans, outputs)
+        choices = self._runner.run(spans, specs, lambda: None).choices
         for span in spans:
             self._progress[span.sequence].computed = span.stop
             for block in span.sequence.blocks[span.start // self._block_size :]:
                 self._hashes.pop(block, None)
-        return self._sampler.choose(specs, drawn, outputs.logits, outputs.hidden)
+        return choices
 
 
 def _later(spec: SampleSpec, steps: int) -> SampleSpec:
     """With the noise that the large model will have at that position, both models mostly draw alike."""
     if not steps or not isinstance(spec.noise, Noise):
         return spec
-    return replace(spec, noise=replace(spec.noise, step=spec.noise.step + steps), allowed=None)
+    return replace(spec, noise=spec.noise.after(steps), allowed=None)

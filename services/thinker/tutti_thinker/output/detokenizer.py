@@ -80,23 +80,31 @@ class Detokenizer:
 
     def flush(self) -> OutputDelta:
         """Releases all held text except an incomplete character. It may find a stop string."""
-        return self._take_all(self._parser.flush()) + self._release(len(self._held))
+        delta = self._take_all(self._parser.flush())
+        self._release(len(self._held), delta)
+        return delta
 
     def _take_all(self, tokens: list[ParsedToken]) -> OutputDelta:
-        return sum((self._take(token) for token in tokens if not self.stopped), OutputDelta())
+        delta = OutputDelta()
+        for token in tokens:
+            if not self.stopped:
+                self._take(token, delta)
+        return delta
 
-    def _take(self, token: ParsedToken) -> OutputDelta:
-        delta = OutputDelta(tool_calls=[self._with_id(call) for call in token.calls])
+    def _take(self, token: ParsedToken, delta: OutputDelta) -> None:
+        is_spoken = token.kind is TokenKind.SPOKEN
+        if token.calls:
+            delta.tool_calls += map(self._with_id, token.calls)
         if token.kind is TokenKind.REASONING:
-            delta.reasoning = self._reasoning.decode(token.data)
+            delta.reasoning += self._reasoning.decode(token.data)
         else:
             text = self._content.decode(token.data)
             self._held += text
-            self._held_is_spoken += [token.kind is TokenKind.SPOKEN] * len(text)
-        may_stop = self._may_stop[len(self._lengths)]
+            self._held_is_spoken += [is_spoken] * len(text)
+        may_stop = self._stops and self._may_stop[len(self._lengths)]
         self._lengths.append(self._released + len(self._held))
-        self._spoken.append(token.kind is TokenKind.SPOKEN)
-        return delta + self._release(self._apply_stops() if may_stop else len(self._held))
+        self._spoken.append(is_spoken)
+        self._release(self._apply_stops() if may_stop else len(self._held), delta)
 
     def _with_id(self, call: ToolCall) -> ToolCall:
         self.called_tools = True
@@ -115,9 +123,9 @@ class Detokenizer:
         tail = self._held[at:]
         return not tail or any(stop.startswith(tail) for stop in self._stops)
 
-    def _release(self, count: int) -> OutputDelta:
+    def _release(self, count: int, delta: OutputDelta) -> None:
         text, self._held = self._held[:count], self._held[count:]
-        speech = "".join(itertools.compress(text, self._held_is_spoken))
+        delta.text += text
+        delta.speech += "".join(itertools.compress(text, self._held_is_spoken))
         del self._held_is_spoken[:count]
         self._released += count
-        return OutputDelta(text, speech)

@@ -142,10 +142,10 @@ class LoopDetector:
         return _Kind.PROSE if any(map(str.isalpha, text)) else _Kind.NO_WORDS
 
     def _exceeds(self, copies: float, margin_share: float) -> bool:
-        return any(
-            run.exceeds(copies, margin_share) and run.exceeds(copies + self._copies_asked, margin_share)
-            for run in (self._ngrams, self._sentences)
-        )
+        for run in (self._ngrams, self._sentences):
+            if run.exceeds(copies, margin_share) and run.exceeds(copies + self._copies_asked, margin_share):
+                return True
+        return False
 
     @functools.cached_property
     def _copies_asked(self) -> float:

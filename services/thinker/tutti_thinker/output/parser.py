@@ -28,7 +28,7 @@ class ReplyStyle(enum.Enum):
     VERBATIM = enum.auto()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class ParsedToken:
     """One token, once its kind is known."""
 
@@ -96,7 +96,7 @@ class OutputParser:
                 self._blanks.append(data)
                 return []
         self._after_tag = False
-        return [*self._release_blanks(), self._text(data, kind)]
+        return [*self._release_blanks(), self._text(data, kind)] if self._blanks else [self._text(data, kind)]
 
     def _text(self, data: bytes, kind: TokenKind) -> ParsedToken:
         if self._thinking:

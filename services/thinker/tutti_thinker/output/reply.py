@@ -49,8 +49,13 @@ class Reply(Request[ThinkResponse]):
         super().__init__(clock)
         self.keys = list(prompt.keys)
         self.prompt, self._prompt_rows = prompt, len(prompt.ids)
+        if prompt.positions is None:
+            self.text_from = self._prompt_rows if prompt.media else 0
         self._family, self._tokenizer, self._max_rows = family, tokenizer, max_model_len
         self._sampling = sampling = start.sampling
+        self._logprobs = (
+            (sampling.logprobs, sampling.logprob_token_ids) if sampling.HasField("logprobs") else None
+        )
         eos_ids = () if sampling.ignore_eos else family.end_ids | tokenizer.end_ids
         end_ids = [i for i in {*eos_ids, *sampling.stop_token_ids} if i < family.vocabulary_size]
         style, self._constraint = _style(start.prompt), None
@@ -130,16 +135,16 @@ class Reply(Request[ThinkResponse]):
     def choose(self, choices: list[int | None], logits: Tensor) -> None:
         (token,) = choices
         assert token is not None
-        wanted, count = self._sampling.HasField("logprobs"), self._sampling.logprobs
-        ids = self._sampling.logprob_token_ids
-        self._chosen = token, top_logprobs(logits[0], token, count, ids) if wanted else []
+        self._chosen = token, top_logprobs(logits[0], token, *self._logprobs) if self._logprobs else []
 
     def write(self, token: int, logprobs: Sequence[tuple[int, float]]) -> None:
         """Emits the next token. `logprobs`, if requested, has this token first and then the top ones."""
         output = self._take(token)
-        delta = TextDelta(
-            token_id=token, text=output.text, reasoning=output.reasoning, tool_calls=output.tool_calls
-        )
+        response = ThinkResponse()
+        delta = response.delta
+        delta.token_id, delta.text = token, output.text
+        if output.reasoning or output.tool_calls:
+            delta.MergeFrom(TextDelta(reasoning=output.reasoning, tool_calls=output.tool_calls))
         if logprobs:
             own, *best = (
                 TokenLogprob(token_id=i, token=self._tokenizer.token_bytes(i), logprob=logprob)
@@ -147,7 +152,7 @@ class Reply(Request[ThinkResponse]):
             )
             delta.MergeFrom(TextDelta(logprob=own, top_logprobs=best))
         self.clock.mark_output()
-        self.outbox.append(ThinkResponse(delta=delta))
+        self.outbox.append(response)
         self._send_text(output.speech)
 
     def settle(self, states: States) -> None:
@@ -181,8 +186,9 @@ class Reply(Request[ThinkResponse]):
             self._loops.add(token)
             self._looped = may_stop and self._loops.is_loop
         cut = self._looped or self.sampling_state.count == self._limit
-        output = OutputDelta()
-        if not is_end_token:
+        if is_end_token:
+            output = OutputDelta()
+        else:
             self.keys.append(token)
             output = self._detokenizer.add(token, may_stop)
         if ended or cut:
@@ -194,7 +200,8 @@ class Reply(Request[ThinkResponse]):
             self._reason = FINISH_REASON_TOOL_CALLS if self._detokenizer.called_tools else FINISH_REASON_STOP
         elif cut:
             self._reason = FINISH_REASON_LENGTH
-        output.speech = self._speech_outside_loop(output.speech, may_stop)
+        if self._feed:
+            output.speech = self._speech_outside_loop(output.speech, may_stop)
         return output
 
     def _speech_outside_loop(self, speech: str, may_stop: bool) -> str:

@@ -14,7 +14,12 @@ class SamplingState:
     ) -> None:
         self.sampling, self.end_ids, self.constraint = sampling, end_ids, constraint
         self.count = 0
-        self._seen, self._chosen = IdCounts(prompt), IdCounts()
+        has_penalty = (
+            sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
+        )
+        # The ids of the prompt and the reply, and those of the reply alone.
+        self._counts = (IdCounts(prompt), IdCounts()) if has_penalty else None
+        self._seed, self._min_tokens = sampling.seed, sampling.min_tokens
         # JSON is never cut, since it would not parse. A string that loops is closed, and the JSON goes on.
         self.strings: StringLoopDetector | None = None
         may_loop = sampling.max_tokens or sampling.ignore_eos
@@ -23,10 +28,12 @@ class SamplingState:
 
     def add(self, token: int) -> bool:
         """Says whether the token ends the reply, and so is no part of it."""
-        is_end = self._may_end and token in self.end_ids
+        is_end = token in self.end_ids and self._may_end
         self.count += 1
-        self._seen[token] = 1
-        self._chosen.add(token)
+        if self._counts:
+            seen, chosen = self._counts
+            seen[token] = 1
+            chosen.add(token)
         if self.constraint is None:
             return is_end
         self.constraint.add(token, is_end)
@@ -35,16 +42,15 @@ class SamplingState:
         return is_end or self.constraint.is_exit(token)
 
     def sample_spec(self) -> SampleSpec:
-        noise = Noise(self.sampling.seed, "thinker", self.count)
+        noise = Noise(self._seed, "thinker", self.count)
+        seen, chosen = self._counts or ({}, {})
         if self.constraint is None:
-            return SampleSpec(
-                self.sampling, noise, self._seen, self._chosen, () if self._may_end else self.end_ids
-            )
+            return SampleSpec(self.sampling, noise, seen, chosen, () if self._may_end else self.end_ids)
         allowed = self.constraint.allowed(
             self.end_ids, self._may_end, bool(self.strings and self.strings.is_loop)
         )
-        return SampleSpec(self.sampling, noise, self._seen, self._chosen, allowed=allowed)
+        return SampleSpec(self.sampling, noise, seen, chosen, allowed=allowed)
 
     @property
     def _may_end(self) -> bool:
-        return self.count >= self.sampling.min_tokens
+        return self.count >= self._min_tokens

@@ -127,6 +127,7 @@ class HfChatTokenizer(ChatTokenizer):
 
     def _set_up(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer, self._template = tokenizer, template
+        self._bytes: dict[int, bytes] = {}
         tokenizer.no_truncation()
         tokenizer.no_padding()
         # The same tokenizer without the added tokens.
@@ -189,6 +190,11 @@ class HfChatTokenizer(ChatTokenizer):
         return self._tokenizer.id_to_token(token) or ""
 
     def token_bytes(self, token: int) -> bytes:
+        if (data := self._bytes.get(token)) is None:
+            data = self._bytes[token] = self._bytes_of(token)
+        return data
+
+    def _bytes_of(self, token: int) -> bytes:
         text = self.token_name(token)
         if token in self._added:
             return text.encode()

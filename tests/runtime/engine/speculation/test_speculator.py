@@ -158,6 +158,16 @@ def test_a_draft_model_that_is_always_wrong_is_seldom_asked(tmp_path):
     assert 20 < thinker.engine.load().drafts < 70
 
 
+def test_a_batch_that_is_run_again_one_by_one_reads_no_other_requests_logits(tmp_path):
+    save_tiny(tmp_path)
+    thinker, prompts = LocalThinker(tmp_path), ([5, 6], [7, 8])
+    plain = [thinker.answer(prompt, **SAMPLED).tokens for prompt in prompts]
+    speculate(thinker, draft_model=thinker.family)
+    run = thinker.engine.run
+    thinker.engine.run = lambda spans: [run([span]) for span in spans]
+    assert [x.tokens for x in thinker.run(*(thinker.reply(prompt, **SAMPLED) for prompt in prompts))] == plain
+
+
 def test_nothing_is_drafted_where_rows_cost_as_much_as_steps(monkeypatch):
     monkeypatch.setattr(StepCosts, "estimates", lambda self, requests, most: range(1, most + 2))
     thinker = LocalThinker(MINIMIND)

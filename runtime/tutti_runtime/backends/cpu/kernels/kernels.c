@@ -144,3 +144,4 @@ long run_blocks(const block *blocks, float *const *caches, long count, const flo
 }
 
 #include "predictor.h"
+#include "text_step.h"

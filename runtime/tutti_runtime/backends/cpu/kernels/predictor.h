@@ -1,6 +1,7 @@
 // A code predictor: a small decoder that samples a codec frame's codes one after another, each from its own head.
 // It follows `run_blocks`, in kernels.c. Python between its many short passes would take a fifth of the time.
 #pragma once
+#include "sampling.h"
 
 typedef struct {
     const block *blocks;
@@ -20,43 +21,6 @@ static void embed_code(const predictor *p, long row, float *to, long hidden) {
         uint32_t bits = (uint32_t)((const uint16_t *)p->table)[row * hidden + i] << 16;
         memcpy(to + i, &bits, sizeof bits);
     }
-}
-
-// The smallest of the weights that top-k and then top-p keep.
-static float least_kept(const float *weights, long count, long top_k, float top_p) {
-    float best[top_k], total = 0;  // The largest first.
-    memset(best, 0, sizeof best);
-    for (long i = 0; i < count; i++) {
-        if (!(weights[i] > best[top_k - 1])) continue;
-        long place = top_k - 1;
-        for (; place && best[place - 1] < weights[i]; place--) best[place] = best[place - 1];
-        best[place] = weights[i];
-    }
-    for (long k = 0; k < top_k; k++) total += best[k];
-    long last = 0;
-    for (float running = best[0]; last < top_k - 1 && running < total * top_p;) running += best[++last];
-    return best[last];
-}
-
-static long race_winner(const float *weights, const float *noise, long count) {
-    long winner = 0;
-    for (long i = 1; i < count; i++)
-        if (weights[i] / noise[i] > weights[winner] / noise[winner]) winner = i;
-    return winner;
-}
-
-// As `sample_on_device` in engine/device_sampler.py. It overwrites the logits, and gives a valid id even for NaN.
-static long sample_code(float *logits, long count, long top_k, float top_p, const float *noise, long side) {
-    float top = logits[0], groups[side];
-    for (long i = 1; i < count; i++) top = MAX(top, logits[i]);
-    for (long i = 0; i < count; i += LANES) store_partial(logits + i, vec_exp(load_partial(logits + i, count - i) - top), count - i);
-    float least = least_kept(logits, count, MIN(top_k, count), top_p);
-    memset(groups, 0, sizeof groups);
-    for (long i = 0; i < count; i++)
-        if (logits[i] >= least) groups[i / side] += logits[i];
-        else logits[i] = 0;
-    long first = race_winner(groups, noise, CEIL_DIV(count, side)) * side;
-    return first + race_winner(logits + first, noise + side, MIN(side, count - first));
 }
 
 // Runs the blocks on x, which has `rows` rows for each of `count` positions. Each row owns a run of the cache's blocks.
@@ -96,8 +60,10 @@ long predict_codes(const predictor *p, float *const *caches, const float *states
         rms_norm(last, residual, residual, last, p->norm, rows, hidden, p->blocks->eps);
         failed = multiply_prefetching(p->blocks->qkv, p->heads[pass], last, scores, rows);
         if (logits) memcpy(logits + pass * rows * width, scores, rows * width * sizeof(float));
-        for (long row = 0, at = pass; row < rows && !failed; row++, at += p->passes)
-            codes[at] = sample_code(scores + row * width, width, p->top_k, top_p[row], noise + at * 2 * side, side);
+        for (long row = 0, at = pass; row < rows && !failed; row++, at += p->passes) {
+            long code = sample_id(scores + row * width, width, 1, p->top_k, top_p[row], noise + at * 2 * side, side);
+            codes[at] = MAX(code, 0), failed = code < -1;  // A valid id, even for NaN.
+        }
     }
     free(x);
     return failed;
