@@ -37,10 +37,9 @@ class Floors:
         self._decoder = CachedDecoder(self._family.decoder, blocks)
         layouts = (Layout([1], [row + 1], [list(range(blocks))], [row]) for row in range(TOKENS, 2 * TOKENS))
         self._plans = [self._decoder.plans(layout) for layout in layouts]
-        # The checkpoint is in bfloat16, and its head is its table of embeddings.
-        parameters = (
-            self._family.decoder.weight_bytes // 2 + self._family.vocabulary_size * self._family.sizes.hidden
-        )
+        sizes = self._family.decoder.config
+        block = 2 * (sizes.heads + sizes.kv_heads) * sizes.head_dim + 3 * sizes.ffn
+        parameters = (sizes.layers * block + self._family.vocabulary_size) * sizes.hidden
         self.weight_bytes = parameters * _BYTES[backend.precision]
         self._threads = backend.threads
 

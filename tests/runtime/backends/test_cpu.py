@@ -63,6 +63,29 @@ def test_logits_are_bit_identical_alone_batched_chunked_and_cached(tmp_path, pre
     assert torch.equal(torch.stack(alone.logits), torch.stack(batched.logits))
 
 
+_ON_MORE_THREADS = """
+import sys, torch
+from tests.support.engines import LocalThinker
+from tests.support.tiny import random_prompt
+
+for quantization in ("int8", "none"):
+    thinker = LocalThinker(sys.argv[1], quantization=quantization, threads=1)
+    found = []
+    for threads in (1, 7, 64) if quantization == "int8" else (64, 65):  # The pool can only grow.
+        thinker.backend._kernels.use_threads(threads)
+        thinker.new_engine()
+        found.append(torch.stack(thinker.answer(random_prompt(300), max_tokens=4).logits))
+    assert all(torch.equal(found[0], other) for other in found), quantization
+"""
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_logits_are_bit_identical_on_any_number_of_threads(tmp_path):
+    save_tiny(tmp_path, "qwen2", hidden_size=256, intermediate_size=2100, max_position_embeddings=512)
+    subprocess.run([sys.executable, "-c", _ON_MORE_THREADS, tmp_path], check=True)
+
+
 @needs_compiler
 @pytest.mark.parametrize(("model_type", "sizes"), [("qwen2", {}), ("qwen3", {"head_dim": 24})])
 def test_a_fused_block_is_bit_identical_to_its_parts(tmp_path, monkeypatch, model_type, sizes):
