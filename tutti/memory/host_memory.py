@@ -1,12 +1,11 @@
-"""The host's memory, or less of it where a container's limit is lower. psutil sees only the host."""
+"""The host's memory, or less of it where a container's limit is lower."""
 
-import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-_ROOT = Path("/")
+from tutti import cgroups
+
 # For cgroups v2 and v1: the controller in /proc/self/cgroup, which is also its folder; the file with the
 # limit; and the fields of memory.stat for private memory, shared memory and mapped files.
 _VERSIONS = (
@@ -30,7 +29,7 @@ def total_bytes() -> int:
 def available() -> Available:
     import psutil
 
-    mapped = re.search(r"^Mapped: +(\d+) kB", _read("proc/meminfo"), re.MULTILINE)
+    mapped = re.search(r"^Mapped: +(\d+) kB", cgroups.read("proc/meminfo"), re.MULTILINE)
     on_host = Available(psutil.virtual_memory().available, int(mapped[1]) << 10 if mapped else 0)
     return min([on_host, *(left for _, left in _cgroups())])
 
@@ -38,17 +37,8 @@ def available() -> Available:
 def _cgroups() -> Iterator[tuple[int, Available]]:
     """The limit of this process's cgroup and of each above it, and what is left of it."""
     for controller, limit_file, fields in _VERSIONS:
-        if own := re.search(rf"^\d+:{controller}:/(.*)", _read("proc/self/cgroup"), re.MULTILINE):
-            # A container may be told the host's path, and have its own cgroup mounted as the root.
-            for path in (Path(own[1]), *Path(own[1]).parents):
-                folder = Path("sys/fs/cgroup", controller, path)
-                if (limit := _read(folder / limit_file).strip()).isdecimal():
-                    stat = dict(re.findall(r"(\w+) (\d+)", _read(folder / "memory.stat")))
-                    private, shared, mapped = (int(stat.get(name, 0)) for name in fields)
-                    yield int(limit), Available(max(int(limit) - private - shared, 0), mapped)
-
-
-def _read(path: str | Path) -> str:
-    with contextlib.suppress(OSError):
-        return (_ROOT / path).read_text(errors="surrogateescape")
-    return ""
+        for folder in cgroups.folders(controller):
+            if (limit := cgroups.read(folder / limit_file).strip()).isdecimal():
+                stat = dict(re.findall(r"(\w+) (\d+)", cgroups.read(folder / "memory.stat")))
+                private, shared, mapped = (int(stat.get(name, 0)) for name in fields)
+                yield int(limit), Available(max(int(limit) - private - shared, 0), mapped)

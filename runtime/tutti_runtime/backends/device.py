@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
+from tutti import cgroups
 from tutti.errors import SetupError
 from tutti.memory import host_memory
 from tutti.memory.card import Card
@@ -222,4 +223,6 @@ def _physical_cores() -> int:
     import psutil
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    # More threads than a container's quota would use it up early in each period, and then all be stopped.
+    quotas = (max(1, round(quota)) for quota in cgroups.cpu_quotas())
+    return min(allowed, psutil.cpu_count(logical=False) or allowed, *quotas)

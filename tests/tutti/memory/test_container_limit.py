@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from tests.support.cgroups import lay_out_cgroups
 from tutti.memory import host_memory
 
 GIB = 1 << 30
@@ -34,10 +35,6 @@ ON_HOST, IN_CONTAINER = (64, 40, 20), (8, 6, 3)
     ],
 )
 def test_the_tightest_limit_counts(tmp_path, monkeypatch, own, files, expected):
-    written = {"proc/self/cgroup": own, "proc/meminfo": f"Mapped:   {20 << 20} kB"}
-    for name, text in (written | {f"sys/fs/cgroup/{name}": x for name, x in files.items()}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(host_memory, "_ROOT", tmp_path)
+    lay_out_cgroups(tmp_path, monkeypatch, own, files)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=64 * GIB, available=40 * GIB))
     assert [x / GIB for x in (host_memory.total_bytes(), *host_memory.available())] == list(expected)
