@@ -23,7 +23,7 @@ _SHORT_PIECE, _PIECE = 16, 32
 _PACKED_AT_ONCE = 1 << 22
 # Those of kernels/winograd.h, but for infinity.
 _WINOGRAD_POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)
-_MOST_GROUP_TAPS = 5
+_MOST_GROUP_TAPS, _WIDE_LAYER = 5, 1 << 16
 _INT16_WEIGHT_NORM = 64000
 _ARENA_BYTES = 64 << 20
 
@@ -46,7 +46,8 @@ def pack_floats(kernels: ctypes.CDLL, weight: Tensor, *, in_bfloat16: bool) -> P
 def pack_int16(kernels: ctypes.CDLL, weight: Tensor) -> PackedWeight:
     """Transforms and rounds a convolution's [outputs, taps, inputs]: see kernels/int16_convolution.h."""
     (outputs, taps, inputs), width = weight.shape, kernels.panel_width()
-    groups = taps if taps < 3 else -(-taps // _MOST_GROUP_TAPS)
+    # Two taps become eight weights. A wide layer has too few rows to repay reading those.
+    groups = taps if taps == 2 and outputs * inputs > _WIDE_LAYER else -(-taps // _MOST_GROUP_TAPS)
     group = -(-taps // groups)
     transform, panels = _winograd_transform(group), []
     for block in weight.split(_outputs_at_once(kernels, len(transform) * groups * inputs)):

@@ -1,4 +1,4 @@
-// Convolutions in int16, through Winograd's transform if they have three taps or more.
+// Convolutions in int16, through Winograd's transform.
 //
 // A tile is a few outputs of one item, `dilation` rows apart. Its inputs are transformed to one row for each point,
 // and each point has a matrix product of its own. Long filters are cut into groups of `group` taps, whose rows are
@@ -63,6 +63,20 @@ typedef struct { float scales[PANEL]; char chunks[][CHUNK_BYTES]; } point_weight
 INLINE long staged_point_bytes(const convolution *c) { return sizeof(staged_point) + c->chunks * TILE * sizeof(uvec); }
 INLINE long point_weight_bytes(const convolution *c) { return sizeof(point_weights) + c->chunks * CHUNK_BYTES; }
 
+// The sum of each vector's lanes.
+INLINE void sum_each(int count, const vec vectors[], float sums[]) {
+#if X86_LANES == 8
+    if (count == LANES) {
+        const vec *v = vectors;
+        vec low = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+        vec high = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+        store(sums, _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31));
+        return;
+    }
+#endif
+    UNROLLED for (int i = 0; i < count; i++) sums[i] = sum_lanes(vectors[i]);
+}
+
 // `count` of the channels from `at` on, after the leaky ReLU, whose slope is at most 1.
 INLINE void transform_channels(int points, const float *const rows[], long at, long count, float slope, vec *to, vec squares[]) {
     vec given[POINTS], transformed[POINTS];
@@ -74,43 +88,64 @@ INLINE void transform_channels(int points, const float *const rows[], long at, l
     UNROLLED for (int i = 0; i < points; i++) to[i] = transformed[i], squares[i] += transformed[i] * transformed[i];
 }
 
-// Fills row `place` at each point. `floats` is working memory, and `zeros` a row of padding.
-INLINE void stage_tile(const convolution *c, int points, const float *x, long first_row, const float *zeros, vec *floats,
-                       char *staged, long place) {
+// A tile's rows at each point, before they are rounded. `values` are [vectors of channels][point].
+typedef struct { float scales[POINTS], gains[POINTS]; vec *values; } transformed_tile;
+
+// `zeros` is a row of padding.
+INLINE void transform_tile(const convolution *c, int points, const float *x, long first_row, const float *zeros, transformed_tile *tile) {
     const layer *l = c->layer;
-    long inputs = l->inputs, dilation = l->dilation, chunks = c->chunks, point_bytes = staged_point_bytes(c);
-    float slope = l->slope, norms[POINTS], gains[POINTS];
-    vec squares[POINTS], *to = floats;
+    long inputs = l->inputs, dilation = l->dilation;
+    float slope = l->slope, totals[POINTS];
+    vec squares[POINTS], *to = tile->values;
     UNROLLED for (int i = 0; i < points; i++) squares[i] = splat(1e-30f);
     for (long group = 0, row = first_row - l->padding; group < c->groups; group++, row += l->group * dilation) {
         const float *rows[POINTS];
-        UNROLLED for (int i = 0; i < points; i++)
-            rows[i] = (size_t)(row + i * dilation) < (size_t)c->x_rows ? x + (row + i * dilation) * inputs : zeros;
+        if (row >= 0 && row + (points - 1) * dilation < c->x_rows)
+            UNROLLED for (int i = 0; i < points; i++) rows[i] = x + (row + i * dilation) * inputs;
+        else
+            UNROLLED for (int i = 0; i < points; i++)
+                rows[i] = (size_t)(row + i * dilation) < (size_t)c->x_rows ? x + (row + i * dilation) * inputs : zeros;
         long at = 0;
         for (; at + LANES <= inputs; at += LANES, to += points) transform_channels(points, rows, at, LANES, slope, to, squares);
         for (; at < inputs || at % CHUNK; at += LANES, to += points) transform_channels(points, rows, at, inputs - at, slope, to, squares);
     }
-    UNROLLED for (int i = 0; i < points; i++) norms[i] = sum_lanes(squares[i]);
-    _Pragma("GCC unroll 1") for (int i = 0; i < points; i++) norms[i] = sqrtf(norms[i]), gains[i] = ROW_NORM / norms[i];
-    UNROLLED for (int i = 0; i < points; i++) ((staged_point *)(staged + i * point_bytes))->scales[place] = norms[i] * (1 / ROW_NORM);
-    for (long chunk = 0; chunk < chunks; chunk++, floats += 2 * points)
+    sum_each(points, squares, totals);
+    _Pragma("GCC unroll 1") for (int i = 0; i < points; i++)  // Unrolled, it is not vectorized.
+        tile->scales[i] = sqrtf(totals[i]) * (1 / ROW_NORM), tile->gains[i] = 1 / tile->scales[i];
+}
+
+// Fills row `place` at each point.
+INLINE void round_tile(const convolution *c, int points, const transformed_tile *tile, char *staged, long place) {
+    long chunks = c->chunks, point_bytes = staged_point_bytes(c);
+    const transformed_tile own = *tile;  // A copy, which the stores below cannot change.
+    const vec *values = own.values;
+    UNROLLED for (int i = 0; i < points; i++) ((staged_point *)(staged + i * point_bytes))->scales[place] = own.scales[i];
+    for (long chunk = 0; chunk < chunks; chunk++, values += 2 * points)
         UNROLLED for (int i = 0; i < points; i++)
-            ((staged_point *)(staged + i * point_bytes))->values[chunk][place] = in_int16(floats[i], floats[points + i], gains[i]);
+            ((staged_point *)(staged + i * point_bytes))->values[chunk][place] = in_int16(values[i], values[points + i], own.gains[i]);
+}
+
+// Each tile is rounded after the next is transformed, so that nothing waits for a square root.
+INLINE void stage_tiles(const convolution *c, int points, const float *x, const long *first_rows, long tiles, char *staged, char *spare) {
+    long row_bytes = c->chunks * CHUNK * sizeof(float), tile_bytes = points * staged_point_bytes(c);
+    const float *zeros = memset(spare, 0, row_bytes);
+    transformed_tile both[2] = {{.values = (vec *)(spare + row_bytes)}, {.values = (vec *)(spare + (1 + points) * row_bytes)}};
+    for (size_t t = 0; t <= (size_t)tiles; t++) {
+        if (t < (size_t)tiles) transform_tile(c, points, x, first_rows[t], zeros, both + t % 2);
+        if (t) round_tile(c, points, both + (t - 1) % 2, staged + (t - 1) / TILE * tile_bytes, (t - 1) % TILE);
+    }
 }
 
 // A thread's tasks mostly read the same tiles, so it keeps those that it staged last.
-static const char *staged_block(const convolution *c, long block, const long *first_rows, long tiles) {
+__attribute__((noinline)) static const char *staged_block(const convolution *c, long block, const long *first_rows, long tiles) {
     static _Thread_local long number, last_block;
-    long tile_bytes = c->points * staged_point_bytes(c), staged_bytes = c->tiles_per_task / TILE * tile_bytes;
-    long row_bytes = c->chunks * CHUNK * sizeof(float);
-    char *staged = scratch_memory(FOR_TASK, staged_bytes + (c->points + 1) * row_bytes);
+    long staged_bytes = c->tiles_per_task / TILE * c->points * staged_point_bytes(c);
+    char *staged = scratch_memory(FOR_TASK, staged_bytes + (1 + 2 * c->points) * c->chunks * CHUNK * sizeof(float));
     if (!staged || (number == c->number && last_block == block)) return staged;
     number = c->number, last_block = block;
-    const float *x = c->x + block / c->blocks * c->x_rows * c->layer->inputs, *zeros = memset(staged + staged_bytes, 0, row_bytes);
-    vec *floats = (vec *)(staged + staged_bytes + row_bytes);
-    for (long t = 0; t < tiles; t++)
-        if (c->points == 1) stage_tile(c, 1, x, first_rows[t], zeros, floats, staged + t / TILE * tile_bytes, t % TILE);
-        else stage_tile(c, POINTS, x, first_rows[t], zeros, floats, staged + t / TILE * tile_bytes, t % TILE);
+    const float *x = c->x + block / c->blocks * c->x_rows * c->layer->inputs;
+    if (c->points == 1) stage_tiles(c, 1, x, first_rows, tiles, staged, staged + staged_bytes);
+    else stage_tiles(c, POINTS, x, first_rows, tiles, staged, staged + staged_bytes);
     return staged;
 }
 
@@ -167,6 +202,12 @@ INLINE void store_tiles(int outputs, const convolution *c, long item, const long
     }
 }
 
+// The rows of `values` that the next block will be the first to touch, as `slices` steps of a prefetch.
+static lookahead next_rows(const convolution *c, const float *values, long width, long row, long slices) {
+    long bytes = c->tasks_across == 1 ? c->tiles_per_task * c->tile_outputs * width * sizeof(float) : 0;
+    return (lookahead){(const char *)(values + row * width) + bytes, ROUND_UP(bytes / slices, 64)};
+}
+
 static long convolution_task(const void *job, long task) {
     const convolution *c = job;
     const layer *l = c->layer;
@@ -181,6 +222,14 @@ static long convolution_task(const void *job, long task) {
     long first_panel = task % c->tasks_across * c->panels_per_task, weight_bytes = point_weight_bytes(c);
     // Each pass over a point's weights fetches a slice of those that come later.
     long stride = c->has_cached_weights ? 0 : CEIL_DIV(CHUNK_BYTES, CEIL_DIV(tiles, TILE));
+    long item = block / c->blocks, slices = c->panels_per_task * c->points * CEIL_DIV(tiles, TILE);
+    long row = (first_tile + l->dilation - 1) * c->tile_outputs, out_row = item * c->out_rows + row;
+    lookahead rows[] = {
+        next_rows(c, c->x, l->inputs, item * c->x_rows + row + receptive_span(l) - l->padding, slices),
+        next_rows(c, c->out, l->outputs, out_row, slices),
+        next_rows(c, c->addend_count ? c->addends[c->addend_count - 1] : c->out, l->outputs, out_row, slices),
+    };
+    long fetched = c->addend_count && c->addends[c->addend_count - 1] != c->x ? 3 : 2;
     for (long panel = first_panel; panel < MIN(CEIL_DIV(l->outputs, PANEL), first_panel + c->panels_per_task); panel++) {
         vec products[POINTS][MANY_TILES + 1][2];
         for (long point = 0; point < c->points; point++) {
@@ -188,11 +237,12 @@ static long convolution_task(const void *job, long task) {
             lookahead ahead = {w + weight_bytes, stride};
             for (long t = 0; t < tiles; t += TILE, ahead.at += stride * c->chunks) {
                 const char *x = staged + (t / TILE * c->points + point) * staged_point_bytes(c);
+                for (long i = 0; i < fetched; i++) fetch_in_order(rows + i, rows[i].stride);
                 multiply_point(MIN(TILE, tiles - t), (const staged_point *)x, (const point_weights *)w, c->chunks, ahead, products[point] + t);
             }
         }
         for (long v = 0, first = panel * PANEL; v < 2 && first < l->outputs; v++, first += LANES)
-            FOR_SIZE(c->tile_outputs, MOST_TILE_OUTPUTS, store_tiles, c, block / c->blocks, first_rows, tiles, first, &products[0][0][v])
+            FOR_SIZE(c->tile_outputs, MOST_TILE_OUTPUTS, store_tiles, c, item, first_rows, tiles, first, &products[0][0][v])
     }
     return 0;
 }

@@ -5,7 +5,7 @@
 #include "simd.h"
 
 #define POINTS 8
-#define MOST_TILE_OUTPUTS 6
+#define MOST_TILE_OUTPUTS 7
 
 INLINE void transform_inputs(const vec d[POINTS], vec t[POINTS]) {
     t[0] = d[6] - d[0] + 5.25f * (d[2] - d[4]);
