@@ -7,6 +7,9 @@ Three rules keep a listener's sound from running dry:
 - The stages are told how much sound each listener has left, and serve listeners first.
 - While a listener is nearly dry, all other work on its devices pauses. That covers what no measurement
   foresees, such as a prefill that takes the vocoder's cores.
+
+In return, while a newcomer that has room is making its lead, listeners keep only a safe lead themselves,
+and work that is not due yields the devices.
 """
 
 import asyncio
@@ -27,11 +30,17 @@ from tutti_gateway.routing.stages import Stages
 
 _REPORT_SECONDS = 0.2
 # The share of a stage's measured rate that listeners may take. The rest refills their buffers.
-_USABLE_SHARE = 0.7
+_USABLE_SHARE = 0.8
 # A safe lead is this much, plus some of each stage's longest steps.
 _MIN_LEAD_SECONDS, _MAX_LEAD_SECONDS = 0.5, 10.0
-# Two steps: another request's, and then its own. But a thinker needs many to write the next phrase.
-_STEPS, _THINKER_STEPS = 2, 6
+# Two steps: another request's, and then its own.
+_STEPS = 2
+# And the time that a thinker takes to write the next phrase, which is about this much speech.
+_PHRASE_SECONDS = 6.0
+# A listener is ahead with this much more than a safe lead while a newcomer waits. Otherwise, than two.
+_TIGHT_MARGIN_SECONDS, _AMPLE_MARGIN_SECONDS = 0.5, 2.0
+# Others yield to a newcomer for this long. One that takes longer, as with a video, would not notice it.
+_YIELD_SECONDS = 6.0
 # With less than this share of a safe lead, a listener is nearly dry.
 _NEARLY_DRY = 0.75
 # A listener that has been dry this long pauses no other work. If its client is the cause, it loses its room.
@@ -119,6 +128,8 @@ class SpeechAdmission:
                 self._review_in(_REPORT_SECONDS)
         elif listener in self._nearly_dry and not _is_nearly_dry(listener):
             self._review_in(0)
+        elif not (listener.is_playing or listener.last_sound_at) and len(self._calls) > 1:
+            self._review_in(0)  # A newcomer has got its stages, and the others should yield.
 
     def _review_in(self, seconds: float) -> None:
         if self._timer:
@@ -133,7 +144,7 @@ class SpeechAdmission:
                 listener.admit()
             elif self._has_lead(listener) and _devices([listener]).isdisjoint(_devices(self._nearly_dry)):
                 taken = taken or self._taken()
-                if all(not taken[x] or taken[x] + listener.speed <= _room(x) for x in listener.replicas):
+                if _has_room(listener, taken):
                     listener.admit()
                     taken = None
 
@@ -158,18 +169,32 @@ class SpeechAdmission:
                 taken[replica] += listener.speed
         return taken
 
+    def _newcomer_leads(self) -> dict[_Device, float]:
+        """The safe lead on each device that works for a newcomer who would play as soon as it had one."""
+        leads: dict[_Device, float] = {}
+        taken, since = self._taken(), self._now() - _YIELD_SECONDS
+        for listener in self._listeners.values():
+            is_new = not (listener.is_playing or listener.sent_seconds) and listener.arrived_at > since
+            if is_new and not listener.text_may_pause and _has_room(listener, taken):
+                leads |= dict.fromkeys(_devices([listener]), _safe_lead(listener))
+        return leads
+
     def _report(self) -> None:
         reports: dict[Replica, PrioritizeRequest] = defaultdict(lambda: PrioritizeRequest(gateway=self._name))
+        leads = self._newcomer_leads()
         for priority, listener in self._listeners.items():
             for replica in listener.replicas if listener.is_playing or listener.is_waiting else ():
                 report = reports[replica]  # Even an empty one is answered with the stage's latest rate.
                 if listener.is_playing:
-                    report.listeners[priority].CopyFrom(_listening(listener))
+                    report.listeners[priority].CopyFrom(_listening(listener, _device(replica) in leads))
         busy = _devices(self._nearly_dry)
         for replica in self._stages.replicas:
             if _device(replica) in busy:
                 reports[replica].pause_others = True
-        told, self._told = self._told, {x for x, y in reports.items() if y.listeners or y.pause_others}
+            if _device(replica) in leads:
+                reports[replica].newcomer_lead_seconds = leads[_device(replica)]
+        empty = PrioritizeRequest(gateway=self._name)
+        told, self._told = self._told, {replica for replica, report in reports.items() if report != empty}
         for replica in told | reports.keys():
             replica.report(reports[replica])
 
@@ -185,19 +210,23 @@ def _room(replica: Replica) -> float:
     return max(math.floor(_USABLE_SHARE * replica.speech.rate), 1) if replica.speech.rate else math.inf
 
 
+def _has_room(listener: Listener, taken: dict[Replica, float]) -> bool:
+    return all(not taken[x] or taken[x] + listener.speed <= _room(x) for x in listener.replicas)
+
+
 def _safe_lead(listener: Listener) -> float:
-    steps = sum(
-        (_THINKER_STEPS if replica.role == "thinker" else _STEPS) * replica.speech.longest_step_seconds
-        for replica in listener.replicas
-    )
-    return min(_MIN_LEAD_SECONDS + steps, _MAX_LEAD_SECONDS)
+    steps = _STEPS * sum(replica.speech.longest_step_seconds for replica in listener.replicas)
+    rates = (replica.speech.single_rate for replica in listener.replicas if replica.role == "thinker")
+    writing = sum(_PHRASE_SECONDS / rate for rate in rates if rate)
+    return min(_MIN_LEAD_SECONDS + steps + writing, _MAX_LEAD_SECONDS)
 
 
-def _listening(listener: Listener) -> Listening:
+def _listening(listener: Listener, has_newcomer: bool) -> Listening:
+    lead = _safe_lead(listener)
     return Listening(
         sent_seconds=listener.sent_seconds,
         buffered_seconds=listener.buffered_seconds,
-        ample_seconds=2 * _safe_lead(listener) + 2,
+        ample_seconds=lead + _TIGHT_MARGIN_SECONDS if has_newcomer else 2 * lead + _AMPLE_MARGIN_SECONDS,
         speed=listener.speed,
     )
 

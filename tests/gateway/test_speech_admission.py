@@ -102,7 +102,7 @@ async def world():
         yield made
 
 
-@pytest.mark.parametrize(("role", "lead"), [("code2wav", 2.5), ("thinker", 6.5)])
+@pytest.mark.parametrize(("role", "lead"), [("code2wav", 2.5), ("thinker", 4.5)])
 async def test_alone_the_first_sound_passes_at_once_and_beside_others_it_needs_a_lead(world, role, lead):
     stage = [FakeReplica(world, role=role, rate=30, longest_step_seconds=1)]
     first = await Reply(world, stage).make(0.1)
@@ -147,6 +147,38 @@ async def test_a_nearly_dry_listener_pauses_its_own_machine_until_it_has_sound_a
     assert (near.plays, far.plays) == (False, True)
     await listener.make(1)
     assert (near.plays, own.last_report.pause_others, beside.last_report.pause_others) == (True, False, False)
+
+
+async def test_a_listener_that_is_ahead_yields_to_a_newcomer_that_has_room_but_not_for_long(world):
+    own, elsewhere = FakeReplica(world), FakeReplica(world, "b")
+    listener, far = await Reply(world, [own]).make(60), await Reply(world, [elsewhere]).make(60)
+
+    def tier(replica=own, reply=listener):
+        return replica.priorities.rank(reply, 0)[0]
+
+    slow = Reply(world, [own])
+    await world.settle()
+    assert (tier(), tier(elsewhere, far)) == (Tier.YIELDING, Tier.AHEAD)
+    await world.advance(7)
+    assert tier() == Tier.AHEAD
+    await slow.make(60)
+    without_room = Reply(world, [own])
+    await world.settle()
+    assert tier() == Tier.AHEAD
+    await slow.end()
+    assert tier() == Tier.YIELDING
+    await without_room.make(60)
+    assert tier() == Tier.AHEAD
+
+
+async def test_while_a_newcomer_waits_a_listener_keeps_little_more_than_a_safe_lead(world):
+    stage = FakeReplica(world)
+    listener = await Reply(world, [stage]).make(2)
+    Reply(world, [stage])
+    await world.settle()
+    assert stage.priorities.rank(listener, 0)[0] == Tier.YIELDING
+    await world.advance(1.1)
+    assert stage.priorities.rank(listener, 0)[0] == Tier.LISTENER
 
 
 async def test_a_listener_that_stalls_gives_up_its_room_and_must_be_admitted_again(world):
@@ -201,7 +233,7 @@ async def simulate(world, rate, lengths, batch, measures=True):
         stage.speech = meter.read() if measures else SpeechLoad()
         ranks = {reply: stage.priorities.rank(reply, reply.due) for reply in left}
         reply = min(ranks, key=ranks.get)
-        assert ranks[reply][0] != Tier.PAUSED, "the core is idle"
+        assert ranks[reply][0] < Tier.YIELDING, "the core is idle"
         seconds = draw.uniform(0.5, 1.5) / rate
         if not reply.speech_seconds:
             seconds += draw.uniform(0, 0.3)  # Its prefill.

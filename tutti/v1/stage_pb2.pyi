@@ -770,11 +770,16 @@ class PrioritizeRequest(_message.Message):
     GATEWAY_FIELD_NUMBER: _builtins.int
     LISTENERS_FIELD_NUMBER: _builtins.int
     PAUSE_OTHERS_FIELD_NUMBER: _builtins.int
+    NEWCOMER_LEAD_SECONDS_FIELD_NUMBER: _builtins.int
     gateway: _builtins.str
     """Unique for each gateway process."""
     pause_others: _builtins.bool
     """A listener that depends on this stage's device is about to run out of sound. Work for nobody's
     listener should wait.
+    """
+    newcomer_lead_seconds: _builtins.float
+    """Above 0 while a newcomer on this stage's device has room, and lacks only this much sound to start.
+    Background work and listeners that are ahead should wait, unless they join a step that runs anyway.
     """
     @_builtins.property
     def listeners(self) -> _containers.MessageMap[_builtins.str, Global___Listening]:
@@ -786,10 +791,11 @@ class PrioritizeRequest(_message.Message):
         gateway: _builtins.str = ...,
         listeners: _abc.Mapping[_builtins.str, Global___Listening] | None = ...,
         pause_others: _builtins.bool = ...,
+        newcomer_lead_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "listeners", b"listeners", "pause_others", b"pause_others"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "listeners", b"listeners", "newcomer_lead_seconds", b"newcomer_lead_seconds", "pause_others", b"pause_others"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

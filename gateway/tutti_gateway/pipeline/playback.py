@@ -44,6 +44,7 @@ class Listener:
         # The sound that the gateway holds, and the sound that it has passed on.
         self.held_seconds = self.sent_seconds = 0.0
         self.last_sound_at = self.dry_at = 0.0
+        self.arrived_at = now()
         # It has sound to play, and is not admitted yet.
         self.is_waiting = False
         self.is_playing = False

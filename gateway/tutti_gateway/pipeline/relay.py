@@ -132,6 +132,8 @@ class Relay:
         return None
 
     async def _relay(self) -> None:
+        if "code2wav" in self._calls:
+            self._update_listener()  # Now, so that other work yields to its transcription too.
         async with asyncio.TaskGroup() as group:
             answers = {role: group.create_task(stage.accepted()) for role, stage in self._calls.items()}
         accepted = answers["thinker"].result() if "thinker" in answers else Accepted()

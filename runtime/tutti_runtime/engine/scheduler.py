@@ -89,7 +89,8 @@ class Scheduler(Generic[S]):
             tier = ranks[sequence][0]
             if spans and tier != ranks[spans[0].sequence][0]:
                 rows = min(rows, math.ceil(self._max_rows * _SHARED_PREFILL))
-            if not rows or len(spans) == self._max_sequences or tier == Tier.PAUSED:
+            must_wait = tier == Tier.PAUSED or (tier == Tier.YIELDING and not spans)
+            if not rows or len(spans) == self._max_sequences or must_wait:
                 break
             if self._reserve(sequence, spans):
                 stop = min(len(sequence.keys), sequence.computed + rows)

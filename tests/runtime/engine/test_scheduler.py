@@ -180,6 +180,14 @@ class Ranked(Job):
         return self.tier == Tier.LISTENER
 
 
+def test_work_that_yields_only_joins_a_step_that_runs_anyway():
+    machine = Machine(100)
+    machine.add(Ranked(Tier.YIELDING, [3]))
+    assert (machine.scheduler.schedule(), machine.scheduler.waiting) == ([], 1)
+    machine.add(Ranked(Tier.NEWCOMER, [1, 2]))
+    assert [len(span) for span in machine.scheduler.schedule()] == [2, 1]
+
+
 def test_a_listeners_step_has_little_of_anothers_prefill_and_no_paused_work():
     machine = Machine(100)
     paused, prompt = Ranked(Tier.PAUSED, [3]), Ranked(Tier.NEWCOMER, [0] * 200)

@@ -67,7 +67,7 @@ async def test_each_wait_for_a_busy_worker_is_queue_time(time):
 
 async def test_a_pause_is_not_the_stages_own_queue(time, monkeypatch):
     # The worker looks at the queue three times, a second apart.
-    tiers = iter([Tier.PAUSED, Tier.PAUSED, Tier.NEWCOMER])
+    tiers = iter([Tier.PAUSED, Tier.YIELDING, Tier.NEWCOMER])
 
     def rank(clock, due):
         time.now += 1

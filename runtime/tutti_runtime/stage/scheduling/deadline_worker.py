@@ -99,8 +99,9 @@ class DeadlineWorker(Generic[Job, Result]):
             for task, rank in ranks.items():
                 task.clock.set_scheduled(wait_of(rank))
             ready = sorted((x for x in self._waiting if ranks[x][0] != Tier.PAUSED), key=ranks.__getitem__)
-            if not ready:
+            if not ready or ranks[ready[0]][0] == Tier.YIELDING:
                 self._changed.wait(POLL_SECONDS)
+                ready = []
             chosen = [task for task in ready if task.group == ready[0].group][: self._batch_size]
             self._waiting = [task for task in self._waiting if task not in chosen]
             batch = [task for task in chosen if task.future.set_running_or_notify_cancel()]

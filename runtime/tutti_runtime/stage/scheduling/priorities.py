@@ -34,8 +34,10 @@ class Tier(IntEnum):
     # Far ahead of its listener.
     AHEAD = 3
     BACKGROUND = 4
+    # Either of those two, while other stages need the device. It only joins a step that runs anyway.
+    YIELDING = 5
     # It must not run now.
-    PAUSED = 5
+    PAUSED = 6
 
 
 # The lowest runs first.
@@ -44,7 +46,7 @@ Rank = tuple[Tier, float]
 
 def wait_of(rank: Rank) -> Activity:
     """What a wait at this rank counts as. A pause says nothing about this stage's speed."""
-    return Activity.PAUSED if rank[0] == Tier.PAUSED else Activity.QUEUE_WAIT
+    return Activity.PAUSED if rank[0] >= Tier.YIELDING else Activity.QUEUE_WAIT
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Priorities:
         # For each gateway that asks for a pause, when that request lapses.
         self._pauses: dict[str, float] = {}
         self._paused_since, self._paused_until = 0.0, -math.inf
+        # For each gateway that has a newcomer, when that report lapses, and the sound that a newcomer needs.
+        self._newcomers: dict[str, tuple[float, float]] = {}
 
     def update(self, report: PrioritizeRequest) -> None:
         now, gateway = self._now(), report.gateway
@@ -81,23 +85,32 @@ class Priorities:
             if now >= self._paused_until:
                 self._paused_since = now
         self._paused_until = max(self._pauses.values(), default=-math.inf)
+        newcomers = {name: x for name, x in self._newcomers.items() if name != gateway and x[0] > now}
+        if report.newcomer_lead_seconds:
+            newcomers[gateway] = now + _PAUSE_SECONDS, report.newcomer_lead_seconds
+        self._newcomers = newcomers
 
     def rank(self, clock: Clock, due: float) -> Rank:
         """`due` orders the calls of which the gateways say nothing."""
         now = self._now()
+        lead = max((seconds for end, seconds in self._newcomers.values() if end > now), default=0)
         if listener := self._listener(clock.priority, now):
             # This stage may be well ahead of the sound that the gateway has.
             dry_at = listener.began_at + max(listener.sent_seconds, clock.speech_seconds / listener.speed)
-            return Tier.LISTENER if dry_at - now < listener.ample_seconds else Tier.AHEAD, dry_at
+            if dry_at - now < listener.ample_seconds:
+                return Tier.LISTENER, dry_at
+            return Tier.YIELDING if lead or self._is_paused(now) else Tier.AHEAD, dry_at
         if self._is_paused(now):
             return Tier.PAUSED, due
         if clock.priority == BACKGROUND:
-            has_turn = now % _PERIOD_SECONDS < _BACKGROUND_SECONDS
-            return Tier.BACKGROUND_TURN if has_turn else Tier.BACKGROUND, due
+            if now % _PERIOD_SECONDS < _BACKGROUND_SECONDS:
+                return Tier.BACKGROUND_TURN, due
+            return Tier.YIELDING if lead else Tier.BACKGROUND, due
         if not clock.priority:
             return Tier.NEWCOMER, due
         if clock.speech_seconds < _AMPLE_SECONDS:
-            return Tier.NEWCOMER, clock.created_at
+            # One that has its lead lets the others get theirs. Only the gateway can tell that it may yield.
+            return Tier.AHEAD if 0 < lead <= clock.speech_seconds else Tier.NEWCOMER, clock.created_at
         return Tier.AHEAD, clock.due
 
     def has_listener(self, clock: Clock) -> bool:

@@ -67,10 +67,17 @@ class Transcriber:
             functools.partial(self._whisper.partial, samples, options), cancelled
         )
 
-    def _segments(
+    async def _segments(
         self, samples: Samples, recording: Recording, cancelled: Cancelled
     ) -> AsyncIterator[Segment]:
         """A long recording gives way to live questions at each encoder layer and each decode step."""
-        is_long = len(samples) > LIVE_SECONDS * SAMPLE_RATE
-        check = self._workers.priority.pausing(cancelled) if is_long else cancelled
-        return self._workers.each(self._whisper.transcribe(samples, recording, check), background=is_long)
+        workers, transcribe = self._workers, functools.partial(self._whisper.transcribe, samples, recording)
+        if len(samples) > LIVE_SECONDS * SAMPLE_RATE:
+            async for segment in workers.each(
+                transcribe(workers.priority.pausing(cancelled)), background=True
+            ):
+                yield segment
+        else:
+            # As one job, since between two the thread would begin another question's transcription.
+            for segment in await workers.run(lambda: list(transcribe(cancelled))):
+                yield segment

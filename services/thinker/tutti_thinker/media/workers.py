@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import heapq
+import itertools
 import math
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tutti.v1.stage_pb2 import Notice
 from tutti_runtime.backends import Backend
 from tutti_runtime.media.audio import Samples, probe_audio
 from tutti_runtime.media.cancel import Cancelled, CancelledError, stop_if
 from tutti_runtime.media.container import MAX_HOURS
-from tutti_runtime.stage.clock import call_priority
+from tutti_runtime.stage.clock import call_clocks, call_priority
 from tutti_runtime.stage.load_meter import meter
 from tutti_runtime.stage.scheduling.priorities import priorities
 from tutti_thinker.media import SAMPLE_RATE
@@ -32,9 +35,36 @@ _LIVE_PROBE_SECONDS = 0.15
 _MAX_AUDIO_SECONDS = (MAX_HOURS + 2) * 3600
 
 
+class _OldestFirst:
+    """Threads that serve the oldest call first. In a plain queue, a call's next job would come last."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._threads = ThreadPoolExecutor(_THREADS, "media", initializer=backend.enter_thread)
+        self._lock, self._numbers = threading.Lock(), itertools.count()
+        self._jobs: list[tuple[float, int, Callable[[], Any], Future[Any]]] = []
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        clocks, future = call_clocks.get([]), Future[T]()
+        arrived_at = clocks[0].created_at if clocks else time.monotonic()
+        with self._lock:
+            heapq.heappush(self._jobs, (arrived_at, next(self._numbers), job, future))
+        self._threads.submit(self._run_oldest)
+        return future
+
+    def _run_oldest(self) -> None:
+        with self._lock:
+            _, _, job, future = heapq.heappop(self._jobs)
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+                del future, job  # The traceback refers to this frame, so they would form a cycle.
+
+
 class Workers:
     def __init__(self, backend: Backend, max_audio_seconds: int = _MAX_AUDIO_SECONDS) -> None:
-        self._pool = ThreadPoolExecutor(_THREADS, "media", initializer=backend.enter_thread)
+        self._pool = _OldestFirst(backend)
         self._background = ThreadPoolExecutor(_THREADS, "background", initializer=backend.enter_thread)
         self._spare = ThreadPoolExecutor(1, "spare", initializer=backend.enter_thread)
         self.priority = Priority()
@@ -43,7 +73,7 @@ class Workers:
 
     def run(self, work: Callable[[], T], background: bool = False) -> asyncio.Future[T]:
         """Background work should check for cancellation through `priority.pausing`, and often."""
-        pool, job = (self._background, work) if background else (self._pool, self.priority.live()(work))
+        job = work if background else self.priority.live()(work)
         priority = call_priority.get()
 
         def in_turn() -> T:
@@ -51,7 +81,9 @@ class Workers:
             with meter.working():
                 return job()
 
-        return asyncio.get_running_loop().run_in_executor(pool, in_turn)
+        return asyncio.wrap_future(
+            self._background.submit(in_turn) if background else self._pool.submit(in_turn)
+        )
 
     def spare(self, work: Callable[[Cancelled], T], cancelled: Cancelled) -> asyncio.Future[T]:
         """Work that nobody waits for. It pauses for live work wherever it checks for cancellation.

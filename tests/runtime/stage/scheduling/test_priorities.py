@@ -53,14 +53,27 @@ def test_listeners_of_all_gateways_go_first_and_the_driest_of_them():
     assert (ranked.tier("dry"), ranked.listeners_by_gateway()) == (Tier.NEWCOMER, {})
 
 
-def test_a_pause_spares_every_listener_and_ends_with_its_gateway():
+def test_a_pause_spares_the_listeners_that_are_due_and_ends_with_its_gateway():
     ranked = Timed()
     ranked.update(report(pause=True, dry=0))
     ranked.update(report("other", ahead=9))
     tiers = [ranked.tier(name) for name in ("dry", "ahead", "new", "background", "")]
-    assert tiers == [Tier.LISTENER, Tier.AHEAD, *[Tier.PAUSED] * 3]
+    assert tiers == [Tier.LISTENER, Tier.YIELDING, *[Tier.PAUSED] * 3]
     ranked.now += 1.5
-    assert ranked.tier("new") == Tier.NEWCOMER
+    assert (ranked.tier("new"), ranked.tier("ahead")) == (Tier.NEWCOMER, Tier.AHEAD)
+
+
+def test_work_that_is_not_due_yields_to_a_newcomer_until_its_gateway_falls_silent():
+    ranked = Timed()
+    ranked.update(report(dry=1, ahead=9))
+    ranked.update(PrioritizeRequest(gateway="other", newcomer_lead_seconds=2))
+
+    def tiers():
+        return [*map(ranked.tier, ("dry", "ahead", "background")), *(ranked.tier("new", x) for x in (1, 3))]
+
+    assert tiers() == [Tier.LISTENER, Tier.YIELDING, Tier.YIELDING, Tier.NEWCOMER, Tier.AHEAD]
+    ranked.now += 1.5
+    assert tiers() == [Tier.LISTENER, Tier.AHEAD, Tier.BACKGROUND, Tier.NEWCOMER, Tier.NEWCOMER]
 
 
 @pytest.mark.parametrize("pause", [False, True])

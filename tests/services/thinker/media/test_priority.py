@@ -10,6 +10,7 @@ import pytest
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
 from tutti_runtime.media.cancel import never
+from tutti_runtime.stage.clock import call_clocks
 from tutti_thinker.media.priority import Priority
 from tutti_thinker.media.workers import Workers
 
@@ -97,6 +98,26 @@ async def test_a_question_runs_while_two_long_jobs_are_paused_in_mid_step(world)
     assert await workers.run(question) == ["paused", "paused"]
     world.advance(0.25)
     await asyncio.gather(*jobs)
+
+
+async def test_the_next_job_of_an_older_call_passes_those_of_younger_ones():
+    workers, order = Workers(select_backend(ComputeSettings(device="cpu"))), []
+    busy, gates = threading.Barrier(3), [threading.Event(), threading.Event()]
+    holders = [workers.run(lambda gate=gate: (busy.wait(60), gate.wait(60))) for gate in gates]
+    await asyncio.to_thread(busy.wait, 60)
+
+    def ask(arrived_at):
+        call_clocks.set([SimpleNamespace(created_at=arrived_at)])
+        return workers.run(lambda: order.append(arrived_at))
+
+    jobs = [ask(arrived_at) for arrived_at in (3, 1, 0, 2)]
+    jobs.pop(2).cancel()
+    await asyncio.sleep(0)
+    gates[0].set()
+    await asyncio.gather(*jobs)
+    gates[1].set()
+    await asyncio.gather(*holders)
+    assert order == [1, 2, 3]
 
 
 async def test_spare_work_waits_for_live_work_however_long_that_takes(world):
