@@ -12,6 +12,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 # uv installs several times faster, but does not read pip's settings, such as a mirror. `USE_UV=1` chooses it.
 INSTALL := $(if $(USE_UV),$(PIP) -q uv && $(BIN)/uv pip install --python $(BIN)/python,$(PIP))
+# uv leaves bytecode to the first start. Where that may not write it, each start would compile torch again.
+export UV_COMPILE_BYTECODE ?= $(if $(PYTHONDONTWRITEBYTECODE),1,0)
 INSTALLED := $(VENV)/installed-$(DEVICE)
 DEV_INSTALLED := $(VENV)/installed-dev
 PROTOS := $(wildcard protos/tutti/v1/*.proto)
@@ -168,6 +170,7 @@ $(VENV)/torch-%:
 
 $(INSTALLED): $(VENV)/torch-$(DEVICE) pyproject.toml constraints.txt
 	$(INSTALL) -c constraints.txt '$(TORCH)' -e '.$(if $(ASCEND),[ascend])'
+	$(BIN)/python -m compileall -q tutti runtime gateway services
 	@touch $@
 
 $(DEV_INSTALLED): $(INSTALLED)

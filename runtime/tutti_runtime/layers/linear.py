@@ -90,7 +90,7 @@ def load_table(checkpoint: Checkpoint, backend: Backend, layer: str, rows: int |
         return checkpoint.take_weight(layer, rows, width)
 
     recipe = "table", layer, rows, width
-    stored = cached(checkpoint, backend, [layer], recipe, Use.ON_DEMAND, lambda: [[_stored_table(take())]])
+    stored = cached(checkpoint, backend, [layer], recipe, Use.BY_ROW, lambda: [[_stored_table(take())]])
     return _restored_table(stored[0][0]) if stored else take()
 
 

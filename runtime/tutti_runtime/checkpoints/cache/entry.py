@@ -22,6 +22,8 @@ _ALIGNMENT = 64
 _SLACK = 4096
 # Linux keeps a file on huge pages only if it is written in whole, aligned ones.
 _WRITTEN_AT_ONCE = 4 << 20
+# Otherwise it keeps it in pieces of the size written, and reading a byte maps its whole piece.
+_SMALL_PIECE_BYTES = 64 << 10
 _NUMBER = struct.Struct("<Q")
 
 
@@ -32,7 +34,7 @@ class DamagedEntryError(Exception):
 class Entry:
     """A file that is mapped and checked. The mapping lasts as long as any of its tensors."""
 
-    def __init__(self, path: Path, key: str) -> None:
+    def __init__(self, path: Path, key: str, huge_pages: bool = True) -> None:
         self.size = path.stat().st_size
         if self.size < _SLACK:
             raise DamagedEntryError
@@ -41,7 +43,8 @@ class Entry:
             self._bytes = torch.from_file(str(path), shared=False, size=self.size, dtype=torch.uint8)
         except RuntimeError as error:
             raise OSError(str(error)) from error
-        self._advise("MADV_HUGEPAGE")
+        if huge_pages:
+            self._advise("MADV_HUGEPAGE")
         data, checksum = self._bytes.numpy().data, _checksum(key)
         checksum.update(data[: -_NUMBER.size])
         if _NUMBER.pack(checksum.intdigest()) != data[-_NUMBER.size :]:
@@ -73,8 +76,9 @@ def entry_bytes(products: Products) -> int:
     return _SLACK + sum(tensor.nbytes + 3 * _ALIGNMENT for tensor in tensors)
 
 
-def write_entry(file: IO[bytes], key: str, products: Products) -> None:
-    checksum, block, filled = _checksum(key), np.empty(_WRITTEN_AT_ONCE, np.uint8).data, 0
+def write_entry(file: IO[bytes], key: str, products: Products, huge_pages: bool = True) -> None:
+    block = np.empty(_WRITTEN_AT_ONCE if huge_pages else _SMALL_PIECE_BYTES, np.uint8).data
+    checksum, filled = _checksum(key), 0
     for piece in _pieces(products):
         while piece:
             count = min(len(piece), len(block) - filled)

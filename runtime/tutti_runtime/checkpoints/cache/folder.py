@@ -45,26 +45,26 @@ class CacheFolder:
         self._room = 0
         self._has_written = self._has_given_up = False
 
-    def get(self, key: str) -> Entry | None:
+    def get(self, key: str, huge_pages: bool = True) -> Entry | None:
         path = self._path / f"{key}.packed"
         with contextlib.suppress(OSError):
             os.utime(path)
         with contextlib.suppress(OSError):
             try:
-                return Entry(path, key)
+                return Entry(path, key, huge_pages)
             except DamagedEntryError:
                 logger.warning("%s is damaged, so its weights are read from the checkpoint again", path)
                 path.unlink()
         return None
 
-    def put(self, key: str, products: Products, spared: int = 0) -> Entry | None:
+    def put(self, key: str, products: Products, spared: int = 0, huge_pages: bool = True) -> Entry | None:
         """`spared` is the disk space that the caller will need, beyond the reserve."""
         if self._has_given_up:
             return None
         try:
             self._path.mkdir(parents=True, exist_ok=True)
             self._claim(entry_bytes(products), _DISK_RESERVE_BYTES + spared)
-            self._write(key, products)
+            self._write(key, products, huge_pages)
         except FileNotFoundError:  # The folder was deleted meanwhile. The next entry makes it again.
             return None
         except OSError as error:
@@ -79,15 +79,15 @@ class CacheFolder:
         if not self._has_written:
             self._has_written = True
             logger.info("keeping packed weights in %s, so that the next start is faster", self._path)
-        return self.get(key)
+        return self.get(key, huge_pages)
 
-    def _write(self, key: str, products: Products) -> None:
+    def _write(self, key: str, products: Products, huge_pages: bool) -> None:
         descriptor, name = tempfile.mkstemp(".tmp", f"{key}.packed.", self._path)
         try:
             with os.fdopen(descriptor, "wb") as file:
                 with contextlib.suppress(OSError):  # Some network file systems have no locks.
                     fcntl.flock(file, fcntl.LOCK_EX)
-                write_entry(file, key, products)
+                write_entry(file, key, products, huge_pages)
                 file.flush()
                 Path(name).replace(self._path / f"{key}.packed")
         finally:

@@ -43,8 +43,10 @@ class Use(enum.Enum):
     EVERY_STEP = enum.auto()
     # Experts: mapped.
     ROUTED = enum.auto()
-    # Embeddings and encoders: mapped, and in memory only once a request has read them.
+    # Encoders: mapped, and in memory only once a request has read them.
     ON_DEMAND = enum.auto()
+    # Embeddings: likewise, but on small pages, so that a row brings few others with it.
+    BY_ROW = enum.auto()
 
 
 def cached(
@@ -66,8 +68,8 @@ def cached(
     folder = _folder_for(backend.settings, len(checkpoint.shards) * shard_bytes)
     if not folder or not (key := _key(checkpoint, backend, sources, recipe)):
         return None
-    taken = checkpoint.bytes_taken
-    if entry := folder.get(key):
+    taken, huge_pages = checkpoint.bytes_taken, use is not Use.BY_ROW
+    if entry := folder.get(key, huge_pages):
         for layer in layers:
             checkpoint.skip_weight(layer)
     else:
@@ -75,13 +77,13 @@ def cached(
         # Shards are downloaded as the load reaches them, so the cache must not take their room.
         spared = checkpoint.shards_to_download() * shard_bytes
         if any(source.has_changed() for source in sources) or not (
-            entry := folder.put(key, products, spared)
+            entry := folder.put(key, products, spared, huge_pages)
         ):
             return _copied(products, backend)
     checkpoint.bytes_taken = taken + entry.size  # It sizes the KV cache, which every start should do alike.
     if use is Use.EVERY_STEP and (entry.size < _MIN_MAPPED_BYTES or _maps_small_pages()):
         return _copied(entry.products, backend)
-    if use is Use.ON_DEMAND:
+    if use in (Use.ON_DEMAND, Use.BY_ROW):
         entry.release()
     return entry.products
 

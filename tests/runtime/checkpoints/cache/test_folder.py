@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -163,8 +164,8 @@ def test_stages_that_take_turns_share_the_limit(tmp_path):
 def test_a_file_that_is_being_written_is_no_leftover(cache, tmp_path, monkeypatch):
     write_entry = folder_module.write_entry
 
-    def interrupted(file, key, stored):
-        write_entry(file, key, stored)
+    def interrupted(file, key, *rest):
+        write_entry(file, key, *rest)
         if key == A:
             CacheFolder(tmp_path, 1 << 30).put(B, products())
 
@@ -187,3 +188,12 @@ def test_a_folder_that_cannot_be_written_is_named(tmp_path, caplog):
     cache = CacheFolder(tmp_path / "file" / "cache", 1 << 30)
     assert cache.get(A) is None and cache.put(A, products()) is None
     assert str(tmp_path / "file" / "cache") in caplog.text and "--weight-cache-dir" in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_a_row_of_an_entry_on_small_pages_takes_little_memory(cache, tmp_path):
+    table = PackedWeight(1, {}, {"table": torch.ones(32 << 20, dtype=torch.uint8)})
+    entry = cache.put(A, [[table]], huge_pages=False)
+    entry.release()
+    assert entry.products[0][0].tensors["table"][:: 2 << 20].sum() == 16
+    assert sum(x.rss for x in psutil.Process().memory_maps() if x.path.startswith(str(tmp_path))) < 4 << 20
