@@ -95,7 +95,7 @@ def test_integer_weights_lose_nothing_but_the_rounding_of_their_inputs(build):
 def test_a_row_has_the_same_bits_in_any_batch(build, settings):
     backend, x = native(build, **settings), torch.randn(40, 600)
     for kind in KINDS:
-        layer = backend.quantized_linear(integers(35, 600, *kind))
+        layer = backend.quantized_linear(integers(125, 600, *kind))  # Enough for four streams on AVX2.
         whole = layer(x)
         assert all(torch.equal(layer(x[:rows]), whole[:rows]) for rows in (*range(14), 24, 25)), kind
 

@@ -11,9 +11,6 @@
 // Each size is compiled for each kind of weight, which takes long, so the larger odd ones are left out.
 #define IS_TILE_SIZE(rows) (rows % 2 == 0 || rows < (REGISTERS == 32 ? 3 : 5))
 
-// One row of narrow weights takes about as long to compute as to read, so the instructions of its loops count.
-INLINE int is_lean(int rows, int bits) { return rows == 1 && bits < 8; }
-
 INLINE void add_steps(int rows, int bits, int piece, const char *x, const char *values, long pair, ivec whole[][2]) {
     UNROLLED for (int half = 0; half < 2; half++) {
         ivec weights[2] = {step_of(values, bits, piece, pair, half, 0), step_of(values, bits, piece, pair, half, 1)};
@@ -29,8 +26,8 @@ INLINE void add_piece(int rows, int bits, int piece, int is_scaled, const char *
     ivec whole[INTEGER_TILE][2];
     UNROLLED for (int r = 0; r < rows; r++)
         whole[r][0] = whole[r][1] = (level_offset(bits) ? roundings[r].first_sum : 0) - (ivec){0};
-    // Unrolled, the loop is a twentieth faster, but takes long to compile. So only the tiles that gain most are.
-    if (is_lean(rows, bits) || (SUMS_IN_HALVES && REGISTERS == 16 && rows == INTEGER_TILE))
+    // Unrolled, the loop is a twentieth faster, but takes long to compile. So only AVX2's tile for prefill is.
+    if (SUMS_IN_HALVES && REGISTERS == 16 && rows == INTEGER_TILE)
         UNROLLED for (long pair = 0; pair < piece / 8; pair++) add_steps(rows, bits, piece, x, values, pair, whole);
     else
         _Pragma("GCC unroll 1") for (long pair = 0; pair < piece / 8; pair++) add_steps(rows, bits, piece, x, values, pair, whole);
@@ -51,18 +48,42 @@ INLINE void take_turns(const layer *l, int rows, int bits, int piece, int is_sca
     for (long left = CEIL_DIV(l->inputs, piece); left; left--, x += staged_piece_bytes(rows, piece)) {
         next_piece(&c, bits, piece);
         for (long s = 0; s < w.count; s++) {
-            if (is_lean(rows, bits)) fetch_lines(c.values + s * w.distance + STREAM_AHEAD, piece_bytes(bits, piece) + 2 * PANEL);
-            else fetch_streams(&ahead, w);
+            fetch_streams(&ahead, w);
             add_piece(rows, bits, piece, is_scaled, x, c.values + s * w.distance, c.scales + s * w.distance, sums[s]);
             __asm__("" ::: "memory");  // The sums stay in memory, since the registers are too few for them.
         }
     }
 }
 
+// The same for one row of 4 bits on AVX2, which takes about as long to multiply as to read. With all streams in
+// registers, each input is loaded once, and no sum waits for the one before it. In 8 bits this order is slower.
+INLINE void sum_one_row(const layer *l, int piece, const char *x, streams w, tile_sums *sums) {
+    cursor c = before_first_piece(l, w.first);
+    vec own[STREAMS][2] = {0};
+    for (long left = CEIL_DIV(l->inputs, piece); left; left--, x += staged_piece_bytes(1, piece)) {
+        const rounding *row = (const rounding *)(x + piece);
+        ivec whole[STREAMS][2];
+        next_piece(&c, 4, piece);
+        UNROLLED for (int s = 0; s < STREAMS; s++) whole[s][0] = whole[s][1] = row->first_sum - (ivec){0};
+        UNROLLED for (long pair = 0; pair < piece / 8; pair++)
+            UNROLLED for (int s = 0; s < STREAMS; s++) {
+                __builtin_prefetch(c.values + s * w.distance + STREAM_AHEAD + pair * PAIR_BYTES);
+                add_steps(1, 4, piece, x, c.values + s * w.distance, pair, whole + s);
+            }
+        UNROLLED for (int s = 0; s < STREAMS; s++) {
+            __builtin_prefetch(c.values + s * w.distance + STREAM_AHEAD + piece_bytes(4, piece));
+            UNROLLED for (int v = 0; v < 2; v++)
+                own[s][v] += scaled_sum(whole[s][v], load_float16(c.scales + s * w.distance + 2 * LANES * v), 4) * row->scale;
+        }
+    }
+    UNROLLED for (int s = 0; s < STREAMS; s++) sums[s][0][0] = own[s][0], sums[s][0][1] = own[s][1];
+}
+
 // Prefill has whole tiles and one panel, and gets a loop of its own.
 INLINE void sum_pieces(const layer *l, int rows, int bits, int piece, int is_scaled, const char *x, streams w,
                        lookahead ahead, tile_sums *sums) {
     if (rows == INTEGER_TILE && w.count == 1) take_turns(l, rows, bits, piece, is_scaled, x, (streams){w.first, 0, 1}, ahead, sums);
+    else if (X86_LANES == 8 && rows == 1 && bits == 4 && w.count == STREAMS) sum_one_row(l, piece, x, w, sums);
     else take_turns(l, rows, bits, piece, is_scaled, x, w, ahead, sums);
 }
 

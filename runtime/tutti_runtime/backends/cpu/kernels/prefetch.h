@@ -32,11 +32,6 @@ INLINE void fetch_in_order(lookahead *ahead, long bytes) {
     ahead->at += ahead->stride;
 }
 
-// `bytes` is a constant.
-INLINE void fetch_lines(const char *at, long bytes) {
-    _Pragma("GCC unroll 32") for (long line = 0; line < bytes; line += 64) __builtin_prefetch(at + line);
-}
-
 // Places in memory that are `distance` bytes apart, and are each read in order.
 typedef struct { const char *first; long distance, count; } streams;
 
