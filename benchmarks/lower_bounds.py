@@ -10,12 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from benchmarks.client import TOKENS
 from benchmarks.report import timed
 from tests.support.engines import LocalThinker
-from tutti_runtime.backends.base import Layout
 from tutti_runtime.layers.decoder import CachedDecoder
 
 _BYTES = {"int8": 1, "bfloat16": 2, "float32": 2}
@@ -32,23 +30,23 @@ class Floors:
 
     def __init__(self, model, **settings):
         thinker = LocalThinker(model, **settings)
-        self._family, backend = thinker.family, thinker.backend
-        blocks = 2 * TOKENS // backend.block_size
-        self._decoder = CachedDecoder(self._family.decoder, blocks)
-        layouts = (Layout([1], [row + 1], [list(range(blocks))], [row]) for row in range(TOKENS, 2 * TOKENS))
-        self._plans = [self._decoder.plans(layout) for layout in layouts]
-        sizes = self._family.decoder.config
+        family, backend = thinker.family, thinker.backend
+        self._blocks = list(range(2 * TOKENS // backend.block_size))
+        embedding, head, vocabulary = family.text_layers()
+        decoder = CachedDecoder(family.decoder, len(self._blocks))
+        self._step = decoder.text_step(embedding, head, backend.zeros(1, vocabulary))
+        sizes = family.decoder.config
         block = 2 * (sizes.heads + sizes.kv_heads) * sizes.head_dim + 3 * sizes.ffn
-        parameters = (sizes.layers * block + self._family.vocabulary_size) * sizes.hidden
+        parameters = (sizes.layers * block + vocabulary) * sizes.hidden
         self.weight_bytes = parameters * _BYTES[backend.precision]
         self._threads = backend.threads
 
-    @torch.inference_mode()
     def forward(self):
+        """The one call of the kernels that the server makes, from a token to its logits."""
+
         def reply():
-            for plans in self._plans:
-                hidden, _ = self._decoder(self._family.embedding(plans[0].slots), plans[0].slots, plans)
-                self._family.head(hidden)
+            for row in range(TOKENS, 2 * TOKENS):
+                self._step([(row, row, self._blocks)])
 
         return timed(reply) / TOKENS
 

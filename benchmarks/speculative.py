@@ -1,6 +1,6 @@
 """Speculative decoding beside the same server without it, over HTTP. Both must give the same text.
 
-The default model drafts by prompt lookup. Then SmolLM2-135M drafts for SmolLM2-360M.
+Rates are those of decoding, from the first token to the last, with SmolLM2 in int8.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.report import Table, machine, take_turns
 from tests.support.processes import ServerProcess
 
-SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
+MODEL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 TEXT = (
     "The old lighthouse stands on a rock at the mouth of the harbour. It was built in 1874, after three "
     "ships were lost in one winter. For a hundred years a keeper climbed its stairs every evening to light "
@@ -21,7 +21,16 @@ TEXT = (
     "is a small museum. Visitors can read the books, look through the great lens, and drink tea in the "
     "kitchen where the last keeper raised five children."
 )
-MISSPELLED = TEXT.replace("stands", "stand").replace("were lost", "was lost").replace("evening", "evning")
+CODE = """def total_price(items, tax_rate, discount):
+    subtotal = 0
+    for item in items:
+        if item.quantity < 0:
+            raise ValueError("The quantity must not be negative.")
+        subtotal += item.price * item.quantity
+    if subtotal > 100:
+        subtotal -= subtotal * discount
+    shipping = 0 if subtotal > 50 else 4.99
+    return round(subtotal * (1 + tax_rate) + shipping, 2)"""
 RECORD = {
     "title": "The Keeper of the Northern Light",
     "author": "Margaret Ellison",
@@ -31,14 +40,29 @@ RECORD = {
     "summary": "A keeper and his five children spend a long winter on a rock at the mouth of a harbour.",
     "subjects": ["lighthouses", "family life", "shipwrecks", "weather records"],
 }
-# Each task's prompt, and its target with prompt lookup.
+# Each task's prompt, and words that show that the model has done it.
 TASKS = {
-    "editing": (f"Correct the spelling and grammar of this text:\n\n{MISSPELLED}", 2),
-    "quoting": (f"Repeat this text exactly:\n\n{TEXT}", 2),
-    "JSON": (f"{json.dumps(RECORD)}\n\nRepeat this JSON, with the year changed to 1992.", 2),
-    "new prose": ("Tell me a story about a fox who learns to sail.", 0.95),
+    "editing": (f"Rename the function to order_total:\n\n```python\n{CODE}\n```", "def order_total(items"),
+    "quoting": (f"Repeat this text exactly:\n\n{TEXT}", "the last keeper raised five children."),
+    "JSON": (f"{json.dumps(RECORD)}\n\nRepeat this JSON, with the year changed to 1992.", '"year": 1992'),
+    "new prose": ("Tell me a story about a fox who learns to sail.", "fox"),
 }
-TOKENS, CLIENTS = 128, 8
+CONFIGS = {"lookup": {"method": "ngram"}, "135M as draft": {"model": MODEL.format("135M")}}
+# For each model: the method, the task, the clients and the target. The 135M can edit JSON, but not code.
+RUNS = {
+    "135M": [
+        ("lookup", "quoting", 1, 2),
+        ("lookup", "JSON", 1, 2),
+        ("lookup", "new prose", 1, 0.95),
+        ("lookup", "new prose", 8, 0.95),
+    ],
+    "360M": [
+        ("lookup", "editing", 1, 2),
+        ("135M as draft", "editing", 1, 1),
+        ("135M as draft", "new prose", 1, 0.95),
+    ],
+}
+TOKENS = 128
 
 
 class Side:
@@ -47,7 +71,7 @@ class Side:
         self._model = self._client.models.list().data[0].id
 
     def reply(self, prompt):
-        """The text, and the seconds from its first token to its last."""
+        """The text, and the seconds between its tokens."""
         messages = [{"role": "user", "content": prompt}]
         chunks = self._client.chat.completions.with_streaming_response.create(
             model=self._model, messages=messages, temperature=0, max_tokens=TOKENS, stream=True
@@ -58,46 +82,44 @@ class Side:
         texts, times = zip(*(pair for pair in deltas if pair[0]), strict=True)
         return "".join(texts), (times[-1] - times[0]) / (len(texts) - 1)
 
-    def replies(self, prompt):
-        """The same for several clients at once."""
-        with ThreadPoolExecutor(CLIENTS) as pool:
-            texts, seconds = zip(
-                *pool.map(self.reply, [f"{n}. {prompt}" for n in range(CLIENTS)]), strict=True
-            )
-        return texts, sum(seconds) / CLIENTS**2
+    def replies(self, prompt, clients, _round):
+        """The same for several clients at once, each with a prompt of its own."""
+        prompts = [prompt, *(f"{number}. {prompt}" for number in range(1, clients))]
+        with ThreadPoolExecutor(clients) as pool:
+            texts, seconds = zip(*pool.map(self.reply, prompts), strict=True)
+        return texts, sum(seconds) / clients**2
 
 
-def compare(table, title, model, config, works, rounds):
+def serve(size, config):
     flags = "--device", "cpu", "--text-only", "--asr-model", "none", "--quantization", "int8"
+    return ServerProcess("serve", MODEL.format(size), *flags, "--speculative-config", config)
+
+
+def compare(table, size, rounds):
+    configs = {"plain": "none"} | {method: json.dumps(CONFIGS[method]) for method, *_ in RUNS[size]}
     with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(ServerProcess("serve", model, *flags, "--speculative-config", x))
-            for x in (json.dumps(config), "none")
-        ]
-        sides = list(map(Side, servers))
-        for name, (work, target) in works.items():
-            turns = {n: lambda _, side=side, work=work: work(side) for n, side in enumerate(sides)}
-            (texts, ours), (plain_texts, plain) = (
-                zip(*results, strict=True) for results in take_turns(turns, rounds, warm_up=False).values()
-            )
+        servers = {name: stack.enter_context(serve(size, config)) for name, config in configs.items()}
+        sides = {name: Side(server) for name, server in servers.items()}
+        for method, task, clients, target in RUNS[size]:
+            prompt, proof = TASKS[task]
+            turns = {x: functools.partial(sides[x].replies, prompt, clients) for x in (method, "plain")}
+            results = take_turns(turns, rounds, warm_up=False).values()
+            (texts, ours), (plain_texts, plain) = (zip(*each, strict=True) for each in results)
             assert texts == plain_texts, (texts, plain_texts)
-            table.add(f"{title}: {name}", ours, plain, lambda x: f"{1 / x:.0f} tokens/s", target)
+            title = f"{size}, {method}: {task}" + f", {clients} clients" * (clients > 1)
+            table.add(title, ours, plain, lambda x: f"{1 / x:.0f} tokens/s", target)
+            table.require(f"{title} was not done: {texts[0][0]!r}", proof in texts[0][0])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=("ngram", "draft_model"))
+    parser.add_argument("--sizes", nargs="+", choices=RUNS, default=list(RUNS))
     args = parser.parse_args()
     print(machine())
     table = Table("plain decoding")
-    works = {name: (functools.partial(Side.reply, prompt=x), aim) for name, (x, aim) in TASKS.items()}
-    if args.only != "draft_model":
-        batch = {"eight clients, new prose": (lambda x: x.replies(TASKS["new prose"][0]), 0.95)}
-        compare(table, "lookup, 135M", SMALL, {"method": "ngram"}, works | batch, args.rounds)
-    if args.only != "ngram":
-        some = {name: (works[name][0], 0.95) for name in ("editing", "new prose")}
-        compare(table, "135M drafts for 360M", LARGE, {"model": SMALL}, some, args.rounds)
+    for size in args.sizes:
+        compare(table, size, args.rounds)
     table.finish()
 
 

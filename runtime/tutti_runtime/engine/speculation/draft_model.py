@@ -8,10 +8,12 @@ from tutti_runtime.engine.model_runner import ModelRunner
 from tutti_runtime.engine.request import AnyRequest, Model
 from tutti_runtime.engine.sample_spec import Noise, SampleSpec
 from tutti_runtime.engine.scheduler import Span
-from tutti_runtime.engine.speculation.drafter import LEARNING_RATE, MIN_CHANCE, Wanted
+from tutti_runtime.engine.speculation.drafter import MIN_CHANCE, Wanted
 from tutti_runtime.engine.step_sampler import Choices, Specs, StepSampler
 
 _HOPED_RATE = 0.7
+# How far one token moves the estimate of the acceptance rate.
+_LEARNING_RATE = 0.1
 # Only a draft shows the acceptance rate. In a step without one, a low estimate recovers by this share.
 _RECOVERY = 0.005
 
@@ -35,7 +37,7 @@ class _Progress:
         if not guess:
             self.rate += _RECOVERY * max(_HOPED_RATE - self.rate, 0)
         for row, guessed in zip(range(self.guessed_at, len(keys)), guess, strict=False):
-            self.rate += LEARNING_RATE * ((guessed == keys[row]) - self.rate)
+            self.rate += _LEARNING_RATE * ((guessed == keys[row]) - self.rate)
             if guessed != keys[row]:
                 self.computed = min(self.computed, row)
                 break

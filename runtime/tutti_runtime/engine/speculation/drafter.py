@@ -8,8 +8,6 @@ from tutti_runtime.engine.sample_spec import SampleSpec
 
 # A token that is less likely than this to be reached and accepted is never drafted.
 MIN_CHANCE = 0.15
-# How far one token moves an estimate of the acceptance rate.
-LEARNING_RATE = 0.1
 
 # For each request: how many tokens to draft, and how its next token is sampled.
 Wanted = Mapping[AnyRequest, tuple[int, SampleSpec]]

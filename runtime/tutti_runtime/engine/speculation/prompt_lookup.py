@@ -4,9 +4,13 @@ import sys
 
 from tutti.speculative_config import SpeculativeConfig
 from tutti_runtime.engine.request import AnyRequest
-from tutti_runtime.engine.speculation.drafter import LEARNING_RATE, MIN_CHANCE, Wanted
+from tutti_runtime.engine.speculation.drafter import MIN_CHANCE, Wanted
 
 _MEDIA = chr(sys.maxunicode)
+_LONG_MATCH, _EDIT_TOKENS = 4, 8
+_FIRST_ODDS = 0.5
+# How far a token that is a complete surprise moves the odds.
+_LEARNING_FACTOR = 1.6
 
 
 class _History:
@@ -15,39 +19,50 @@ class _History:
     def __init__(self, shortest: int, longest: int) -> None:
         self._shortest, self._longest = shortest, longest
         self._text = self.guess = ""
-        # How many tokens before `guess` matched.
-        self._matched = 0
-        # By the length of a match, how often the next token matches too. Longer ones begin with more trust.
-        self._rates = [length / (length + 2.5) for length in range(longest + 1)]
+        # Where `guess` was found, and how many tokens before it matched.
+        self._found_at = self._matched = 0
+        # Where the last long match ended. After an edit, a copy goes on from about there.
+        self._copied_to = 0
+        # The odds that a match goes on for one more token are this times its length.
+        self._odds = _FIRST_ODDS
 
     def catch_up(self, keys: list[int]) -> None:
         """Scores the last guess, even if it was not drafted. So lookup comes back once it would pay."""
         new = "".join([_MEDIA if key < 0 else chr(key) for key in keys[len(self._text) :]])
         self._text += new
         for length, (guessed, token) in enumerate(zip(self.guess, new, strict=False), self._matched):
-            length = min(length, self._longest)
-            self._rates[length] += LEARNING_RATE * ((guessed == token) - self._rates[length])
+            self._odds *= _LEARNING_FACTOR ** ((guessed == token) - self._rate(length))
             if guessed != token:
                 break
+            if length >= _LONG_MATCH:
+                self._copied_to = self._found_at + length - self._matched + 1
 
     def look_up(self, limit: int) -> None:
-        """Follows the latest of the longest matches."""
+        """Of the longest matches, follows the one that resumes a copy, or else the latest."""
         text, self.guess, end = self._text, "", -1
         for length in range(self._shortest, self._longest + 1):
             if (start := text.rfind(text[-length:], 0, end)) < 0:
                 break
             self._matched, end = length, start + length
         if end >= 0:
+            near = max(self._copied_to - self._matched, 0), min(self._copied_to + _EDIT_TOKENS, end)
+            if self._copied_to and (start := text.find(text[-self._matched :], *near)) >= 0:
+                end = start + self._matched
+            self._found_at = end
             # A match close to the end is a short cycle, which would go on.
             self.guess = (text[end : end + limit] * limit)[:limit].partition(_MEDIA)[0]
 
     def chances(self) -> list[float]:
         found, chance = [], 1.0
         for length in range(self._matched, self._matched + len(self.guess)):
-            if (chance := chance * self._rates[min(length, self._longest)]) < MIN_CHANCE:
+            if (chance := chance * self._rate(length)) < MIN_CHANCE:
                 break
             found.append(chance)
         return found
+
+    def _rate(self, length: int) -> float:
+        odds = self._odds * min(length, self._longest)
+        return odds / (1 + odds)
 
 
 class PromptLookup:

@@ -4,35 +4,47 @@ That depends on the device, the model, its precision, the context and other work
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
-# One more row is taken to cost this much, until a step has shown what it does cost.
-_HOPED_GROWTH = 1.03
-# Other work can make any one step slow. So an estimate falls at once, but rises by at most these factors.
-_MAX_RISE, _MAX_FIRST_RISE = 1.1, 1.5
+# One more row is taken to cost this much, until two steps have shown what it does cost.
+_HOPED_GROWTH, _TRIALS = 1.03, 2
+# Other work can make any one step slow. So an estimate falls at once, but rises by at most this factor.
+_MAX_RISE = 1.1
+# A step that is this much faster than expected shows that all estimates are out of date.
+_FRESH_START = 0.6
 # With each step that does not test it, an estimate shrinks. So a size that did not pay is tried again.
-_DECAY, _MAX_AGE = 0.998, 2000
+_DECAY, _MAX_AGE = 0.999, 4000
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    trials: int
+    last_step: int
 
 
 class StepCosts:
     def __init__(self) -> None:
         self._steps = 0
-        # By the number of requests, and then of drafted rows: the seconds, and the step that measured them.
-        self._measured: dict[int, dict[int, tuple[float, int]]] = defaultdict(dict)
+        # By the number of requests, and then of drafted rows.
+        self._costs: dict[int, dict[int, _Cost]] = defaultdict(dict)
 
     def add(self, requests: int, drafted: int, seconds: float) -> None:
         self._steps += 1
-        measured = self._measured[requests]
-        if drafted in measured:
-            seconds = min(seconds, measured[drafted][0] * _MAX_RISE)
-        elif drafted:
-            seconds = min(seconds, self.estimates(requests, drafted)[-1] * _MAX_FIRST_RISE)
-        measured[drafted] = seconds, self._steps
+        costs = self._costs[requests]
+        expected, trials, _ = costs.get(drafted) or (seconds, 0, 0)
+        if trials >= _TRIALS and seconds < expected * _FRESH_START:
+            costs.clear()
+        costs[drafted] = _Cost(min(seconds, expected * _MAX_RISE), trials + 1, self._steps)
 
     def estimates(self, requests: int, most: int) -> list[float]:
-        """The seconds with 0 to `most` drafted rows. It is empty until a step without any was measured."""
-        measured = self._measured[requests]
+        """The seconds with 0 to `most` drafted rows. It is empty until steps without any were measured."""
+        costs = self._costs[requests]
         found: list[float] = []
-        for drafted in range(most + 1 if measured else 0):
-            seconds, step = measured.get(drafted) or (found[-1] * _HOPED_GROWTH, self._steps)
-            found.append(seconds * _DECAY ** min(self._steps - step, _MAX_AGE))
+        for drafted in range(most + 1):
+            if (cost := costs.get(drafted)) and cost.trials >= _TRIALS:
+                found.append(cost.seconds * _DECAY ** min(self._steps - cost.last_step, _MAX_AGE))
+            elif found:
+                found.append(found[-1] * _HOPED_GROWTH)
+            else:
+                break
         return found

@@ -31,6 +31,15 @@ def test_the_draft_is_what_followed_the_match(keys, shortest, draft):
     assert drafted(PromptLookup(SpeculativeConfig(prompt_lookup_min=shortest)), sequence) == draft
 
 
+def test_after_an_edit_it_resumes_the_copy_and_not_the_latest_match():
+    lookup, sequence = PromptLookup(SpeculativeConfig()), Sequence()
+    sequence.keys = [*range(30), 11, 50, 51, 52]
+    for token in [*range(10), 99, 11]:
+        sequence.keys.append(token)
+        draft = drafted(lookup, sequence)
+    assert draft == [12, 13, 14]
+
+
 def test_it_stops_while_its_guesses_are_wrong_and_returns_when_they_are_right():
     lookup, sequence, noise = PromptLookup(SpeculativeConfig()), Sequence(), random.Random(0)
 

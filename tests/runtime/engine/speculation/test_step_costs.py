@@ -18,5 +18,11 @@ def test_it_follows_the_machine_and_is_not_misled_by_slow_steps():
     costs = StepCosts()
     assert choices(costs, [1, 1.05, 1.1, 2, 2.5], 500)[2] > 450
     assert choices(costs, [1, 2, 3, 4, 5], 1000)[0] > 850
-    choices(costs, [1, 1, 1, 1, 1], 600)
+    choices(costs, [1, 1, 1, 1, 1], 1200)
     assert choices(costs, [1, 1, 1, 1, 1], 500)[4] > 450
+
+
+def test_when_other_work_ends_every_size_is_measured_again():
+    costs = StepCosts()
+    assert choices(costs, [3, 6, 9, 12, 15], 100)[0] > 85
+    assert choices(costs, [1, 1, 1, 1, 1], 100)[4] > 85
