@@ -46,6 +46,8 @@ PEERS = {
         for flash in ("on", "off")
     },
     "OpenVINO int8": (8, openvino),
+    # It starts in a fraction of the time, and a large model's prefill gains little from compiling.
+    "vLLM eager int8": (8, vllm, "int8", "--enforce-eager"),
     **{f"vLLM {x}": (bits, vllm, x) for x, bits in (("int8", 8), ("bfloat16", 16), ("float32", 16))},
 }
 LONG = 1000
