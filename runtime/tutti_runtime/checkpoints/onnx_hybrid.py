@@ -87,7 +87,7 @@ def _split(
     backend: Backend | None,
 ) -> tuple[dict[str, NodeProto], list[_Run]]:
     """The nodes that depend on no input, by their outputs. And the others, as runs between convolutions."""
-    varying, constants = set(inputs), {}
+    varying, constants = set(inputs), dict[str, NodeProto]()
     runs: list[_Run] = []
     current: list[NodeProto] = []
     for node in nodes:

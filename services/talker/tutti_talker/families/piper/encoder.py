@@ -34,7 +34,7 @@ class Encoded:
 
 class PiperEncoder:
     def __init__(self, voice: Voice, threads: int, backend: Backend | None = None) -> None:
-        """A `backend` runs the large convolutions, which are most of the work."""
+        """A `backend` runs the large convolutions of the flow, which are half of the work."""
         graph = voice.read_graph(lazy=True)
         self.voice = voice
         self.width = graph.width
@@ -52,7 +52,8 @@ class PiperEncoder:
         self._carried = sorted({name for node in second for name in node.input} & early)
         inputs[self._duration_noise] = _FLOAT
         try:
-            self._first = HybridSession(model, inputs, [self._durations, *self._carried], threads, backend)
+            # Rounding here would gain little, and would cost the sound 25 dB of its accuracy.
+            self._first = HybridSession(model, inputs, [self._durations, *self._carried], threads, None)
             types = {name: self._first.types[name] for name in self._carried}
             self._second = HybridSession(model, types | late, [graph.latent], threads, backend)
         except UnsupportedGraphError as error:

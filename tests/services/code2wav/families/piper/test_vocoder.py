@@ -201,7 +201,7 @@ async def test_with_int8_both_halves_stay_close_to_the_whole_graph(original, tri
     async with channel_to(loaded(Talker, trio_path, quantization="int8")) as channel:
         responses = [x async for x in TalkerServiceStub(channel).Talk(iter(requests))]
     found = [tensors.decode(x.frame.tensors["piper.latent"]) for x in responses if x.HasField("frame")]
-    assert np.linalg.norm(np.concatenate(found) - latent) < 0.01 * np.linalg.norm(latent)
+    assert np.linalg.norm(np.concatenate(found) - latent) < 0.001 * np.linalg.norm(latent)
     vocoder = loaded(Code2Wav, trio_path, quantization="int8", max_num_seqs=8)
     async with channel_to(vocoder) as channel:
         calls = (
