@@ -41,7 +41,6 @@ _SIGNATURES = {
     "swiglu": "ppnn",
     "elu": "ppn",
     "snake": "ppppnn",
-    "convolve_depthwise": "pppnnnnnn",
     "rotate": "pnppnnn",
     "predict_codes": "ppppppppnn",
     "run_text_step": "pppn",

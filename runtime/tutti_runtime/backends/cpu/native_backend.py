@@ -13,7 +13,6 @@ from torch import Tensor
 
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
-from tutti_runtime.backends.cpu import per_channel
 from tutti_runtime.backends.cpu.build import digest_of
 from tutti_runtime.backends.cpu.embedding import FloatEmbedding, QuantizedEmbedding
 from tutti_runtime.backends.cpu.fused_blocks import FusedBlocks, RunPlan
@@ -29,6 +28,7 @@ from tutti_runtime.backends.cpu.matmul import (
 )
 from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int8, pack_quantized
 from tutti_runtime.backends.cpu.sampling import choose_with_kernel
+from tutti_runtime.backends.cpu.snake import snake
 from tutti_runtime.backends.cpu.structs import StoredWeight
 from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend, embedding_table
 from tutti_runtime.backends.decoder_ops import Chooser, PredictorOp, PredictorParts, TextParts, TextStep
@@ -217,11 +217,8 @@ class NativeCpuBackend(TorchCpuBackend):
             return super().leaky_residual(convolve, slope)
         return cast(Convolution, convolve).after_leaky_relu(slope)
 
-    def depthwise_conv1d(self, taps: Tensor, bias: Tensor | None = None, *, stride: int = 1) -> Op:
-        return per_channel.depthwise_conv1d(self._kernels, taps, bias, stride)
-
     def snake(self, rate: Tensor, gain: Tensor) -> Op:
-        return per_channel.snake(self._kernels, rate, gain)
+        return snake(self._kernels, rate, gain)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x, width = contiguous(x), x.shape[-1]

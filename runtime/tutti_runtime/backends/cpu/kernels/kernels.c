@@ -8,8 +8,8 @@
 #include "int16_convolution.h"
 #include "matmul.h"
 #include "norm_activation_rope.h"
-#include "per_channel.h"
 #include "quantized_packing.h"
+#include "snake.h"
 
 long panel_width(void) { return PANEL; }
 long reads_float16(void) { return READS_FLOAT16; }
