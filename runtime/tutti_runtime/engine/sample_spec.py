@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +21,8 @@ _MAX_AHEAD = 1024
 Edit = tuple[Array, Array]
 
 
-class Noise(NamedTuple):
+@dataclass(frozen=True)
+class Noise:
     """The source of one draw's random numbers. As a value, it lets the next step's be made ahead."""
 
     seed: int
@@ -74,7 +74,7 @@ class IdCounts(MutableMapping[int, int]):
         return len(self._columns)
 
 
-@dataclass
+@dataclass(frozen=True)
 class SampleSpec:
     """How to sample one id."""
 

@@ -43,4 +43,5 @@ class TextRunner:
         return True
 
     def sample(self, row: int, specs: Sequence[SampleSpec | None]) -> list[int | None]:
-        return [specs[0] and sample_row(self._chooser, self._arrays[row], specs[0], self._noise)]
+        (spec,) = specs
+        return [sample_row(self._chooser, self._arrays[row], spec, self._noise) if spec else None]

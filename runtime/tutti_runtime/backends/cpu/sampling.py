@@ -22,7 +22,7 @@ def choose_with_kernel(
     if logits.itemsize != 4:
         raise TypeError(f"The CPU kernels take float32, not {logits.dtype}.")
     # This is faster than `logits.ctypes`, and refuses an array that is not contiguous.
-    start = ctypes.byref(ctypes.c_char.from_buffer(logits))
+    start = ctypes.byref(ctypes.c_char.from_buffer(logits.data))
     races = None if noise is None else np.asarray(noise, np.float32).tobytes()
     side = 0 if noise is None else noise.shape[1]
     if noise is not None and (len(noise) != 2 or side * side < len(logits)):
