@@ -1,12 +1,13 @@
 """The codec and encoder part of `Backend`: convolutions, activations, and attention without a KV cache."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tutti_runtime.backends.cross_attention import CountedKeys, CrossBlocksOp, Sublayer, repeated
 from tutti_runtime.backends.device import Device, Op
 
 
@@ -67,6 +68,20 @@ class CodecOps(Device):
     def attend_to(self, k: Tensor, v: Tensor) -> Op:
         """`attend_all` for keys and values that many queries will read, as in cross-attention."""
         return functools.partial(self.attend_all, k=k.contiguous(), v=v.contiguous())
+
+    def attend_counted(self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None) -> Tensor:
+        """`attend_all`, where each key stands for as many as `counts` says. Those are on the host."""
+        return self.attend_all(q, repeated(k, counts), repeated(v, counts))
+
+    def counted_keys(self, k: Tensor, v: Tensor) -> CountedKeys:
+        """`attend_to`, with counts that are given later."""
+        return lambda counts: self.attend_to(repeated(k, counts), repeated(v, counts))
+
+    def fuse_cross_blocks(
+        self, sublayers: Sequence[Sublayer], heads: int, eps: float
+    ) -> CrossBlocksOp | None:
+        """Blocks of attention, cross-attention and an MLP as one call, where calls are slow."""
+        return None
 
     def adapt(self, module: nn.Module) -> None:
         """Replaces the parts of a transformers or diffusers module that run badly, or not at all, here."""

@@ -63,8 +63,11 @@ def test_every_operation_is_checked():
     operations = {name for name, kind in gives.items() if "Tensor" in kind and not name.startswith("_")}
     reached_through_others = {"place", "upload", "zeros", "attend_decode", "attend_prefill"}
     reached_through_others |= {"cast", "mixture", "packed_linear", "packed_experts", "mixed_grouped_linear"}
-    # What is fused is compared with these operations: in test_cpu.py, and in test_qwen_talkers.py.
-    assert operations - reached_through_others - {"fuse", "fuse_predictor"} == set(OPERATIONS) - {"capture"}
+    reached_through_others |= {"attend_counted"}
+    # What is fused has its own tests: in test_cpu.py, test_qwen_talkers.py and test_whisper_model.py.
+    assert operations - reached_through_others - {"fuse", "fuse_predictor", "fuse_cross_blocks"} == set(
+        OPERATIONS
+    ) - {"capture"}
 
 
 def frozen_replay(self, step):
@@ -98,6 +101,7 @@ BREAKAGES = [
     ("attend", "attend_decode", multiplies_by_the_mask),
     ("attend", "attend_prefill", mask_cut_at_2048),
     ("attend_all", "attend_all", lambda self, q, k, v, mask=None: Backend.attend_all(self, q, k, v)),
+    ("counted_keys", "counted_keys", lambda self, k, v: lambda counts: self.attend_to(k, v)),
     ("repeat_ends", "repeat_ends", lambda self, x, before, after: F.pad(x, (0, 0, before, after))),
     ("capture", "capture", frozen_replay),
 ]

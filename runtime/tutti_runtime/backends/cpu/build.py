@@ -36,6 +36,10 @@ _SIGNATURES = {
     "write_kv": "ppnpnpnnnn",
     "attend": "ppnppnpnnnnnn",
     "attend_on_tiles": "pnpnpnpnnnnn",
+    "packed_head_words": "p",
+    "pack_keys": "ppnpn",
+    "attend_packed": "ppnpn",
+    "run_cross_blocks": "pnpnpnnd",
     "layer_norm": "ppppnnd",
     "rms_norm": "pppppnnd",
     "swiglu": "ppnn",
@@ -55,11 +59,13 @@ _MAY_FAIL = (
     "mix_experts",
     "attend",
     "attend_on_tiles",
+    "attend_packed",
+    "run_cross_blocks",
     "run_blocks",
     "predict_codes",
     "run_text_step",
 )
-_GIVE_NUMBERS = ("weight_bytes", "look_up", "sample_id")
+_GIVE_NUMBERS = ("weight_bytes", "packed_head_words", "look_up", "sample_id")
 _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_long, "d": ctypes.c_double}
 
 

@@ -176,3 +176,17 @@ def _with_bias(kernels: ctypes.CDLL, weight: PackedWeight, bias: Tensor | None) 
         bias = F.pad(bias.float(), (0, -len(weight) % kernels.panel_width())).contiguous()
         layer.bias = bias.data_ptr()
     return layer, (weight, bias)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """[B, heads, rows, D] to [B * rows, heads, D], without a copy if it is a view of such."""
+    rows = x.transpose(1, 2).flatten(0, 1)
+    return rows if rows.stride()[1:] == (x.shape[3], 1) else rows.contiguous()
+
+
+def strided(x: Tensor) -> tuple[int, int]:
+    """The address of [rows, heads, size], and its row stride. Each row must be contiguous."""
+    row, head, element = x.stride()
+    if x.dtype is not torch.float32 or element != 1 or (head != x.shape[2] and x.shape[1] > 1):
+        raise TypeError("The CPU kernels take float32 rows whose heads lie side by side.")
+    return x.data_ptr(), row

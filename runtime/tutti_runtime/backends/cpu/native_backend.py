@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends.base import BlocksOp, DenseBlock, GroupedOp, Layout, Op, Plan, integers
 from tutti_runtime.backends.cpu.build import digest_of
+from tutti_runtime.backends.cpu.cross_attention import FusedCrossBlocks, PackedKeys
 from tutti_runtime.backends.cpu.embedding import FloatEmbedding, QuantizedEmbedding
 from tutti_runtime.backends.cpu.fused_blocks import FusedBlocks, RunPlan
 from tutti_runtime.backends.cpu.fused_predictor import FusedPredictor
@@ -24,13 +24,16 @@ from tutti_runtime.backends.cpu.matmul import (
     Matmul,
     Mixture,
     TransposedConvolution,
+    as_rows,
     contiguous,
+    strided,
 )
 from tutti_runtime.backends.cpu.packing import on_huge_pages, pack_floats, pack_int8, pack_quantized
 from tutti_runtime.backends.cpu.sampling import choose_with_kernel
 from tutti_runtime.backends.cpu.snake import snake
 from tutti_runtime.backends.cpu.structs import StoredWeight
 from tutti_runtime.backends.cpu.torch_backend import TorchCpuBackend, embedding_table
+from tutti_runtime.backends.cross_attention import CountedKeys, CrossBlocksOp, Sublayer
 from tutti_runtime.backends.decoder_ops import Chooser, PredictorOp, PredictorParts, TextParts, TextStep
 from tutti_runtime.backends.packed_ops import PackedWeight
 from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
@@ -263,7 +266,7 @@ class NativeCpuBackend(TorchCpuBackend):
     def rotate(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         cos, sin = contiguous(cos), contiguous(sin)
         for x in (q, k):
-            self._kernels.rotate(*_strided(x), cos.data_ptr(), sin.data_ptr(), *x.shape)
+            self._kernels.rotate(*strided(x), cos.data_ptr(), sin.data_ptr(), *x.shape)
         return q, k
 
     def write_kv(self, kv: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
@@ -271,7 +274,7 @@ class NativeCpuBackend(TorchCpuBackend):
 
     def _write(self, kv: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
         self._kernels.write_kv(
-            kv.data_ptr(), *_strided(k), *_strided(v), slots.data_ptr(), *k.shape, self._packed_bf16
+            kv.data_ptr(), *strided(k), *strided(v), slots.data_ptr(), *k.shape, self._packed_bf16
         )
 
     def attend(self, q: Tensor, kv: Tensor, plan: Plan) -> Tensor:
@@ -282,7 +285,7 @@ class NativeCpuBackend(TorchCpuBackend):
         rows, heads, size = q.shape
         out = torch.empty(rows, heads * size)
         options = heads, kv.shape[1], size, self._packed_bf16, is_causal
-        self._kernels.attend(kv.data_ptr(), *_strided(q), out.data_ptr(), *runs, *options)
+        self._kernels.attend(kv.data_ptr(), *strided(q), out.data_ptr(), *runs, *options)
         return out
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -294,48 +297,34 @@ class NativeCpuBackend(TorchCpuBackend):
         items, heads, queries, size = q.shape
         if not k.shape == v.shape == (items, heads, k.shape[2], size):
             raise ValueError(f"Keys of {list(k.shape)} were given queries of {list(q.shape)}.")
-        rows, out = [_as_rows(x) for x in (q, k, v)], torch.empty(items, queries, heads, size)
-        strided = itertools.chain.from_iterable(map(_strided, rows))
-        self._kernels.attend_on_tiles(*strided, out.data_ptr(), *q.shape, k.shape[2])
+        rows, out = [as_rows(x) for x in (q, k, v)], torch.empty(items, queries, heads, size)
+        operands = itertools.chain.from_iterable(map(strided, rows))
+        self._kernels.attend_on_tiles(*operands, out.data_ptr(), *q.shape, k.shape[2])
         return out.transpose(1, 2)
 
     def attend_to(self, k: Tensor, v: Tensor) -> Op:
-        if not _fits_cpu_cache(k):
-            return super().attend_to(k, v)
-        items, heads, keys, size = k.shape
-        blocks = -(-keys // self.block_size)
-        kv = self.new_kv(items * blocks, heads, size)
-        tables = torch.arange(items * blocks).view(items, blocks)
-        slots = tables[:, :1] * self.block_size + torch.arange(keys)
-        self._write(kv, _as_rows(k), _as_rows(v), slots)
+        return self._packed_keys(k, v) if _fits_cpu_cache(k) else super().attend_to(k, v)
 
-        def attend(q: Tensor) -> Tensor:
-            if (*q.shape[:2], q.shape[3]) != (items, heads, size):
-                raise ValueError(f"Keys of {heads} heads of {size} were given queries of {list(q.shape)}.")
-            rows = q.shape[2]
-            starts = itertools.product(range(items), range(0, rows, _RUN_ROWS))
-            runs = np.array([(i, i * rows + at, min(_RUN_ROWS, rows - at), keys) for i, at in starts])
-            arguments = tables.data_ptr(), blocks, runs.ctypes.data, len(runs)
-            out = self._attend(_as_rows(q), kv, arguments, False)
-            return out.view(items, rows, heads, size).transpose(1, 2)
+    def attend_counted(self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None) -> Tensor:
+        if self._uses_amx or counts is None:
+            return super().attend_counted(q, k, v, counts)
+        return self.counted_keys(k, v)(counts)(q)
 
-        return attend
+    def counted_keys(self, k: Tensor, v: Tensor) -> CountedKeys:
+        return self._packed_keys(k, v).counted
+
+    def _packed_keys(self, k: Tensor, v: Tensor) -> PackedKeys:
+        is_int16 = self.precision != "float32" and not self._kernels.emulates_int16()
+        return PackedKeys(self._kernels, k, v, is_int16)
+
+    def fuse_cross_blocks(
+        self, sublayers: Sequence[Sublayer], heads: int, eps: float
+    ) -> CrossBlocksOp | None:
+        if self._overrides("linear", "packed_linear", "counted_keys"):
+            return None
+        return FusedCrossBlocks(self._kernels, sublayers, heads, eps)
 
 
 def _fits_cpu_cache(k: Tensor) -> bool:
     """The kernel reads all of a head's keys for every few queries, so they must stay in the CPU cache."""
     return 0 < k.shape[2] * k.shape[3] <= _MAX_KEY_VALUES
-
-
-def _as_rows(x: Tensor) -> Tensor:
-    """[B, heads, rows, D] to [B * rows, heads, D], without a copy if it is a view of such."""
-    rows = x.transpose(1, 2).flatten(0, 1)
-    return rows if rows.stride()[1:] == (x.shape[3], 1) else rows.contiguous()
-
-
-def _strided(x: Tensor) -> tuple[int, int]:
-    """The address of [rows, heads, size], and its row stride. Each row must be contiguous."""
-    row, head, element = x.stride()
-    if x.dtype is not torch.float32 or element != 1 or (head != x.shape[2] and x.shape[1] > 1):
-        raise TypeError("The CPU kernels take float32 rows whose heads lie side by side.")
-    return x.data_ptr(), row

@@ -112,6 +112,17 @@ def _attend_to(harness: Harness, keys: int, size: int) -> None:
         harness.compare(attend(harness.place(q)), _attention(q, k, v, None))
 
 
+def _counted_keys(harness: Harness, keys: int, size: int) -> None:
+    k, v = harness.random(2, 1, 3, keys, size)
+    placed = harness.place(k), harness.place(v)
+    counted = harness.backend.counted_keys(*placed)
+    for queries in (1, 53):
+        q, counts = harness.random(1, 3, queries, size), torch.arange(queries, queries + keys) % 4 * 3
+        expected = _attention(q, k.repeat_interleave(counts, 2), v.repeat_interleave(counts, 2), None)
+        harness.compare(counted(counts)(harness.place(q)), expected)
+        harness.compare(harness.backend.attend_counted(harness.place(q), *placed, counts), expected)
+
+
 CHECKS = [
     *checks("attend", _short_steps, "{}/{}x{}", (9, 3, 64), (8, 4, 4), (7, 1, 24), (8, 4, 96), (7, 1, 128)),
     *checks("attend", _long_steps, "{} rows, {}/{}x{}", (2050, 2, 1, 64)),
@@ -122,4 +133,5 @@ CHECKS = [
         *((1, 1, 16), (15, 15, 80), (16, 87, 64), (17, 17, 72), (24, 48, 8), (150, 70, 40), (3, 2050, 64)),
     ),
     *checks("attend_to", _attend_to, "{} rows, size {}", (1, 16), (87, 64), (33, 72), (2050, 64)),
+    *checks("counted_keys", _counted_keys, "{} rows, size {}", (1, 16), (33, 72), (290, 64)),
 ]

@@ -12,7 +12,7 @@ Detector = Callable[[Span], dict[str, float]]
 
 # Less speech than this says little about its language.
 _MIN_PHRASE = 2 * SAMPLE_RATE
-_POSSIBLE, _LIKELY, _SURE = 0.1, 0.5, 0.8
+_RULED_OUT, _POSSIBLE, _LIKELY, _SURE = 0.02, 0.1, 0.5, 0.8
 
 
 def choose_language(probabilities: dict[str, float], spoken: int, previous: str) -> str:
@@ -29,11 +29,12 @@ def rival_language(probabilities: dict[str, float], language: str, spoken: int) 
 
 
 def language_runs(
-    utterances: Sequence[Span], language: str, roughly: Detector, exactly: Detector
+    utterances: Sequence[Span], language: str, roughly: Detector, exactly: Detector, rival: str = ""
 ) -> list[tuple[Span, str]]:
     """The speech in runs of one language, or [] if all of it is in one. `language` is that of the whole.
 
     The slow detector is asked only about the phrases in which the rough one doubts that language.
+    `rival` is another that the whole may be in.
     """
     phrases = _phrases(utterances)
     if len(phrases) < 2:
@@ -41,7 +42,12 @@ def language_runs(
     found = [
         {language: 1.0} if roughly(phrase)[language] >= _LIKELY else exactly(phrase) for phrase in phrases
     ]
-    spoken = sorted({language} | {likeliest(each) for each in found if max(each.values()) >= _SURE})
+    sure = {likeliest(each) for each in found if max(each.values()) >= _SURE}
+    # A phrase may rule out the whole's language, and yet waver between close ones.
+    is_rival_heard = rival and any(
+        each[language] < _RULED_OUT and max(each.values()) < _SURE for each in found
+    )
+    spoken = sorted({language, *sure, *([rival] if is_rival_heard else [])})
     runs: list[tuple[Span, str]] = []
     for phrase, each in zip(phrases, found, strict=True):
         own = likeliest({code: each.get(code, 0.0) for code in spoken})

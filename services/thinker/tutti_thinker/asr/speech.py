@@ -91,6 +91,9 @@ class Speech:
         score = np.log(_smoothed(power, 3)) + _smoothed(np.log(power), 15)
         return begin + int(score.argmin()) * _FRAME + _FRAME // 2
 
+    def has_sound(self, span: Span) -> bool:
+        return bool(self.utterances(span) or self.sound_in(span))
+
     def sound_in(self, span: Span) -> Span | None:
         """The part that could be speech, whatever the VAD says. Silence and steady noise have none."""
         if span.length < _FRAME:

@@ -5,6 +5,7 @@ skips or repeats the speech that they misplace. Times come from its cross-attent
 """
 
 from collections.abc import Callable, Sequence
+from collections.abc import Generator as Coroutine
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_thinker.asr.whisper_model import DecoderState, WhisperModel
+from tutti_thinker.asr.whisper_decoder import DecoderState, Feed
+from tutti_thinker.asr.whisper_model import WhisperModel
 from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
 
 Logits = NDArray[np.float32]
@@ -25,6 +27,8 @@ FRAME_RATE = 50
 _TOKENS_PER_SECOND = 30
 _SPARE_TOKENS = 16
 _BEAMS = 5
+# A beam is dropped when its log probability is this far below that of the best.
+_BEAM_MARGIN = 6.0
 # How many tokens of a draft one pass checks. It reads the weights once, as a pass over one token does.
 _DRAFT_TOKENS = 15
 # How much of the previous window's text a beam search may read.
@@ -71,6 +75,11 @@ class DecodingResult:
         return DecodingResult(self.tokens[:kept], self.logprobs[:kept], self.temperature) if count else self
 
 
+# A decode loop, which yields what to feed and is sent the logits. So several can share each step.
+Attempt = Coroutine[Feed, Logits, DecodingResult]
+GiveUp = Callable[[DecodingResult], bool]
+
+
 class Window:
     """Up to 30 s of audio. Language detection, all decoding and alignment share one encoder pass."""
 
@@ -89,14 +98,17 @@ class Window:
         self._seconds = seconds
         self._options = options
         stop_if(options.cancelled)
-        encoded = model.encoder(features, options.cancelled)
-        self._encoded = encoded[round(lead_seconds * FRAME_RATE) :]
+        rows = model.encoder.condensed(features)
+        self.is_condensed = rows is not None
+        self._encoded = model.encoder(features, options.cancelled, rows)
+        self._counts = rows.counts if rows else torch.ones(len(self._encoded), dtype=torch.long)
+        self._lead = round(lead_seconds * FRAME_RATE)
         self._limit = _SPARE_TOKENS + int(seconds * _TOKENS_PER_SECOND)
-        before = max(len(options.prompt_tokens), 2 * CONTEXT_TOKENS)
-        room = min(self._decoder.max_tokens, before + _SPARE_TOKENS + self._limit)
-        self._state = model.decoder.start(encoded, room, options.cancelled)
-        start_logits = self._feed(self._state, [tokenizer.start])
-        self._was_prompted = False
+        counts, heads = rows.counts if rows else None, tokenizer.alignment_heads
+        self._state = model.decoder.start(self._encoded, 0, options.cancelled, counts, heads)
+        # The tokens in the state's cache.
+        self._cached = [tokenizer.start]
+        start_logits = self._feed(self._state, self._cached)
         self.draft = options.draft
         self.no_speech_prob = float(np.exp(_logprobs(start_logits)[tokenizer.no_speech]))
         self.languages = self._language_probs(start_logits)
@@ -105,19 +117,40 @@ class Window:
 
     def languages_between(self, start: float, end: float) -> dict[str, float]:
         """Each language's probability if the decoder hears only these seconds. It needs no encoder pass."""
-        # Without some of the silence that follows the audio, its answer is close to random.
-        silence = self._encoded[int((self._seconds + 0.2) * FRAME_RATE) :][: 2 * FRAME_RATE]
-        part = torch.cat([self._encoded[int(start * FRAME_RATE) : int(end * FRAME_RATE)], silence])
-        state = self._decoder.start(part, 1, self._options.cancelled)
-        return self._language_probs(self._feed(state, [self._tokenizer.start]))
+        # Without the silence that follows the audio, its answer is close to random.
+        counts = self._counts.clone()
+        counts[: self._row_at(self._seconds + 0.2)] = 0
+        counts[self._row_at(start) : self._row_at(end)] = 1
+        return self._language_probs(self._feed(self._state.hearing(counts), [self._tokenizer.start]))
 
-    def decode(
-        self, temperature: float, rng: Generator, give_up: Callable[[DecodingResult], bool] = lambda _: False
-    ) -> DecodingResult:
+    def decode(self, temperature: float, rng: Generator, give_up: GiveUp = lambda _: False) -> DecodingResult:
         """Takes the likeliest token at each step, or samples one. `give_up` may leave it unfinished."""
-        opening, limit = self._rewind()
-        guess = list(self.draft[: min(_DRAFT_TOKENS, limit)])
-        rows, result = self._feed_guess(opening, guess), DecodingResult(temperature=temperature)
+        return self.decode_together([self.attempt(temperature, rng, give_up)])[0]
+
+    def decode_together(self, attempts: Sequence[Attempt]) -> list[DecodingResult]:
+        """Attempts at this window and at others. They share the reading of the weights."""
+        feeds, results = {attempt: next(attempt) for attempt in attempts}, dict[Attempt, DecodingResult]()
+        while feeds:
+            stop_if(self._options.cancelled)
+            for attempt, logits in zip([*feeds], self._decoder.feed_together([*feeds.values()]), strict=True):
+                try:
+                    feeds[attempt] = attempt.send(logits.numpy())
+                except StopIteration as finished:
+                    results[attempt] = finished.value
+                    del feeds[attempt]
+        return [results[attempt] for attempt in attempts]
+
+    def attempt(self, temperature: float, rng: Generator, give_up: GiveUp) -> Attempt:
+        """`decode`, for `decode_together`."""
+        opening = self._opening(self._options.prompt_tokens)
+        return self._continue(opening, DecodingResult(temperature=temperature), rng, give_up)
+
+    def _continue(
+        self, opening: list[int], result: DecodingResult, rng: Generator, give_up: GiveUp
+    ) -> Attempt:
+        limit, temperature = self._limit_after(opening), result.temperature
+        guess = _continuation(self.draft, result.tokens)[: limit - len(result.tokens)]
+        rows = yield self._feed_for([*opening, *result.tokens, *guess], 1 + len(guess))
         while True:
             logprobs = self._allowed(rows[0], is_first=not result.tokens)
             noisy = logprobs + temperature * rng.gumbel(size=len(logprobs)) if temperature else logprobs
@@ -130,46 +163,70 @@ class Window:
             if guess[:1] == [token]:
                 rows, guess = rows[1:], guess[1:]
             else:
-                self._state.length -= len(guess)
                 guess = _continuation(self.draft, result.tokens)[: limit - len(result.tokens)]
-                rows = self._feed_guess([token], guess)
+                rows = yield self._feed_for([*opening, *result.tokens, *guess], 1 + len(guess))
 
     def beam_search(self, context: Sequence[int] = ()) -> DecodingResult:
         """Of the first texts that end, the one with the best average log probability.
 
         `context` is the prompt, unless the request has its own.
         """
-        opening, limit = self._rewind(context)
-        logits = self._feed(self._state, opening)[None]
+        opening = self._opening(self._options.prompt_tokens or context)
+        ended, beams = self._search(opening, DecodingResult(), self._limit_after(opening))
+        return max(ended or beams, key=lambda result: result.avg_logprob)
+
+    def revised(self, result: DecodingResult, doubtful: range, context: Sequence[int]) -> DecodingResult:
+        """`beam_search` over some of a result's tokens. Those after them are decoded again, greedily."""
+        opening = self._opening(self._options.prompt_tokens or context)
+        kept, limit = result.shortened(len(result.tokens) - doubtful.start), self._limit_after(opening)
+        if doubtful.stop >= limit:
+            return self.beam_search(context)
+        ended, beams = self._search(opening, kept, doubtful.stop)
+        best, self.draft = max(ended + beams, key=lambda each: each.avg_logprob), result.tokens
+        if best.ended:
+            return best
+        return self.decode_together(
+            [self._continue(opening, best, np.random.default_rng(0), lambda _: False)]
+        )[0]
+
+    def _search(
+        self, opening: list[int], start: DecodingResult, limit: int
+    ) -> tuple[list[DecodingResult], list[DecodingResult]]:
+        """The texts that ended, and the beams that are left."""
+        logits = self._feed(self._state, self._feed_for([*opening, *start.tokens], 1).tokens)[None]
         state = self._state.branched(_BEAMS)
-        beams, ended = [DecodingResult()], list[DecodingResult]()
-        for position in range(limit):
+        beams, ended = [start], list[DecodingResult]()
+        for position in range(len(start.tokens), limit):
             beams, parents = self._grow(beams, self._allowed(logits, is_first=not position), ended)
-            if len(ended) >= _BEAMS:
+            if len(ended) >= _BEAMS or not beams or position + 1 == limit:
                 break
             stop_if(self._options.cancelled)
             state.follow(parents)
             logits = self._decoder.step(state, [beam.tokens[-1] for beam in beams]).numpy()
-        return max(ended or beams, key=lambda result: result.avg_logprob)
+        return ended, beams
 
     def attention(self, tokens: Sequence[int]) -> Tensor:
-        """The alignment heads' weights as each token, then the end, is chosen: [heads, tokens, frames]."""
+        """The alignment heads' weights as each token, then the end, is chosen: [heads, tokens, frames].
+
+        After a greedy pass with no prompt, the cache already holds all that they need.
+        """
         opening = self._opening(prompt=())
         stop_if(self._options.cancelled)
-        self._state.length = 0
-        heard = self._encoded[: max(1, round(self._seconds * FRAME_RATE))]
-        weights = self._decoder.attention(
-            self._state, [*opening, *tokens], heard, self._tokenizer.alignment_heads
-        )
-        return weights[:, len(opening) - 1 :]
+        missing = list(self._feed_for([*opening, *tokens], 0).tokens)
+        heard = self._encoded[: self._lead + max(1, round(self._seconds * FRAME_RATE))]
+        heads = self._tokenizer.alignment_heads
+        weights = self._decoder.attention(self._state, missing, heard, heads, self._state.length)
+        weights = weights[:, len(opening) - 1 :, self._lead :]
+        return weights / weights.sum(-1, keepdim=True).clamp(min=1e-30) if self._lead else weights
 
     def _grow(
         self, beams: list[DecodingResult], logprobs: Logits, ended: list[DecodingResult]
     ) -> tuple[list[DecodingResult], list[int]]:
         """The best beams that are one token longer, and the parent of each. Any that end join `ended`."""
-        totals = torch.from_numpy(logprobs) + torch.tensor([[sum(beam.logprobs)] for beam in beams])
+        totals = (logprobs + np.array([[sum(beam.logprobs)] for beam in beams], np.float32)).ravel()
+        near = np.flatnonzero(~(totals < totals.max() - _BEAM_MARGIN))
         grown, parents = list[DecodingResult](), []
-        for index in totals.flatten().topk(2 * _BEAMS).indices.tolist():
+        for index in near[np.argsort(-totals[near], kind="stable")[: 2 * _BEAMS]].tolist():
             parent, token = divmod(index, logprobs.shape[1])
             if token == self._tokenizer.end:
                 ended.append(beams[parent].extended(float(logprobs[parent, token])))
@@ -179,6 +236,9 @@ class Window:
             if len(grown) == _BEAMS:
                 break
         return grown, parents
+
+    def _row_at(self, seconds: float) -> int:
+        return self._lead + int(seconds * FRAME_RATE)
 
     def _language_probs(self, start_logits: Logits) -> dict[str, float]:
         if self._options.language or not self._tokenizer.multilingual:
@@ -191,23 +251,20 @@ class Window:
         tokenizer = self._tokenizer
         return [*prompt, tokenizer.start, *tokenizer.task_tokens(self.language, self._options.translate)]
 
-    def _rewind(self, context: Sequence[int] = ()) -> tuple[list[int], int]:
-        """Forgets the text. Gives the tokens to feed before a new one, and the most that it may have."""
-        prompt = self._options.prompt_tokens or context
-        # With no prompt before it, the start token that detection fed is still in the cache.
-        self._was_prompted |= bool(prompt)
-        self._state.length = 0 if self._was_prompted else 1
-        opening = self._opening(prompt)
-        return opening[self._state.length :], min(self._limit, self._decoder.max_tokens - len(opening))
+    def _limit_after(self, opening: list[int]) -> int:
+        return min(self._limit, self._decoder.max_tokens - len(opening))
 
-    def _feed_guess(self, known: list[int], guess: list[int]) -> Logits:
-        """The logits after the known tokens, and after each that is guessed."""
-        stop_if(self._options.cancelled)
-        return self._decoder.feed_each(self._state, known + guess, 1 + len(guess)).numpy()
+    def _feed_for(self, tokens: list[int], wanted: int) -> Feed:
+        """What makes `tokens` the state's text. The cache keeps their start, if it has it."""
+        shared, most = 0, min(len(self._cached), len(tokens) - wanted)
+        while shared < most and self._cached[shared] == tokens[shared]:
+            shared += 1
+        self._state.length, self._cached = shared, tokens
+        return Feed(self._state, tokens[shared:], wanted)
 
-    def _feed(self, state: DecoderState, tokens: list[int]) -> Logits:
+    def _feed(self, state: DecoderState, tokens: Sequence[int]) -> Logits:
         stop_if(self._options.cancelled)
-        return self._decoder.feed(state, tokens).numpy()
+        return self._decoder.feed_together([Feed(state, tokens)])[0][0].numpy()
 
     def _allowed(self, logits: Logits, is_first: bool) -> Logits:
         """The log probabilities of the tokens that may come next."""
@@ -235,10 +292,15 @@ def repeating_tail(tokens: Sequence[int]) -> int:
 
 def _continuation(draft: Sequence[int], tokens: Sequence[int]) -> list[int]:
     """What follows the last of `tokens` in the draft, where that is nearest to its own place."""
+    if not tokens:
+        return list(draft[:_DRAFT_TOKENS])
     places = [at for at, token in enumerate(draft, 1) if token == tokens[-1]]
     start = min(places, key=lambda at: abs(at - len(tokens)), default=len(draft))
     return list(draft[start : start + _DRAFT_TOKENS])
 
 
 def _logprobs(logits: Logits) -> Logits:
-    return torch.from_numpy(logits).log_softmax(-1).numpy()
+    """In place. torch would wake its threads for this."""
+    logits -= logits.max(-1, keepdims=True)
+    logits -= np.log(np.exp(logits).sum(-1, keepdims=True))
+    return logits

@@ -12,8 +12,8 @@ SAID = "Could you tell me how far it is from the old station to the river, and h
 @pytest.fixture(scope="module")
 def decode(whisper):
     window = whisper.window(decode_audio(question(SAID)), 160_000, DecodingOptions())
-    feed, passes = window._feed_guess, []
-    window._feed_guess = lambda *tokens: passes.append(None) or feed(*tokens)
+    feed, passes = window._feed_for, []
+    window._feed_for = lambda *tokens: passes.append(None) or feed(*tokens)
 
     def run(draft):
         passes.clear()

@@ -16,9 +16,12 @@ from transformers import (
 from tests.support.clips import encode, question, spoken
 from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
+from tutti.settings import ComputeSettings
+from tutti_runtime.backends import select_backend
 from tutti_runtime.media.audio import decode_audio
 from tutti_thinker.asr.whisper import Whisper
 from tutti_thinker.asr.whisper_decode import DecodingOptions
+from tutti_thinker.asr.whisper_decoder import Feed
 
 NAME = "openai/whisper-base"
 FULL = 30 * 16000
@@ -136,7 +139,9 @@ def test_large_v3s_layout_with_128_mels_and_one_more_language(backend, special, 
 
 
 @torch.no_grad()
-def test_beams_and_cross_attention(backend, special, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", "torch:cpu"])
+def test_beams_and_cross_attention(device, special, tmp_path):
+    backend = select_backend(ComputeSettings(device=device))
     model = save_tiny(tmp_path, 80, special)
     model.set_attn_implementation("eager")
     features, texts = torch.randn(1, 80, 3000), torch.tensor([[1, 2, 5, 6], [1, 2, 3, 7], [1, 2, 5, 8]])
@@ -154,6 +159,39 @@ def test_beams_and_cross_attention(backend, special, tmp_path):
     )
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("device", ["cpu", "torch:cpu"])
+def test_texts_of_several_windows_in_one_step(device, special, tmp_path):
+    model = save_tiny(tmp_path, 80, special)
+    features, tokens = torch.randn(2, 80, 3000), torch.randint(1000, (2, 70))
+    expected = model(features, decoder_input_ids=tokens).logits
+    ours = Whisper(str(tmp_path), select_backend(ComputeSettings(device=device)))._model
+    states = [ours.decoder.start(ours.encoder(each)) for each in features]
+    for ends in [(2, 30), (40, 33), (42, 70)]:  # Each cache must grow on the way.
+        feeds = [
+            Feed(x, y[x.length : end].tolist(), 2) for x, y, end in zip(states, tokens, ends, strict=True)
+        ]
+        for found, own, end in zip(ours.decoder.feed_together(feeds), expected, ends, strict=True):
+            torch.testing.assert_close(found, own[end - 2 : end], atol=2e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_condensed_silence_is_nearer_to_the_full_window_than_a_cut_one(whisper, reference, processor):
+    samples = decode_audio(question("Why is the sky blue?"))
+    features, tokens = features_of(processor, samples), processor.tokenizer.encode(" Why is the sky blue?")
+    expected = reference(features, decoder_input_ids=torch.tensor([tokens])).logits[0].log_softmax(-1)
+    model, short = whisper._model, features[0, :, : whisper.window_sizes(len(samples))[0] // 160]
+
+    def divergence(encoded, counts=None):
+        found = model.decoder.feed_each(model.decoder.start(encoded, counts=counts), tokens, len(tokens))
+        return (expected.exp() * (expected - found.log_softmax(-1))).sum(-1)[3:-1].mean()
+
+    rows = model.encoder.condensed(short)
+    assert len(rows.counts) < 250 and rows.counts.sum() == 1500
+    condensed = divergence(model.encoder(short, rows=rows), rows.counts)
+    assert condensed < min(0.15, divergence(model.encoder(features[0, :, :800])) / 4)
+
+
 def test_an_english_only_checkpoint(backend, special, tmp_path):
     model = save_tiny(tmp_path, 80, {name: token - 1 for name, token in special.items()})
     whisper = Whisper(str(tmp_path), backend)
@@ -161,7 +199,8 @@ def test_an_english_only_checkpoint(backend, special, tmp_path):
     window = whisper.window(samples, FULL, DecodingOptions())
     features = WhisperFeatureExtractor()(samples, sampling_rate=16000, return_tensors="pt")
     expected = model(**features, decoder_input_ids=torch.tensor([[50257, 50362]])).logits[0, -1]
-    np.testing.assert_allclose(window._feed_guess(window._rewind()[0], [])[0], expected.detach(), atol=2e-3)
+    feed = next(window.attempt(0, None, None))
+    np.testing.assert_allclose(window._feed(feed.state, feed.tokens), expected.detach(), atol=2e-3)
     assert window.language == "en"
     with pytest.raises(InvalidRequestError, match="cannot hear the language 'de'"):
         whisper.tokenizer.language_code("de")

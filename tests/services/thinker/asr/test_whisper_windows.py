@@ -13,6 +13,8 @@ from tutti_runtime.media.audio import decode_audio
 from tutti_runtime.media.cancel import CancelledError
 from tutti_thinker.asr.whisper_decode import repeating_tail
 
+UNTIL_THE_PAUSE = pytest.approx(25.5, abs=0.45)
+
 
 @dataclass
 class Script:
@@ -24,10 +26,13 @@ class Script:
     # The share of the window that the text is spread over.
     covers: float = 1
     length: int = 0
-    rest: list = field(default_factory=list)
+    fed: list = field(default_factory=list)
 
     def branched(self, beams):
-        return self
+        return copy.copy(self)
+
+    def hearing(self, counts):
+        return Script("")
 
     def follow(self, parents):
         pass
@@ -36,52 +41,52 @@ class Script:
 class Scripted:
     max_tokens = 448
 
-    def __init__(self, tokenizer, scripts, language):
+    def __init__(self, tokenizer, scripts, language, condensed):
         self.tokenizer, self.scripts, self.language = tokenizer, iter(scripts), language
-        self.decoder = self
-        self.windows = []
+        self.decoder = self.encoder = self
+        self.condensed = condensed
+        # The seconds of each window that are encoded row by row, and how many texts each step had.
+        self.windows, self.batches = [], []
         self.steps = self.beam_steps = 0
 
-    def encoder(self, features, cancelled):
-        self.windows.append(features.shape[1] // 100)
-        return torch.zeros(features.shape[1] // 2)
+    def __call__(self, features, cancelled, rows):
+        self.windows.append(features.shape[1] / 100)
+        return torch.zeros(len(rows.counts) if rows else features.shape[1] // 2)
 
-    def start(self, encoded, tokens, cancelled):
-        return Script("") if tokens == 1 else copy.copy(next(self.scripts))  # One token detects a language.
+    def start(self, encoded, *options):
+        return copy.copy(next(self.scripts))
 
-    def feed(self, state, tokens):
+    def logits_after(self, state, token):
         tokenizer, logits = self.tokenizer, torch.zeros(51865)
-        self.steps += 1
-        state.length += len(tokens)
-        if tokens == [tokenizer.start]:
+        state.fed, state.length = [*state.fed[: state.length], token], state.length + 1
+        if token == tokenizer.start:
             logits[tokenizer.languages[self.language]] = state.language_logit
-            return logits
-        if len(tokens) > 1:
-            state.rest = tokenizer._encode(state.text)
-        logits[state.rest.pop(0) if state.rest else tokenizer.end] = state.logit
+        elif tokenizer.no_timestamps in state.fed:
+            written = state.fed[::-1].index(tokenizer.no_timestamps)
+            logits[[*tokenizer._encode(state.text)[written:], tokenizer.end][0]] = state.logit
         return logits
 
-    def feed_each(self, state, tokens, count):
-        known, guess = tokens[: len(tokens) - count + 1], tokens[len(tokens) - count + 1 :]
-        rows = [self.feed(state, known)]
-        while guess and rows[-1].argmax() == guess[0]:
-            rows.append(self.feed(state, [guess.pop(0)]))
-        return torch.stack(rows)
+    def feed_together(self, feeds):
+        self.steps += 1
+        self.batches.append(len(feeds))
+        return [torch.stack([self.logits_after(x.state, y) for y in x.tokens])[-x.wanted :] for x in feeds]
 
     def step(self, state, tokens):
         self.beam_steps += 1
-        return self.feed(state, tokens[:1]).repeat(len(tokens), 1)
+        return self.logits_after(state, tokens[0]).repeat(len(tokens), 1)
 
-    def attention(self, state, tokens, encoded, heads):
-        rows = (torch.arange(len(encoded)) / len(encoded) / state.covers * (len(tokens) - 4)).long() + 3
-        return torch.nn.functional.one_hot(rows.clamp(max=len(tokens) - 1), len(tokens)).T[None].float()
+    def attention(self, state, tokens, encoded, heads, earlier):
+        count = earlier + len(tokens)
+        rows = (torch.arange(len(encoded)) / len(encoded) / state.covers * (count - 4)).long() + 3
+        return torch.nn.functional.one_hot(rows.clamp(max=count - 1), count).T[None].float()
 
 
 @pytest.fixture
 def scripted(whisper):
-    def make(*scripts, language="en"):
+    def make(*scripts, language="en", is_exact=False):
         made = copy.copy(whisper)
-        made._model = Scripted(whisper.tokenizer, scripts, language)
+        made._model = Scripted(whisper.tokenizer, scripts, language, whisper._model.encoder.condensed)
+        made.is_exact = is_exact
         return made, made._model
 
     return make
@@ -103,7 +108,7 @@ def texts(segments):
     return [segment.text for segment in segments]
 
 
-@pytest.mark.parametrize(("seconds", "window"), [(1, 8), (6, 8), (8, 10), (9, 15), (18, 20), (19, 30)])
+@pytest.mark.parametrize(("seconds", "window"), [(1, 1.74), (6, 6.5), (27, 27.5)])
 def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
     whisper, model = scripted(Script(counting(0, 20)))
     assert texts(whisper.transcribe(talk(seconds), Recording())) == [counting(0, 20).strip()]
@@ -112,26 +117,35 @@ def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
 
 @pytest.mark.parametrize(
     "short",
-    [Script(" Who is it? Who is it?"), Script(" Mumble.", logit=8), Script(" Hallo.", language_logit=2)],
-    ids=["repeats", "unsure of the words", "unsure of the language"],
+    [Script(" Who is it? Who is it?"), Script(" Mumble.", logit=8)],
+    ids=["repeats", "unsure of the words"],
 )
 def test_a_poor_result_on_a_short_window_is_retried_on_the_full_one(scripted, short):
     whisper, model = scripted(short, Script(" Hello."))
     assert texts(whisper.transcribe(talk(2), Recording())) == ["Hello."]
-    assert model.windows == [8, 30]
+    assert model.windows == [2.5, 30]
+
+
+@pytest.mark.parametrize(
+    ("language", "seconds", "windows"), [("en", 2, [2.5]), ("es", 2, [2.5, 30]), ("en", 31, [30, 30])]
+)
+def test_full_precision_condenses_only_a_short_recording_in_english(scripted, language, seconds, windows):
+    whisper, model = scripted(*[Script(counting(0, 40))] * 2, language=language, is_exact=True)
+    assert list(whisper.transcribe(talk(seconds), Recording()))
+    assert model.windows == windows
 
 
 def test_a_slightly_unsure_result_gets_a_beam_search_on_its_short_window(scripted):
     whisper, model = scripted(Script(" Five more to go.", logit=11.7))
     [segment] = whisper.transcribe(talk(2), Recording())
     assert -0.4 < segment.avg_logprob < -0.3
-    assert (segment.text, model.windows, bool(model.beam_steps)) == ("Five more to go.", [8], True)
+    assert (segment.text, model.windows, bool(model.beam_steps)) == ("Five more to go.", [2.5], True)
 
 
 def test_a_recording_that_continues_another_keeps_its_language_and_starts_with_a_space(scripted):
     whisper, model = scripted(Script(" Hola.", language_logit=2))
     [segment] = whisper.transcribe(talk(2), Recording(previous_language="es"))
-    assert (segment.text, segment.language, model.windows) == (" Hola.", "es", [30])
+    assert (segment.text, segment.language, model.windows) == (" Hola.", "es", [2.5])
 
 
 def test_a_growing_recording_is_settled_where_the_whole_one_is_cut(scripted):
@@ -139,7 +153,11 @@ def test_a_growing_recording_is_settled_where_the_whole_one_is_cut(scripted):
     samples = talk(31, pause_at=25)
     early, late = whisper.partial(samples[:48_000], Recording()), whisper.partial(samples, Recording())
     assert (early.text, early.settled_ms) == ("One two.", 0)
-    assert (late.text, late.language, model.windows) == (counting(0, 40).strip(), "en", [8, 30])
+    assert (late.text, late.language, model.windows) == (
+        counting(0, 40).strip(),
+        "en",
+        [3.5, UNTIL_THE_PAUSE],
+    )
     assert late.settled_ms == pytest.approx(25_000, abs=450)
     assert not whisper.partial(np.zeros(48_000, np.float32), Recording()).text
 
@@ -167,10 +185,25 @@ def test_an_endless_loop_is_cut_to_one_repetition(scripted):
 def test_windows_meet_in_a_pause_and_are_transcribed_only_when_asked_for(scripted):
     whisper, model = scripted(Script(counting(0, 40)), Script(counting(40, 10)))
     segments = whisper.transcribe(talk(31, pause_at=25), Recording())
-    assert (next(segments).text, model.windows) == (counting(0, 40).strip(), [30])
+    assert (next(segments).text, model.windows) == (counting(0, 40).strip(), [UNTIL_THE_PAUSE])
     [second] = segments
-    assert (second.text, model.windows) == (counting(40, 10), [30, 30])
+    assert (second.text, len(model.windows)) == (counting(40, 10), 2)
     assert second.seek == pytest.approx(2500, abs=45)
+
+
+def test_the_windows_after_the_first_share_their_steps(scripted):
+    said = [counting(0, 40), counting(40, 45), counting(0, 40), counting(40, 50)]
+    whisper, model = scripted(*map(Script, said))
+    heard = texts(whisper.transcribe(np.tile(talk(25.5, pause_at=25), 4), Recording(language="en")))
+    assert heard == [said[0].strip(), *said[1:]]
+    assert [model.batches.count(size) for size in (3, 2)] == [41, 5]
+
+
+def test_only_the_tokens_around_a_split_number_are_searched(scripted):
+    said = counting(0, 10) + " dial 6-00" + counting(10, 30)
+    whisper, model = scripted(Script(said))
+    assert texts(whisper.transcribe(talk(5), Recording())) == [said.strip()]
+    assert 3 <= model.beam_steps <= 8
 
 
 def test_a_window_whose_text_leaves_out_speech_is_heard_again_in_two_parts(scripted):
@@ -185,7 +218,7 @@ def test_chinese_is_detected_and_gets_no_spaces(scripted):
     whisper, model = scripted(*[Script("你好。天空是蓝色的")] * 2, language="zh")
     segments = list(whisper.transcribe(talk(2), Recording(word_timestamps=True)))
     assert [(x.text, x.language) for x in segments] == [("你好。", "zh"), ("天空是蓝色的", "zh")]
-    assert model.windows == [8, 30]
+    assert model.windows == [2.5]
     assert len(segments[1].words) >= 4
     assert "".join(word.word for word in segments[1].words) == "天空是蓝色的"
 

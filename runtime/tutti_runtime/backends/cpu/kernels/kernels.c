@@ -4,6 +4,7 @@
 // So a row's result is bit-identical alone, in a batch, in chunks, and after a cache hit.
 #include "amx_attention.h"
 #include "attention.h"
+#include "cross_blocks.h"
 #include "experts.h"
 #include "int16_convolution.h"
 #include "matmul.h"
