@@ -114,7 +114,7 @@ class Job:
         result = window.decode(0.0, generator(self.seed, "whisper", span.begin), _repeats)
         return [Heard(span, window.language, window.no_speech_prob, result.shortened(_looped(result)), [])]
 
-    def _in(self, language: str) -> Job:
+    def _in(self, language: str) -> "Job":
         return replace(self, options=replace(self.options, language=language))
 
     def _first_window(self, span: Span) -> Window:
