@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 import transformers
 
+from benchmarks.client import PLAIN_DECODING
 from benchmarks.lower_bounds import reading_seconds
 from benchmarks.qwen_models import EDITIONS, RandomModel
 from benchmarks.qwen_runners import Stages
@@ -105,7 +106,7 @@ def measure(edition, options, bandwidth, targets):
         report("checkpoint", f"{model.stored_bytes() / 1e9:.1f} GB, written in {shown(seconds)}")
         flags = ["--device", "cpu", "--image-model", "none", "--weight-cache-dir", Path(root) / "cache"]
         flags += ["--thinker-quantization", quantization, "--talker-quantization", quantization]
-        flags += ["--code2wav-dtype", "bfloat16", *options.flags]
+        flags += ["--code2wav-dtype", "bfloat16", *PLAIN_DECODING, *options.flags]
         with serving(folder, flags) as (server, seconds):
             report("first start", shown(seconds))
             report_memory("peak memory of the first start", server, targets)

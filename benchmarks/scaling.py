@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.client import PLAIN_DECODING
 from benchmarks.report import machine, peak_memory
 from tests.support.clips import encode, spoken
 from tests.support.processes import ServerProcess
@@ -95,7 +96,7 @@ def main():
     print(f"\n| job | size | CPU seconds | for 10× the size | peak memory, MB | ratio |\n{'|---' * 6}|")
     missed = []
     # With one thread, no time is spent spinning in wait for another.
-    with ServerProcess("serve", "--device", "cpu", "--threads", 1) as server:
+    with ServerProcess("serve", "--device", "cpu", "--threads", 1, *PLAIN_DECODING) as server:
         server.ready()
         for job, unit in JOBS.items():
             measure(server, job, 1)  # Warms up.

@@ -182,7 +182,8 @@ def test_after_a_disconnect_no_stage_works_on_and_the_blocks_are_free(compact, s
         compact.wait_until(lambda: compact.loads()["code2wav"].steps > before["code2wav"].steps)
         assert compact.loads()["thinker"].blocks_used > 0
     compact.wait_until_idle()
-    assert compact.loads()["thinker"].steps - before["thinker"].steps < 1000
+    first, last = before["thinker"], compact.loads()["thinker"]
+    assert last.steps + last.accepted_tokens - first.steps - first.accepted_tokens < 1000
 
 
 def sound_part(data):

@@ -273,7 +273,8 @@ def test_the_gateway_alone_tells_what_the_real_stages_do(compact):
     assert grown("prefix_cache_queries_total") == reply["usage"]["prompt_tokens"]
     assert grown("prefix_cache_hits_total") == reply["timings"]["stages"][0]["cached_tokens"] > 0
     assert grown("media_cache_hits_total") == grown("media_cache_queries_total") == 1
-    assert grown("batch_size_sum") == grown("batch_size_count") >= 5
+    accepted = grown("spec_decode_num_accepted_tokens_total")
+    assert grown("batch_size_sum") == grown("batch_size_count") >= 5 - accepted
     assert readings[1]["tutti_stage_kv_cache_usage_ratio", "thinker"] == 0
     for role in ROLES:
         assert 0 < grown("busy_seconds_total", role) < reply["timings"]["total_seconds"]
