@@ -218,7 +218,7 @@ class ModelSettings:
         False,
         switch,
         "",
-        "always pad audio to Whisper's full 30 s, which is four times slower on short audio",
+        "always encode all of Whisper's padding to 30 s, which is much slower on short audio",
     )
     voice: tuple[str, ...] = _setting(
         (),
@@ -345,7 +345,7 @@ class ComputeSettings:
         str,
         "DIR",
         "where a CPU's packed weights are kept for the next start, or 'none' (default: "
-        "~/.cache/tutti/weights, for a model of 512 MiB or more)",
+        "~/.cache/tutti/weights, for a model of 64 MiB or more)",
         kw_only=True,
     )
     weight_cache_bytes: int = _setting(64 << 30, count, "BYTES", "the most that is kept there", kw_only=True)
