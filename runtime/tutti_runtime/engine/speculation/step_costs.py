@@ -6,8 +6,9 @@ That depends on the device, the model, its precision, the context and other work
 from collections import defaultdict
 from typing import NamedTuple
 
-# One more row is taken to cost this much, until two steps have shown what it does cost.
-_HOPED_GROWTH, _TRIALS = 1.03, 2
+# Until two steps have shown what a drafted row costs, it is taken to cost this share of a request's row. A
+# batch already shares the reading of the weights, so there only likely tokens are worth a trial.
+_SHARE_ALONE, _SHARE_IN_BATCH, _TRIALS = 0.03, 0.7, 2
 # Other work can make any one step slow. So an estimate falls at once, but rises by at most this factor.
 _MAX_RISE = 1.1
 # A step that is this much faster than expected shows that all estimates are out of date.
@@ -39,12 +40,13 @@ class StepCosts:
     def estimates(self, requests: int, most: int) -> list[float]:
         """The seconds with 0 to `most` drafted rows. It is empty until steps without any were measured."""
         costs = self._costs[requests]
+        share = (_SHARE_ALONE if requests == 1 else _SHARE_IN_BATCH) / requests
         found: list[float] = []
         for drafted in range(most + 1):
             if (cost := costs.get(drafted)) and cost.trials >= _TRIALS:
                 found.append(cost.seconds * _DECAY ** min(self._steps - cost.last_step, _MAX_AGE))
             elif found:
-                found.append(found[-1] * _HOPED_GROWTH)
+                found.append(found[-1] + found[0] * share)
             else:
                 break
         return found
