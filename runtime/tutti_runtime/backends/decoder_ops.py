@@ -142,7 +142,9 @@ class DecoderOps(Device):
 
         With `gelu`, its tanh form follows. Extra arguments have the result's shape, and are added last.
         """
-        linear = self.linear(weight, bias)
+        return self._for_encoder(self.linear(weight, bias), gelu)
+
+    def _for_encoder(self, linear: Op, gelu: bool) -> Callable[..., Tensor]:
         if gelu:
             return lambda x, *addends: sum(addends, F.gelu(linear(x), approximate="tanh"))
         return lambda x, *addends: sum(addends, linear(x))

@@ -41,6 +41,15 @@ class PackedOps(QuantizedOps):
         """It uses the tensors where they lie: contiguous, aligned to 64 bytes, and maybe read-only."""
         raise NotImplementedError
 
+    def pack_for_encoder(self, weight: Tensor) -> PackedWeight:
+        return self.pack(weight)
+
+    def packed_encoder_linear(
+        self, weight: PackedWeight, bias: Tensor, *, gelu: bool = False
+    ) -> Callable[..., Tensor]:
+        """`encoder_linear`, with a weight from `pack_for_encoder`."""
+        return self._for_encoder(self.packed_linear(weight, bias), gelu)
+
     def packed_experts(
         self, gate_up: Sequence[PackedWeight], down: Sequence[PackedWeight], per_token: int, normalized: bool
     ) -> Callable[[Tensor, Tensor], Tensor]:

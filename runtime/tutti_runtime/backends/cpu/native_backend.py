@@ -105,9 +105,10 @@ class NativeCpuBackend(TorchCpuBackend):
 
     @property
     def packing(self) -> str | None:
-        if self._overrides("linear", "grouped_linear", "experts", "quantized_linear", "quantized_experts"):
+        products = ("linear", "encoder_linear", "grouped_linear", "experts")
+        if self._overrides(*products, "quantized_linear", "quantized_experts"):
             return None  # Packed weights from the cache would bypass the subclass.
-        return f"{digest_of(self._kernels)} {self.precision} {self.quantized_precision}"
+        return f"{digest_of(self._kernels)} {self.precision} {self.quantized_precision} {self._uses_amx}"
 
     def _overrides(self, *methods: str) -> bool:
         return any(getattr(type(self), name) is not getattr(NativeCpuBackend, name) for name in methods)
@@ -145,13 +146,15 @@ class NativeCpuBackend(TorchCpuBackend):
         return Matmul.joined(self._kernels, cast(Sequence[Matmul], layers))
 
     def encoder_linear(self, weight: Tensor, bias: Tensor, *, gelu: bool = False) -> Callable[..., Tensor]:
-        # On many rows, AMX in bfloat16 is faster than int8, and more exact.
-        packed = (
-            pack_floats(self._kernels, weight[:, None], in_bfloat16=True)
-            if self._uses_amx
-            else self.pack(weight)
-        )
-        product = self.packed_linear(on_huge_pages(packed), bias)
+        return self.packed_encoder_linear(on_huge_pages(self.pack_for_encoder(weight)), bias, gelu=gelu)
+
+    def pack_for_encoder(self, weight: Tensor) -> PackedWeight:
+        if self._uses_amx:  # On many rows, AMX in bfloat16 is faster than int8, and more exact.
+            return pack_floats(self._kernels, weight[:, None], in_bfloat16=True)
+        return self.pack(weight)
+
+    def packed_encoder_linear(self, weight: PackedWeight, bias: Tensor, *, gelu: bool = False) -> Matmul:
+        product = self.packed_linear(weight, bias)
         product.layer.gelu = gelu
         return product
 

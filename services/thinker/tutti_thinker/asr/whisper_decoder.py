@@ -10,7 +10,7 @@ from torch import Tensor
 from tutti_runtime.backends.base import Op, integers
 from tutti_runtime.backends.cross_attention import CountedKeys, Sublayer, Text
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_thinker.asr.whisper_layers import NORM_EPS, Loader, join_heads, split_heads
+from tutti_thinker.asr.whisper_layers import NORM_EPS, Loader, join_heads, projections, split_heads
 
 _LEAST_ROOM = 32
 
@@ -65,22 +65,26 @@ class _DecoderLayer:
         self._backend = backend = load.backend
         self._head_shape = (heads, load.width // heads)
         own, audio, width = f"{name}.self_attn", f"{name}.encoder_attn", load.width
-        weights = {
-            own: (load.projections(own, "q", "k", "v"), load.projections(own, "out")),
-            audio: (load.projections(audio, "q"), load.projections(audio, "out")),
+
+        def project(attention: str, *parts: str) -> Op:
+            return load.linear(projections(attention, *parts), width, width)
+
+        products = {
+            own: (project(own, "q", "k", "v"), project(own, "out")),
+            audio: (project(audio, "q"), project(audio, "out")),
             f"{name}.final": (
-                load.linear(f"{name}.fc1", inner, width),
-                load.linear(f"{name}.fc2", width, inner),
+                load.linear([f"{name}.fc1"], inner, width),
+                load.linear([f"{name}.fc2"], width, inner),
             ),
         }
         self.sublayers = [
-            Sublayer(*load.norm_weights(f"{part}_layer_norm"), backend.linear(*into), backend.linear(*out))
-            for part, (into, out) in weights.items()
+            Sublayer(*load.norm_weights(f"{part}_layer_norm"), into, out)
+            for part, (into, out) in products.items()
         ]
         self._norms = [
             backend.layer_norm(part.norm_weight, part.norm_bias, NORM_EPS) for part in self.sublayers
         ]
-        self._audio_kv = backend.encoder_linear(*load.projections(audio, "k", "v"))
+        self._audio_kv = load.encoder_linear(projections(audio, "k", "v"), width, width)
 
     def audio_keys_and_values(self, encoded: Tensor) -> Tensor:
         return split_heads(self._audio_kv(encoded), self._head_shape)
@@ -116,11 +120,9 @@ class Decoder:
         name, width, backend = "model.decoder", load.width, load.backend
         self._backend = backend
         self.max_tokens: int = config["max_target_positions"]
-        table = load.matrix(f"{name}.embed_tokens", config["vocab_size"], width)
-        self._embed = backend.embedding(table)
-        if "proj_out.weight" in load.checkpoint:
-            table = load.matrix("proj_out", config["vocab_size"], width)
-        self._head = backend.linear(table)
+        table, rows = f"{name}.embed_tokens", config["vocab_size"]
+        self._head = load.head("proj_out" if "proj_out.weight" in load.checkpoint else table, rows)
+        self._embed = backend.embedding(load.table(table, rows))
         self._positions = backend.place(load.matrix(f"{name}.embed_positions", self.max_tokens, width))
         heads, count = config["decoder_attention_heads"], config["decoder_layers"]
         self._head_shape = heads, width // heads

@@ -1,5 +1,6 @@
 """Whisper's encoder, which may condense the silence that pads a window to 30 s."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from tutti_runtime.backends.base import integers
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_thinker.asr.whisper_layers import Loader, join_heads, split_heads
+from tutti_thinker.asr.whisper_layers import Loader, join_heads, projections, split_heads
 
 # One row stands for this many rows of a window's silence. With 29, the logits move three times as far from
 # the full window's, and with 59 Whisper loses its way.
@@ -25,14 +26,14 @@ class Rows(NamedTuple):
 
 class _EncoderLayer:
     def __init__(self, load: Loader, name: str, heads: int, inner: int) -> None:
-        self._backend, linear = load.backend, load.backend.encoder_linear
+        self._backend, linear, width = load.backend, load.encoder_linear, load.width
         self._head_shape = (heads, load.width // heads)
         self._attention_norm = load.norm(f"{name}.self_attn_layer_norm")
-        self._qkv = linear(*load.projections(f"{name}.self_attn", "q", "k", "v"))
-        self._out = linear(*load.projections(f"{name}.self_attn", "out"))
+        self._qkv = linear(projections(f"{name}.self_attn", "q", "k", "v"), width, width)
+        self._out = linear(projections(f"{name}.self_attn", "out"), width, width)
         self._mlp_norm = load.norm(f"{name}.final_layer_norm")
-        self._up = load.with_gelu(*load.linear(f"{name}.fc1", inner, load.width))
-        self._down = linear(*load.linear(f"{name}.fc2", load.width, inner))
+        self._up = linear([f"{name}.fc1"], inner, width, gelu=True)
+        self._down = linear([f"{name}.fc2"], width, inner)
 
     def encode(self, x: Tensor, counts: Tensor | None, cancelled: Cancelled) -> Tensor:
         stop_if(cancelled)
@@ -50,7 +51,8 @@ class Encoder:
         self._conv1 = backend.conv1d(first, load.bias(f"{name}.conv1", width), padding=1)
         # The second convolution has a stride of 2. It runs as a linear layer over windows of three frames.
         second = load.matrix(f"{name}.conv2", width, width, 3).mT.flatten(1)
-        self._conv2 = load.with_gelu(second, load.bias(f"{name}.conv2", width))
+        bias = load.bias(f"{name}.conv2", width)
+        self._conv2 = load.with_gelu(functools.partial(backend.encoder_linear, second, bias))
         positions = load.matrix(f"{name}.embed_positions", config["max_source_positions"], width)
         self._positions = backend.place(positions)
         sizes = config["encoder_attention_heads"], config["encoder_ffn_dim"]

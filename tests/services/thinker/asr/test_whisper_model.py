@@ -1,6 +1,7 @@
 """Whisper against transformers' own, on the full window."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -18,10 +19,13 @@ from tutti.errors import InvalidRequestError, SetupError
 from tutti.hub import ModelFiles
 from tutti.settings import ComputeSettings
 from tutti_runtime.backends import select_backend
+from tutti_runtime.backends.cpu.build import load_kernels
+from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import decode_audio
 from tutti_thinker.asr.whisper import Whisper
 from tutti_thinker.asr.whisper_decode import DecodingOptions
 from tutti_thinker.asr.whisper_decoder import Feed
+from tutti_thinker.asr.whisper_model import WhisperModel
 
 NAME = "openai/whisper-base"
 FULL = 30 * 16000
@@ -190,6 +194,24 @@ def test_condensed_silence_is_nearer_to_the_full_window_than_a_cut_one(whisper, 
     assert len(rows.counts) < 250 and rows.counts.sum() == 1500
     condensed = divergence(model.encoder(short, rows=rows), rows.counts)
     assert condensed < min(0.15, divergence(model.encoder(features[0, :, :800])) / 4)
+
+
+@pytest.mark.skipif(load_kernels() is None, reason="only our own kernels pack weights")
+@pytest.mark.parametrize("quantization", ["none", "int8"])
+def test_the_weight_cache_changes_no_number(special, tmp_path, monkeypatch, quantization):
+    config = save_tiny(tmp_path, 80, dict(special)).config.to_dict()
+    features, taken, take = torch.randn(80, 200), [], Checkpoint.take
+    monkeypatch.setattr(Checkpoint, "take", lambda self, *args: taken.append(args[0]) or take(self, *args))
+
+    def logits(cache):
+        taken.clear()
+        settings = ComputeSettings(device="cpu", quantization=quantization, weight_cache_dir=str(cache))
+        model = WhisperModel(config, Checkpoint(ModelFiles(str(tmp_path))), select_backend(settings))
+        return model.decoder.feed(model.decoder.start(model.encoder(features)), [5, 6, 7])
+
+    expected = logits("none")
+    assert all(torch.equal(logits(tmp_path / "cache"), expected) for _ in range(2))
+    assert taken and not [name for name in taken if re.search(r"(proj|fc\d|tokens)\.weight", name)]
 
 
 def test_an_english_only_checkpoint(backend, special, tmp_path):
