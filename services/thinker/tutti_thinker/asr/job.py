@@ -1,7 +1,6 @@
 """One recording's transcription: which passes each window gets, and which results are accepted."""
 
 import functools
-import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from tutti.seeds import generator
 from tutti_thinker.asr.alignment import token_starts
 from tutti_thinker.asr.languages import choose_language, language_runs, rival_language
+from tutti_thinker.asr.numbers import with_whole_numbers
 from tutti_thinker.asr.segments import Heard
 from tutti_thinker.asr.speech import Span, Speech
 from tutti_thinker.asr.whisper_decode import (
@@ -28,15 +28,13 @@ FULL_WINDOW = 30 * SAMPLE_RATE
 
 # A result below this is replaced by that of a beam search.
 _MIN_AVG_LOGPROB = -0.3
-# Below this on a condensed window, the full one is tried.
-_MIN_CONDENSED_AVG_LOGPROB = -0.8
+# Below either of these on a condensed window, the full one is tried. A lone word is always less sure.
+_MIN_CONDENSED_AVG_LOGPROB, _MIN_LANGUAGE_PROB = -0.5, 0.5
+_MIN_WORD_AVG_LOGPROB = -0.8
 # A word spoken alone often starts with the clip, and Whisper mishears it unless some silence comes first.
 _WORD_LENGTH, _WORD_LEAD = SAMPLE_RATE * 3 // 2, SAMPLE_RATE * 24 // 100
 # It gets no beam search: in so few tokens, a likely full stop would decide between the candidates.
 _WORD_TOKENS = 3
-_SPLIT_NUMBER = re.compile(r"\d(-|, ?|\.)\d")
-# Its search starts so many tokens before its first piece, and ends so many after that.
-_NUMBER_LEAD, _NUMBER_REACH = 1, 6
 # In average log probability.
 _MIN_RIVAL_LEAD = 0.1
 # Added to the temperature for each further attempt at a window whose text is a repetition loop.
@@ -98,7 +96,7 @@ class Job:
             window = self._window(span, full=True)
         is_valid = started and (started.window, started.language) == (window, window.language)
         result = started.result if started and is_valid else self._decode(span, window)
-        if window.is_condensed and self._is_clear(span) and not _is_plausible(result):
+        if window.is_condensed and self._is_clear(span) and not _is_plausible(window, result):
             window = self._window(span, full=True)
             window.draft = result.tokens
             result = self._decode(span, window)
@@ -173,22 +171,16 @@ class Job:
         return result.shortened(_looped(result))
 
     def _searched(self, window: Window, result: DecodingResult) -> DecodingResult | None:
-        """A beam search's result, where that is likely to be better."""
+        """A beam search's result if Whisper is unsure, or else the result with its numbers whole."""
         if len(result.tokens) <= _WORD_TOKENS:
             return None
         if result.avg_logprob < _MIN_AVG_LOGPROB:
             return window.beam_search()
-        # Token by token, a number comes out in pieces, as "5-00". Only here is the text before it given as
-        # context: where Whisper is unsure, it would copy that text.
-        tokenizer, tokens = self.whisper.tokenizer, result.tokens
-        found = [at for at in range(len(tokens)) if _SPLIT_NUMBER.search(tokenizer.text(tokens[at : at + 3]))]
-        if not found:
-            return None
-        doubtful = range(max(0, found[0] - _NUMBER_LEAD), found[-1] + _NUMBER_REACH)
+        # Only here is the text before given as context: where Whisper is unsure, it would copy that text.
+        tokenizer = self.whisper.tokenizer
         context = self.previous_tokens if window.language == self.previous_language else ()
-        return window.revised(
-            result, doubtful, tokenizer.prompt_tokens(tokenizer.text(context[-CONTEXT_TOKENS:]))
-        )
+        prompt = tokenizer.prompt_tokens(tokenizer.text(context[-CONTEXT_TOKENS:]))
+        return with_whole_numbers(result, window, tokenizer, prompt)
 
     def _in_better_language(self, span: Span, window: Window, result: DecodingResult) -> DecodingResult:
         """Changes the window's language if its rival gives a clearly likelier text."""
@@ -249,8 +241,11 @@ def _repeats(result: DecodingResult) -> bool:
     return repeating_tail(result.tokens) > 0
 
 
-def _is_plausible(result: DecodingResult) -> bool:
-    return result.ended and result.avg_logprob >= _MIN_CONDENSED_AVG_LOGPROB
+def _is_plausible(window: Window, result: DecodingResult) -> bool:
+    if len(result.tokens) <= _WORD_TOKENS:
+        return result.ended and result.avg_logprob >= _MIN_WORD_AVG_LOGPROB
+    knows_language = window.languages[window.language] >= _MIN_LANGUAGE_PROB
+    return result.ended and knows_language and result.avg_logprob >= _MIN_CONDENSED_AVG_LOGPROB
 
 
 def _is_hopeless(window: Window, result: DecodingResult) -> bool:

@@ -4,6 +4,7 @@ Whisper's timestamp tokens are never asked for. They are often wrong after a sil
 skips or repeats the speech that they misplace. Times come from its cross-attention (alignment.py).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from collections.abc import Generator as Coroutine
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ _BEAMS = 5
 _BEAM_MARGIN = 6.0
 # How many tokens of a draft one pass checks. It reads the weights once, as a pass over one token does.
 _DRAFT_TOKENS = 15
-# How much of the previous window's text a beam search may read.
+# How much of the previous window's text may be read as context.
 CONTEXT_TOKENS = 64
 
 
@@ -143,14 +144,9 @@ class Window:
     def attempt(self, temperature: float, rng: Generator, give_up: GiveUp) -> Attempt:
         """`decode`, for `decode_together`."""
         opening = self._opening(self._options.prompt_tokens)
-        return self._continue(opening, DecodingResult(temperature=temperature), rng, give_up)
-
-    def _continue(
-        self, opening: list[int], result: DecodingResult, rng: Generator, give_up: GiveUp
-    ) -> Attempt:
-        limit, temperature = self._limit_after(opening), result.temperature
-        guess = _continuation(self.draft, result.tokens)[: limit - len(result.tokens)]
-        rows = yield self._feed_for([*opening, *result.tokens, *guess], 1 + len(guess))
+        limit, result = self._limit_after(opening), DecodingResult(temperature=temperature)
+        guess = list(self.draft[: min(_DRAFT_TOKENS, limit)])
+        rows = yield self._feed_for([*opening, *guess], 1 + len(guess))
         while True:
             logprobs = self._allowed(rows[0], is_first=not result.tokens)
             noisy = logprobs + temperature * rng.gumbel(size=len(logprobs)) if temperature else logprobs
@@ -172,38 +168,28 @@ class Window:
         `context` is the prompt, unless the request has its own.
         """
         opening = self._opening(self._options.prompt_tokens or context)
-        ended, beams = self._search(opening, DecodingResult(), self._limit_after(opening))
-        return max(ended or beams, key=lambda result: result.avg_logprob)
-
-    def revised(self, result: DecodingResult, doubtful: range, context: Sequence[int]) -> DecodingResult:
-        """`beam_search` over some of a result's tokens. Those after them are decoded again, greedily."""
-        opening = self._opening(self._options.prompt_tokens or context)
-        kept, limit = result.shortened(len(result.tokens) - doubtful.start), self._limit_after(opening)
-        if doubtful.stop >= limit:
-            return self.beam_search(context)
-        ended, beams = self._search(opening, kept, doubtful.stop)
-        best, self.draft = max(ended + beams, key=lambda each: each.avg_logprob), result.tokens
-        if best.ended:
-            return best
-        return self.decode_together(
-            [self._continue(opening, best, np.random.default_rng(0), lambda _: False)]
-        )[0]
-
-    def _search(
-        self, opening: list[int], start: DecodingResult, limit: int
-    ) -> tuple[list[DecodingResult], list[DecodingResult]]:
-        """The texts that ended, and the beams that are left."""
-        logits = self._feed(self._state, self._feed_for([*opening, *start.tokens], 1).tokens)[None]
+        logits = self._feed(self._state, self._feed_for(opening, 1).tokens)[None]
         state = self._state.branched(_BEAMS)
-        beams, ended = [start], list[DecodingResult]()
-        for position in range(len(start.tokens), limit):
+        beams, ended = [DecodingResult()], list[DecodingResult]()
+        for position in range(self._limit_after(opening)):
             beams, parents = self._grow(beams, self._allowed(logits, is_first=not position), ended)
-            if len(ended) >= _BEAMS or not beams or position + 1 == limit:
+            if len(ended) >= _BEAMS or not beams:
                 break
             stop_if(self._options.cancelled)
             state.follow(parents)
             logits = self._decoder.step(state, [beam.tokens[-1] for beam in beams]).numpy()
-        return ended, beams
+        return max(ended or beams, key=lambda result: result.avg_logprob)
+
+    def logprobs_of(self, tokens: Sequence[int], after: Sequence[int], context: Sequence[int]) -> list[float]:
+        """Of each token, if they follow that text. `context` is as for `beam_search`."""
+        opening = self._opening(self._options.prompt_tokens or context)
+        text = [*after, *tokens[:-1]]
+        if len(opening) + len(text) > self._decoder.max_tokens:
+            return [-math.inf] * len(tokens)
+        stop_if(self._options.cancelled)
+        [logits] = self._decoder.feed_together([self._feed_for(opening + text, len(tokens))])
+        rows = self._allowed(logits.numpy(), is_first=False)
+        return [float(row[token]) for row, token in zip(rows, tokens, strict=True)]
 
     def attention(self, tokens: Sequence[int]) -> Tensor:
         """The alignment heads' weights as each token, then the end, is chosen: [heads, tokens, frames].
@@ -292,8 +278,6 @@ def repeating_tail(tokens: Sequence[int]) -> int:
 
 def _continuation(draft: Sequence[int], tokens: Sequence[int]) -> list[int]:
     """What follows the last of `tokens` in the draft, where that is nearest to its own place."""
-    if not tokens:
-        return list(draft[:_DRAFT_TOKENS])
     places = [at for at, token in enumerate(draft, 1) if token == tokens[-1]]
     start = min(places, key=lambda at: abs(at - len(tokens)), default=len(draft))
     return list(draft[start : start + _DRAFT_TOKENS])

@@ -117,8 +117,12 @@ def test_one_pass_on_the_smallest_window_that_fits(scripted, seconds, window):
 
 @pytest.mark.parametrize(
     "short",
-    [Script(" Who is it? Who is it?"), Script(" Mumble.", logit=8)],
-    ids=["repeats", "unsure of the words"],
+    [
+        Script(" Who is it? Who is it?"),
+        Script(" Mumble.", logit=8),
+        Script(" Hallo, du da.", language_logit=2),
+    ],
+    ids=["repeats", "unsure of the words", "unsure of the language"],
 )
 def test_a_poor_result_on_a_short_window_is_retried_on_the_full_one(scripted, short):
     whisper, model = scripted(short, Script(" Hello."))
@@ -197,13 +201,6 @@ def test_the_windows_after_the_first_share_their_steps(scripted):
     heard = texts(whisper.transcribe(np.tile(talk(25.5, pause_at=25), 4), Recording(language="en")))
     assert heard == [said[0].strip(), *said[1:]]
     assert [model.batches.count(size) for size in (3, 2)] == [41, 5]
-
-
-def test_only_the_tokens_around_a_split_number_are_searched(scripted):
-    said = counting(0, 10) + " dial 6-00" + counting(10, 30)
-    whisper, model = scripted(Script(said))
-    assert texts(whisper.transcribe(talk(5), Recording())) == [said.strip()]
-    assert 3 <= model.beam_steps <= 8
 
 
 def test_a_window_whose_text_leaves_out_speech_is_heard_again_in_two_parts(scripted):
