@@ -1,5 +1,7 @@
 """Where a recording has speech, and where it can be cut between words. Positions are in samples."""
 
+import contextlib
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,7 @@ from numpy.typing import NDArray
 
 from tutti import vad
 from tutti_runtime.media.audio import Samples
-from tutti_runtime.media.cancel import Cancelled, never, stop_if
+from tutti_runtime.media.cancel import Cancelled, CancelledError, never, stop_if
 from tutti_thinker.media import SAMPLE_RATE
 
 # Whisper takes 30 s, and knows that the speech is over from the silence in the rest.
@@ -54,6 +56,17 @@ class Speech:
         self._silero = vad.Silero()
         self._probabilities = np.zeros(-(-len(samples) // vad.WINDOW), np.float32)
         self._read = 0
+        self._reading = threading.Lock()
+
+    def read_ahead(self, end: int) -> None:
+        """The VAD runs on one core. On a thread of its own, it does not hold up the others."""
+
+        def read() -> None:
+            with contextlib.suppress(CancelledError):
+                self._read_to(end)
+
+        if self._read < min(end, len(self.samples)):
+            threading.Thread(target=read, name="vad").start()
 
     def utterances(self, span: Span, *, clear: bool = False) -> list[Span]:
         """The stretches that may be speech, or with `clear` only those that music or noise cannot explain."""
@@ -109,13 +122,18 @@ class Speech:
 
     def _within(self, span: Span) -> Samples:
         """The VAD's probability for each of its windows that the span touches."""
-        while self._read < min(span.end, len(self.samples)):
-            stop_if(self._cancelled)
-            block = self.samples[self._read : self._read + _VAD_BLOCK]
-            found = self._silero.probabilities(_lifted(np.pad(block, (0, -len(block) % vad.WINDOW))))
-            self._probabilities[self._read // vad.WINDOW :][: len(found)] = found
-            self._read += _VAD_BLOCK
+        self._read_to(span.end)
         return self._probabilities[span.begin // vad.WINDOW : -(-span.end // vad.WINDOW)]
+
+    def _read_to(self, end: int) -> None:
+        while (begin := self._read) < min(end, len(self.samples)):
+            stop_if(self._cancelled)
+            with self._reading:
+                if self._read == begin:  # Else the other thread has just read this block.
+                    block = self.samples[begin : begin + _VAD_BLOCK]
+                    found = self._silero.probabilities(_lifted(np.pad(block, (0, -len(block) % vad.WINDOW))))
+                    self._probabilities[begin // vad.WINDOW :][: len(found)] = found
+                    self._read += _VAD_BLOCK
 
 
 def _count(windows: NDArray[np.bool_]) -> int:

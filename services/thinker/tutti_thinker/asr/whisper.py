@@ -124,6 +124,7 @@ def _batches(speech: Speech) -> Iterator[list[Span]]:
         span = speech.next_window(span.end)
         batch += [span] if speech.has_sound(span) else []
         if len(batch) == most or sum(each.length for each in batch) >= _BATCH_LENGTH:
+            speech.read_ahead(span.end + _BATCH_LENGTH + 2 * FULL_WINDOW)
             yield batch
             batch, most = [], _BATCH_WINDOWS
     yield batch
