@@ -105,7 +105,7 @@ class Job:
         return self._checked(span, window, self._improved(span, window, result))
 
     def guess(self, span: Span) -> list[Heard]:
-        """A quick result for clear speech: one greedy pass over the shortest window, with no checks."""
+        """A quick result for clear speech: one greedy pass over a condensed window, with no checks."""
         if not self.speech.utterances(span, clear=True):
             return []
         window = self._window(span)

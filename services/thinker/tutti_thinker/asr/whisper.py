@@ -32,8 +32,8 @@ from tutti_thinker.media import SAMPLE_RATE
 # So much of the silence after the audio is encoded row by row, and the rest is condensed.
 _MARGIN = SAMPLE_RATE // 2
 _ROW = SAMPLE_RATE // FRAME_RATE
-# Windows are decoded together, until they are this many or this long. Each holds its keys and values.
-_BATCH_WINDOWS, _BATCH_LENGTH = 8, 90 * SAMPLE_RATE
+# Windows are decoded together until they are this long, or their keys and values could take this much memory.
+_BATCH_LENGTH, _BATCH_BYTES = 90 * SAMPLE_RATE, 256 << 20
 # With this much sound after a window, its end is where it will be in the whole recording.
 _SETTLING_MARGIN = 2 * SAMPLE_RATE
 
@@ -57,6 +57,8 @@ class Whisper:
             self._model = WhisperModel(config, Checkpoint(files), backend)
         except KeyError as error:
             raise SetupError(f"The files of {name} lack the setting {error}. Download it again.") from error
+        window_bytes = 8 * config["decoder_layers"] * config["max_source_positions"] * config["d_model"]
+        self._batch_windows = max(1, _BATCH_BYTES // window_bytes)
         self._log_mel = LogMel(config["num_mel_bins"])
         backend.release_spare_memory()
         # The first pass is slow.
@@ -70,7 +72,7 @@ class Whisper:
         """Transcribes mono 16 kHz samples, a window at a time. `request` gives only the options."""
         job = self._job(samples, request, cancelled)
         is_first = not job.previous_language
-        for spans in _batches(job.speech):
+        for spans in _batches(job.speech, self._batch_windows):
             started = job.start_together(spans) if len(spans) > 1 else {}
             for span in spans:
                 for heard in job.hear(span, started.pop(span, None)):
@@ -117,7 +119,7 @@ class Whisper:
         return Window(self._model, self.tokenizer, features, seconds, options, lead / SAMPLE_RATE)
 
 
-def _batches(speech: Speech) -> Iterator[list[Span]]:
+def _batches(speech: Speech, size: int) -> Iterator[list[Span]]:
     """The windows that have sound. The first comes alone, so that its text need not wait for others."""
     span, batch, most = Span(0, 0), list[Span](), 1
     while span.end < len(speech.samples):
@@ -126,5 +128,5 @@ def _batches(speech: Speech) -> Iterator[list[Span]]:
         if len(batch) == most or sum(each.length for each in batch) >= _BATCH_LENGTH:
             speech.read_ahead(span.end + _BATCH_LENGTH + 2 * FULL_WINDOW)
             yield batch
-            batch, most = [], _BATCH_WINDOWS
+            batch, most = [], size
     yield batch
