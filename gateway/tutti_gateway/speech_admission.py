@@ -40,7 +40,7 @@ _PHRASE_SECONDS = 6.0
 # A listener is ahead with this much more than a safe lead while a newcomer waits. Otherwise, than two.
 _TIGHT_MARGIN_SECONDS, _AMPLE_MARGIN_SECONDS = 0.5, 2.0
 # Others yield to a newcomer for this long. One that takes longer, as with a video, would not notice it.
-_YIELD_SECONDS = 6.0
+_YIELD_SECONDS = 10.0
 # With less than this share of a safe lead, a listener is nearly dry.
 _NEARLY_DRY = 0.75
 # A listener that has been dry this long pauses no other work. If its client is the cause, it loses its room.

@@ -159,7 +159,7 @@ async def test_a_listener_that_is_ahead_yields_to_a_newcomer_that_has_room_but_n
     slow = Reply(world, [own])
     await world.settle()
     assert (tier(), tier(elsewhere, far)) == (Tier.YIELDING, Tier.AHEAD)
-    await world.advance(7)
+    await world.advance(11)
     assert tier() == Tier.AHEAD
     await slow.make(60)
     without_room = Reply(world, [own])
