@@ -35,13 +35,20 @@ OURS = {
     "bfloat16": (16, {"dtype": "bfloat16", "quantization": "none"}),
     "float32": (16, {"quantization": "none"}),
 }
+
+
+def uncached_llama_cpp(model, weights, flash_attention, *flags):
+    """Its cache has no blocks, so it would reuse even the first few tokens of the chat template."""
+    return llama_cpp(model, weights, "--no-cache-prompt", "--flash-attn", flash_attention, *flags)
+
+
 # The bits of each one's weights, what starts it, and the arguments that follow the model.
 PEERS = {
-    "llama.cpp q4_0, -fa on": (4, llama_cpp, "Q4_0", "--flash-attn", "on"),
+    "llama.cpp q4_0, -fa on": (4, uncached_llama_cpp, "Q4_0", "on"),
     # It copies the weights that it repacks. Unless it is told not to map the file, it holds both.
-    "llama.cpp q4_0, -fa off, unmapped": (4, llama_cpp, "Q4_0", "--flash-attn", "off", "--load-mode", "none"),
+    "llama.cpp q4_0, -fa off, unmapped": (4, uncached_llama_cpp, "Q4_0", "off", "--load-mode", "none"),
     **{
-        f"llama.cpp {kind.lower()}, -fa {flash}": (bits, llama_cpp, kind, "--flash-attn", flash)
+        f"llama.cpp {kind.lower()}, -fa {flash}": (bits, uncached_llama_cpp, kind, flash)
         for kind, bits in (("Q8_0", 8), ("f16", 16), ("bf16", 16))
         for flash in ("on", "off")
     },

@@ -25,7 +25,8 @@ def chat():
     folder, scheduler = Path(os.environ["PEER_MODEL"]), genai.SchedulerConfig()
     # By default it would cut a long prompt into steps of 256 tokens, and grow its cache as it goes.
     scheduler.max_num_batched_tokens, scheduler.cache_size = 2048, 1
-    pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", _PROPERTIES)
+    properties = _PROPERTIES | {"KV_CACHE_PRECISION": "f16"}  # Its default of 8 bits is no faster.
+    pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
     # Its own detokenizer is a model, which costs more for each token.
     words, template = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), pipeline.get_tokenizer()
     app, numbers = FastAPI(), itertools.count()
