@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -97,6 +98,8 @@ def _parse(flag: Flag[S], text: str, source: str) -> S:
 
 
 def _text(value: object, separator: str = ",") -> str:
+    if isinstance(value, dict):
+        return json.dumps(value, default=str)
     return separator.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 

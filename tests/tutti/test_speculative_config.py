@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tutti.flags import pop_keywords
+from tutti.settings import ComputeSettings
 from tutti.speculative_config import SpeculativeConfig, read_speculative_config
 
 
@@ -36,3 +38,8 @@ def test_vllms_forms(given, read):
 def test_what_is_not_understood_is_refused_by_name(text, words):
     with pytest.raises(ValueError, match=words):
         read_speculative_config(text)
+
+
+def test_python_may_give_a_dict_as_it_does_to_vllm():
+    given = pop_keywords({"speculative_config": {"model": "a/b", "method": None}}, ComputeSettings)
+    assert read_speculative_config(given["speculative_config"]) == SpeculativeConfig("draft_model", "a/b")

@@ -123,9 +123,12 @@ def _arrays(counts: Mapping[int, int]) -> Edit:
 class RaceNoise:
     """Exponential noise for `choices` draws among `width` ids, in two rounds of sqrt(width) numbers."""
 
-    def __init__(self, width: int, choices: int = 1, steps_at_once: int = 1) -> None:
-        """With cold CPU caches, the noise of one step takes as long to make as that of several more."""
-        self._steps_at_once = steps_at_once
+    def __init__(self, width: int, choices: int = 1, steps_at_once: int = 1, rows: int = 1) -> None:
+        """With cold CPU caches, the noise of one step takes as long to make as that of several more.
+
+        A step has up to `rows` draws. If what they make ahead did not fit, it would be dropped unused.
+        """
+        self._steps_at_once = min(steps_at_once, _MAX_AHEAD // rows)
         self._shape = choices, 2, math.isqrt(width - 1) + 1
         self._ahead: dict[Noise, Array] = {}
 

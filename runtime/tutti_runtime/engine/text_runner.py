@@ -17,7 +17,7 @@ from tutti_runtime.layers.decoder import CachedDecoder
 class TextRunner:
     def __init__(self, step: TextStep, logits: Tensor, chooser: Chooser) -> None:
         self._step, self._chooser = step, chooser
-        self._noise = RaceNoise(logits.shape[1], steps_at_once=8)
+        self._noise = RaceNoise(logits.shape[1], steps_at_once=8, rows=len(logits))
         # Each row of the last step, as [1, vocabulary].
         self.logits, self._arrays = logits.split(1), list(logits.numpy())
 

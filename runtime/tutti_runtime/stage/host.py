@@ -20,6 +20,7 @@ from tutti.metrics import Reading
 from tutti.priority import PRIORITY_KEY
 from tutti.settings import StageSettings
 from tutti.shutdown import DRAINING, Shutdown
+from tutti.speculative_config import OFF
 from tutti.v1 import stage_pb2_grpc
 from tutti.v1.stage_pb2 import (
     DescribeRequest,
@@ -247,6 +248,8 @@ def _unused_flags(settings: StageSettings, info: StageInfo, has_cache: bool) -> 
         "--max-model-len": settings.max_model_len and not has_cache,
         "--max-num-batched-tokens": settings.max_num_batched_tokens and not has_cache,
         "--kv-cache-memory-bytes": settings.kv_cache_memory_bytes and not has_cache,
+        "--speculative-config": settings.speculative_config not in (None, OFF)
+        and not (has_cache and info.role == "thinker"),
     }
     return [flag for flag, is_unused in unused.items() if is_unused]
 

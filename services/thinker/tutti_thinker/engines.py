@@ -65,7 +65,7 @@ def _speculation(backend: Backend) -> SpeculativeConfig | None:
 
 
 def _load_draft_model(name: str, target: ThinkerFamily) -> ThinkerFamily:
-    remedy = "Give --speculative-config a smaller language model with the same tokenizer."
+    remedy = "Give --speculative-config a smaller language model with the same tokenizer and vocab_size."
     try:
         model = catalogue.resolve(name)
     except SetupError as error:

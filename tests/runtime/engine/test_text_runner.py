@@ -6,6 +6,8 @@ import torch
 from tests.support.engines import LocalThinker
 from tests.support.tiny import random_prompt, save_tiny
 from tutti_runtime.engine.core import Engine
+from tutti_runtime.engine.sample_spec import Noise, SampleSpec
+from tutti_runtime.engine.sampler import NEUTRAL
 from tutti_thinker.families.dense import DenseThinker
 
 
@@ -41,3 +43,20 @@ def test_a_family_with_a_head_of_its_own_is_not_bypassed(tmp_path):
     thinker.family.__class__ = Contrary
     thinker.engine = Engine(thinker.family, thinker.backend)
     assert torch.equal(thinker.answer([5], max_tokens=1).logits[0], -plain.logits[0])
+
+
+def test_a_large_batch_does_not_make_its_noise_many_times(tmp_path):
+    class Counted(Noise):
+        def __call__(self):
+            made.append(self)
+            return super().__call__()
+
+        def after(self, steps):
+            return Counted(self.seed, self.stage, self.step + steps)
+
+    save_tiny(tmp_path)
+    runner, made = LocalThinker(tmp_path, max_num_seqs=256).engine._runner._text, []
+    for step in range(8):
+        for row in range(256):
+            runner.sample(row, [SampleSpec(NEUTRAL, Counted(row, "thinker", step))])
+    assert 8 * 256 <= len(made) < 2 * 8 * 256

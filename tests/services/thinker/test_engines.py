@@ -13,6 +13,8 @@ from tests.support.golden import MINIMIND
 from tests.support.tiny import save_tiny
 from tutti.errors import SetupError
 from tutti.settings import ComputeSettings
+from tutti_runtime.backends.cpu.build import load_kernels
+from tutti_runtime.backends.cpu.native_backend import NativeCpuBackend
 from tutti_thinker.engines import NativeEngine, choose_engine
 from tutti_thinker.families.dense import DenseThinker
 from tutti_thinker.families.minimind_o.thinker import MiniMindThinker
@@ -51,6 +53,15 @@ def test_prompt_lookup_is_the_default_only_where_it_changes_no_bit(device, confi
     engine = NativeEngine(thinker.family, None)
     engine.start(thinker.reply([7] * 20, logit_bias={7: 100}, max_tokens=20))
     assert bool(engine.load().accepted_tokens) == drafts
+
+
+@pytest.mark.parametrize("claim", [{}, {"is_batch_invariant": True}], ids=["silent", "declared"])
+def test_a_plugins_subclass_of_the_cpu_kernels_speculates_only_if_it_says_that_it_may(claim):
+    backend = type("Own", (NativeCpuBackend,), claim)("cpu", ComputeSettings(), 1.0, load_kernels())
+    thinker = LocalThinker(MINIMIND, backend)
+    engine = NativeEngine(thinker.family, None)
+    engine.start(thinker.reply([7] * 20, logit_bias={7: 100}, max_tokens=20))
+    assert bool(engine.load().drafts) == bool(claim)
 
 
 def test_a_draft_model_that_cannot_serve_is_refused(tmp_path):

@@ -46,7 +46,7 @@ _MAX_KEY_VALUES = 128 * 1024
 class NativeCpuBackend(TorchCpuBackend):
     """Its tensors are always float32. `--dtype bfloat16` and `--quantization` apply only to matmuls."""
 
-    has_int8 = is_batch_invariant = True
+    has_int8 = True
 
     def __init__(
         self, device: str, settings: ComputeSettings, core_share: float, kernels: ctypes.CDLL
@@ -65,6 +65,11 @@ class NativeCpuBackend(TorchCpuBackend):
         self._uses_amx = self._packed_bf16 and bool(kernels.multiplies_tiles())
         # Unlike torch's, this pool never waits for a descheduled thread, so it can use any idle core.
         kernels.use_threads(settings.threads or self.auto_threads(1))
+
+    @functools.cached_property
+    def is_batch_invariant(self) -> bool:  # type: ignore[override]
+        """A subclass may have kernels of its own, so it must say so itself."""
+        return type(self) is NativeCpuBackend
 
     @property
     def precision(self) -> str:
