@@ -54,8 +54,10 @@ class Loader:
         """`linear` for many rows at a time."""
         backend, bias = self.backend, self._biases(names, outputs)
         weight = self._cached(names, outputs, inputs, backend.pack_for_encoder)
-        build = backend.encoder_linear if isinstance(weight, Tensor) else backend.packed_encoder_linear
-        product = functools.partial(build, weight, bias)
+        if isinstance(weight, Tensor):
+            product = functools.partial(backend.encoder_linear, weight, bias)
+        else:
+            product = functools.partial(backend.packed_encoder_linear, weight, bias)
         return self.with_gelu(product) if gelu else product()
 
     def norm_weights(self, name: str) -> tuple[Tensor, Tensor]:

@@ -41,7 +41,7 @@ class _GenerationTag(ext.Extension):
 
 
 class _DictMaker:
-    __call__ = staticmethod(dict)
+    __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
 
 
