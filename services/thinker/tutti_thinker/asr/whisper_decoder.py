@@ -168,7 +168,7 @@ class Decoder:
             [len(x.tokens) for x in feeds]
         )
         rows = _concatenated([part[-feed.wanted :] for part, feed in zip(parts, feeds, strict=True)])
-        return self._logits(rows).split([feed.wanted for feed in feeds])
+        return self._logits(rows).split_with_sizes([feed.wanted for feed in feeds])
 
     def step(self, state: DecoderState, tokens: list[int]) -> Tensor:
         """Adds one token to each of the first beams. Gives the logits for each."""
