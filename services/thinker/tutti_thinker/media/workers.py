@@ -71,9 +71,15 @@ class Workers:
         self._free_seconds = max_audio_seconds
         self._freed = asyncio.Event()
 
-    def run(self, work: Callable[[], T], background: bool = False) -> asyncio.Future[T]:
-        """Background work should check for cancellation through `priority.pausing`, and often."""
-        job = work if background else self.priority.live()(work)
+    def run(
+        self, work: Callable[[], T], background: bool = False, *, lingers: bool = True
+    ) -> asyncio.Future[T]:
+        """Background work should check for cancellation through `priority.pausing`, and often.
+
+        After live work that `lingers`, background work stays paused for a moment.
+        """
+        live = self.priority.live() if lingers else self.priority.live(0)
+        job = work if background else live(work)
         priority = call_priority.get()
 
         def in_turn() -> T:
@@ -114,7 +120,8 @@ class Workers:
             return probe(lambda: cancelled() or time.thread_time() > deadline)
 
         with contextlib.suppress(CancelledError):
-            return await self.run(briefly)
+            # Otherwise a long recording would wait out the pause that its own probe began.
+            return await self.run(briefly, lingers=False)
         return await self._read(probe, cancelled, is_long=True)
 
     @contextlib.asynccontextmanager
