@@ -63,7 +63,7 @@ def test_every_operation_is_checked():
     operations = {name for name, kind in gives.items() if "Tensor" in kind and not name.startswith("_")}
     reached_through_others = {"place", "upload", "zeros", "attend_decode", "attend_prefill"}
     reached_through_others |= {"cast", "mixture", "packed_linear", "packed_experts", "mixed_grouped_linear"}
-    reached_through_others |= {"attend_counted"}
+    reached_through_others |= {"attend_counted", "packed_encoder_linear"}
     # What is fused has its own tests: in test_cpu.py, test_qwen_talkers.py and test_whisper_model.py.
     assert operations - reached_through_others - {"fuse", "fuse_predictor", "fuse_cross_blocks"} == set(
         OPERATIONS

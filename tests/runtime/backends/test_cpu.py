@@ -175,11 +175,13 @@ def test_few_rows_read_as_streams_have_the_bits_of_many(build, settings, outputs
 
 
 @pytest.mark.parametrize("build", BUILDS)
-def test_a_long_context_is_exact_and_the_same_when_its_segments_are_split(build):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.1)])
+def test_a_long_context_is_right_and_the_same_when_its_segments_are_split(build, dtype, tolerance):
     torch.manual_seed(0)
-    backend, rows = native(build), 800
+    backend, rows = native(build, dtype=dtype), 800
     q, k, v = 3 * torch.randn(rows, 5, 24), torch.randn(rows, 1, 24), torch.randn(rows, 1, 24)
     kv, table = backend.new_kv(50, 1, 24), torch.randperm(50).tolist()
+    kv.fill_(torch.nan)  # As another request may have left it.
     slots = [table[row // 16] * 16 + row % 16 for row in range(rows)]
 
     def attended(start, stop):
@@ -190,7 +192,8 @@ def test_a_long_context_is_exact_and_the_same_when_its_segments_are_split(build)
     whole = attended(0, rows)
     heads_first = (x.double().transpose(0, 1).expand(5, -1, -1) for x in (q, k, v))
     expected = F.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(0, 1).flatten(1)
-    torch.testing.assert_close(whole.double(), expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(whole.double(), expected, rtol=1e-4, atol=tolerance)
+    assert kv.nbytes == 2 * rows * 32 * getattr(torch, dtype).itemsize
     for start, stop in [(255, 256), (256, 257), (250, 262), (511, 514), (799, 800)]:
         assert torch.equal(attended(start, stop), whole[start:stop]), start
 

@@ -60,9 +60,10 @@ class NativeCpuBackend(TorchCpuBackend):
         # Whether the inputs of quantized weights are rounded to int8.
         is_exact = settings.dtype == "float32" or settings.quantization == "none"
         self._rounds_inputs = settings.quantization == "int8" or (self.prefers_int8 and not is_exact)
-        # Whether attention multiplies in bfloat16, and so stores the KV cache in bfloat16.
-        self._packed_bf16 = self.precision != "float32" and bool(kernels.multiplies_bfloat16())
-        self._uses_amx = self._packed_bf16 and bool(kernels.multiplies_tiles())
+        # Whether the KV cache is in bfloat16.
+        self._packed_bf16 = self.precision != "float32"
+        self._multiplies_bf16 = self._packed_bf16 and bool(kernels.multiplies_bfloat16())
+        self._uses_amx = self._multiplies_bf16 and bool(kernels.multiplies_tiles())
         # Unlike torch's, this pool never waits for a descheduled thread, so it can use any idle core.
         kernels.use_threads(settings.threads or self.auto_threads(1))
 
@@ -85,9 +86,9 @@ class NativeCpuBackend(TorchCpuBackend):
     @property
     def convolution_precision(self) -> str:
         """Never int8, whose noise would be audible in a vocoder's output."""
-        if self.precision != "float32" and not self._packed_bf16 and not self._kernels.emulates_int16():
+        if self.precision != "float32" and not self._multiplies_bf16 and not self._kernels.emulates_int16():
             return "int16"
-        return "bfloat16" if self._packed_bf16 or self.settings.dtype == "bfloat16" else "float32"
+        return "bfloat16" if self._multiplies_bf16 or self.settings.dtype == "bfloat16" else "float32"
 
     def summary(self) -> str:
         bits = self._kernels.panel_width() * 16
@@ -215,7 +216,7 @@ class NativeCpuBackend(TorchCpuBackend):
 
     def conv2d(self, weight: Tensor, bias: Tensor | None) -> Op:
         """torch's convolution is faster than ours here, with the channels last."""
-        dtype = torch.bfloat16 if self._packed_bf16 else self.dtype
+        dtype = torch.bfloat16 if self._multiplies_bf16 else self.dtype
 
         def arranged(x: Tensor) -> Tensor:
             return x.to(dtype).contiguous(memory_format=torch.channels_last)

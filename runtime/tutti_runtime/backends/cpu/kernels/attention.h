@@ -3,7 +3,7 @@
 // products run on one loop.
 //
 // With `packed_bf16` the cache holds bfloat16, and is half as large. Each four bytes hold two neighbours along the
-// first of those axes, which one instruction multiplies.
+// first of those axes, which one instruction multiplies. A CPU without it widens them to float32.
 //
 // Keys are taken in segments, whose results are merged in order. A segment stays in the second-level cache for all of
 // a run's queries, and the segments of a long context can go to different threads, with the same result.
@@ -67,6 +67,20 @@ void write_kv(float *cache, const float *k, long k_stride, const float *v, long 
         }
 }
 
+// Whether the queries and the softmax's weights are in bfloat16 too.
+INLINE int multiplies_pairs(int packed_bf16) { return MULTIPLIES_BFLOAT16 && packed_bf16; }
+
+INLINE void add_widened_pairs(vec sums[QUERIES][VECS], int count, const float *x, long x_stride, const float *const w[VECS],
+                              long at, int32_t kept) {
+    UNROLLED for (int second = 0; second < 2; second++) {
+        vec weights[VECS];
+        UNROLLED for (int v = 0; v < VECS; v++) weights[v] = (vec)(second ? (uvec)load(w[v] + at) & (kept & ~0xffffu) : (uvec)load(w[v] + at) << 16);
+        UNROLLED for (int i = 0; i < count; i++)
+            UNROLLED for (int v = 0; v < VECS; v++) sums[i][v] += x[i * x_stride + second] * weights[v];
+        __asm__("" ::: "memory");  // Loading the pairs again costs less than the registers that would keep them.
+    }
+}
+
 // sums[i][v] += x[i][k] * w[v][k], for k from `first` to `end`. Only the `kept` bits of w count.
 // `fetched` is NULL, or two distances from w at which to prefetch.
 INLINE void accumulate(vec sums[QUERIES][VECS], int count, int packed_bf16, const float *x, long x_stride,
@@ -78,7 +92,8 @@ INLINE void accumulate(vec sums[QUERIES][VECS], int count, int packed_bf16, cons
                 UNROLLED for (int i = 0; i < 2; i++) __builtin_prefetch(w[v] + k * w_stride + fetched[i]);
             weights[v] = (vec)((ivec)load(w[v] + k * w_stride) & kept);
         }
-        UNROLLED for (int i = 0; i < count; i++)
+        if (packed_bf16 && !MULTIPLIES_BFLOAT16) add_widened_pairs(sums, count, x + 2 * k, x_stride, w, k * w_stride, kept);
+        else UNROLLED for (int i = 0; i < count; i++)
             UNROLLED for (int v = 0; v < VECS; v++)
                 if (packed_bf16) sums[i][v] = dot_pairs(sums[i][v], weights[v], broadcast_word(x + i * x_stride + k));
                 else sums[i][v] += x[i * x_stride + k] * weights[v];
@@ -93,7 +108,7 @@ INLINE void softmax_numerators(float *scores, long seen, long width, int packed_
     float top = max_lanes(highest);
     for (long i = 0; i < width; i += LANES) {
         vec weights = vec_exp(load(scores + i) - top);
-        if (packed_bf16) store_bfloat16(scores + i / 2, weights);
+        if (multiplies_pairs(packed_bf16)) store_bfloat16(scores + i / 2, weights);
         else store(scores + i, weights);
         sum += weights;
     }
@@ -121,7 +136,7 @@ INLINE void sum_values(int count, int packed_bf16, float weights[][SEGMENT + BLO
                        const int64_t *table, long keys, long d, vec sums[QUERIES][VECS]) {
     for (long b = 0; b * BLOCK < keys; b++) {
         long used = MIN(BLOCK, keys - b * BLOCK), steps = used >> packed_bf16;
-        const float *x = weights[0] + (b * BLOCK >> packed_bf16), *w[VECS];
+        const float *x = weights[0] + (b * BLOCK >> multiplies_pairs(packed_bf16)), *w[VECS];
         UNROLLED for (int v = 0; v < VECS; v++) w[v] = values + table[b] * block_stride + MIN(d + v * LANES, padded - LANES);
         accumulate(sums, count, packed_bf16, x, SEGMENT + BLOCK, w, padded, 0, steps, -1, NULL);
         // The other half of the last pair may be a NaN that another request left there.
@@ -144,7 +159,7 @@ INLINE void attention_tile(int count, int packed_bf16, const attention *a, const
         long row = (first + i) / group, head = kv_head * group + (first + i) % group;
         const float *q = a->q + (run[1] + row) * a->q_stride + head * size;
         for (long d = 0; d < padded; d += LANES) store(queries + i * padded + d, load_partial(q + d, size - d) * scale);
-        if (packed_bf16) pack_bf16(queries + i * padded, padded);
+        if (multiplies_pairs(packed_bf16)) pack_bf16(queries + i * padded, padded);
         seen[i] = MAX(1, MIN(keys, keys_of_row(a, run, row) - start));
     }
     score_keys(count, packed_bf16, queries, padded, cache, block_stride, table, CEIL_DIV(keys, BLOCK), !first, scores);
@@ -160,8 +175,8 @@ INLINE void attention_tile(int count, int packed_bf16, const attention *a, const
 
 __attribute__((noinline)) static void attend_to_segment(const attention *a, const int64_t *run, long kv_head, long segment, char *partials) {
     for (long first = 0, queries = query_count(a, run); first < queries; first += QUERIES) {
-#define QUERIES_OF(n)                                                                                           \
-    if (MULTIPLIES_BFLOAT16 && a->packed_bf16) attention_tile(n, 1, a, run, kv_head, segment, first, partials); \
+#define QUERIES_OF(n)                                                                    \
+    if (a->packed_bf16) attention_tile(n, 1, a, run, kv_head, segment, first, partials); \
     else attention_tile(n, 0, a, run, kv_head, segment, first, partials)
         FOR_SIZE(MIN(QUERIES, queries - first), QUERIES, QUERIES_OF)
     }

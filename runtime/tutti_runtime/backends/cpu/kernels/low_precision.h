@@ -40,5 +40,9 @@ INLINE void store_bfloat16(void *to, vec v) { _mm256_storeu_si256(to, (__m256i)_
 #else
 #define MULTIPLIES_BFLOAT16 0
 INLINE vec dot_pairs(vec sum, vec w, ivec x) { __builtin_trap(); }
-INLINE void store_bfloat16(void *to, vec v) { __builtin_trap(); }
+INLINE void store_bfloat16(void *to, vec v) {
+    uvec bits = (uvec)v, nearest = (uvec)blend(v == v, (vec)(bits + 0x7fff + (bits >> 16 & 1)), splat(NAN));
+    short_vec narrow = __builtin_convertvector(nearest >> 16, short_vec);
+    memcpy(to, &narrow, sizeof narrow);
+}
 #endif
