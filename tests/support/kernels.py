@@ -17,7 +17,7 @@ BUILDS = {
     "avx2": (("-march=haswell",), "avx512f"),
     "avx-vnni": (("-march=haswell", "-mavxvnni"), "avx_vnni"),
     "avx512-without-vnni": (("-march=skylake-avx512",), "avx512_vnni"),
-    "without-amx": (("-U__AMX_BF16__",), "amx_bf16"),
+    "without-amx": (("-U__AMX_BF16__", "-U__AMXBF16__"), "amx_bf16"),
 }
 
 

@@ -34,7 +34,7 @@ _SIGNATURES = {
     "multiply_groups": "ppppn",
     "mix_experts": "ppppn",
     "write_kv": "ppnpnpnnnn",
-    "attend": "ppnppnpnnnnnn",
+    "attend": "ppnppnpnnnnn",
     "attend_on_tiles": "pnpnpnpnnnnn",
     "packed_head_words": "p",
     "pack_keys": "ppnpn",

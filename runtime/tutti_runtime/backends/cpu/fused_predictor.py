@@ -26,7 +26,7 @@ class FusedPredictor:
     ) -> None:
         """`new_kv` makes one block's KV cache, with room for the largest batch."""
         heads = cast(list[Matmul], parts.heads)
-        table = parts.table if parts.table.dtype is torch.bfloat16 else parts.table.float()
+        table = parts.table if parts.table.dtype in FLOAT_FORMATS else parts.table.float()
         tensors = *map(contiguous, (parts.norm, *parts.angles)), table.contiguous(), integers(parts.starts)
         head_addresses, cache = integers([head.address for head in heads]), [new_kv() for _ in parts.blocks]
         sizes = len(parts.blocks), len(heads), FLOAT_FORMATS[table.dtype], parts.top_k

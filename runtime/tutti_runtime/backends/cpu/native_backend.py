@@ -279,22 +279,16 @@ class NativeCpuBackend(TorchCpuBackend):
         return q, k
 
     def write_kv(self, kv: Tensor, k: Tensor, v: Tensor, plan: Plan) -> None:
-        self._write(kv, k, v, plan.slots)
-
-    def _write(self, kv: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
         self._kernels.write_kv(
-            kv.data_ptr(), *strided(k), *strided(v), slots.data_ptr(), *k.shape, self._packed_bf16
+            kv.data_ptr(), *strided(k), *strided(v), plan.slots.data_ptr(), *k.shape, self._packed_bf16
         )
 
     def attend(self, q: Tensor, kv: Tensor, plan: Plan) -> Tensor:
         assert isinstance(plan, RunPlan)
-        return self._attend(q, kv, plan.arguments, True)
-
-    def _attend(self, q: Tensor, kv: Tensor, runs: tuple[int, int, int, int], is_causal: bool) -> Tensor:
         rows, heads, size = q.shape
         out = torch.empty(rows, heads * size)
-        options = heads, kv.shape[1], size, self._packed_bf16, is_causal
-        self._kernels.attend(kv.data_ptr(), *strided(q), out.data_ptr(), *runs, *options)
+        options = heads, kv.shape[1], size, self._packed_bf16
+        self._kernels.attend(kv.data_ptr(), *strided(q), out.data_ptr(), *plan.arguments, *options)
         return out
 
     def attend_all(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:

@@ -23,7 +23,6 @@ typedef struct {
     float *out;
     const int64_t *tables, *runs;  // A run is (sequence, first row of q, rows, keys that its first row sees).
     long q_stride, table_width, run_count, heads, kv_heads, size, packed_bf16;
-    long is_causal;  // If so, each further row of a run sees one more key.
     // Set if the segments are computed first, each as a task. It is [kv_heads][runs][segments][queries], all at their most.
     char *partials;
     long most_segments, most_queries;
@@ -37,8 +36,8 @@ INLINE partial *partial_at(const attention *a, char *partials, long query) { ret
 
 // A run's queries are counted over its rows, and in each row over the heads that share a KV head.
 INLINE long query_count(const attention *a, const int64_t *run) { return run[2] * (a->heads / a->kv_heads); }
-INLINE long keys_of_row(const attention *a, const int64_t *run, long row) { return run[3] + a->is_causal * row; }
-INLINE long segment_count(const attention *a, const int64_t *run) { return CEIL_DIV(keys_of_row(a, run, run[2] - 1), SEGMENT); }
+INLINE long keys_of_row(const int64_t *run, long row) { return run[3] + row; }
+INLINE long segment_count(const int64_t *run) { return CEIL_DIV(keys_of_row(run, run[2] - 1), SEGMENT); }
 
 // Rounds in place. The result fills the first half, and `count` is rounded up to whole vectors.
 INLINE void pack_bf16(float *x, long count) {
@@ -148,7 +147,7 @@ INLINE void sum_values(int count, int packed_bf16, float weights[][SEGMENT + BLO
 INLINE void attention_tile(int count, int packed_bf16, const attention *a, const int64_t *run, long kv_head, long segment,
                            long first, char *partials) {
     long group = a->heads / a->kv_heads, size = a->size, padded = ROUND_UP(size, BLOCK), half = BLOCK * padded >> packed_bf16;
-    long start = segment * SEGMENT, keys = MIN(SEGMENT, keys_of_row(a, run, (first + count - 1) / group) - start);
+    long start = segment * SEGMENT, keys = MIN(SEGMENT, keys_of_row(run, (first + count - 1) / group) - start);
     if (keys <= 0) return;
     const int64_t *table = a->tables + run[0] * a->table_width + start / BLOCK;
     const float *cache = a->cache + kv_head * 2 * half;
@@ -160,7 +159,7 @@ INLINE void attention_tile(int count, int packed_bf16, const attention *a, const
         const float *q = a->q + (run[1] + row) * a->q_stride + head * size;
         for (long d = 0; d < padded; d += LANES) store(queries + i * padded + d, load_partial(q + d, size - d) * scale);
         if (multiplies_pairs(packed_bf16)) pack_bf16(queries + i * padded, padded);
-        seen[i] = MAX(1, MIN(keys, keys_of_row(a, run, row) - start));
+        seen[i] = MAX(1, MIN(keys, keys_of_row(run, row) - start));
     }
     score_keys(count, packed_bf16, queries, padded, cache, block_stride, table, CEIL_DIV(keys, BLOCK), !first, scores);
     for (int i = 0; i < count; i++)
@@ -185,7 +184,7 @@ __attribute__((noinline)) static void attend_to_segment(const attention *a, cons
 static void merge_segment(const attention *a, const int64_t *run, long segment, char *totals, char *partials) {
     long group = a->heads / a->kv_heads;
     for (long row = 0; row < run[2]; row++)
-        for (long query = row * group; keys_of_row(a, run, row) > segment * SEGMENT && query < (row + 1) * group; query++) {
+        for (long query = row * group; keys_of_row(run, row) > segment * SEGMENT && query < (row + 1) * group; query++) {
             partial *total = partial_at(a, totals, query), *part = partial_at(a, partials, query);
             float top = MAX(total->top, part->top);
             vec shares = vec_exp((vec){total->top - top, part->top - top});
@@ -212,7 +211,7 @@ static long attention_task(const void *job, long task) {
     long kv_head = task / a->run_count, group = a->heads / a->kv_heads, bytes = segment_bytes(a);
     char *totals = a->partials ? a->partials + task * a->most_segments * bytes : scratch_memory(FOR_TASK, 2 * bytes);
     if (!totals) return 1;
-    for (long segment = 0; segment < segment_count(a, run); segment++) {
+    for (long segment = 0; segment < segment_count(run); segment++) {
         char *partials = totals + (a->partials ? segment : segment > 0) * bytes;
         if (!a->partials) attend_to_segment(a, run, kv_head, segment, partials);
         if (segment) merge_segment(a, run, segment, totals, partials);
@@ -227,10 +226,10 @@ static long attention_task(const void *job, long task) {
 }
 
 long attend(const float *cache, const float *q, long q_stride, float *out, const int64_t *tables, long table_width,
-            const int64_t *runs, long run_count, long heads, long kv_heads, long size, long packed_bf16, long is_causal) {
-    attention a = {cache, q, out, tables, runs, q_stride, table_width, run_count, heads, kv_heads, size, packed_bf16, is_causal};
+            const int64_t *runs, long run_count, long heads, long kv_heads, long size, long packed_bf16) {
+    attention a = {cache, q, out, tables, runs, q_stride, table_width, run_count, heads, kv_heads, size, packed_bf16};
     for (const int64_t *run = runs; run < runs + 4 * run_count; run += 4)
-        a.most_segments = MAX(a.most_segments, segment_count(&a, run)), a.most_queries = MAX(a.most_queries, query_count(&a, run));
+        a.most_segments = MAX(a.most_segments, segment_count(run)), a.most_queries = MAX(a.most_queries, query_count(&a, run));
     long tasks = run_count * kv_heads, bytes = tasks * a.most_segments * segment_bytes(&a);
     // One client's decode step has only a task for each KV head, which would leave most threads idle.
     if (a.most_segments > 1 && tasks < 2 * (pool.workers + 1) && bytes <= MAX_SPLIT_BYTES) {

@@ -136,7 +136,7 @@ long run_blocks(const block *blocks, float *const *caches, long count, const flo
                  || multiply_prefetching(b->out, b->qkv, s.in, s.out, rows)
                  || for_all_rows(rotate_and_cache, &s)
                  || attend(s.cache, s.out, b->qkv->outputs, s.in, tables, table_width, runs, run_count, b->heads,
-                           b->kv_heads, s.size, b->packed_bf16, 1)
+                           b->kv_heads, s.size, b->packed_bf16)
                  || multiply_prefetching(b->experts ? b->router : b->gate_up, b->out, s.in, s.out, rows)
                  || for_all_rows(before_mlp, &s)
                  || (b->experts ? run_experts(&s, next) : run_mlp(&s, next, result));

@@ -2,26 +2,16 @@
 // It follows `run_blocks`, in kernels.c. Python between its many short passes would take a fifth of the time.
 #pragma once
 #include "sampling.h"
+#include "stored_weight.h"
 
 typedef struct {
     const block *blocks;
     const layer *const *heads;
     const float *norm, *cos, *sin;  // The angles are [positions][size].
-    const char *table;              // The embeddings, in float32 or bfloat16.
+    const void *table;              // The embeddings, as `embed` takes them.
     const int64_t *starts;          // For each pass, the table's row for the code 0.
     long block_count, passes, table_format, top_k;
 } predictor;
-
-static void embed_code(const predictor *p, long row, float *to, long hidden) {
-    if (p->table_format == FLOAT32) {
-        memcpy(to, p->table + row * hidden * sizeof(float), hidden * sizeof(float));
-        return;
-    }
-    for (long i = 0; i < hidden; i++) {
-        uint32_t bits = (uint32_t)((const uint16_t *)p->table)[row * hidden + i] << 16;
-        memcpy(to + i, &bits, sizeof bits);
-    }
-}
 
 // Runs the blocks on x, which has `rows` rows for each of `count` positions. Each row owns a run of the cache's blocks.
 static long run_pass(const predictor *p, float *const *caches, const float *x, float *result, long position, long count, long rows) {
@@ -52,8 +42,10 @@ long predict_codes(const predictor *p, float *const *caches, const float *states
     memcpy(x, states, rows * hidden * sizeof(float));
     long failed = 0;
     for (long pass = 0; pass < p->passes && !failed; pass++) {
-        for (long row = 0; row < rows; row++)
-            embed_code(p, p->starts[pass] + (pass ? codes[row * p->passes + pass - 1] : first[row]), embedded + row * hidden, hidden);
+        for (long row = 0; row < rows; row++) {
+            long code = pass ? codes[row * p->passes + pass - 1] : first[row];
+            embed(p->table, p->table_format, p->starts[pass] + code, hidden, embedded + row * hidden);
+        }
         long positions = pass ? 1 : 2;
         if ((failed = run_pass(p, caches, pass ? embedded : x, result, pass ? pass + 1 : 0, positions, rows))) break;
         float *last = result + (positions - 1) * rows * hidden, *residual = last + positions * rows * hidden;

@@ -73,3 +73,9 @@ static long convert_row(const void *job, long output) {
 void fp8_to_int8(const stored_weight *w, char *levels, float *scales) {
     in_parallel(convert_row, &(conversion){w, levels, scales}, w->outputs);
 }
+
+// One row of a table, which has floats of `format`, or is a `stored_weight` if that is INTEGERS.
+static void embed(const void *table, long format, int64_t id, long width, float *to) {
+    if (format == INTEGERS) look_up(table, &id, 1, to);
+    else for (long i = 0; i < width; i++) to[i] = stored_float(table, format, id * width + i);
+}

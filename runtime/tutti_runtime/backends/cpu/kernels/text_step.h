@@ -10,7 +10,7 @@ typedef struct {
     const float *norm;
     const layer *head;
     float *logits;
-    const void *table;  // The embeddings: floats of `table_format`, or a `stored_weight` if that is INTEGERS.
+    const void *table;  // The embeddings, as `embed` takes them.
     long table_format, block_count;
 } text_model;
 
@@ -30,8 +30,7 @@ long run_text_step(const text_model *m, const text_row *given, const int64_t *ta
     int64_t slots[rows], runs[rows][4];
     for (long i = 0; i < rows; i++) {
         const text_row *row = given + i;
-        if (m->table_format == INTEGERS) look_up(m->table, &row->token, 1, x + i * hidden);
-        else for (long d = 0; d < hidden; d++) x[i * hidden + d] = stored_float(m->table, m->table_format, row->token * hidden + d);
+        embed(m->table, m->table_format, row->token, hidden, x + i * hidden);
         memcpy(cos + i * size, row->angles, size * sizeof(float));
         memcpy(sin + i * size, row->angles + size, size * sizeof(float));
         slots[i] = tables[row->table + row->position / BLOCK] * BLOCK + row->position % BLOCK;
