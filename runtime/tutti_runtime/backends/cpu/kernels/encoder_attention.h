@@ -168,7 +168,7 @@ static long attend_head(const packed_keys *p, long head, const float *q, long q_
         for (long d = 0; d < p->size; d += PANEL) {
             vec sums[QUERY_TILE][2] = {0}, part[QUERY_TILE][2];
             for (long key = 0; key < width; key += SUMMED_KEYS) {
-                const float *w = values + (d * width + key * PANEL >> pairs);
+                const float *w = values + ((d * width + key * PANEL) >> pairs);
                 sum_block(count, pairs, weights + (key * count >> pairs), w, MIN(SUMMED_KEYS, width - key) >> pairs, (float *)part, PANEL);
                 for (long i = 0; i < count; i++) sums[i][0] += as_floats(part[i][0], pairs), sums[i][1] += as_floats(part[i][1], pairs);
             }
