@@ -85,11 +85,12 @@ class Scheduler(Generic[S]):
         spans: list[Span[S]] = []
         rows = self._max_rows
         ranks = {s: s.rank for s in self.sequences if s.runnable}
-        for sequence in sorted(ranks, key=ranks.__getitem__):
+        for place, sequence in enumerate(sorted(ranks, key=ranks.__getitem__)):
             tier = ranks[sequence][0]
             if spans and tier != ranks[spans[0].sequence][0]:
                 rows = min(rows, math.ceil(self._max_rows * _SHARED_PREFILL))
-            must_wait = tier == Tier.PAUSED or (tier == Tier.YIELDING and not spans)
+            # A more urgent one either makes this step run anyway, or waits for the blocks that others hold.
+            must_wait = tier == Tier.PAUSED or (tier == Tier.YIELDING and not place)
             if not rows or len(spans) == self._max_sequences or must_wait:
                 break
             if self._reserve(sequence, spans):

@@ -188,6 +188,16 @@ def test_work_that_yields_only_joins_a_step_that_runs_anyway():
     assert [len(span) for span in machine.scheduler.schedule()] == [2, 1]
 
 
+def test_work_does_not_yield_to_a_newcomer_that_waits_for_its_blocks():
+    machine = Machine(3)
+    older, newcomer = Ranked(Tier.BACKGROUND, [0] * 7, more=3), Ranked(Tier.NEWCOMER, [1] * 6)
+    machine.add(older)
+    machine.step()
+    older.tier = Tier.YIELDING
+    machine.add(newcomer)
+    assert [machine.step() for _ in range(4)] == [[older], [older], [older], [newcomer]]
+
+
 def test_a_listeners_step_has_little_of_anothers_prefill_and_no_paused_work():
     machine = Machine(100)
     paused, prompt = Ranked(Tier.PAUSED, [3]), Ranked(Tier.NEWCOMER, [0] * 200)

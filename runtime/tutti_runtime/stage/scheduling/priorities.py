@@ -25,6 +25,10 @@ _MAX_PAUSE_SECONDS, _AFTER_PAUSE_SECONDS = 10.0, 1.0
 _PERIOD_SECONDS, _BACKGROUND_SECONDS = 2.0, 0.2
 # More speech than any listener needs before it starts.
 _AMPLE_SECONDS = 30.0
+# More speech than a vocoder collects before it decodes a chunk.
+_CHUNK_SECONDS = 3.0
+# With less than this share of its ample sound, a listener may be waiting for such a chunk.
+_SHORT_SHARE = 0.75
 
 
 class Tier(IntEnum):
@@ -58,6 +62,12 @@ class _Listener:
     sent_seconds: float
     ample_seconds: float
     speed: float
+
+    def may_lack_chunk(self, made_until: float, now: float) -> bool:
+        """Its sound is running out, and what this stage has made beyond it may be too little to decode."""
+        sent_until = self.began_at + self.sent_seconds
+        is_short = sent_until - now < _SHORT_SHARE * self.ample_seconds
+        return is_short and (made_until - sent_until) * self.speed < _CHUNK_SECONDS
 
 
 class Priorities:
@@ -99,7 +109,8 @@ class Priorities:
             dry_at = listener.began_at + max(listener.sent_seconds, clock.speech_seconds / listener.speed)
             if dry_at - now < listener.ample_seconds:
                 return Tier.LISTENER, dry_at
-            return Tier.YIELDING if lead or self._is_paused(now) else Tier.AHEAD, dry_at
+            must_yield = (lead or self._is_paused(now)) and not listener.may_lack_chunk(dry_at, now)
+            return Tier.YIELDING if must_yield else Tier.AHEAD, dry_at
         if self._is_paused(now):
             return Tier.PAUSED, due
         if clock.priority == BACKGROUND:

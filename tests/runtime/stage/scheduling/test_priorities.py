@@ -76,6 +76,18 @@ def test_work_that_is_not_due_yields_to_a_newcomer_until_its_gateway_falls_silen
     assert tiers() == [Tier.LISTENER, Tier.AHEAD, Tier.BACKGROUND, Tier.NEWCOMER, Tier.NEWCOMER]
 
 
+@pytest.mark.parametrize("cause", [{"pause_others": True}, {"newcomer_lead_seconds": 1}], ids=str)
+def test_a_talker_does_not_yield_while_its_listener_may_run_dry_for_want_of_a_whole_chunk(cause):
+    def tier(buffered, undecoded):
+        ranked, listener = Timed(), {"sent_seconds": 10, "buffered_seconds": buffered, "ample_seconds": 1.5}
+        ranked.update(PrioritizeRequest(listeners={"x": listener}, **cause))
+        return ranked.tier("x", 10 + undecoded)
+
+    assert [tier(0, 1.9), tier(0.7, 1.9), tier(1.4, 1.9), tier(0, 8)] == [Tier.AHEAD] * 2 + [
+        Tier.YIELDING
+    ] * 2
+
+
 @pytest.mark.parametrize("pause", [False, True])
 def test_background_work_is_not_starved(pause):
     ranked, tiers = Timed(), []
