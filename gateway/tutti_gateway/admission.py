@@ -43,7 +43,7 @@ class Admission:
         self._settings, self._models, self._metrics = settings, models, metrics
         self.speech = SpeechAdmission(stages, self._admit_waiting)
         remedy = "Try again shortly, or send fewer large files at once."
-        self.bodies = MemoryBudget("open requests", MAX_HELD_BYTES, _SMALL_BODY_BYTES, remedy)
+        self._bodies = MemoryBudget("open requests", MAX_HELD_BYTES, _SMALL_BODY_BYTES, remedy)
         remedy = "Commit or clear the input audio buffer."
         self.open_turns = MemoryBudget("open turns", MAX_OPEN_TURN_BYTES, _SHORT_TURN_BYTES, remedy)
         self._queues: dict[str, Queue] = {}
@@ -62,6 +62,10 @@ class Admission:
         models = [model for model in self._models.all if (model.task == "images") == draws]
         if models and all(self.queue(model).is_full for model in models):
             raise self.queue(models[0]).full_error()
+
+    def receiving(self) -> contextlib.AbstractContextManager[Callable[[int], None]]:
+        """Wraps a request that has a body. Yields a function to call with the size of each piece read."""
+        return self._bodies.holding()
 
     def _queue(self, name: str) -> "Queue":
         if name not in self._queues:

@@ -113,7 +113,7 @@ class GatewayService:
             await context.send_initial_metadata(((rpc.REQUEST_ID_KEY, call.id),))
             with gateway.open_request(call, "grpc", route):
                 check_key(gateway.settings.api_key, rpc.metadata_value(context, "authorization").encode())
-                with gateway.admission.bodies.holding() as count:
+                with gateway.admission.receiving() as count:
                     yield _Stream(context, call, count, gateway.settings.client_timeout_seconds)
 
 

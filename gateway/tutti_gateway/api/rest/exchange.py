@@ -123,7 +123,7 @@ class Endpoint:
     async def _serve(self, exchange: Exchange) -> None:
         work = asyncio.current_task()
         assert work is not None
-        with self._gateway.admission.bodies.holding() as count:
+        with self._gateway.admission.receiving() as count:
             await exchange.read_body(count, self._gateway.settings.client_timeout_seconds)
             watcher = asyncio.create_task(exchange.cancel_on_disconnect(work))
             try:

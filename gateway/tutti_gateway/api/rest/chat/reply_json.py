@@ -8,6 +8,7 @@ from tutti.v1.gateway_pb2 import ReplyDone
 from tutti.v1.stage_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_TOOL_CALLS
 from tutti.v1.thinker_pb2 import TextDelta, TokenLogprob
 from tutti_gateway.api.encoding import Json
+from tutti_gateway.api.rest.exchange import DONE_LINE as DONE_LINE  # Released programs import it from here.
 
 # JSON has no infinity, and OpenAI writes this for an impossible token.
 _MIN_LOGPROB = -9999.0
