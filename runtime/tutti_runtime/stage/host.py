@@ -241,7 +241,7 @@ def _unused_flags(settings: StageSettings, info: StageInfo, has_cache: bool) -> 
     asked_device = settings.device.removeprefix("torch:").partition(":")[0]
     unused = {
         "--device": asked_device not in ("auto", "cpu") and info.device == "cpu",
-        "--dtype": settings.dtype not in ("auto", info.dtype) and info.dtype != "int8",
+        "--dtype": settings.dtype not in ("auto", info.dtype) and info.dtype not in ("int8", "int16"),
         "--quantization": (settings.quantization == "int8" and info.dtype == "float32")
         or (settings.quantization == "int4" and info.dtype != "int8" and not has_cache),
         "--max-num-seqs": settings.max_num_seqs not in (None, info.max_num_seqs),

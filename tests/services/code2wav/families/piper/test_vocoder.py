@@ -194,21 +194,27 @@ def test_an_unknown_operation_is_refused(tmp_path):
         loaded(Code2Wav, edited_voice(tmp_path, "odd", edit))
 
 
-async def test_with_int8_both_halves_stay_close_to_the_whole_graph(original, trio_path):
-    latent, samples = original("trio/bob")
-    start = TalkStart(voice="trio/bob", sampling=Sampling(temperature=0))
+@pytest.mark.parametrize(("voice", "error"), [("trio/bob", 0.003), (HIGH, 0.01)])
+async def test_with_int8_both_halves_stay_close_to_the_whole_graph(original, trio_path, voice, error):
+    """`error` is the limit in int16. bfloat16 may have ten times as much."""
+    model = HIGH if voice == HIGH else trio_path
+    latent, samples = original(voice)
+    start = TalkStart(voice=voice, sampling=Sampling(temperature=0))
     requests = [TalkRequest(start=start), TalkRequest(frame=Frame(text=f"{TEXT} "))]
-    async with channel_to(loaded(Talker, trio_path, quantization="int8")) as channel:
+    async with channel_to(loaded(Talker, model, quantization="int8")) as channel:
         responses = [x async for x in TalkerServiceStub(channel).Talk(iter(requests))]
     found = [tensors.decode(x.frame.tensors["piper.latent"]) for x in responses if x.HasField("frame")]
     assert np.linalg.norm(np.concatenate(found) - latent) < 0.001 * np.linalg.norm(latent)
-    vocoder = loaded(Code2Wav, trio_path, quantization="int8", max_num_seqs=8)
+    vocoder = loaded(Code2Wav, model, quantization="int8", max_num_seqs=8)
     async with channel_to(vocoder) as channel:
-        calls = (
-            vocode(Code2WavServiceStub(channel), frames_of(x), "trio/bob") for x in (latent, latent[:40])
-        )
+        calls = (vocode(Code2WavServiceStub(channel), frames_of(x), voice) for x in (latent, latent[:40]))
         sound, _ = await asyncio.gather(*calls)
-        alone = await vocode(Code2WavServiceStub(channel), frames_of(latent), "trio/bob")
+        alone = await vocode(Code2WavServiceStub(channel), frames_of(latent), voice)
     is_int16 = vocoder.info.dtype == "int16"
-    assert np.linalg.norm(sound.samples - samples) < (0.003 if is_int16 else 0.03) * np.linalg.norm(samples)
+    assert np.linalg.norm(sound.samples - samples) < (1 if is_int16 else 10) * error * np.linalg.norm(samples)
     assert not is_int16 or sound.audio == alone.audio
+
+
+def test_bfloat16_is_not_called_unused_where_it_selects_int16(caplog):
+    vocoder = loaded(Code2Wav, MEDIUM, dtype="bfloat16")
+    assert ("--dtype has no effect" in caplog.text) == (vocoder.info.dtype == "float32")
