@@ -1,5 +1,6 @@
 """Downloads from a loopback mirror. huggingface_hub reads its variables once, so each try is a process."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -42,6 +43,28 @@ def test_a_mirror_is_asked_once_and_then_the_cache_serves_offline(mirror, names_
     assert read(names, **mirror.variables) == expected
     assert read([*names[:2], "never-asked.json"], **mirror.variables, HF_HUB_OFFLINE="1") == expected
     assert not mirror.paths
+
+
+def test_a_mirror_is_asked_again_once_a_start_has_failed_for_a_file_that_it_lacked(mirror):
+    mirror.names_errors, mirror.files = False, {"config.json": FILES["config.json"]}
+    code = "from tutti.hub import ModelFiles; f = ModelFiles('org/model')"
+    code += "; f.get('config.json'); f.find('extra.json'); raise f.lacks('extra.json')"
+    failed = subprocess.run(
+        [sys.executable, "-c", code], env=clean_environment(**mirror.variables), capture_output=True
+    )
+    assert b"org/model has no extra.json" in failed.stderr
+    mirror.files = FILES
+    assert read(["extra.json"], **mirror.variables) == "[{'a': 1}]"
+
+
+def test_a_mirror_is_asked_again_after_a_day_for_a_file_that_it_lacked(mirror, tmp_path):
+    mirror.names_errors, mirror.files = False, {"config.json": FILES["config.json"]}
+    read(["config.json", "extra.json"], **mirror.variables)
+    mirror.files = FILES
+    assert read(["extra.json"], **mirror.variables) == "[{}]"
+    for note in tmp_path.rglob("*.absent"):
+        os.utime(note, (0, note.stat().st_mtime - 25 * 3600))
+    assert read(["extra.json"], **mirror.variables) == "[{'a': 1}]"
 
 
 def test_a_mirrors_plain_404_for_the_first_file_means_only_that_file(mirror):

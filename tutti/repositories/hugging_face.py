@@ -58,6 +58,7 @@ class HuggingFaceRepository(Repository):
         return not answers
 
     def why_uncached(self) -> str:
+        self._forget_absences()
         if hub.is_offline_mode():
             return "HF_HUB_OFFLINE is set"
         answers = _probes.pop(self.name, (0, True))[1]  # Forgotten, so that the next load asks again.
@@ -121,12 +122,18 @@ class HuggingFaceRepository(Repository):
 
     def _absence_note(self, filename: str) -> Path:
         """huggingface_hub remembers a missing file only if the answer names the revision. Mirrors may not."""
-        return self._note(f"absent/{constants.ENDPOINT}/{self._snapshot()}/{filename}")
+        return self._note(f"{constants.ENDPOINT}/{self._snapshot()}/{filename}").with_suffix(".absent")
 
     def _note_absence(self, filename: str) -> None:
         with contextlib.suppress(OSError):
             self._notes_folder().mkdir(parents=True, exist_ok=True)
             self._absence_note(filename).touch()
+
+    def _forget_absences(self) -> None:
+        """A load fails for a missing file. If a mirror was wrong about it, the next load must find out."""
+        with contextlib.suppress(OSError):
+            for note in self._notes_folder().glob("*.absent"):
+                note.unlink(missing_ok=True)
 
     def _was_absent(self, filename: str) -> bool:
         with contextlib.suppress(OSError):
