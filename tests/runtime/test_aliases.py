@@ -35,6 +35,7 @@ def test_importing_a_service_is_enough_to_find_its_old_modules(package):
         ("tutti_runtime.engine.sampler:Draw", "tutti_runtime.engine.sampler:SampleSpec"),
         ("tutti_diffusion.order:Abilities", "tutti_diffusion.request:Capabilities"),
         ("tutti_talker.families.piper:PiperTalker", "tutti_talker.families.piper.talker:PiperTalker"),
+        ("tutti_thinker.asr.whisper_model:DecoderState", "tutti_thinker.asr.model.decoder:DecoderState"),
         ("tutti_thinker.encoders:OwnEars", "tutti_thinker.media.audio_encoder:AudioEncoderProtocol"),
     ],
 )

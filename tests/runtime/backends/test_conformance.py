@@ -64,7 +64,7 @@ def test_every_operation_is_checked():
     reached_through_others = {"place", "upload", "zeros", "attend_decode", "attend_prefill"}
     reached_through_others |= {"cast", "mixture", "packed_linear", "packed_experts", "mixed_grouped_linear"}
     reached_through_others |= {"attend_counted", "packed_encoder_linear"}
-    # What is fused has its own tests: in test_cpu.py, test_qwen_talkers.py and test_whisper_model.py.
+    # What is fused has its own tests: in test_cpu.py, test_qwen_talkers.py and test_network.py.
     assert operations - reached_through_others - {"fuse", "fuse_predictor", "fuse_cross_blocks"} == set(
         OPERATIONS
     ) - {"capture"}

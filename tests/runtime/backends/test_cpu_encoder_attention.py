@@ -34,3 +34,19 @@ def test_a_nan_reaches_the_result(spoiled):
     qkv[spoiled, 0, 0, 3, 5] = torch.nan
     found = PackedKeys(native()._kernels, qkv[1], qkv[2], True)(qkv[0])
     assert found[0, 0, 3, 5].isnan() and found[0, 1].isfinite().all()
+
+
+@pytest.mark.parametrize(("count", "keys_on_tiles"), [(2, [40]), (7, [])])
+def test_amx_is_not_given_keys_that_would_be_repeated_many_times(monkeypatch, count, keys_on_tiles):
+    backend, given = native(), []
+
+    def attend_on_tiles(q, k, v):
+        given.append(k.shape[2])
+        return F.scaled_dot_product_attention(q, k, v)
+
+    monkeypatch.setattr(backend, "_uses_amx", True)
+    monkeypatch.setattr(backend, "_attend_on_tiles", attend_on_tiles)
+    (q, k, v), counts = torch.randn(3, 1, 2, 20, 8), torch.tensor([1, 2 * count - 1] * 10)
+    expected = F.scaled_dot_product_attention(q, k, v, counts.log()[None])
+    torch.testing.assert_close(backend.attend_counted(q, k, v, counts), expected)
+    assert given == keys_on_tiles

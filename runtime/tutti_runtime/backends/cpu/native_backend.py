@@ -41,6 +41,8 @@ from tutti_runtime.checkpoints.quantized.weights import QuantizedWeight, Weight
 # A long chunk's attention is split into runs of this many rows, which are the threads' tasks.
 _RUN_ROWS = 12
 _MAX_KEY_VALUES = 128 * 1024
+# AMX's attention takes no counts, so it needs each key repeated. This is the most that they may grow.
+_MAX_REPEATS_ON_TILES = 3
 
 
 class NativeCpuBackend(TorchCpuBackend):
@@ -309,7 +311,7 @@ class NativeCpuBackend(TorchCpuBackend):
         return self._packed_keys(k, v) if _fits_cpu_cache(k) else super().attend_to(k, v)
 
     def attend_counted(self, q: Tensor, k: Tensor, v: Tensor, counts: Tensor | None) -> Tensor:
-        if self._uses_amx or counts is None:
+        if counts is None or (self._uses_amx and counts.sum() <= _MAX_REPEATS_ON_TILES * len(counts)):
             return super().attend_counted(q, k, v, counts)
         return self.counted_keys(k, v)(counts)(q)
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tutti_thinker.asr.speech import Span
-from tutti_thinker.asr.whisper_decode import FRAME_RATE
+from tutti_thinker.asr.window import FRAME_RATE
 from tutti_thinker.media import SAMPLE_RATE
 
 UNSPACED_LANGUAGES = frozenset({"zh", "yue", "ja", "th", "lo", "my", "km", "bo"})

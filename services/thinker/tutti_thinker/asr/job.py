@@ -3,15 +3,17 @@
 import functools
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from tutti.seeds import generator
+from tutti_runtime.media.audio import Samples
 from tutti_thinker.asr.alignment import token_starts
 from tutti_thinker.asr.languages import choose_language, language_runs, rival_language
+from tutti_thinker.asr.model.tokenizer import WhisperTokenizer
 from tutti_thinker.asr.numbers import with_whole_numbers
 from tutti_thinker.asr.segments import Heard
 from tutti_thinker.asr.speech import Span, Speech
-from tutti_thinker.asr.whisper_decode import (
+from tutti_thinker.asr.window import (
     CONTEXT_TOKENS,
     Attempt,
     DecodingOptions,
@@ -20,9 +22,6 @@ from tutti_thinker.asr.whisper_decode import (
     repeating_tail,
 )
 from tutti_thinker.media import SAMPLE_RATE
-
-if TYPE_CHECKING:
-    from tutti_thinker.asr.whisper import Whisper
 
 FULL_WINDOW = 30 * SAMPLE_RATE
 
@@ -55,6 +54,17 @@ _MAX_TOKEN_LENGTH = SAMPLE_RATE * 3 // 2
 _MAX_SPLITS = 2
 
 
+class WindowEncoder(Protocol):
+    """What a job needs of `Whisper`."""
+
+    tokenizer: WhisperTokenizer
+    is_exact: bool
+
+    def window_sizes(self, length: int) -> list[int]: ...
+
+    def window(self, audio: Samples, size: int, options: DecodingOptions, lead: int = 0) -> Window: ...
+
+
 class _Started(NamedTuple):
     """A window and its first result, made before the text that precedes it was known."""
 
@@ -67,7 +77,7 @@ class _Started(NamedTuple):
 class Job:
     """One recording's transcription."""
 
-    whisper: "Whisper"
+    whisper: WindowEncoder
     speech: Speech
     options: DecodingOptions
     seed: int

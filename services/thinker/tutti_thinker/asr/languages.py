@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 from tutti_thinker.asr.speech import Span
-from tutti_thinker.asr.whisper_decode import likeliest
+from tutti_thinker.asr.window import likeliest
 from tutti_thinker.media import SAMPLE_RATE
 
 # Gives each language's probability in a span.

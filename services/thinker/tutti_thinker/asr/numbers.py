@@ -1,12 +1,13 @@
 """Token by token, a number may come out in pieces, as "5-00", though Whisper finds "500" likelier."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 
-from tutti_thinker.asr.whisper_decode import DecodingResult, Window
-from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
+from tutti_thinker.asr.model.tokenizer import WhisperTokenizer
+from tutti_thinker.asr.window import DecodingResult, Window
 
 _SPLIT_NUMBER = re.compile(r" \d+(?:(?:-|, ?|\.)\d+)+", re.ASCII)
 # So many tokens after a number are scored with it.
@@ -23,7 +24,8 @@ def with_whole_numbers(
         before, after, whole = result.tokens[:begin], result.tokens[end:], tokenizer.text_tokens(digits)
         split = window.logprobs_of(result.tokens[begin : end + _FOLLOWING], before, context)
         joined = window.logprobs_of(whole + after[:_FOLLOWING], before, context)
-        if sum(joined) + _MIN_LEAD_OF_PIECES > sum(split):
+        # The pieces have no score if they and the context pass the model's limit.
+        if sum(joined) + _MIN_LEAD_OF_PIECES > sum(split) > -math.inf:
             logprobs = *result.logprobs[:begin], *joined[: len(whole)], *result.logprobs[end:]
             result = replace(result, tokens=before + whole + after, logprobs=logprobs)
     return result

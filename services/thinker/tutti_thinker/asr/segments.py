@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from tutti.v1.prompt_pb2 import Recording, Segment
 from tutti_thinker.asr.alignment import UNSPACED_LANGUAGES, TimedWord, sentences, timed_words
+from tutti_thinker.asr.model.tokenizer import WhisperTokenizer
 from tutti_thinker.asr.speech import Span, Speech
-from tutti_thinker.asr.whisper_decode import DecodingResult
-from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
+from tutti_thinker.asr.window import DecodingResult
 from tutti_thinker.media import SAMPLE_RATE
 
 

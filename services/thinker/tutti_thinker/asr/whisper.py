@@ -17,16 +17,16 @@ from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import Samples
 from tutti_runtime.media.cancel import Cancelled, never
 from tutti_thinker.asr.job import FULL_WINDOW, Job
-from tutti_thinker.asr.log_mel import LogMel
+from tutti_thinker.asr.model.log_mel import LogMel
+from tutti_thinker.asr.model.network import WhisperModel
+from tutti_thinker.asr.model.tokenizer import WhisperTokenizer
 from tutti_thinker.asr.segments import segments_of
 from tutti_thinker.asr.speech import Span, Speech
-from tutti_thinker.asr.whisper_decode import (
+from tutti_thinker.asr.window import (
     FRAME_RATE,
     DecodingOptions,
     Window,
 )
-from tutti_thinker.asr.whisper_model import WhisperModel
-from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
 from tutti_thinker.media import SAMPLE_RATE
 
 # So much of the silence after the audio is encoded row by row, and the rest is condensed.

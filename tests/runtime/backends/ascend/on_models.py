@@ -35,7 +35,7 @@ from tutti_runtime.engine.core import Engine
 from tutti_runtime.stage.frames import Rows, from_wire
 from tutti_runtime.tiny.quantized import save_quantized
 from tutti_talker.families.minimind_o import talker
-from tutti_thinker.asr.whisper_model import WhisperModel
+from tutti_thinker.asr.model.network import WhisperModel
 
 DEVICE = f"ascend{chip.NAME}"
 OMNI = [] if chip.IS_310P else ["qwen2_5_omni", "qwen3_omni_moe"]

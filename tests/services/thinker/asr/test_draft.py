@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.clips import question
 from tutti_runtime.media.audio import decode_audio
-from tutti_thinker.asr.whisper_decode import DecodingOptions
+from tutti_thinker.asr.window import DecodingOptions
 
 SAID = "Could you tell me how far it is from the old station to the river, and how long it takes to walk?"
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support.clips import encode
 from tutti.v1.prompt_pb2 import Media, Recording, Segment
 from tutti_thinker.asr.transcriber import Transcriber
-from tutti_thinker.asr.whisper_decode import DecodingOptions
+from tutti_thinker.asr.window import DecodingOptions
 from tutti_thinker.media.workers import Workers
 
 

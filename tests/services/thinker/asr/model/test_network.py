@@ -22,10 +22,10 @@ from tutti_runtime.backends import select_backend
 from tutti_runtime.backends.cpu.build import load_kernels
 from tutti_runtime.checkpoints.reader import Checkpoint
 from tutti_runtime.media.audio import decode_audio
+from tutti_thinker.asr.model.decoder import Feed
+from tutti_thinker.asr.model.network import WhisperModel
 from tutti_thinker.asr.whisper import Whisper
-from tutti_thinker.asr.whisper_decode import DecodingOptions
-from tutti_thinker.asr.whisper_decoder import Feed
-from tutti_thinker.asr.whisper_model import WhisperModel
+from tutti_thinker.asr.window import DecodingOptions
 
 NAME = "openai/whisper-base"
 FULL = 30 * 16000

@@ -4,10 +4,9 @@ from typing import Any
 
 from tutti_runtime.backends.base import Backend
 from tutti_runtime.checkpoints.reader import Checkpoint
-from tutti_thinker.asr.whisper_decoder import Decoder
-from tutti_thinker.asr.whisper_decoder import DecoderState as DecoderState
-from tutti_thinker.asr.whisper_encoder import Encoder
-from tutti_thinker.asr.whisper_layers import Loader
+from tutti_thinker.asr.model.decoder import Decoder
+from tutti_thinker.asr.model.encoder import Encoder
+from tutti_thinker.asr.model.layers import Loader
 
 
 class WhisperModel:

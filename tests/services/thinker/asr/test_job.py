@@ -11,7 +11,7 @@ from tests.support.clips import question
 from tutti.v1.prompt_pb2 import Recording
 from tutti_runtime.media.audio import decode_audio
 from tutti_runtime.media.cancel import CancelledError
-from tutti_thinker.asr.whisper_decode import repeating_tail
+from tutti_thinker.asr.window import repeating_tail
 
 UNTIL_THE_PAUSE = pytest.approx(25.5, abs=0.45)
 
@@ -25,6 +25,8 @@ class Script:
     language_logit: float = 50
     # The share of the window that the text is spread over.
     covers: float = 1
+    # If it is not that of the other windows.
+    language: str = ""
     length: int = 0
     fed: list = field(default_factory=list)
 
@@ -32,7 +34,7 @@ class Script:
         return copy.copy(self)
 
     def hearing(self, counts):
-        return Script("")
+        return Script("", language=self.language)
 
     def follow(self, parents):
         pass
@@ -47,6 +49,7 @@ class Scripted:
         self.condensed = condensed
         # The seconds of each window that are encoded row by row, and how many texts each step had.
         self.windows, self.batches = [], []
+        self.states = []
         self.steps = self.beam_steps = 0
 
     def __call__(self, features, cancelled, rows):
@@ -54,13 +57,14 @@ class Scripted:
         return torch.zeros(len(rows.counts) if rows else features.shape[1] // 2)
 
     def start(self, encoded, *options):
-        return copy.copy(next(self.scripts))
+        self.states.append(copy.copy(next(self.scripts)))
+        return self.states[-1]
 
     def logits_after(self, state, token):
         tokenizer, logits = self.tokenizer, torch.zeros(51865)
         state.fed, state.length = [*state.fed[: state.length], token], state.length + 1
         if token == tokenizer.start:
-            logits[tokenizer.languages[self.language]] = state.language_logit
+            logits[tokenizer.languages[state.language or self.language]] = state.language_logit
         elif tokenizer.no_timestamps in state.fed:
             written = state.fed[::-1].index(tokenizer.no_timestamps)
             logits[[*tokenizer._encode(state.text)[written:], tokenizer.end][0]] = state.logit
@@ -201,6 +205,23 @@ def test_the_windows_after_the_first_share_their_steps(scripted):
     heard = texts(whisper.transcribe(np.tile(talk(25.5, pause_at=25), 4), Recording(language="en")))
     assert heard == [said[0].strip(), *said[1:]]
     assert [model.batches.count(size) for size in (3, 2)] == [41, 5]
+
+
+def test_a_window_is_decoded_again_if_its_language_follows_one_that_changed_in_its_batch(scripted):
+    unclear = Script(counting(0, 40), language_logit=2)
+    scripts = Script(counting(0, 40)), Script(counting(0, 40), language="de"), unclear, unclear
+    whisper, model = scripted(*scripts)
+    segments = whisper.transcribe(np.tile(talk(25.5, pause_at=25), 3), Recording())
+    assert [segment.language for segment in segments] == ["en", "de", "de"]
+    assert whisper.tokenizer.languages["de"] in model.states[2].fed
+
+
+def test_cancelling_stops_a_batch_at_its_next_step(scripted):
+    whisper, model = scripted(*[Script(counting(0, 40))] * 3)
+    samples = np.tile(talk(25.5, pause_at=25), 3)
+    with pytest.raises(CancelledError):
+        list(whisper.transcribe(samples, Recording(language="en"), lambda: model.batches.count(2) >= 3))
+    assert model.batches.count(2) == 3
 
 
 def test_a_window_whose_text_leaves_out_speech_is_heard_again_in_two_parts(scripted):

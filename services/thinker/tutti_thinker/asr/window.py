@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_thinker.asr.whisper_decoder import DecoderState, Feed
-from tutti_thinker.asr.whisper_model import WhisperModel
-from tutti_thinker.asr.whisper_tokenizer import WhisperTokenizer
+from tutti_thinker.asr.model.decoder import DecoderState, Feed
+from tutti_thinker.asr.model.network import WhisperModel
+from tutti_thinker.asr.model.tokenizer import WhisperTokenizer
 
 Logits = NDArray[np.float32]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tutti_runtime.backends.base import integers
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_thinker.asr.whisper_layers import Loader, join_heads, projections, split_heads
+from tutti_thinker.asr.model.layers import Loader, join_heads, projections, split_heads
 
 # One row stands for this many rows of a window's silence. With 29, the logits move three times as far from
 # the full window's, and with 59 Whisper loses its way.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from transformers import WhisperFeatureExtractor
 
-from tutti_thinker.asr.log_mel import LogMel
+from tutti_thinker.asr.model.log_mel import LogMel
 
 
 @pytest.mark.parametrize(("bins", "length"), [(80, 20_000), (128, 200_000)])

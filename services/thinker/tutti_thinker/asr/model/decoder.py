@@ -1,4 +1,4 @@
-"""Whisper's decoder, for several texts in one step. The decode loops are in whisper_decode.py."""
+"""Whisper's decoder, for several texts in one step. The decode loops are in asr/window.py."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from torch import Tensor
 from tutti_runtime.backends.base import Op, integers
 from tutti_runtime.backends.cross_attention import CountedKeys, Sublayer, Text
 from tutti_runtime.media.cancel import Cancelled, never, stop_if
-from tutti_thinker.asr.whisper_layers import NORM_EPS, Loader, join_heads, projections, split_heads
+from tutti_thinker.asr.model.layers import NORM_EPS, Loader, join_heads, projections, split_heads
 
 _LEAST_ROOM = 32
 
@@ -19,13 +19,14 @@ _LEAST_ROOM = 32
 class DecoderState:
     """One window's cross-attention, and the KV cache of a text or of its beams."""
 
-    # These two are for each layer.
-    keys: list[CountedKeys]
+    # For each layer.
     audio: list[Op]
     # [layers, 3, beams, heads, room, D]: see `Text`. It grows as needed.
     text: Tensor
     # Tokens fed so far. Lowering it forgets the later ones.
     length: int = 0
+    # For each layer, what `audio` was made from.
+    keys: list[CountedKeys] = field(default_factory=list)
     # For some (layer, head)s, the cross-attention's keys, [rows, D].
     kept_keys: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
@@ -36,7 +37,7 @@ class DecoderState:
     def hearing(self, counts: Tensor) -> "DecoderState":
         """A state with no text, in which the window's rows count otherwise, or not at all."""
         room = torch.zeros_like(self.text[:, :, :1, :, :1].contiguous())
-        return DecoderState(self.keys, [keys(counts) for keys in self.keys], room)
+        return DecoderState([keys(counts) for keys in self.keys], room, keys=self.keys)
 
     def follow(self, parents: Sequence[int]) -> None:
         """Gives each beam the keys and values of its parent."""
@@ -144,7 +145,7 @@ class Decoder:
         """A state with room for `tokens` at first. It keeps the keys of `heads` for `attention`."""
         count, size = self._head_shape
         state = DecoderState(
-            [], [], self._backend.zeros(len(self._layers), 3, 1, count, tokens or _LEAST_ROOM, size)
+            [], self._backend.zeros(len(self._layers), 3, 1, count, tokens or _LEAST_ROOM, size)
         )
         for number, layer in enumerate(self._layers):
             stop_if(cancelled)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tutti.errors import InvalidRequestError, SetupError, quoted
 from tutti.hub import ModelFiles, read_json
-from tutti_thinker.asr.language_names import LANGUAGES, TO_LANGUAGE_CODE
+from tutti_thinker.asr.model.language_names import LANGUAGES, TO_LANGUAGE_CODE
 
 # The English-only checkpoints have one token fewer, though their tokenizers list every language.
 _MULTILINGUAL_SIZE = 51865

@@ -1,0 +1,1 @@
+"""Whisper itself: its features, its network and its tokenizer."""
