@@ -208,7 +208,7 @@ def test_the_windows_after_the_first_share_their_steps(scripted):
 
 
 def test_a_window_is_decoded_again_if_its_language_follows_one_that_changed_in_its_batch(scripted):
-    unclear = Script(counting(0, 40), language_logit=2)
+    unclear = Script(counting(0, 40), language_logit=2, language="de")
     scripts = Script(counting(0, 40)), Script(counting(0, 40), language="de"), unclear, unclear
     whisper, model = scripted(*scripts)
     segments = whisper.transcribe(np.tile(talk(25.5, pause_at=25), 3), Recording())
