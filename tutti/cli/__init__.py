@@ -81,6 +81,7 @@ class _StoreLast(argparse.Action):
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = _parser(argv[0] if argv and argv[0] in _COMMANDS else None)
     args, unknown = parser.parse_known_args(argv)
+    vars(args).pop("_first_values", None)  # It is `_StoreLast`'s own.
     if unknown:
         message = f"unrecognized arguments: {' '.join(unknown)}"
         if args.command in ("serve", "stage", "batch", "eval"):

@@ -445,6 +445,7 @@ spec:
         - {name: TUTTI_MAX_NUM_SEQS, value: ''}
         - {name: TUTTI_METRICS_PORT, value: '9400'}
         - {name: TUTTI_PORT, value: '50060'}
+        - {name: TUTTI_SPECULATIVE_CONFIG, value: ''}
         - {name: TUTTI_TENSOR_PARALLEL_SIZE, value: ''}
         - name: HF_TOKEN
           valueFrom:

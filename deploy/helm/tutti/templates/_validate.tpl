@@ -53,7 +53,7 @@
 {{- $values := first . -}}
 {{- $perStage := list "DEVICE" "DTYPE" "QUANTIZATION" "MAX_MODEL_LEN" "MAX_NUM_SEQS" "MAX_NUM_BATCHED_TOKENS"
   "GPU_MEMORY_UTILIZATION" "KV_CACHE_MEMORY_BYTES" "ENFORCE_EAGER" "THREADS" "ENGINE" "TENSOR_PARALLEL_SIZE" "ENGINE_ARGS"
-  "WEIGHT_CACHE_DIR" "WEIGHT_CACHE_BYTES" -}}
+  "WEIGHT_CACHE_DIR" "WEIGHT_CACHE_BYTES" "SPECULATIVE_CONFIG" -}}
 {{- range $role := last . -}}
   {{- $stage := get $values $role -}}
   {{- range keys (omit $stage "enabled" "cards" "settings" "resources") -}}

@@ -72,7 +72,7 @@ TUTTI_DTYPE: ""
 {{- else if eq $role "vision" }}
   {{- /* The shared values of these are for the main model. */}}
   {{- range list "ENGINE" "ENGINE_ARGS" "TENSOR_PARALLEL_SIZE" "GPU_MEMORY_UTILIZATION" "KV_CACHE_MEMORY_BYTES"
-    "MAX_MODEL_LEN" "MAX_NUM_BATCHED_TOKENS" "MAX_NUM_SEQS" }}
+    "MAX_MODEL_LEN" "MAX_NUM_BATCHED_TOKENS" "MAX_NUM_SEQS" "SPECULATIVE_CONFIG" }}
 TUTTI_{{ . }}: ""
   {{- end }}
 {{- end }}
