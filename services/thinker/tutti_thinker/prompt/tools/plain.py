@@ -47,7 +47,7 @@ def _result(function: Json | None, content: str) -> str:
     if function:
         values = ", ".join(f"{name}: {value}" for name, value in function["arguments"].items())
         asked = f" of {function['name'].replace('_', ' ')}" + (f" ({values})" if values else "")
-    return f"The result{asked} is: {content}\nAnswer with this result."
+    return f"The result{asked} is: {content}\nAnswer the question with this result."
 
 
 def _call_request(tools: Sequence[Json]) -> str:
