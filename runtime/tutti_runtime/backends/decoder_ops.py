@@ -4,6 +4,7 @@ In shapes, T is rows (tokens), B sequences, H query heads, G key-value heads and
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +38,12 @@ class Layout:
     slots: list[int]
     # Asks for a plan whose tensors are still on the host, to be uploaded with the step's other inputs.
     on_host: bool = False
+    # Only each sequence's last row of the result is read, so the last block may skip the others.
+    reads_last_rows: bool = False
+
+    def of_last_rows(self) -> "Layout":
+        slots = [self.slots[end - 1] for end in itertools.accumulate(self.new)]
+        return Layout([1] * len(self.new), self.total, self.tables, slots)
 
 
 @dataclass(frozen=True)

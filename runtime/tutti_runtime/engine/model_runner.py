@@ -136,6 +136,7 @@ class ModelRunner:
             total=[span.stop for span in spans] + [1] * padding,
             tables=[span.sequence.blocks for span in spans] + [[SCRATCH_BLOCK]] * padding,
             slots=slots + [SCRATCH_BLOCK * self._block_size] * padding,
+            reads_last_rows=self._model.decoder.keep is None and not self._backend.further_parts,
         )
 
     def _slots(self, blocks: list[int], start: int, stop: int) -> list[int]:

@@ -63,6 +63,24 @@ def test_logits_are_bit_identical_alone_batched_chunked_and_cached(tmp_path, pre
     assert torch.equal(torch.stack(alone.logits), torch.stack(batched.logits))
 
 
+@needs_compiler
+def test_the_last_block_skips_the_rows_that_are_not_read(tmp_path):
+    save_tiny(tmp_path, "qwen3")
+    family = LocalThinker(tmp_path).family
+    x, slots = torch.randn(41, family.sizes.hidden), [0, *range(16, 56)]
+
+    def step(**options):
+        decoder = CachedDecoder(family.decoder, 4)
+        plans = decoder.plans(Layout([1, 40], [1, 40], [[0], [1, 2, 3]], slots, **options))
+        hidden = decoder(x, torch.tensor([0, *range(40)]), plans)[0]
+        following = decoder.plans(Layout([1], [41], [[1, 2, 3]], [56]))
+        return hidden, decoder(x[:1], torch.tensor([40]), following)[0]
+
+    (whole, expected), (short, found) = step(), step(reads_last_rows=True)
+    assert (whole == short).all(1).nonzero().flatten().tolist() == [0, 40]
+    assert torch.equal(found, expected)
+
+
 _ON_MORE_THREADS = """
 import sys, torch
 from tests.support.engines import LocalThinker

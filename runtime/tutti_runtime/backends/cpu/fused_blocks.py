@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 import torch
@@ -17,6 +17,8 @@ _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 @dataclass(frozen=True)
 class RunPlan(Plan):
     runs: Tensor
+    # The only rows whose results are read, and a plan for them alone.
+    last: "tuple[Tensor, RunPlan] | None" = None
 
     @functools.cached_property
     def arguments(self) -> tuple[int, int, int, int]:
@@ -47,6 +49,20 @@ class FusedBlocks:
         self, layers: slice, x: Tensor, residual: Tensor, angles: Angles, cache: list[Tensor], plan: Plan
     ) -> tuple[Tensor, Tensor]:
         assert isinstance(plan, RunPlan)
+        if not plan.last or layers.stop < len(self._blocks) or layers.stop - layers.start < 2:
+            return self._run_blocks(layers, x, residual, angles, cache, plan)
+        # Of the other rows, the last block needs only the keys and values.
+        (rows, own_plan), final, (cos, sin) = plan.last, slice(layers.stop - 1, layers.stop), angles
+        x, residual = self._run_blocks(slice(layers.start, final.start), x, residual, angles, cache, plan)
+        self._run_blocks(final, x, residual, angles, cache, replace(plan, runs=plan.runs[:0]))
+        x[rows], residual[rows] = self._run_blocks(
+            final, x[rows], residual[rows], (cos[rows], sin[rows]), cache, own_plan
+        )
+        return x, residual
+
+    def _run_blocks(
+        self, layers: slice, x: Tensor, residual: Tensor, angles: Angles, cache: list[Tensor], plan: RunPlan
+    ) -> tuple[Tensor, Tensor]:
         x, residual, cos, sin = map(contiguous, (x, residual, *angles))
         shape = (plan.slots.shape[0], self._hidden)
         if not x.shape == residual.shape == shape:

@@ -109,7 +109,12 @@ class NativeCpuBackend(TorchCpuBackend):
             for start in range(0, new, _RUN_ROWS):
                 runs.append((sequence, row + start, min(_RUN_ROWS, new - start), total - new + start + 1))
             row += new
-        return RunPlan(**vars(super().plan(layout)), runs=integers(runs))
+        last = None
+        if (
+            layout.reads_last_rows and row >= 2 * len(layout.new) + _RUN_ROWS
+        ):  # It takes a second pass.
+            last = integers(layout.new).cumsum(0) - 1, self.plan(layout.of_last_rows())
+        return RunPlan(**vars(super().plan(layout)), runs=integers(runs), last=last)
 
     @property
     def packing(self) -> str | None:

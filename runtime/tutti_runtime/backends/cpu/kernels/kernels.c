@@ -121,6 +121,7 @@ static long widest_row(const block *b) {
 }
 
 // `result` gets the last block's x [rows][hidden], and then its residual.
+// With no runs, it only fills the first block's KV cache.
 long run_blocks(const block *blocks, float *const *caches, long count, const float *x, const float *residual,
                 float *result, const float *cos, const float *sin, const int64_t *slots, const int64_t *tables,
                 long table_width, const int64_t *runs, long run_count, long rows) {
@@ -134,7 +135,9 @@ long run_blocks(const block *blocks, float *const *caches, long count, const flo
         s.block = b, s.out = s.in + half, s.gates = s.out + half, s.cache = *caches++, s.size = b->out->inputs / b->heads;
         failed = for_all_rows(before_attention, &s)
                  || multiply_prefetching(b->out, b->qkv, s.in, s.out, rows)
-                 || for_all_rows(rotate_and_cache, &s)
+                 || for_all_rows(rotate_and_cache, &s);
+        if (!run_count) break;
+        failed = failed
                  || attend(s.cache, s.out, b->qkv->outputs, s.in, tables, table_width, runs, run_count, b->heads,
                            b->kv_heads, s.size, b->packed_bf16)
                  || multiply_prefetching(b->experts ? b->router : b->gate_up, b->out, s.in, s.out, rows)
