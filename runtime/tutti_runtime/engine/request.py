@@ -71,6 +71,10 @@ class Request(Sequence, ABC, Generic[Out]):
         """Whether its messages may be delayed briefly, to be sent together with its next ones."""
         return False
 
+    def sure_draft(self) -> list[int]:
+        """Next tokens that it can tell without a drafter, such as those that a grammar forces."""
+        return []
+
     @property
     def draft_limit(self) -> int:
         """The longest `draft` that is of use. If above 0, `inputs` must cover the draft too."""

@@ -110,9 +110,7 @@ class NativeCpuBackend(TorchCpuBackend):
                 runs.append((sequence, row + start, min(_RUN_ROWS, new - start), total - new + start + 1))
             row += new
         last = None
-        if (
-            layout.reads_last_rows and row >= 2 * len(layout.new) + _RUN_ROWS
-        ):  # It takes a second pass.
+        if layout.reads_last_rows and row >= 2 * len(layout.new) + _RUN_ROWS:  # It takes a second pass.
             last = integers(layout.new).cumsum(0) - 1, self.plan(layout.of_last_rows())
         return RunPlan(**vars(super().plan(layout)), runs=integers(runs), last=last)
 

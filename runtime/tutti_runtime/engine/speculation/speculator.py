@@ -11,6 +11,9 @@ from tutti_runtime.engine.speculation.drafter import Drafter
 from tutti_runtime.engine.speculation.step_costs import StepCosts
 from tutti_runtime.engine.step_sampler import Specs
 
+# That a request's own draft is accepted up to each token. A model may spell a forced text in other tokens.
+_SURE_CHANCES = [0.85**count for count in range(1, MAX_ROWS + 1)]
+
 
 class Speculator:
     def __init__(
@@ -30,12 +33,8 @@ class Speculator:
         self._step = None
         if len(spans[-1]) > 1 or len(spans) >= self._max_rows:
             return spans, specs
-        began, chances = time.monotonic(), []
-        for index, span in enumerate(spans):
-            request = span.sequence
-            request.draft = []
-            if specs[index] and (limit := min(request.draft_limit, self._longest)):
-                chances += [(chance, index) for chance in self.drafter.chances(request, limit)]
+        began = time.monotonic()
+        chances, sure = self._chances(spans, specs)
         if not chances:
             return spans, specs
         counts = self._counts(chances, len(spans))
@@ -45,6 +44,8 @@ class Speculator:
             if (spec := specs[index][0])
             and (fitting := self._scheduler.make_room(spans[index].sequence, count))
         }
+        for request in wanted.keys() & sure.keys():
+            request.draft = sure[request][: wanted.pop(request)[0]]
         self.drafter.draft(wanted)
         rows = [
             Span(x.sequence, at, at + 1)
@@ -53,14 +54,29 @@ class Speculator:
         ]
         if len(rows) == len(spans) + counts.total():
             self._step = len(spans), counts.total(), began
-        own = iter(specs)
-        return rows, [next(own) if row.stop <= len(row.sequence.keys) else () for row in rows]
+        draws = iter(specs)
+        return rows, [next(draws) if row.stop <= len(row.sequence.keys) else () for row in rows]
 
     def end(self) -> None:
         """The step has run."""
         if self._step:
             requests, drafted, began = self._step
             self._costs.add(requests, drafted, time.monotonic() - began)
+
+    def _chances(
+        self, spans: list[Span[AnyRequest]], specs: Specs
+    ) -> tuple[list[tuple[float, int]], dict[AnyRequest, list[int]]]:
+        """Each token's chance with its request's index, and the sure drafts that beat the drafter's."""
+        chances, sure = [], {}
+        for index, span in enumerate(spans):
+            request = span.sequence
+            request.draft = []
+            if specs[index] and (limit := min(request.draft_limit, self._longest)):
+                own, tokens = self.drafter.chances(request, limit), request.sure_draft()[:limit]
+                if sum(own) < sum(_SURE_CHANCES[: len(tokens)]):
+                    sure[request], own = tokens, _SURE_CHANCES[: len(tokens)]
+                chances += [(chance, index) for chance in own]
+        return chances, sure
 
     def _counts(self, chances: list[tuple[float, int]], requests: int) -> Counter[int]:
         """By the request's index. The likeliest tokens of all requests are drafted first."""

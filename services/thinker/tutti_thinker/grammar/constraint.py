@@ -61,9 +61,12 @@ class Vocabulary:
             return ids
         return self.trie.greedy_tokenize(text)
 
+    def spelling(self, forced: bytes) -> list[int]:
+        return self(forced.decode()) if len(forced) > 1 and forced.isascii() else []
+
     def stubs(self, forced: bytes) -> list[int]:
         """The tokens that spell only a part of the first token of `forced`."""
-        ids = self(forced.decode()) if len(forced) > 1 and forced.isascii() else ()
+        ids = self.spelling(forced)
         first = self.tokens[ids[0]].decode() if ids else ""
         return [token for end in range(1, len(first)) for token in self.trie.greedy_tokenize(first[:end])[:1]]
 
@@ -141,7 +144,7 @@ class Constraint:
             return _with_bits(np.zeros_like(mask), quotes, True)
         is_valid = _has_bit(mask, exit_id)
         # After " " in place of ' "', a model has seen no quote that opens a string, so it writes nonsense.
-        stubs = self._vocabulary.stubs(self._matcher.compute_ff_bytes()[:_FORCED_BYTES_READ])
+        stubs = self._vocabulary.stubs(self._forced_bytes())
         wanted = _with_bits(mask.copy(), [exit_id, *stubs, *(() if may_end else end_ids)], False)
         _with_bits(wanted, end_ids if is_valid and may_end else (), True)
         if self.phase is Phase.MAY_THINK and self._think is not None:
@@ -149,6 +152,11 @@ class Constraint:
         elif self.phase is Phase.AFTER_THINKING:
             _with_bits(wanted, self._vocabulary.line_breaks, True)
         return wanted if wanted.any() else mask
+
+    def forced_tokens(self) -> list[int]:
+        """The usual spelling of the text that must come next. The model may choose another."""
+        is_active = self.phase is Phase.IN_GRAMMAR and not self._problem
+        return self._vocabulary.spelling(self._forced_bytes()) if is_active else []
 
     def add(self, token: int, ends_reply: bool) -> None:
         self._seconds_left = min(self._seconds_left + _MASK_SECONDS_PER_TOKEN, _MASK_SECONDS)
@@ -168,6 +176,9 @@ class Constraint:
     def check(self) -> None:
         if self._problem:
             raise _failure(self.grammar.param, self._problem)
+
+    def _forced_bytes(self) -> bytes:
+        return self._matcher.compute_ff_bytes()[:_FORCED_BYTES_READ]
 
     def _grammar_mask(self) -> Array:
         if self.phase is Phase.COMPLETE or self._problem:  # vLLM may sample once more.

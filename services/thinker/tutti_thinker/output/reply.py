@@ -100,6 +100,9 @@ class Reply(Request[ThinkResponse]):
         """How many more tokens may be sampled."""
         return self._limit - self.sampling_state.count if self._reason is None else 0
 
+    def sure_draft(self) -> list[int]:
+        return self._constraint.forced_tokens() if self._constraint else []
+
     @property
     def draft_limit(self) -> int:
         return max(self.tokens_left - 1, 0)

@@ -1,5 +1,7 @@
 """With any drafts, right or wrong, a reply is what it would be without them."""
 
+import json
+
 import pytest
 import torch
 
@@ -186,3 +188,18 @@ def test_real_weights_in_int8_quote_their_prompt_under_a_grammar_in_few_steps():
     assert_same_bits(thinker.answer(prompt, form=form, max_tokens=60), plain)
     assert plain.text == record
     assert thinker.engine.load().steps < len(plain.tokens) / 3
+
+
+def test_the_keys_that_a_schema_forces_are_drafted_though_no_prompt_has_them():
+    thinker = LocalThinker(SMOL, quantization="int8")
+    keys = ["colour_of_the_front_door", "number_in_this_long_street", "has_any_garden_behind_it"]
+    fields = {"type": "object", "properties": {key: {"type": "boolean"} for key in keys}, "required": keys}
+    form = Prompt(
+        output_format=OutputFormat(json_schema=json.dumps(fields | {"additionalProperties": False}))
+    )
+    prompt = thinker.tokenizer.encode_text("A house:\n")
+    plain = thinker.answer(prompt, form=form, max_tokens=80)
+    speculate(thinker, quantization="int8")
+    assert_same_bits(thinker.answer(prompt, form=form, max_tokens=80), plain)
+    assert list(json.loads(plain.text)) == keys
+    assert thinker.engine.load().steps < 0.65 * len(plain.tokens)
