@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.clips import encode
 
-RATE, TOKENS, LAST_WORDS = 24_000, 2400, 12
+RATE, TOKENS, LAST_WORDS = 24_000, 3000, 12
 
 
 @pytest.mark.slow
@@ -22,7 +22,7 @@ def test_a_ten_minute_reply_is_spoken_to_its_last_word(compact):
         modalities=["text", "audio"],
         audio={"voice": "alloy", "format": "pcm16"},
         stream=True,
-        seed=1,
+        seed=2,
         temperature=0.7,
         max_tokens=TOKENS,
         extra_body={"min_tokens": TOKENS, "repetition_penalty": 1.1},
@@ -36,7 +36,9 @@ def test_a_ten_minute_reply_is_spoken_to_its_last_word(compact):
     heard = client.audio.transcriptions.create(model="compact", file=("end.wav", end), language="en").text
     written, heard = (re.findall(r"\w+", words.lower()) for words in (text, heard))
     last = " ".join(written[-LAST_WORDS:])
-    print(f"{len(samples) / RATE:.0f} s; written: {last}; heard: {' '.join(heard[-LAST_WORDS:])}")
+    seconds = len(samples) / RATE
+    print(f"{len(written)} words in {seconds:.0f} s; written: {last}; heard: {' '.join(heard[-LAST_WORDS:])}")
+    assert seconds > 0.25 * len(written)  # Nobody speaks faster, so no long part was left out.
     # Otherwise speech that stopped early could end in the same words.
     assert " ".join(written).count(last) == 1
     assert jiwer.wer(last, " ".join(heard[-LAST_WORDS:])) <= 0.35
