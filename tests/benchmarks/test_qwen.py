@@ -12,12 +12,17 @@ from transformers.models.qwen3_omni_moe.modeling_qwen3_omni_moe import Qwen3Omni
 from benchmarks.qwen_models import RandomModel, speech_edition
 
 
-@pytest.mark.slow
-def test_the_benchmark_speaks_from_the_weight_cache_and_leaves_no_files(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.qwen", "--model", "30B", "--tiny", "--folder", tmp_path]
+def run_benchmark(name, *flags):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *flags]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert "for 3.98 s of speech" in result.stdout
+    return result.stdout
+
+
+@pytest.mark.slow
+def test_the_benchmark_speaks_from_the_weight_cache_and_leaves_no_files(tmp_path):
+    printed = run_benchmark("qwen", "--model", "30B", "--tiny", "--folder", tmp_path)
+    assert "for 3.98 s of speech" in printed
     assert not any(tmp_path.iterdir())
 
 
@@ -40,9 +45,7 @@ def test_the_vocoders_multiply_adds_are_those_that_torch_counts_in_the_reference
 
 @pytest.mark.slow
 def test_the_talker_and_the_vocoder_are_timed_without_a_thinker(tmp_path):
-    command = [sys.executable, "-m", "benchmarks.qwen_speech", "--tiny", "--rounds", "1", "--keep", tmp_path]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert "| talker, int4 |" in result.stdout
-    assert "| code2wav, float32 |" in result.stdout
+    printed = run_benchmark("qwen_speech", "--tiny", "--rounds", "1", "--keep", tmp_path)
+    assert "| talker, int4 |" in printed
+    assert "| code2wav, float32 |" in printed
     assert "thinker." not in (tmp_path / "tiny-int4-all/model.safetensors.index.json").read_text()

@@ -41,8 +41,12 @@ class Layout:
     # Only each sequence's last row of the result is read, so the last block may skip the others.
     reads_last_rows: bool = False
 
+    def last_rows(self) -> list[int]:
+        """Where each sequence's last new row lies in the step."""
+        return [end - 1 for end in itertools.accumulate(self.new)]
+
     def of_last_rows(self) -> "Layout":
-        slots = [self.slots[end - 1] for end in itertools.accumulate(self.new)]
+        slots = [self.slots[row] for row in self.last_rows()]
         return Layout([1] * len(self.new), self.total, self.tables, slots)
 
 

@@ -81,7 +81,7 @@ class ModelRunner:
         further_plans = [part.plan(layout) for part in backend.further_parts]
         if decoding:
             return self._decode(self._upload(inputs, layout, draws), None, *further_plans)
-        last_rows = backend.upload(integers(layout.new).cumsum(0) - 1)
+        last_rows = backend.upload(integers(layout.last_rows()))
         return self._forward(self._upload_each(inputs, layout, draws), last_rows, *further_plans)
 
     def read(self, spans: list[Span[AnyRequest]], outputs: Outputs) -> list[list[int]] | None:

@@ -111,7 +111,7 @@ class NativeCpuBackend(TorchCpuBackend):
             row += new
         last = None
         if layout.reads_last_rows and row >= 2 * len(layout.new) + _RUN_ROWS:  # It takes a second pass.
-            last = integers(layout.new).cumsum(0) - 1, self.plan(layout.of_last_rows())
+            last = integers(layout.last_rows()), self.plan(layout.of_last_rows())
         return RunPlan(**vars(super().plan(layout)), runs=integers(runs), last=last)
 
     @property

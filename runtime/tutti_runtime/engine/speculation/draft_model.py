@@ -1,5 +1,6 @@
 """Drafts by a smaller model. Its KV cache uses the block tables of the large one, so it has no scheduler."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 from tutti.speculative_config import MAX_ROWS
@@ -94,9 +95,8 @@ class DraftModel:
 
     def _cached_rows(self, request: AnyRequest) -> int:
         pairs = zip(request.blocks, request.names, strict=False)
-        return [*(self._hashes.get(block) == name for block, name in pairs), False].index(
-            False
-        ) * self._block_size
+        hits = itertools.takewhile(lambda pair: self._hashes.get(pair[0]) == pair[1], pairs)
+        return len(list(hits)) * self._block_size
 
     def _missing(self, request: AnyRequest) -> Span[AnyRequest]:
         return Span(request, self._progress[request].computed, len(request.keys) + len(request.draft))

@@ -202,7 +202,7 @@ static long convolution_task(const void *job, long task) {
         next_rows(c, c->addend_count ? c->addends[c->addend_count - 1] : c->out, l->outputs, out_row, slices),
     };
     long fetched = c->addend_count && c->addends[c->addend_count - 1] != c->x ? 3 : 2;
-    for (long panel = first_panel; panel < MIN(CEIL_DIV(l->outputs, PANEL), first_panel + c->panels_per_task); panel++) {
+    for (long panel = first_panel; panel < MIN(panel_count(l), first_panel + c->panels_per_task); panel++) {
         vec products[POINTS][MANY_TILES + 1][2];
         for (long point = 0; point < c->points; point++) {
             const char *w = l->weight + (panel * c->points + point) * weight_bytes;
@@ -228,7 +228,7 @@ long convolve_int16(const layer *l, const float *x, float *out, long items, long
     c.number = ++count;
     c.points = l->group == 1 ? 1 : POINTS, c.tile_outputs = c.points + 1 - l->group;
     c.groups = CEIL_DIV(l->taps, l->group), c.chunks = c.groups * CEIL_DIV(l->inputs, CHUNK);
-    long period = c.tile_outputs * l->dilation, panels = CEIL_DIV(l->outputs, PANEL);
+    long period = c.tile_outputs * l->dilation, panels = panel_count(l);
     c.tiles = c.out_rows / period * l->dilation + MIN(c.out_rows % period, l->dilation);
     c.has_cached_weights = panels * c.points * point_weight_bytes(&c) <= CACHED_WEIGHT_BYTES;
     long most_tiles = c.has_cached_weights && c.points > 1 ? FEW_TILES : MANY_TILES;
